@@ -1,0 +1,49 @@
+"""Run a small language model and see what it predicts.
+
+>>> import unembed
+>>> model = unembed.load("gpt2")
+>>> model.generate("The cat sat on the", max_tokens=1, temperature=0).text
+' floor'
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from unembed.errors import CheckpointError, InputError, UnembedError
+
+if TYPE_CHECKING:
+    from unembed.analysis.explanation import Explanation
+    from unembed.analysis.inspection import Inspection, Prediction
+    from unembed.analysis.scoring import Ranking, Score
+    from unembed.analysis.tree import Tree
+    from unembed.api import Model, load
+    from unembed.decoding.distribution import Candidate
+    from unembed.decoding.events import Generation, Step, Token
+
+__version__ = "0.1.0"
+__all__ = [
+    "Candidate",
+    "CheckpointError",
+    "Explanation",
+    "Generation",
+    "InputError",
+    "Inspection",
+    "Model",
+    "Prediction",
+    "Ranking",
+    "Score",
+    "Step",
+    "Token",
+    "Tree",
+    "UnembedError",
+    "load",
+]
+_HOMES = ("decoding.events", "api", "analysis.inspection", "analysis.scoring", "analysis.tree")
+
+
+def __getattr__(name: str) -> Any:
+    """Import on first use, so that `--help` doesn't wait for NumPy."""
+    for home in _HOMES if name in __all__ else ():
+        if hasattr(module := import_module(f"{__name__}.{home}"), name):
+            return getattr(module, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

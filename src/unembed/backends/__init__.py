@@ -1,0 +1,1 @@
+"""Ways to run the decoder, behind one interface."""

@@ -1,0 +1,144 @@
+"""Prepared copies on disk: compiled kernels and packed weights.
+
+An entry is one file: its data, a JSON manifest, then the manifest's length and checksum. It appears whole, by a
+rename, and counts only while its stamp matches what it was made from. Anything else is rebuilt.
+"""
+
+import json
+import mmap
+import os
+import stat
+import struct
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from hashlib import sha256
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from unembed.backends.cpu.target import KernelsUnavailable
+
+_TRAILER = struct.Struct("<QI")
+_PACKAGE = Path(__file__).parents[2]
+_ENTRY = "*-" + "[0-9a-f]" * 16
+
+
+def digest(*values: object) -> str:
+    return sha256(repr(values).encode()).hexdigest()[:16]
+
+
+def code_stamp() -> str:
+    """Changes with any file that shapes a prepared copy."""
+    folders = ("backends", "backends/cpu", "backends/cpu/kernels", "checkpoint", "model", ".")
+    code = sha256()
+    for folder in folders:
+        for name in sorted(os.listdir(_PACKAGE / folder)):  # noqa: PTH208 (quicker, on the path to the first token)
+            if name.endswith((".py", ".txt")):
+                code.update((_PACKAGE / folder / name).read_bytes())
+    return code.hexdigest()
+
+
+def location() -> Path:
+    base = os.environ.get("UNEMBED_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "unembed"
+    return Path(base).expanduser().absolute() / f"prepared-{os.getuid() if os.name == 'posix' else 0}"
+
+
+def private_folder() -> Path:
+    """The cache holds machine code, so it must be ours alone."""
+    folder = location()
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    status = folder.lstat()
+    if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.getuid() or status.st_mode & 0o022:
+        raise KernelsUnavailable(f"Others can write to {folder}. Remove it, or set UNEMBED_CACHE to a private folder.")
+    return folder
+
+
+@dataclass(frozen=True)
+class Entry:
+    manifest: dict[str, Any]
+    data: mmap.mmap
+
+
+def read(path: Path, stamp: str | None = None) -> Entry | None:
+    try:
+        with path.open("rb") as file:
+            data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        length, checksum = _TRAILER.unpack(data[-_TRAILER.size :])
+    except (FileNotFoundError, ValueError, struct.error):
+        return None
+    start = len(data) - _TRAILER.size - length
+    if start < 0 or not 0 < length < 1 << 26 or zlib.crc32(data[start : start + length]) != checksum:
+        return None
+    manifest = json.loads(data[start : start + length])
+    if manifest["size"] != start or stamp not in (None, manifest["stamp"]):
+        return None
+    # Machine code and programs could crash the process if they were damaged; weights are too large to check.
+    if any(zlib.crc32(data[offset : offset + size]) != crc for offset, size, crc in manifest["checked"].values()):
+        return None
+    return Entry(manifest, data)
+
+
+def checked_part(entry: Entry, name: str) -> bytes:
+    offset, size, _ = entry.manifest["checked"][name]
+    return entry.data[offset : offset + size]
+
+
+class Writer:
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self.manifest: dict[str, Any] = {"checked": {}}
+
+    def write(self, data: bytes | memoryview) -> int:
+        """Append data at the start of a cache line, and return its offset."""
+        self._file.write(bytes(-self._file.tell() % 64))
+        offset = self._file.tell()
+        self._file.write(data)
+        return offset
+
+    def write_checked(self, name: str, data: bytes | memoryview) -> None:
+        self.manifest["checked"][name] = (self.write(data), len(data), zlib.crc32(data))
+
+
+def unfinished(path: Path) -> Path:
+    return path.with_suffix(".part")
+
+
+@contextmanager
+def create(path: Path, stamp: str) -> Iterator[Writer]:
+    """Write an entry. The caller holds its lock."""
+    with open(unfinished(path), "wb", buffering=1 << 22, opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        writer = Writer(file)
+        yield writer
+        manifest = json.dumps(writer.manifest | {"stamp": stamp, "size": file.tell()}).encode()
+        file.write(manifest + _TRAILER.pack(len(manifest), zlib.crc32(manifest)))
+        file.flush()
+        os.fsync(file.fileno())
+    unfinished(path).replace(path)
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[int]:
+    """Be the only writer of an entry. The system frees the lock when its holders end, however they end."""
+    import fcntl
+
+    with path.with_suffix(".lock").open("w") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        try:
+            yield file.fileno()
+        finally:
+            unfinished(path).unlink(missing_ok=True)
+
+
+def entries() -> list[Path]:
+    """Every entry, finished or not."""
+    folder = location()
+    return sorted({path.with_suffix("") for path in (*folder.glob(_ENTRY), *folder.glob(f"{_ENTRY}.part"))})
+
+
+def remove(path: Path) -> int:
+    """Delete an entry, and return the bytes freed."""
+    with locked(path):
+        size = sum(file.stat().st_size for file in (path, unfinished(path)) if file.exists())
+        path.unlink(missing_ok=True)
+    return size

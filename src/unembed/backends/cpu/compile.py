@@ -1,0 +1,40 @@
+"""Compile the kernels to an object file. Run it in a process of its own, since the target is fixed at import."""
+
+import json
+import os
+from dataclasses import asdict
+
+from llvmlite import binding as llvm
+
+from unembed.backends.cpu.target import Target
+
+ENTRY = "unembed_run"
+
+
+def optimized_module(target: Target) -> llvm.ModuleRef:
+    # Numba only translates to LLVM; optimising once at the end is quicker, and works for any target.
+    os.environ.update(UNEMBED_KERNEL_TARGET=json.dumps(asdict(target)), NUMBA_OPT="0", NUMBA_DISABLE_JIT="0")
+    import numba
+
+    from unembed.backends.cpu.kernels import team, vector
+
+    entry = numba.cfunc("void(int64, int64)", _nrt=False, error_model="numpy")(team.unembed_run)
+    machine = target.machine()
+    module = llvm.parse_assembly(entry.inspect_llvm())
+    extras = llvm.parse_assembly(vector.target_instructions())
+    for part in (module, extras):
+        part.triple, part.data_layout = target.triple, str(machine.target_data)
+    module.link_in(extras)
+    for value in (*module.functions, *module.global_variables):
+        if value.name == entry.native_name:
+            value.name = ENTRY
+        elif not value.is_declaration:
+            value.linkage = "internal"
+    options = llvm.create_pipeline_tuning_options(speed_level=3)
+    builder = llvm.create_pass_builder(machine, options)
+    builder.getModulePassManager().run(module, builder)
+    return module
+
+
+def compile_kernels(target: Target) -> bytes:
+    return bytes(target.machine().emit_object(optimized_module(target)))

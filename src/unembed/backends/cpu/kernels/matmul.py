@@ -1,0 +1,167 @@
+"""Products with weights packed in panels: [outputs / LANES][inputs][LANES].
+
+Each output is one sum in input order, so its bits don't depend on the rows, tiles or threads around it.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from unembed.backends.cpu.kernels.vector import (
+    LANES,
+    TARGET,
+    Pointer,
+    Record,
+    Tile,
+    bfloats,
+    column,
+    dot_bytes,
+    dot_small,
+    floats,
+    fma,
+    halves,
+    kernel,
+    load,
+    load_rows,
+    prefetch,
+    store_rows,
+    to_float,
+    words,
+)
+from unembed.backends.cpu.layout import BFLOAT16, FLOAT16, FLOAT32, GROUP, GROUP_WORDS
+
+AHEAD = 3072  # bytes by which prefetching leads reading
+QUADS = GROUP // 4
+Kernel = Callable[..., Any]
+Matrix = tuple[Pointer, int]  # the first row, and the floats from one row to the next
+
+
+@kernel
+def matrix(operand: Record) -> Matrix:
+    return floats(operand.address), operand.stride
+
+
+@kernel
+def below(rows: Matrix, count: int) -> Matrix:
+    return rows[0] + count * rows[1], rows[1]
+
+
+def _float_tile(height: int) -> Kernel:
+    @kernel
+    def tile(out: Matrix, start: Matrix, x: Matrix, w: Pointer, depth: int, ahead: Pointer) -> None:
+        sums = load_rows(start[0], start[1], height)
+        for k in range(depth):
+            prefetch(ahead + k * LANES)
+            sums = fma(column(x[0] + k, x[1], height), load(w + k * LANES), sums)
+        store_rows(out[0], out[1], sums)
+
+    return tile
+
+
+def _unpacker(bits: int) -> Kernel:
+    """A group's weights are `bits` vectors of words, then a vector of scales. A word has a byte for each of four inputs.
+
+    Under 8 bits, four vectors hold the low nibbles of two such quads each, and the rest hold the high bits.
+    """
+    extra = bits - 4
+    high_mask = 0x01010101 * ((1 << extra) - 1)
+
+    @kernel
+    def unpack(w: Pointer, quad: int) -> Tile:
+        if bits == 8:
+            return load(w + quad * LANES)
+        low = (load(w + (quad >> 1) * LANES) >> 4 * (quad & 1)) & 0x0F0F0F0F
+        if bits == 4:
+            return low
+        return low | ((load(w + (4 + (quad * extra >> 3)) * LANES) >> (quad * extra & 7)) & high_mask) << 4
+
+    return unpack
+
+
+def _integer_tile(bits: int) -> Callable[[int], Kernel]:
+    unpack, dot = _unpacker(bits), dot_bytes if bits == 8 else dot_small
+    step = bits * LANES + LANES // 2
+
+    def make(height: int) -> Kernel:
+        @kernel
+        def tile(out: Matrix, start: Matrix, x: Matrix, w: Pointer, groups: int, ahead: Pointer) -> None:
+            sums = load_rows(start[0], start[1], height)
+            for group in range(groups):
+                inputs, weights = words(x[0]) + group * GROUP_WORDS, w + group * step
+                for plane in range(bits + 1):
+                    prefetch(ahead + (group * step + plane * LANES))
+                dots = column(inputs + QUADS, x[1], height)  # takes back the offset that made the weights unsigned
+                for quad in range(QUADS):
+                    dots = dot(dots, unpack(weights, quad), column(inputs + quad, x[1], height))
+                scales = column(floats(inputs + (QUADS + 1)), x[1], height) * load(bfloats(weights + bits * LANES))
+                sums = fma(to_float(dots), scales, sums)
+            store_rows(out[0], out[1], sums)
+
+        return tile
+
+    return make
+
+
+def _tallest(make: Callable[[int], Kernel], heights: tuple[int, ...]) -> Kernel:
+    """A kernel that runs the tallest tile that fits the rows, and returns its height."""
+    height, tile = heights[0], make(heights[0])
+    if height == 1:
+        return kernel(lambda rows, out, start, x, w, depth, ahead: (tile(out, start, x, w, depth, ahead), 1)[1])
+    shorter = _tallest(make, heights[1:])
+
+    @kernel
+    def run(rows: int, out: Matrix, start: Matrix, x: Matrix, w: Pointer, depth: int, ahead: Pointer) -> Any:
+        if rows < height:
+            return shorter(rows, out, start, x, w, depth, ahead)
+        tile(out, start, x, w, depth, ahead)
+        return height
+
+    return run
+
+
+def _product(make: Callable[[int], Kernel], heights: tuple[int, ...]) -> Kernel:
+    tallest = _tallest(make, heights)
+
+    @kernel
+    def product(rows: int, out: Matrix, start: Matrix, x: Matrix, w: Pointer, depth: int, *ahead: Pointer) -> None:
+        """out = start + x · w for one panel. The first tile prefetches from `ahead[0]`, later ones from `ahead[1]`."""
+        row = 0
+        while row < rows:
+            coming = ahead[1] if row else ahead[0]
+            row += tallest(rows - row, below(out, row), below(start, row), below(x, row), w, depth, coming)
+
+    return product
+
+
+float_product = _product(_float_tile, TARGET.float_heights)
+_product4, _product5, _product8 = (_product(_integer_tile(bits), TARGET.integer_heights) for bits in (4, 5, 8))
+
+
+@kernel
+def panel_bytes(op: Record) -> int:
+    if op.format <= 8:
+        return -(-op.inputs // GROUP) * (4 * op.format + 2) * LANES
+    return op.inputs * LANES * (4 if op.format == FLOAT32 else 2)
+
+
+@kernel
+def linear(op: Record, rows: int, panel: int) -> None:
+    """One panel of out = x · w + bias."""
+    size, groups = panel_bytes(op), -(-op.inputs // GROUP)
+    w = op.weight + panel * size
+    near, far = w + AHEAD, w + size
+    out, bias = (floats(op.out.address) + panel * LANES, op.out.stride), (floats(op.bias) + panel * LANES, np.int64(0))
+    x = matrix(op.x)
+    if op.format == BFLOAT16:
+        float_product(rows, out, bias, x, bfloats(w), op.inputs, bfloats(near), bfloats(far))
+    elif op.format == FLOAT16:
+        float_product(rows, out, bias, x, halves(w), op.inputs, halves(near), halves(far))
+    elif op.format == FLOAT32:
+        float_product(rows, out, bias, x, floats(w), op.inputs, floats(near), floats(far))
+    elif op.format == 4:
+        _product4(rows, out, bias, x, words(w), groups, words(near), words(far))
+    elif op.format == 5:
+        _product5(rows, out, bias, x, words(w), groups, words(near), words(far))
+    else:
+        _product8(rows, out, bias, x, words(w), groups, words(near), words(far))

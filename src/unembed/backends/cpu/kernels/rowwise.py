@@ -1,0 +1,174 @@
+"""Operations on one row at a time.
+
+Buffers are padded, so a loop may read and write whole vectors past the end of a row.
+"""
+
+import math
+
+import numpy as np
+
+from unembed.backends.cpu.kernels.matmul import QUADS, panel_bytes
+from unembed.backends.cpu.kernels.vector import (
+    LANES,
+    Pointer,
+    Record,
+    Tile,
+    absolute,
+    bfloats,
+    bits_as_float,
+    floats,
+    fma,
+    halves,
+    kernel,
+    lane,
+    lane_max,
+    lane_numbers,
+    lane_sum,
+    load,
+    maximum,
+    nearest,
+    octets,
+    row_at,
+    store,
+    to_int,
+    where,
+    words,
+    zeros,
+)
+from unembed.backends.cpu.layout import BFLOAT16, FLOAT16, GELU, GELU_TANH, GROUP, GROUP_WORDS, SILU
+
+_EXP_SERIES = tuple(1 / math.factorial(n) for n in range(6, -1, -1))
+# Abramowitz and Stegun 7.1.26: erfc(x) = t × polynomial(t) × exp(-x²) within 1.5e-7, where t = 1 / (1 + 0.3275911 x).
+_ERFC_SERIES = (-1.453152027, 1.421413741, -0.284496736, 0.254829592)
+_TANH_GELU = 2 * math.sqrt(2 / math.pi)
+
+
+@kernel
+def row_of(operand: Record, row: int) -> Pointer:
+    return floats(operand.address) + row * operand.stride
+
+
+@kernel
+def first(count: int, vector: Tile) -> Tile:
+    """The vector with zeros from lane `count` on."""
+    return where(lane_numbers() < count, vector, zeros())
+
+
+@kernel
+def exp_negative(x: Tile) -> Tile:
+    """e^x for x ≤ 0. Tiny results become 0, since subnormal numbers are slow."""
+    power = nearest(maximum(x, -80.0) * 1.4426950408889634)
+    rest = fma(power, 2.1219444e-4, fma(power, -0.693359375, x))  # x - power × ln 2, with ln 2 in two parts
+    series = zeros() + 1 / 5040
+    for coefficient in _EXP_SERIES:
+        series = fma(series, rest, zeros() + coefficient)
+    return where(x < -80.0, zeros(), series * bits_as_float(to_int(power + 127.0) << 23))
+
+
+@kernel
+def _activated(x: Tile, kind: int) -> Tile:
+    if kind in (SILU, GELU_TANH):
+        z = x if kind == SILU else x * fma(x * x, 0.044715 * _TANH_GELU, zeros() + _TANH_GELU)
+        small = exp_negative(0.0 - absolute(z))
+        return x * where(z < 0.0, small, zeros() + 1.0) / (small + 1.0)  # x × sigmoid(z)
+    if kind == GELU:
+        t = 1.0 / fma(absolute(x), 0.3275911 * 0.5**0.5, zeros() + 1.0)
+        series = zeros() + 1.061405429
+        for coefficient in _ERFC_SERIES:
+            series = fma(series, t, zeros() + coefficient)
+        tail = series * t * exp_negative(x * x * -0.5) * 0.5
+        return x * where(x < 0.0, tail, 1.0 - tail)
+    return maximum(zeros(), x)
+
+
+@kernel
+def activate(op: Record, row: int) -> None:
+    x, out, gated, kind = row_of(op.x, row), row_of(op.out, row), op.inputs > op.outputs, op.index
+    size = op.outputs
+    for i in range(0, size, LANES):
+        value = _activated(load(x + i), kind)
+        store(out + i, value * load(x + (size + i)) if gated else value)
+
+
+@kernel
+def add(op: Record, row: int) -> None:
+    x, y, out = row_of(op.x, row), row_of(op.y, row), row_of(op.out, row)
+    for i in range(0, op.outputs, LANES):
+        store(out + i, load(x + i) + load(y + i))
+
+
+@kernel
+def norm(op: Record, row: int) -> None:
+    size, weight, bias = op.size, floats(op.weight), floats(op.bias)
+    for run in range(op.inputs // size):
+        x, out = row_of(op.x, row) + run * size, row_of(op.out, row) + run * size
+        sums, squares = zeros(), zeros()
+        if op.bias:
+            for i in range(0, size, LANES):
+                sums = sums + first(size - i, load(x + i))
+        mean = lane_sum(sums) / size
+        for i in range(0, size, LANES):
+            centred = first(size - i, load(x + i) - mean)
+            squares = fma(centred, centred, squares)
+        # An overflow would scale the row to zeros; this turns it to NaN instead, which is reported.
+        variance = lane_sum(squares) / size
+        scale = 1 / math.sqrt(variance + op.scale) + 0 * variance
+        for i in range(0, size, LANES):
+            scaled = (load(x + i) - mean) * scale * load(weight + i)
+            store(out + i, scaled + load(bias + i) if op.bias else scaled)
+
+
+@kernel
+def embed(op: Record, call: Record, row: int) -> None:
+    """Look a row up in a matrix packed in panels, so that a tied head and its embedding are one copy."""
+    index = row_at(call.rows, row).position if op.index else row_at(call.rows, row).token
+    panel, out = op.weight + index // LANES * panel_bytes(op), row_of(op.out, row)
+    for k in range(op.inputs):
+        if op.format == BFLOAT16:
+            values = load(bfloats(panel) + k * LANES)
+        elif op.format == FLOAT16:
+            values = load(halves(panel) + k * LANES)
+        else:
+            values = load(floats(panel) + k * LANES)
+        out[k] = lane(values, index % LANES) * op.scale
+
+
+@kernel
+def rotate(op: Record, call: Record, row: int) -> None:
+    half, size, cos = op.span, op.size, row_of(call.turns, row) + op.index
+    sin = cos + half
+    for run in range(op.inputs // size):
+        x, out = row_of(op.x, row) + run * size, row_of(op.out, row) + run * size
+        for i in range(0, half, LANES):
+            store(out + i, load(x + i) * load(cos + i) - load(x + (half + i)) * load(sin + i))
+        for i in range(0, half, LANES):
+            store(out + (half + i), load(x + (half + i)) * load(cos + i) + load(x + i) * load(sin + i))
+        for i in range(2 * half, size, LANES):
+            store(out + i, load(x + i))
+
+
+@kernel
+def quantize(op: Record, row: int) -> None:
+    """Round (x - bias) × weight to bytes in groups, for weights of `op.format` bits."""
+    x, size, means, gains, offset = row_of(op.x, row), op.inputs, floats(op.bias), floats(op.weight), 1 << op.format - 1
+    for start in range(0, size, GROUP):
+        out = row_of(op.out, row) + start // GROUP * GROUP_WORDS
+        largest, sums = zeros(), zeros()
+        for i in range(start, start + GROUP, LANES):
+            largest = maximum(largest, absolute(first(size - i, (load(x + i) - load(means + i)) * load(gains + i))))
+        scale = lane_max(largest) * np.float32(1 / 127)
+        inverse = np.float32(1) / (scale + np.float32(1e-30))
+        for i in range(start, start + GROUP, LANES):
+            steps = nearest(first(size - i, (load(x + i) - load(means + i)) * load(gains + i)) * inverse)
+            store(octets(out) + (i - start), to_int(steps))
+            sums = sums + steps
+        total = lane_sum(sums)
+        words(out)[QUADS] = -offset * np.int32(total)
+        out[QUADS + 1] = scale + total * np.float32(0)  # keeps a NaN
+
+
+@kernel
+def tap(op: Record, call: Record, row: int) -> None:
+    x, out = row_of(op.x, row), floats(call.taps) + (row * call.tap_count + op.index) * op.inputs
+    for i in range(op.inputs):
+        out[i] = x[i]

@@ -1,0 +1,352 @@
+"""The vocabulary the kernels are written in, and the only place that builds LLVM IR.
+
+A tile is some rows of LANES float32 or int32 values, held in registers. A vector is a tile of one row.
+Arithmetic works lane by lane, and stretches scalars and vectors to the height of the other operands.
+Pointers are typed, and `pointer + n` moves by n items.
+"""
+
+import json
+import operator
+import os
+from collections.abc import Callable
+from typing import Any
+
+import numba
+from llvmlite import binding, ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, overload, register_model
+from numba.np.numpy_support import from_dtype
+
+from unembed.backends.cpu import layout
+from unembed.backends.cpu.target import Target
+
+TARGET = Target(**json.loads(os.environ["UNEMBED_KERNEL_TARGET"]))
+LANES = TARGET.lanes
+I1, I8, I16, I32, I64, F32 = (*(ir.IntType(bits) for bits in (1, 8, 16, 32, 64)), ir.FloatType())
+_ELEMENTS = {types.float32: F32, types.int32: I32, types.boolean: I1}
+
+# What kernels pass around. Numba infers the real types.
+Tile = Pointer = Record = Any
+Emit = Callable[..., Any]
+
+
+def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compile without anything that could raise or allocate, so the machine code stands alone."""
+    options = {"_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True, "error_model": "numpy"}
+    compiled: Callable[..., Any] = numba.njit(function, **options)
+    return compiled
+
+
+class TileType(types.Type):  # type: ignore[misc]
+    def __init__(self, element: Any, height: int = 1) -> None:
+        self.element, self.height = element, height
+        super().__init__(f"tile({element}, {height})")
+
+    @property
+    def llvm(self) -> Any:
+        return ir.ArrayType(_lanes_of(_ELEMENTS[self.element]), self.height)
+
+
+register_model(TileType)(lambda manager, kind: models.PrimitiveModel(manager, kind, kind.llvm))
+
+
+def _lanes_of(element: Any, count: int = LANES) -> Any:
+    return ir.VectorType(element, count)
+
+
+def _call(builder: Any, name: str, result: Any, *args: Any) -> Any:
+    signature = ir.FunctionType(result, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
+
+
+def _shuffle(builder: Any, first: Any, second: Any, order: Any) -> Any:
+    return builder.shuffle_vector(first, second, _lanes_of(I32, len(order))(list(order)))
+
+
+def _splat(builder: Any, scalar: Any) -> Any:
+    single = builder.insert_element(_lanes_of(scalar.type)(None), scalar, I32(0))
+    return _shuffle(builder, single, single, [0] * LANES)
+
+
+def _stack(builder: Any, rows: list[Any]) -> Any:
+    return cgutils.pack_array(builder, rows)
+
+
+def _word(define: Callable[..., tuple[Any, Emit]]) -> Any:
+    """Make a word from a function that maps argument types to the result type and a builder of the result."""
+
+    def typer(context: Any, *kinds: Any) -> Any:
+        result, emit = define(*kinds)
+
+        def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            builder.numba_context = context
+            value = emit(builder, *values)
+            return context.get_dummy_value() if result == types.void else value
+
+        return result(*kinds), generate
+
+    by_arity = (
+        lambda context: typer(context),
+        lambda context, a: typer(context, a),
+        lambda context, a, b: typer(context, a, b),
+        lambda context, a, b, c: typer(context, a, b, c),
+    )
+    return intrinsic(prefer_literal=True)(by_arity[define.__code__.co_argcount])
+
+
+def _lanewise(emit: Emit, *kinds: Any, result: Any = None) -> tuple[Any, Emit]:
+    tiles = [kind for kind in kinds if isinstance(kind, TileType)]
+    element, height = tiles[-1].element, max(tile.height for tile in tiles)
+
+    def row(builder: Any, value: Any, kind: Any, index: int) -> Any:
+        if isinstance(kind, TileType):
+            return builder.extract_value(value, index % kind.height)
+        return _splat(builder, builder.numba_context.cast(builder, value, kind, element))
+
+    def each_row(builder: Any, *values: Any) -> Any:
+        pairs = list(zip(values, kinds, strict=True))
+        return _stack(builder, [emit(builder, *(row(builder, *pair, i) for pair in pairs)) for i in range(height)])
+
+    return TileType(result or element, height), each_row
+
+
+def _operator(symbol: Any, emit: Emit, result: Any = None) -> None:
+    word = _word(lambda a, b: _lanewise(emit, a, b, result=result))
+    overload(symbol)(lambda a, b: (lambda a, b: word(a, b)) if TileType in (type(a), type(b)) else None)
+
+
+for _symbol, _name in {"add": "fadd", "sub": "fsub", "mul": "fmul", "truediv": "fdiv"}.items():
+    _operator(getattr(operator, _symbol), getattr(ir.IRBuilder, _name))
+for _symbol, _name in {"and_": "and_", "or_": "or_", "lshift": "shl", "rshift": "lshr"}.items():
+    _operator(getattr(operator, _symbol), getattr(ir.IRBuilder, _name))
+_operator(operator.lt, lambda builder, a, b: builder.fcmp_ordered("<", a, b), types.boolean)
+
+
+def _math(name: str) -> Emit:
+    return lambda builder, *args: _call(builder, f"llvm.{name}.v{LANES}f32", args[0].type, *args)
+
+
+def _larger(builder: Any, a: Any, b: Any) -> Any:
+    return builder.select(builder.fcmp_ordered(">", a, b), a, b)
+
+
+def _convert(method: str, element: Any) -> Any:
+    wide = _lanes_of(_ELEMENTS[element])
+    return _word(lambda a: _lanewise(lambda builder, x: getattr(builder, method)(x, wide), a, result=element))
+
+
+def _reduction(combine: Emit) -> Any:
+    def emit(builder: Any, tile: Any) -> Any:
+        vector = builder.extract_value(tile, 0)
+        while half := vector.type.count // 2:
+            vector = combine(builder, *(_shuffle(builder, vector, vector, range(i, i + half)) for i in (0, half)))
+        return builder.extract_element(vector, I32(0))
+
+    return _word(lambda vector: (types.float32, emit))
+
+
+fma = _word(lambda a, b, c: _lanewise(_math("fma"), a, b, c))
+absolute = _word(lambda a: _lanewise(_math("fabs"), a))
+nearest = _word(lambda a: _lanewise(_math("roundeven"), a))
+maximum = _word(lambda a, b: _lanewise(_larger, a, b))  # b where either is NaN
+where = _word(lambda mask, a, b: _lanewise(ir.IRBuilder.select, mask, a, b))
+to_float, to_int = _convert("sitofp", types.float32), _convert("fptosi", types.int32)
+bits_as_float = _convert("bitcast", types.float32)
+lane_sum, lane_max = _reduction(ir.IRBuilder.fadd), _reduction(_larger)
+
+
+def _constant(values: Any) -> Any:
+    return _word(lambda: (TileType(types.float32), lambda builder: _stack(builder, [_lanes_of(F32)(list(values))])))
+
+
+zeros, lane_numbers = _constant([0.0] * LANES), _constant([float(i) for i in range(LANES)])
+
+
+@_word
+def lane(vector: Any, index: Any) -> tuple[Any, Emit]:
+    return types.float32, lambda builder, tile, i: builder.extract_element(builder.extract_value(tile, 0), i)
+
+
+# Memory. Two 16-bit integer types stand for the two 16-bit float formats.
+_BFLOAT16, _FLOAT16 = types.uint16, types.int16
+
+
+def _pointer(item: Any) -> Any:
+    kind = types.CPointer(item)
+
+    def emit(builder: Any, source: Any) -> Any:
+        cast = builder.inttoptr if isinstance(source.type, ir.IntType) else builder.bitcast
+        return cast(source, builder.numba_context.get_value_type(kind))
+
+    return _word(lambda source: (kind, emit))
+
+
+def _record(dtype: Any) -> Any:
+    kind = from_dtype(dtype)
+
+    def emit(builder: Any, address: Any, index: Any) -> Any:
+        moved = builder.add(address, builder.mul(index, I64(dtype.itemsize)))
+        return builder.inttoptr(moved, builder.numba_context.get_value_type(kind))
+
+    return _word(lambda address, index: (kind, emit))
+
+
+floats, words, longs, octets = map(_pointer, (types.float32, types.int32, types.int64, types.int8))
+bfloats, halves = _pointer(_BFLOAT16), _pointer(_FLOAT16)
+op_at, row_at, call_at = _record(layout.OP), _record(layout.ROW), _record(layout.CALL)
+_advance = _word(lambda pointer, count: (pointer, lambda builder, p, n: builder.gep(p, [n])))
+overload(operator.add)(lambda a, b: (lambda a, b: _advance(a, b)) if isinstance(a, types.CPointer) else None)
+
+
+def _read(builder: Any, pointer: Any, kind: Any) -> Any:
+    return builder.load(builder.bitcast(pointer, kind.as_pointer()), align=1)
+
+
+def _write(builder: Any, pointer: Any, vector: Any) -> None:
+    builder.store(vector, builder.bitcast(pointer, vector.type.as_pointer()), align=1)
+
+
+def _row_starts(builder: Any, pointer: Any, stride: Any, height: int) -> list[Any]:
+    return [builder.gep(pointer, [builder.mul(stride, I64(i))]) for i in range(height)]
+
+
+@_word
+def load(pointer: Any) -> tuple[Any, Emit]:
+    """A vector, widened to float32 if it is stored in 16 bits."""
+
+    def emit(builder: Any, p: Any) -> Any:
+        if pointer.dtype == _FLOAT16:
+            return builder.fpext(_read(builder, p, _lanes_of(ir.HalfType())), _lanes_of(F32))
+        if pointer.dtype == _BFLOAT16:  # lanes i and i + LANES / 2 share a word, so a shift and a mask widen them
+            pairs = _read(builder, p, _lanes_of(I32, LANES // 2))
+            low, high = builder.shl(pairs, pairs.type(16)), builder.and_(pairs, pairs.type(-65536))
+            return builder.bitcast(_shuffle(builder, low, high, range(LANES)), _lanes_of(F32))
+        return _read(builder, p, _lanes_of(_ELEMENTS[pointer.dtype]))
+
+    element = types.int32 if pointer.dtype == types.int32 else types.float32
+    return TileType(element), lambda builder, p: _stack(builder, [emit(builder, p)])
+
+
+@_word
+def store(pointer: Any, vector: Any) -> tuple[Any, Emit]:
+    """Write a vector; to a pointer to bytes, its low bytes."""
+
+    def emit(builder: Any, p: Any, tile: Any) -> None:
+        values = builder.extract_value(tile, 0)
+        _write(builder, p, builder.trunc(values, _lanes_of(I8)) if pointer.dtype == types.int8 else values)
+
+    return types.void, emit
+
+
+@_word
+def load_rows(pointer: Any, stride: Any, height: Any) -> tuple[Any, Emit]:
+    def emit(builder: Any, p: Any, step: Any, _: Any) -> Any:
+        starts = _row_starts(builder, p, step, height.literal_value)
+        return _stack(builder, [_read(builder, start, _lanes_of(F32)) for start in starts])
+
+    return TileType(types.float32, height.literal_value), emit
+
+
+@_word
+def store_rows(pointer: Any, stride: Any, tile: Any) -> tuple[Any, Emit]:
+    def emit(builder: Any, p: Any, step: Any, rows: Any) -> None:
+        for i, start in enumerate(_row_starts(builder, p, step, tile.height)):
+            _write(builder, start, builder.extract_value(rows, i))
+
+    return types.void, emit
+
+
+@_word
+def column(pointer: Any, stride: Any, height: Any) -> tuple[Any, Emit]:
+    """A tile whose row i has `pointer[i * stride]` in every lane."""
+
+    def emit(builder: Any, p: Any, step: Any, _: Any) -> Any:
+        starts = _row_starts(builder, p, step, height.literal_value)
+        return _stack(builder, [_splat(builder, builder.load(start)) for start in starts])
+
+    return TileType(pointer.dtype, height.literal_value), emit
+
+
+@_word
+def prefetch(pointer: Any) -> tuple[Any, Emit]:
+    """Start fetching the vector here. A bad address does no harm."""
+
+    def emit(builder: Any, p: Any) -> None:
+        start = builder.bitcast(p, I8.as_pointer())
+        for offset in range(0, LANES * pointer.dtype.bitwidth // 8, 64):
+            _call(builder, "llvm.prefetch.p0", ir.VoidType(), builder.gep(start, [I64(offset)]), I32(0), I32(3), I32(1))
+
+    return types.void, emit
+
+
+# Threads.
+atomic_read = _word(lambda p: (types.int64, lambda builder, p: builder.load_atomic(p, "acquire", 8)))
+atomic_write = _word(lambda p, value: (types.void, lambda builder, p, v: builder.store_atomic(v, p, "release", 8)))
+atomic_add = _word(lambda p, value: (types.int64, lambda builder, p, v: builder.atomic_rmw("add", p, v, "acq_rel")))
+_PROCEDURE = ir.FunctionType(I32, []).as_pointer()
+call_address = _word(lambda address: (types.void, lambda builder, a: builder.call(builder.inttoptr(a, _PROCEDURE), [])))
+
+# Instructions particular to a CPU stay calls while Numba has the code, so that it can run anywhere.
+pause = _word(lambda: (types.void, lambda builder: _call(builder, "unembed_pause", ir.VoidType())))
+
+
+def _dot(name: str) -> Any:
+    binding.add_symbol(name, 1)
+    return _word(lambda s, w, x: _lanewise(lambda builder, *args: _call(builder, name, args[0].type, *args), s, w, x))
+
+
+binding.add_symbol("unembed_pause", 1)
+# sums + the dot product of the four unsigned bytes of w (under 128, or any) and the four signed bytes of x
+dot_small, dot_bytes = _dot("unembed_dot_small"), _dot("unembed_dot_bytes")
+
+
+def _register_dot(builder: Any, sums: Any, w: Any, x: Any, small: bool) -> Any:
+    """The dot product for one hardware register."""
+    count = sums.type.count
+    as_bytes, as_shorts = _lanes_of(I8, 4 * count), _lanes_of(I16, 2 * count)
+    w, x = builder.bitcast(w, as_bytes), builder.bitcast(x, as_bytes)
+    if TARGET.has("avx512vnni" if TARGET.isa == "avx512" else "avxvnni"):
+        operands = (w, x) if binding.llvm_version_info >= (22,) else (builder.bitcast(v, sums.type) for v in (w, x))
+        return _call(builder, f"llvm.x86.avx512.vpdpbusd.{32 * count}", sums.type, sums, *operands)
+    if not small:  # the instructions below overflow from 128 up, so take the top bit apart
+        low, top = builder.and_(w, as_bytes(127)), builder.lshr(w, as_bytes(7))
+        tops = builder.shl(_register_dot(builder, sums.type(0), top, x, True), sums.type(7))
+        return builder.add(_register_dot(builder, sums, low, x, True), tops)
+    if TARGET.has("dotprod"):
+        return _call(builder, "llvm.aarch64.neon.sdot.v4i32.v16i8", sums.type, sums, w, x)
+    if TARGET.isa != "neon":
+        names = ("avx2.pmadd.ub.sw", "avx2.pmadd.wd") if count == 8 else ("avx512.pmaddubs.w.512", "avx512.pmaddw.d.512")
+        pairs = _call(builder, f"llvm.x86.{names[0]}", as_shorts, w, x)
+        return builder.add(sums, _call(builder, f"llvm.x86.{names[1]}", sums.type, pairs, as_shorts(1)))
+    wide = _lanes_of(I32, 4 * count)
+    products = builder.mul(builder.zext(w, wide), builder.sext(x, wide))
+    for i in range(4):
+        sums = builder.add(sums, _shuffle(builder, products, products, range(i, 4 * count, 4)))
+    return sums
+
+
+def target_instructions() -> str:
+    """An LLVM module that defines `pause` and the dot products for the target."""
+    module = ir.Module()
+
+    def define(name: str, result: Any, *inputs: Any) -> Any:
+        function = ir.Function(module, ir.FunctionType(result, inputs), name)
+        function.attributes.add("alwaysinline")
+        return ir.IRBuilder(function.append_basic_block())
+
+    builder = define("unembed_pause", ir.VoidType())
+    hint = ("llvm.aarch64.hint", I32(1)) if TARGET.isa == "neon" else ("llvm.x86.sse2.pause",)
+    _call(builder, hint[0], ir.VoidType(), *hint[1:])
+    builder.ret_void()
+    width = 4 if TARGET.isa == "neon" else LANES // 2
+    for name in ("unembed_dot_small", "unembed_dot_bytes"):
+        builder = define(name, *[_lanes_of(I32)] * 4)
+        parts = []
+        for start in range(0, LANES, width):
+            sums, w, x = (_shuffle(builder, arg, arg, range(start, start + width)) for arg in builder.function.args)
+            parts.append(_register_dot(builder, sums, w, x, small=name.endswith("small")))
+        while len(parts) > 1:
+            parts = [_shuffle(builder, a, b, range(2 * a.type.count)) for a, b in zip(parts[::2], parts[1::2], strict=True)]
+        builder.ret(parts[0])
+    return str(module)

@@ -1,0 +1,88 @@
+"""Load the compiled kernels and run them on a team of threads."""
+
+import ctypes
+import mmap
+import threading
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from llvmlite import binding as llvm
+
+from unembed.backends.cpu import layout
+from unembed.backends.cpu.compile import ENTRY
+
+Array = np.ndarray[Any, Any]
+
+
+def address(array: Array) -> int:
+    return int(array.__array_interface__["data"][0])
+
+
+def allocate(size: int) -> Array:
+    """Zeroed, page-aligned bytes that cost nothing until they are touched, and that a forked child doesn't share."""
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    return np.frombuffer(memory, np.uint8)
+
+
+def prefer_huge_pages(memory: mmap.mmap) -> None:
+    with suppress(AttributeError, OSError):  # only a hint, which not every system takes
+        memory.madvise(mmap.MADV_HUGEPAGE)
+
+
+def _load(code: bytes) -> tuple[Any, Callable[[int, int], None]]:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    machine = llvm.Target.from_default_triple().create_target_machine()
+    # llvmlite's own memory manager keeps code and constants within reach of each other.
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine, use_lmm=True)
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    return engine, ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)(engine.get_function_address(ENTRY))
+
+
+class _Crew:
+    """What helper threads hold on to. It is apart from Team, so that they don't keep that alive."""
+
+    def __init__(self, code: bytes, threads: int, scratch_floats: int) -> None:
+        self.engine, self.entry = _load(code)
+        stride = layout.round_up(scratch_floats, 32)
+        self.memory = [allocate(size) for size in (4096, 8 * (layout.SHARES + threads * layout.LINE), 4 * stride * threads)]
+        self.call = self.memory[0][: layout.CALL.itemsize].view(layout.CALL)[0]
+        self.address = address(self.memory[0])
+        self.call["threads"], self.call["counters"] = threads, address(self.memory[1])
+        self.call["scratch"] = address(self.memory[2]), stride
+        self.call["give_way"] = ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p).value
+        self.gates = [threading.Lock() for _ in range(threads - 1)]
+        self.dismissed = False
+
+    def help(self, thread: int) -> None:
+        while self.gates[thread - 1].acquire() and not self.dismissed:
+            self.entry(self.address, thread)
+
+    def wake(self) -> None:
+        for gate in self.gates:
+            if gate.locked():
+                gate.release()
+
+    def dismiss(self) -> None:
+        self.dismissed = True
+        self.wake()
+
+
+class Team:
+    """Fill in `call`, then `run` it. The helper threads sleep between bursts of calls, and end with the team."""
+
+    def __init__(self, code: bytes, threads: int, scratch_floats: int) -> None:
+        self._crew = _Crew(code, threads, scratch_floats)
+        self.call = self._crew.call
+        for thread in range(1, threads):
+            threading.Thread(target=self._crew.help, args=(thread,), name="unembed-kernels", daemon=True).start()
+        weakref.finalize(self, self._crew.dismiss)
+
+    def run(self, ops: Array, rows: int) -> None:
+        self.call["ops"], self.call["op_count"], self.call["row_count"] = address(ops), len(ops), rows
+        self._crew.wake()
+        self._crew.entry(self._crew.address, 0)

@@ -1,0 +1,58 @@
+"""Make one cache entry. As a program, it reads the job from stdin and writes a JSON message a line."""
+
+import json
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from unembed.backends.cpu import cache
+from unembed.backends.cpu.target import Target
+from unembed.errors import CheckpointError
+
+Report = Callable[[float], None]
+
+
+def build(job: dict[str, Any], report: Report) -> None:
+    with cache.create(Path(job["path"]), job["stamp"]) as writer:
+        if "target" in job:
+            from unembed.backends.cpu.compile import compile_kernels
+
+            writer.write_checked("code", compile_kernels(Target(**job["target"])))
+        else:
+            from unembed.backends.cpu.convert import convert
+
+            files = tuple(map(Path, job["weights"]))
+            convert(writer, job["config"], files, job["lanes"], job["int8"], job["sample"], report)
+            writer.manifest |= {"name": job["name"], "weights": job["weights"], "int8": job["int8"]}
+
+
+def relay(line: str, report: Report) -> None:
+    """In the parent, act on one of the worker's messages."""
+    kind, value = json.loads(line)
+    if kind == "checkpoint":
+        raise CheckpointError(value)
+    if kind == "system":
+        raise OSError(*value)
+    report(value)
+
+
+def _main() -> None:
+    messages = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)  # whatever a library prints is not a message
+
+    def send(kind: str, value: object) -> None:
+        messages.write(json.dumps([kind, value]) + "\n")
+
+    try:
+        build(json.load(sys.stdin), lambda done: send("done", done))
+    except CheckpointError as error:
+        send("checkpoint", str(error))
+    except OSError as error:
+        send("system", [error.errno, error.strerror or str(error)])
+    os._exit(0)  # unloading torch or Numba takes a noticeable time
+
+
+if __name__ == "__main__":
+    _main()

@@ -1,0 +1,121 @@
+"""The back end that runs the decoder module as it is, on any torch device."""
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from unembed.arrays import Floats
+from unembed.backends.base import Backend, Run
+from unembed.backends.machine import require_memory
+from unembed.backends.pages import PAGE, PagePool
+from unembed.checkpoint.locate import Checkpoint
+from unembed.checkpoint.spec import Spec
+from unembed.checkpoint.tensors import match_tensors
+from unembed.errors import InputError, UnembedError
+from unembed.model.leaves import Step
+from unembed.model.load import load_decoder
+
+
+def check_device(name: str) -> None:
+    match = re.fullmatch(r"cpu|mps|cuda(?::(\d+))?", name)
+    if not match:
+        raise InputError(f"No device {name!r}. Use cpu, cuda, cuda:N or mps.")
+    if name == "mps" and not torch.backends.mps.is_available():
+        raise InputError("This torch finds no Apple GPU. Use --device cpu.")
+    if name.startswith("cuda") and int(match[1] or 0) >= (count := torch.cuda.device_count()):
+        found = f"only cuda:0 to cuda:{count - 1}" if count else "no CUDA GPU"
+        raise InputError(f"No device {name}: torch {torch.__version__} finds {found}. Use --device cpu.")
+
+
+@contextmanager
+def _enough_memory(device: str) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise UnembedError(f"{device} ran out of memory. Use a smaller model or input, or --device cpu.") from error
+
+
+class _KVCache:
+    """A tensor a layer, which doubles when it is full. Page 0 is never handed out: padding rows write there."""
+
+    def __init__(self, spec: Spec, device: str, first_pages: int) -> None:
+        self._spec, self._device, self._first_pages = spec, device, first_pages
+        self.layers = [torch.zeros(2, PAGE, spec.kv_heads, spec.head_dim, device=device) for _ in spec.layers]
+
+    def grow(self) -> range:
+        have = self.layers[0].shape[1] // PAGE
+        more = max(have, self._first_pages)
+        if self._device == "cpu":
+            require_memory(more * PAGE * self._spec.kv_bytes_per_token, "Growing the KV cache further")
+        with _enough_memory(self._device):
+            for i, layer in enumerate(self.layers):
+                self.layers[i] = torch.nn.functional.pad(layer, (0, 0, 0, 0, 0, more * PAGE))
+        return range(have, have + more)
+
+    def copy(self, source: int, target: int) -> None:
+        for layer in self.layers:
+            layer[:, target * PAGE : (target + 1) * PAGE] = layer[:, source * PAGE : (source + 1) * PAGE]
+
+
+class TorchBackend(Backend):
+    name = "torch"
+    first_pages = 3
+
+    def __init__(self, checkpoint: Checkpoint, device: str, threads: int) -> None:
+        check_device(device)
+        sources = match_tensors(checkpoint.spec, checkpoint.weights)
+        # On a CPU, widening a matrix at each use would cost more than the product itself.
+        widen = device == "cpu"
+        if widen:
+            require_memory(4 * sum(source.parameters for source in sources.values()), f"Loading {checkpoint.name}")
+        elif device.startswith("cuda"):
+            size = sum(source.size for source in sources.values())
+            require_memory(size, f"Loading {checkpoint.name} on {device}", torch.cuda.mem_get_info(device)[0])
+        torch.set_num_threads(threads)
+        with _enough_memory(device):
+            self.decoder = load_decoder(checkpoint.spec, sources, device, widen)
+        self.device = device
+        self._kv_cache = _KVCache(self.decoder.spec, device, self.first_pages)
+        super().__init__(self.decoder.spec, PagePool(self._kv_cache.grow, self._kv_cache.copy))
+
+    def _forward(self, runs: list[Run], wanted: list[int], draft: bool, parts: bool) -> Floats:
+        # Attention takes sequences of equal length: all single tokens go together, and longer runs go alone.
+        singles = [run for run in runs if len(run.tokens) == 1]
+        with _enough_memory(self.device):
+            decoded = iter(self._decode(singles, parts).split(1) if singles else ())
+            rows = [next(decoded) if len(run.tokens) == 1 else self._step([run], parts) for run in runs]
+            return torch.cat(rows)[wanted].cpu().numpy()
+
+    def _decode(self, runs: list[Run], parts: bool) -> Tensor:
+        return self._step(runs, parts)
+
+    def _step(self, runs: list[Run], parts: bool, pages: int = 0, call: Callable[..., Tensor] | None = None) -> Tensor:
+        """Run sequences with equally many new tokens, their page tables padded to at least `pages`."""
+        pages = max(pages, *(len(run.slots) for run in runs))
+        table = torch.tensor([run.slots + [0] * (pages - len(run.slots)) for run in runs])
+        context = (table[:, :, None] * PAGE + torch.arange(PAGE)).flatten(1)
+        positions = torch.tensor([run.start for run in runs])[:, None] + torch.arange(len(runs[0].tokens))
+        inputs = (torch.tensor([run.tokens for run in runs]), positions, context.gather(1, positions))
+        tokens, positions, slots = (tensor.flatten().to(self.device) for tensor in inputs)
+        step = Step(slots, context.to(self.device), self._kv_cache.layers, [] if parts else None)
+        with torch.no_grad():
+            hidden: Tensor = (call or self.decoder)(tokens, positions, step)
+        return torch.stack(step.taps, dim=1) if step.taps else hidden
+
+    def _module(self, name: str, x: Floats) -> Floats:
+        with _enough_memory(self.device):
+            result: Tensor = self.decoder.get_submodule(name)(torch.tensor(x, dtype=torch.float32, device=self.device))
+        return result.cpu().numpy()
+
+    def head_rows(self, ids: list[int]) -> Floats:
+        return self.decoder.head.weight[ids].float().cpu().numpy()
+
+    def final_norm(self) -> tuple[Floats, Floats]:
+        weight, bias = self.decoder.norm.weight, self.decoder.norm.bias
+        return weight.cpu().numpy().copy(), (torch.zeros_like(weight) if bias is None else bias).cpu().numpy().copy()
+
+    def _after_fork(self) -> None:
+        raise UnembedError("A model on the torch back end can't be used after a fork. Start processes with `spawn`.")

@@ -1,0 +1,1 @@
+"""Finding a model's files and reading them into one spec and one set of tensor names."""

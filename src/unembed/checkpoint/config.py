@@ -1,0 +1,90 @@
+"""Checked access to the JSON files of a checkpoint."""
+
+import json
+import math
+from pathlib import Path
+from typing import Any, NoReturn
+
+from unembed.errors import CheckpointError
+
+MAX_SIZE = 1 << 24
+MAX_JSON_BYTES = 64 << 20
+
+
+def check_not_lfs_pointer(path: Path) -> None:
+    with path.open("rb") as file:
+        if file.read(23) == b"version https://git-lfs":
+            raise CheckpointError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` beside it.")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The object in a JSON file, or an empty one if there is no such file."""
+    if not path.is_file():
+        return {}
+    if path.stat().st_size > MAX_JSON_BYTES:
+        raise CheckpointError(f"{path} is over {MAX_JSON_BYTES >> 20} MiB, too large to be a settings file.")
+    check_not_lfs_pointer(path)
+    try:
+        values = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(f"{path} is not valid JSON ({error}). Repair it or fetch it again.") from error
+    if not isinstance(values, dict):
+        raise CheckpointError(f"{path} must hold a JSON object. Repair it or fetch it again.")
+    return values
+
+
+class Config:
+    """A section of config.json. A getter's default stands in for a missing or null setting."""
+
+    def __init__(self, values: dict[str, Any]) -> None:
+        self.values = values
+
+    def get(self, key: str, default: Any = None) -> Any:
+        value = self.values.get(key)
+        return default if value is None else value
+
+    def invalid(self, key: str, wanted: str) -> NoReturn:
+        found = f"is {json.dumps(self.values[key])[:60]}" if key in self.values else "is missing"
+        raise CheckpointError(f"In config.json, `{key}` {found}; it must be {wanted}.")
+
+    def unsupported(self, key: str, hint: str = "") -> NoReturn:
+        value = json.dumps(self.values.get(key))[:60]
+        raise CheckpointError(f"config.json sets `{key}` to {value}, which is not implemented. {hint}".strip())
+
+    def forbid(self, *keys: str) -> None:
+        for key in keys:
+            if self.get(key):
+                self.unsupported(key)
+
+    def size(self, key: str, default: int | None = None, least: int = 1, most: int = MAX_SIZE) -> int:
+        value = self.get(key, default)
+        if type(value) is not int or not least <= value <= most:
+            self.invalid(key, f"a whole number from {least} to {most:,}")
+        return value
+
+    def number(self, key: str, default: float | None = None) -> float:
+        value = self.get(key, default)
+        if type(value) not in (int, float) or not 0 < value < 1e30 or math.isnan(value):
+            self.invalid(key, "a positive number")
+        return float(value)
+
+    def flag(self, key: str, default: bool = False) -> bool:
+        value = self.get(key, default)
+        if value not in (True, False):
+            self.invalid(key, "true or false")
+        return bool(value)
+
+    def section(self, key: str) -> "Config":
+        value = self.get(key, {})
+        if not isinstance(value, dict):
+            self.invalid(key, "an object")
+        return Config(value)
+
+    def per_layer(self, key: str, choices: tuple[Any, Any], default: list[bool]) -> list[bool]:
+        """For a list with one of two choices a layer, whether each is the second."""
+        values = self.get(key)
+        if values is None:
+            return default
+        if not isinstance(values, list) or len(values) < len(default) or any(v not in choices for v in values):
+            self.invalid(key, f"a list with {choices[0]!r} or {choices[1]!r} for each of {len(default)} layers")
+        return [value == choices[1] for value in values[: len(default)]]

@@ -1,0 +1,55 @@
+"""RoPE settings, in their old and new spellings."""
+
+import math
+from dataclasses import replace
+
+from unembed.checkpoint.config import Config
+from unembed.checkpoint.spec import Rope
+
+
+def rope_section(config: Config) -> Config:
+    return config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+
+
+def read_rope(config: Config, section: Config, head_dim: int, theta: float, share: float | None = None) -> Rope:
+    """`theta` and `share` (of each head that is rotated) apply where the section has none.
+
+    Without a `share`, the family rotates whole heads only.
+    """
+    stated = section.number("partial_rotary_factor", config.number("partial_rotary_factor", share or 1.0))
+    dims = int(head_dim * stated)
+    if share is None and stated != 1:
+        Config({"partial_rotary_factor": stated}).unsupported("partial_rotary_factor")
+    if dims % 2 or not 0 < dims <= head_dim:
+        Config({"head_dim": head_dim}).invalid("head_dim", f"such that the rotated part ({dims}) is even and fits it")
+    rope = Rope(dims, section.number("rope_theta", theta))
+    key = "rope_type" if section.get("rope_type") else "type"
+    scaling = section.get(key, "default")
+    if scaling == "default":
+        if any(isinstance(value, dict) for value in section.values.values()):
+            config.unsupported("rope_parameters", "This family takes one set of RoPE settings for all layers.")
+        return rope
+    if scaling not in ("linear", "llama3", "yarn"):
+        section.unsupported(key, "The RoPE types implemented are default, linear, llama3 and yarn.")
+    context = config.size("max_position_embeddings")
+    trained = config.size("original_max_position_embeddings", section.size("original_max_position_embeddings", context))
+    factor = section.number("factor", context / trained if scaling == "yarn" else None)
+    rope = replace(rope, scaling=scaling, factor=factor, trained_context=trained)
+    if scaling == "llama3":
+        return replace(rope, slow_turns=section.number("low_freq_factor"), fast_turns=section.number("high_freq_factor"))
+    if scaling == "yarn":
+        return replace(
+            rope,
+            slow_turns=section.number("beta_slow", 1),
+            fast_turns=section.number("beta_fast", 32),
+            truncate=section.flag("truncate", True),
+            amplitude=section.number("attention_factor", _yarn_amplitude(section, factor)),
+        )
+    return rope
+
+
+def _yarn_amplitude(section: Config, factor: float) -> float:
+    growth = 0.1 * math.log(max(factor, 1.0))
+    if section.get("mscale") and section.get("mscale_all_dim"):
+        return (1 + growth * section.number("mscale")) / (1 + growth * section.number("mscale_all_dim"))
+    return 1 + growth

@@ -1,0 +1,67 @@
+"""The model's own distribution over the next token: the softmax of one row of logits."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from unembed.arrays import Floats, Ints
+from unembed.errors import UnembedError
+from unembed.text.tokenizer import Tokenizer
+
+_COLUMNS = 1024
+
+
+@dataclass(slots=True)
+class Candidate:
+    """A token, and the model's natural-log probability for it before any sampler setting."""
+
+    id: int
+    token: str
+    bytes: bytes
+    logprob: float
+
+    @property
+    def prob(self) -> float:
+        return math.exp(self.logprob)
+
+
+def best_first(scores: Floats, count: int) -> Ints:
+    """The ids of at least the `count` highest scores and all that tie with them, best first. None scores -inf."""
+    floor = -math.inf
+    if count * 4 <= _COLUMNS <= len(scores):
+        # `count` columns each hold a score this high, so nothing lower can be wanted. It saves sorting them all.
+        peaks = scores[: len(scores) // _COLUMNS * _COLUMNS].reshape(-1, _COLUMNS).max(axis=0)
+        peaks.partition(-count)
+        floor = peaks[-count]
+    ids = (scores >= floor if floor > -math.inf else scores > floor).nonzero()[0]
+    return ids[(-scores[ids]).argsort(kind="stable")]
+
+
+class Distribution:
+    def __init__(self, logits: Floats, tokenizer: Tokenizer) -> None:
+        self.logits, self._tokenizer = logits, tokenizer
+        self._peak = float(logits.max())
+        if not math.isfinite(self._peak):
+            raise UnembedError("The model's logits are not finite, so its weights overflow or are damaged.")
+        self._shifted = logits - self._peak
+        self._weights = np.exp(self._shifted)
+        self._total = float(self._weights.sum())
+        self.log_total = self._peak + math.log(self._total)
+
+    @cached_property
+    def entropy(self) -> float:
+        """In nats."""
+        return max(0.0, math.log(self._total) - float((self._weights * self._shifted).sum()) / self._total)
+
+    def candidate(self, token: int) -> Candidate:
+        return Candidate(token, *self._tokenizer.piece(token), float(self.logits[token]) - self.log_total)
+
+    def top(self, count: int) -> list[Candidate]:
+        return [self.candidate(token) for token in best_first(self.logits, count)[:count].tolist()] if count else []
+
+    def rank(self, token: int) -> int:
+        """From 1. Equal logits rank in the order of their ids."""
+        logit = self.logits[token]
+        return 1 + int(np.count_nonzero(self.logits[:token] >= logit) + np.count_nonzero(self.logits[token:] > logit))

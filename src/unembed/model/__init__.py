@@ -1,0 +1,1 @@
+"""The decoder: one torch module for every family."""

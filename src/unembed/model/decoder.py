@@ -1,0 +1,73 @@
+"""The forward pass, written once: p(next token) = softmax(E · h), with h from `forward` and E in `head`."""
+
+from torch import Tensor, nn
+
+from unembed.checkpoint.spec import Spec
+from unembed.model.leaves import Activation, Attention, Embedding, Linear, Norm, Rotary, Step, Tap
+
+
+class Block(nn.Module):
+    def __init__(self, spec: Spec, index: int) -> None:
+        super().__init__()
+        layer = spec.layers[index]
+        per_head = spec.qk_norm == "head"
+
+        def norm(wanted: bool, size: int = spec.width) -> nn.Module:
+            return Norm(spec, size) if wanted else nn.Identity()
+
+        self.spec = spec
+        self.attn_norm = norm(spec.pre_norm)
+        self.qkv = Linear(spec.width, spec.q_width + 2 * spec.kv_width, spec.qkv_bias)
+        self.q_norm = norm(spec.qk_norm != "none", spec.head_dim if per_head else spec.q_width)
+        self.k_norm = norm(spec.qk_norm != "none", spec.head_dim if per_head else spec.kv_width)
+        self.rotary = Rotary(layer.rope, spec.head_dim) if layer.rope else None
+        self.attention = Attention(index, layer, spec.head_dim)
+        self.out = Linear(spec.q_width, spec.width, spec.out_bias)
+        self.attn_post_norm = norm(spec.post_norm)
+        self.mlp_norm = norm(spec.pre_norm)
+        self.up = Linear(spec.width, spec.mlp_width * (1 + spec.gated), spec.mlp_bias)
+        self.activation = Activation(spec.activation, spec.gated)
+        self.down = Linear(spec.mlp_width, spec.width, spec.mlp_bias)
+        self.mlp_post_norm = norm(spec.post_norm)
+        self.tap = Tap()
+
+    def attend(self, x: Tensor, positions: Tensor, step: Step) -> Tensor:
+        qkv = self.qkv(self.attn_norm(x))
+        q_end, k_end = self.spec.q_width, self.spec.q_width + self.spec.kv_width
+        q, k, v = self.q_norm(qkv[:, :q_end]), self.k_norm(qkv[:, q_end:k_end]), qkv[:, k_end:]
+        if self.rotary:
+            q, k = self.rotary(q, positions), self.rotary(k, positions)
+        attended: Tensor = self.attn_post_norm(self.out(self.attention(q, k, v, positions, step)))
+        return attended
+
+    def mlp(self, x: Tensor) -> Tensor:
+        transformed: Tensor = self.mlp_post_norm(self.down(self.activation(self.up(self.mlp_norm(x)))))
+        return transformed
+
+    def forward(self, x: Tensor, positions: Tensor, step: Step) -> Tensor:
+        attended = x + self.tap(self.attend(x, positions, step), step)
+        output: Tensor = attended + self.tap(self.mlp(x if self.spec.parallel else attended), step)
+        return output
+
+
+class Decoder(nn.Module):
+    def __init__(self, spec: Spec) -> None:
+        super().__init__()
+        self.spec = spec
+        self.embed = Embedding(spec.vocab, spec.width, spec.embed_scale)
+        self.positions = Embedding(spec.context, spec.width) if spec.learned_positions else None
+        self.tap = Tap()
+        self.blocks = nn.ModuleList(Block(spec, index) for index in range(len(spec.layers)))
+        self.norm = Norm(spec, spec.width)
+        self.head = Linear(spec.width, spec.vocab)
+
+    def forward(self, tokens: Tensor, positions: Tensor, step: Step) -> Tensor:
+        """The final hidden state of each row. The head is applied apart, to the rows that need it."""
+        x = self.embed(tokens)
+        if self.positions:
+            x = x + self.positions(positions)
+        x = self.tap(x, step)
+        for block in self.blocks:
+            x = block(x, positions, step)
+        hidden: Tensor = self.norm(x)
+        return hidden

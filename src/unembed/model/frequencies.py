@@ -1,0 +1,35 @@
+"""How fast each pair of dimensions turns under RoPE, in radians a position."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from unembed.checkpoint.spec import Rope
+
+
+def frequencies(rope: Rope) -> Tensor:
+    # Models are trained with these in float32, and far into a context even their last bit shows.
+    base: Tensor = 1.0 / rope.theta ** (torch.arange(0, rope.dims, 2, dtype=torch.float32) / rope.dims)
+    if rope.scaling == "default":
+        return base
+    if rope.scaling == "linear":
+        return base / rope.factor
+    kept = _llama3_kept(rope, base) if rope.scaling == "llama3" else _yarn_kept(rope)
+    return base / rope.factor * (1 - kept) + base * kept
+
+
+def _llama3_kept(rope: Rope, base: Tensor) -> Tensor:
+    turns = base * (rope.trained_context / math.tau)
+    return ((turns - rope.slow_turns) / max(rope.fast_turns - rope.slow_turns, 1e-9)).clamp(0, 1)
+
+
+def _yarn_kept(rope: Rope) -> Tensor:
+    def pair_making(turns: float) -> float:
+        return rope.dims / 2 * math.log(rope.trained_context / (turns * math.tau)) / (math.log(rope.theta) or 1e-9)
+
+    first, last = pair_making(rope.fast_turns), pair_making(rope.slow_turns)
+    if rope.truncate:
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, rope.dims - 1)
+    return 1 - ((torch.arange(rope.dims // 2) - first) / (last - first or 1e-3)).clamp(0, 1)

@@ -1,0 +1,25 @@
+"""Token bytes to text, piece by piece."""
+
+import codecs
+from collections.abc import Sequence
+
+
+class TextStream:
+    """Holds back a split character, and anything that may turn out to be the start of a stop string."""
+
+    def __init__(self, stops: Sequence[str] = ()) -> None:
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._stops = stops
+        self._held = ""
+        self.stopped = False
+
+    def push(self, data: bytes, final: bool = False) -> str:
+        """The text that is now certain. With `final`, that is all of it."""
+        text = self._held + self._decoder.decode(data, final)
+        if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
+            self._held, self.stopped = "", True
+            return text[: min(found)]
+        starts = (i for i in range(len(text)) if any(stop.startswith(text[i:]) for stop in self._stops))
+        certain = next(starts, len(text)) if self._stops and not final else len(text)
+        self._held = text[certain:]
+        return text[:certain]

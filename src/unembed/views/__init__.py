@@ -1,0 +1,1 @@
+"""Pictures for the terminal and records for other programs."""
