@@ -15,7 +15,6 @@ from unembed.decoding.events import Generation, Step
 from unembed.decoding.loop import Batch, run_in_order
 from unembed.decoding.row import Row
 from unembed.decoding.settings import Options, Settings, check_range, model_defaults
-from unembed.decoding.speculation import Speculator
 from unembed.errors import InputError, UnembedError
 from unembed.text.prompts import BatchRow, Prompt, Prompts, split_row
 from unembed.text.tokenizer import Tokenizer
@@ -60,9 +59,6 @@ class Model:
 
         return vocabulary(self.tokenizer)
 
-    def _batch(self) -> Batch:
-        return Batch(self.backend, Speculator(self.backend))
-
     def _row(self, prompt: Prompt, settings: Settings, seed: int) -> Row:
         encoded, constraint = self.prompts.encode(prompt, back_up=True), None
         if settings.constrained:
@@ -75,7 +71,7 @@ class Model:
         """A Step for each token as it is drawn, then the Generation."""
         settings = self.defaults.but(options)
         row = self._row(prompt, settings, _seed(settings))
-        batch = self._batch()
+        batch = Batch(self.backend)
 
         def events() -> Iterator[Step | Generation]:
             batch.add(row)
@@ -111,7 +107,7 @@ class Model:
 
         return (
             row if isinstance(row, UnembedError) else row.error or row.result(self.name, self.runtime.quantize)
-            for row in run_in_order(self._batch(), (start(*pair) for pair in enumerate(rows)), ready)
+            for row in run_in_order(Batch(self.backend), (start(*pair) for pair in enumerate(rows)), ready)
         )
 
     def inspect(

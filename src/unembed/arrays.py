@@ -4,6 +4,6 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-Floats: TypeAlias = "np.ndarray[Any, np.dtype[np.floating[Any]]]"
-Ints: TypeAlias = "np.ndarray[Any, np.dtype[np.integer[Any]]]"
-Mask: TypeAlias = "np.ndarray[Any, np.dtype[np.bool_]]"
+Floats: TypeAlias = np.ndarray[Any, np.dtype[np.floating[Any]]]
+Ints: TypeAlias = np.ndarray[Any, np.dtype[np.integer[Any]]]
+Mask: TypeAlias = np.ndarray[Any, np.dtype[np.bool_]]

@@ -52,7 +52,7 @@ class Backend(ABC):
     """Runs one model. Calls from several threads take turns."""
 
     name: str
-    draft_cost = 0.0  # the time of a draft pass over that of an exact one; 0 where there is no draft
+    has_draft = False
 
     def __init__(self, spec: Spec, pool: PagePool) -> None:
         self.spec, self._pool = spec, pool

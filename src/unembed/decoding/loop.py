@@ -18,8 +18,8 @@ MAX_UNREPORTED = 1024  # finished rows that wait for an earlier one
 
 
 class Batch:
-    def __init__(self, backend: Backend, speculator: Speculator) -> None:
-        self._backend, self._speculator = backend, speculator
+    def __init__(self, backend: Backend) -> None:
+        self._backend, self._speculator = backend, Speculator(backend)
         self.running: list[Row] = []
         self._last_finished: list[Row] = []
 
@@ -68,7 +68,7 @@ class Batch:
                 row.error = error
             row.sequence.truncate(len(row.tokens) - 1)
             if alone:
-                self._speculator.learn(row, guesses, row.tokens[before:], finished - drafted)
+                self._speculator.learn(row.tokens[before:], finished - drafted, row.timings)
         self.running = [row for row in rows if not row.done]
         for row in rows:
             if row.done:

@@ -45,7 +45,7 @@ class KernelBackend(Backend):
         head_floats = layout.head_floats(spec.head_dim, self._lanes)
         slabs = _Slabs(4 * PAGE * head_floats * spec.kv_heads * len(spec.layers))
         super().__init__(replace(spec, tied=manifest["tied"]), PagePool(slabs.grow, slabs.copy))
-        self.draft_cost = manifest["draft_cost"]
+        self.has_draft = "draft" in manifest["checked"]
 
         prefer_huge_pages(model.data)
         self._weights = np.frombuffer(model.data, np.uint8)

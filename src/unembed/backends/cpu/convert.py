@@ -1,6 +1,7 @@
 """Turn a checkpoint into programs and packed weights for the kernels."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,34 +10,44 @@ from torch import nn
 
 from unembed.backends.cpu import cache
 from unembed.backends.cpu.lower import Lowering
+from unembed.backends.cpu.quantize import Quantized, measure_inputs, quantize
 from unembed.checkpoint.config import Config
 from unembed.checkpoint.families import read_spec
 from unembed.checkpoint.tensors import match_tensors
-from unembed.model import leaves
+from unembed.model.leaves import Embedding, Linear
 from unembed.model.load import load_decoder
 
 
 @torch.no_grad()
-def convert(
-    writer: cache.Writer,
-    config: dict[str, Any],
-    files: tuple[Path, ...],
-    lanes: int,
-    int8: bool,
-    sample: list[int],
-    report: Callable[[float], None],
-) -> None:
-    spec = read_spec(Config(config))
-    decoder = load_decoder(spec, match_tensors(spec, files))
-    lookup = leaves.Embedding(spec.vocab, spec.width)
+def convert(writer: cache.Writer, job: dict[str, Any], report: Callable[[float], None]) -> None:
+    """An int8 copy has no draft, since it is hardly slower than one."""
+    spec, int8 = read_spec(Config(job["config"])), job["int8"]
+    decoder = load_decoder(spec, match_tensors(spec, tuple(map(Path, job["weights"]))))
+    report(0.15)
+    inputs = measure_inputs(decoder, job["sample"])
+    report(0.4)
+    left = set(inputs)
+
+    def rounded(layer: Linear) -> Quantized:
+        left.discard(layer)
+        report(0.95 - 0.45 * len(left) / len(inputs))
+        # A draft is about a third of the stored size, but for the head, whose errors go straight into the logits.
+        wide = int8 or layer is decoder.head or layer.weight.dtype == torch.float32
+        return quantize(layer, inputs[layer], 8 if wide else 5)
+
+    head, lookup = nn.Sequential(decoder.head), Embedding(spec.vocab, spec.width)
     lookup.weight = decoder.head.weight
-    lowering = Lowering(writer.write, lanes)
-    for name, module in {"decoder": decoder, "norm": nn.Sequential(decoder.norm), "head": nn.Sequential(decoder.head), "head_rows": nn.Sequential(lookup)}.items():
-        writer.write_checked(name, lowering.program(module, spec.width))
-    writer.manifest |= {
-        "lanes": lanes,
+    lowering = Lowering(writer.write, job["lanes"])
+    lower = partial(lowering.program, width=spec.width)
+    writer.write_checked("head_rows", lower(nn.Sequential(lookup)))
+    writer.write_checked("norm", lower(nn.Sequential(decoder.norm)))
+    writer.write_checked("decoder", lower(decoder, quantizer=rounded if int8 else None))
+    writer.write_checked("head", lower(head, quantizer=rounded if int8 else None))
+    if not int8:
+        writer.write_checked("draft", lower(decoder, quantizer=rounded))
+        writer.write_checked("draft_head", lower(head, quantizer=rounded))
+    writer.manifest |= {name: job[name] for name in ("name", "weights", "lanes", "int8")} | {
         "tied": decoder.spec.tied,
-        "draft_cost": 0.0,
         "workspace_bytes": lowering.workspace_bytes,
         "ropes": [(rates, rope.amplitude) for rope, (_, rates) in lowering.ropes.items()],
     }

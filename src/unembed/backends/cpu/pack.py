@@ -38,11 +38,8 @@ def pack_floats(weight: Tensor, lanes: int) -> memoryview:
 def pack_integers(codes: Tensor, scales: Tensor, bits: int, lanes: int) -> memoryview:
     """`codes` is (outputs, groups × GROUP) of uint8, and `scales` is (outputs, groups) of bf16."""
     quads = codes.contiguous().view(torch.int32).unflatten(1, (-1, GROUP // 4))
-    if bits < 8:
-        low, high = quads & 0x0F0F0F0F, quads >> 4 & 0x01010101
-        planes = [low[..., 0::2] | low[..., 1::2] << 4]
-        if bits == 5:
-            planes.append((high << torch.arange(8, dtype=torch.int32)).sum(-1, keepdim=True, dtype=torch.int32))
-        quads = torch.cat(planes, dim=-1)
+    if bits == 5:
+        low, high = quads & 0x0F0F0F0F, (quads >> 4 & 0x01010101) << torch.arange(8, dtype=torch.int32)
+        quads = torch.cat([low[..., 0::2] | low[..., 1::2] << 4, high.sum(-1, keepdim=True, dtype=torch.int32)], dim=-1)
     groups = _panels(quads.flatten(1), lanes).unflatten(1, (-1, bits)).flatten(2)
     return _bytes(torch.cat([groups, _pair_lanes(_panels(scales, lanes)).view(torch.int32)], dim=-1))

@@ -23,9 +23,7 @@ def build(job: dict[str, Any], report: Report) -> None:
         else:
             from unembed.backends.cpu.convert import convert
 
-            files = tuple(map(Path, job["weights"]))
-            convert(writer, job["config"], files, job["lanes"], job["int8"], job["sample"], report)
-            writer.manifest |= {"name": job["name"], "weights": job["weights"], "int8": job["int8"]}
+            convert(writer, job, report)
 
 
 def relay(line: str, report: Report) -> None:

@@ -31,7 +31,7 @@ from unembed.backends.cpu.kernels.vector import (
 )
 from unembed.backends.cpu.layout import BFLOAT16, FLOAT16, FLOAT32, GROUP, GROUP_WORDS
 
-AHEAD = 3072  # bytes by which prefetching leads reading
+AHEAD = 8192  # bytes by which prefetching leads reading
 QUADS = GROUP // 4
 Kernel = Callable[..., Any]
 Matrix = tuple[Pointer, int]  # the first row, and the floats from one row to the next
@@ -59,28 +59,21 @@ def _float_tile(height: int) -> Kernel:
     return tile
 
 
-def _unpacker(bits: int) -> Kernel:
-    """A group's weights are `bits` vectors of words, then a vector of scales. A word has a byte for each of four inputs.
+@kernel
+def _unpack8(w: Pointer, quad: int) -> Tile:
+    return load(w + quad * LANES)
 
-    Under 8 bits, four vectors hold the low nibbles of two such quads each, and the rest hold the high bits.
-    """
-    extra = bits - 4
-    high_mask = 0x01010101 * ((1 << extra) - 1)
 
-    @kernel
-    def unpack(w: Pointer, quad: int) -> Tile:
-        if bits == 8:
-            return load(w + quad * LANES)
-        low = (load(w + (quad >> 1) * LANES) >> 4 * (quad & 1)) & 0x0F0F0F0F
-        if bits == 4:
-            return low
-        return low | ((load(w + (4 + (quad * extra >> 3)) * LANES) >> (quad * extra & 7)) & high_mask) << 4
-
-    return unpack
+@kernel
+def _unpack5(w: Pointer, quad: int) -> Tile:
+    """Four vectors hold the low nibbles of two quads each, and a fifth holds all the top bits."""
+    low = (load(w + (quad >> 1) * LANES) >> 4 * (quad & 1)) & 0x0F0F0F0F
+    return low | ((load(w + 4 * LANES) >> quad) & 0x01010101) << 4
 
 
 def _integer_tile(bits: int) -> Callable[[int], Kernel]:
-    unpack, dot = _unpacker(bits), dot_bytes if bits == 8 else dot_small
+    """A group's weights are `bits` vectors of words, then its scales. Unpacked, a word has a quad: four inputs' bytes."""
+    unpack, dot = (_unpack8, dot_bytes) if bits == 8 else (_unpack5, dot_small)
     step = bits * LANES + LANES // 2
 
     def make(height: int) -> Kernel:
@@ -135,7 +128,7 @@ def _product(make: Callable[[int], Kernel], heights: tuple[int, ...]) -> Kernel:
 
 
 float_product = _product(_float_tile, TARGET.float_heights)
-_product4, _product5, _product8 = (_product(_integer_tile(bits), TARGET.integer_heights) for bits in (4, 5, 8))
+_product5, _product8 = (_product(_integer_tile(bits), TARGET.integer_heights) for bits in (5, 8))
 
 
 @kernel
@@ -159,8 +152,6 @@ def linear(op: Record, rows: int, panel: int) -> None:
         float_product(rows, out, bias, x, halves(w), op.inputs, halves(near), halves(far))
     elif op.format == FLOAT32:
         float_product(rows, out, bias, x, floats(w), op.inputs, floats(near), floats(far))
-    elif op.format == 4:
-        _product4(rows, out, bias, x, words(w), groups, words(near), words(far))
     elif op.format == 5:
         _product5(rows, out, bias, x, words(w), groups, words(near), words(far))
     else:

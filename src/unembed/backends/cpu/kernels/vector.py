@@ -275,7 +275,7 @@ def prefetch(pointer: Any) -> tuple[Any, Emit]:
     def emit(builder: Any, p: Any) -> None:
         start = builder.bitcast(p, I8.as_pointer())
         for offset in range(0, LANES * pointer.dtype.bitwidth // 8, 64):
-            _call(builder, "llvm.prefetch.p0", ir.VoidType(), builder.gep(start, [I64(offset)]), I32(0), I32(3), I32(1))
+            _call(builder, "llvm.prefetch.p0", ir.VoidType(), builder.gep(start, [I64(offset)]), I32(0), I32(2), I32(1))
 
     return types.void, emit
 
