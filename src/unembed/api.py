@@ -130,7 +130,9 @@ class Model:
             raise InputError(f"positions must be last or all, not {positions!r}.")
         top, named = options.pop("top", 10), [tokens] if isinstance(tokens, str) else list(tokens)
         check_range("top", top)
-        question = Question(top, named, positions == "all", layers, explain, self.defaults.but(options) if options else None)
+        question = Question(
+            top, named, positions == "all", layers, explain, self.defaults.but(options) if options else None
+        )
         ids = self.prompts.encode(prompt).ids
         return Inspector(self.backend, self.tokenizer, ids, question).run(self.name, self.runtime.quantize)
 
@@ -162,7 +164,13 @@ class Model:
         return self._scoring(top, window, stride).score(text, context, progress)
 
     def rank(
-        self, context: Prompt, choices: Sequence[str], *, top: int = 0, window: int | None = None, stride: int | None = None
+        self,
+        context: Prompt,
+        choices: Sequence[str],
+        *,
+        top: int = 0,
+        window: int | None = None,
+        stride: int | None = None,
     ) -> "Ranking":
         """Which of several continuations is most likely."""
         return self._scoring(top, window, stride).rank(context, choices)

@@ -32,7 +32,11 @@ def read_preset(name: str) -> dict[str, Any]:
         raise InputError(f"The preset {path} can't be read as UTF-8 TOML ({error}).") from error
     values = {key.replace("-", "_"): value for key, value in values.items()}
     try:
-        if not all(isinstance(values.get(key, ""), str) for key in _TEXTS) or values.get("chat") not in (None, True, False):
+        if not all(isinstance(values.get(key, ""), str) for key in _TEXTS) or values.get("chat") not in (
+            None,
+            True,
+            False,
+        ):
             raise InputError("model and system must be strings, and chat true or false.")
         others = (*_TEXTS, "chat", *RUNTIME_NAMES)
         settings.Settings().but({key: value for key, value in values.items() if key not in others})

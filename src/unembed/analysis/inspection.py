@@ -127,7 +127,7 @@ class Inspector:
 
     def _position(self, position: int, models: list[Distribution]) -> Position:
         def named(model: Distribution, shaped: Shaped | None = None) -> list[Prediction]:
-            return [predict(model, model.candidate(ids[0]), shaped) for ids in self._named]
+            return [predict(model, model.candidate(i), shaped) for i in dict.fromkeys(ids[0] for ids in self._named)]
 
         model = models[-1]
         shaped = self._sampler.shape(model.logits, self._ids[: position + 1]) if self._sampler else None
@@ -135,11 +135,13 @@ class Inspector:
         top = top_predictions(model, self._top, shaped)
         result = Position(position, model.entropy, top, actual[0] if actual else None, named(model, shaped))
         if self._question.layers:
-            result.layers = [LayerView(i, m.entropy, top_predictions(m, self._top), named(m)) for i, m in enumerate(models)]
+            result.layers = [
+                LayerView(i, m.entropy, top_predictions(m, self._top), named(m)) for i, m in enumerate(models)
+            ]
         return result
 
-    def _follow(self, text: str, ids: list[int], first: Prediction) -> Named:
-        pieces = [first]
+    def _follow(self, text: str, ids: list[int], last: Position) -> Named:
+        pieces = [found for found in last.named if found.id == ids[0]]
         if ids[1:]:
             hidden = self._backend.forward([Feed(self._sequence.fork(len(self._ids)), ids[:-1], len(ids) - 1)])
             following = distributions(self._backend, self._tokenizer, hidden)
@@ -166,7 +168,7 @@ class Inspector:
             prompt_tokens=[self._tokenizer.piece(token)[0] for token in self._ids],
             vocab_size=self._backend.spec.vocab,
             positions=positions,
-            named=list(map(self._follow, self._question.named, self._named, last.named)),
+            named=[self._follow(text, ids, last) for text, ids in zip(self._question.named, self._named, strict=True)],
             explanation=explanation,
             hidden=states[:, -1],
             layer_hidden=states if self._question.layers else None,

@@ -110,7 +110,9 @@ class Scorer:
                 yield _Window(ids[begin:end], done - begin)
                 done = end
 
-    def score(self, jobs: list[tuple[list[int], list[int]]], progress: Progress | None = None) -> list[list[ScoredToken]]:
+    def score(
+        self, jobs: list[tuple[list[int], list[int]]], progress: Progress | None = None
+    ) -> list[list[ScoredToken]]:
         """The tokens of each (context, text), scored."""
         results: list[list[list[ScoredToken]]] = [[] for _ in jobs]
         total, done = sum(len(text) for _, text in jobs), 0
@@ -152,6 +154,8 @@ class Scorer:
         for window, _, targets in queue:
             for target, model in zip(targets, following, strict=False):
                 found = model.candidate(target)
-                record = ScoredToken(target, found.token, found.bytes, found.logprob, model.rank(target), model.top(self._top))
+                record = ScoredToken(
+                    target, found.token, found.bytes, found.logprob, model.rank(target), model.top(self._top)
+                )
                 window.scored.append(record)
         self._finished = queue[-1][0]

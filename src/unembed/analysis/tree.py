@@ -82,6 +82,19 @@ class Tree:
         if len(self.path) > 1:
             self.path.pop()
 
+    def switch_branch(self, by: int = 1) -> None:
+        """At the nearest fork behind, move to another branch, and follow it to its end or its next fork."""
+        forks = [depth for depth, node in enumerate(self.path[:-1]) if len(node.children) > 1]
+        if not forks:
+            raise InputError("There is no other branch yet. Go back and take another token.")
+        branches = self.path[forks[-1]].children
+        order = sorted(branches)
+        here = list(branches)[list(branches.values()).index(self.path[forks[-1] + 1])]
+        del self.path[forks[-1] + 1 :]
+        self.forward(order[(order.index(here) + by) % len(order)])
+        while len(self.path[-1].children) == 1:
+            self.forward(*self.path[-1].children)
+
     def sample(self) -> bool:
         """Draw a token and step to it. False if it ends the text."""
         self._seed = (self._seed + 1) % 2**64  # so that drawing again from one place can differ

@@ -298,7 +298,9 @@ def read_spec(config: Config) -> Spec:
         config.unsupported("model_type", f"The families implemented are {', '.join(FAMILIES)}.")
     if any(head in architecture for head in _OTHER_HEADS):
         config.unsupported("architectures", "That head doesn't predict tokens: use the model it was tuned from.")
-    if config.section("auto_map").get("AutoModelForCausalLM") and kind != "phi3":  # Phi-3's own code is the standard one
+    if (
+        config.section("auto_map").get("AutoModelForCausalLM") and kind != "phi3"
+    ):  # Phi-3's own code is the standard one
         config.unsupported("auto_map", "Code in a checkpoint is never run; remove it if the model is a standard one.")
     config.forbid("per_layer_config")
     return FAMILIES[kind].translate(config)

@@ -30,6 +30,10 @@ def cached(repo: str, revision: str = "main") -> Path | None:
     return folder
 
 
+def offline() -> bool:
+    return constants.HF_HUB_OFFLINE
+
+
 def cached_repos() -> list[str]:
     folders = sorted(Path(constants.HF_HUB_CACHE).glob("models--*"))
     return [folder.name.removeprefix("models--").replace("--", "/") for folder in folders]
@@ -66,7 +70,7 @@ def _explained(repo: str, revision: str) -> Iterator[None]:
 
 def download(repo: str, revision: str = "main", into: Path | None = None) -> Path:
     """Fetch only what running the model needs, into the Hub's cache or a folder."""
-    if constants.HF_HUB_OFFLINE:
+    if offline():
         raise UnembedError(f"{repo} is not on disk, and HF_HUB_OFFLINE forbids downloading it. Unset that once.")
     from huggingface_hub import hf_hub_download, list_repo_files
 

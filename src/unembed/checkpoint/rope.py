@@ -36,7 +36,9 @@ def read_rope(config: Config, section: Config, head_dim: int, theta: float, shar
     factor = section.number("factor", context / trained if scaling == "yarn" else None)
     rope = replace(rope, scaling=scaling, factor=factor, trained_context=trained)
     if scaling == "llama3":
-        return replace(rope, slow_turns=section.number("low_freq_factor"), fast_turns=section.number("high_freq_factor"))
+        return replace(
+            rope, slow_turns=section.number("low_freq_factor"), fast_turns=section.number("high_freq_factor")
+        )
     if scaling == "yarn":
         return replace(
             rope,

@@ -18,7 +18,9 @@ _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separa
 
 def _first_lines(message: str) -> str:
     lines = [line.strip() for line in message.split("<state>")[0].splitlines()]
-    return " ".join(line for line in lines if any(map(str.isalpha, line)) and not line.partition(" |")[0].isdigit())[:300]
+    return " ".join(line for line in lines if any(map(str.isalpha, line)) and not line.partition(" |")[0].isdigit())[
+        :300
+    ]
 
 
 @lru_cache(64)

@@ -26,6 +26,7 @@ class Step:
     text: str
     drawn_from: Shaped
     tokens_per_second: float | None
+    is_last: bool
 
 
 @dataclass(slots=True)

@@ -81,7 +81,9 @@ class Row:
         token, sample_logprob, _ = shaped.draw(self.seed, len(self.tokens))
         chosen, ends = model.candidate(token), self._is_eos(token)
         data = b"" if ends else chosen.bytes
-        record = Token(token, chosen.token, data, chosen.logprob, model.top(self.settings.top), model.entropy, sample_logprob)
+        record = Token(
+            token, chosen.token, data, chosen.logprob, model.top(self.settings.top), model.entropy, sample_logprob
+        )
         if self.prompt.owes_space and not self.records:
             data = data[1:]
         self.tokens.append(token)
@@ -91,7 +93,7 @@ class Row:
         self._pieces.append(self._stream.push(data, final=reason is not None))
         self.finish_reason = "stop" if self._stream.stopped else reason
         self.spend(time.perf_counter() - started, on_prompt=len(self.records) == 1)
-        return Step(record, self._pieces[-1], shaped, self.timings.tokens_per_second)
+        return Step(record, self._pieces[-1], shaped, self.timings.tokens_per_second, self.done)
 
     def spend(self, seconds: float, on_prompt: bool) -> None:
         if on_prompt:

@@ -90,7 +90,8 @@ class Settings:
             if not isinstance(getattr(self, name), kind):  # type: ignore[arg-type]
                 raise _wrong(name, wanted, getattr(self, name))
         if not isinstance(self.logit_bias, Mapping) or not all(
-            isinstance(bias, int | float) and (abs(bias) <= 1e6 or bias == -math.inf) for bias in self.logit_bias.values()
+            isinstance(bias, int | float) and (abs(bias) <= 1e6 or bias == -math.inf)
+            for bias in self.logit_bias.values()
         ):
             raise _wrong("logit_bias", "tokens with numbers from -1e6 to 1e6, or -inf", self.logit_bias)
         if bool(self.choice) + (self.regex is not None) + (self.json_schema is not None) > 1:

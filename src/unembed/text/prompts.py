@@ -64,7 +64,9 @@ class Prompts:
         if not isinstance(messages, Sequence) or not messages:
             raise InputError("A prompt must be a string, or a list of messages.")
         for message in messages:
-            if not isinstance(message, Mapping) or not all(isinstance(message.get(k), str) for k in ("role", "content")):
+            if not isinstance(message, Mapping) or not all(
+                isinstance(message.get(k), str) for k in ("role", "content")
+            ):
                 raise InputError("Each message must have a `role` and a `content`, both strings.")
         return self.template.render(messages)
 

@@ -61,12 +61,16 @@ class Tokenizer:
     @cached_property
     def special_names(self) -> dict[str, str]:
         """bos_token, eos_token and the like."""
-        return {key: name for key, value in self.settings.items() if key.endswith("_token") and (name := _content(value))}
+        return {
+            key: name for key, value in self.settings.items() if key.endswith("_token") and (name := _content(value))
+        }
 
     @cached_property
     def size(self) -> int:
         """How many of the model's ids are real tokens. Any above only pad the embedding."""
-        return next((i for i in range(self._checkpoint.spec.vocab, 0, -1) if self.inner.id_to_token(i - 1) is not None), 0)
+        return next(
+            (i for i in range(self._checkpoint.spec.vocab, 0, -1) if self.inner.id_to_token(i - 1) is not None), 0
+        )
 
     def _special_ids(self, role: str) -> list[int]:
         found = []

@@ -86,7 +86,11 @@ class KernelBackend(Backend):
         taps = np.empty((count * parts, 1 + 2 * len(self.spec.layers), self.spec.width), np.float32)
 
         call, ops = self._team.call, self._programs["draft" if draft else "decoder"]
-        call["rows"], call["page_table"], call["turns"] = address(rows), address(pages), (address(turns), turns.shape[1])
+        call["rows"], call["page_table"], call["turns"] = (
+            address(rows),
+            address(pages),
+            (address(turns), turns.shape[1]),
+        )
         call["blocks"], call["block_count"] = address(tops), len(blocks)
         call["taps"], call["tap_count"] = address(taps) if parts else 0, taps.shape[1]
         self._team.run(ops, count)

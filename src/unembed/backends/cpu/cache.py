@@ -107,7 +107,9 @@ def unfinished(path: Path) -> Path:
 @contextmanager
 def create(path: Path, stamp: str) -> Iterator[Writer]:
     """Write an entry. The caller holds its lock."""
-    with open(unfinished(path), "wb", buffering=1 << 22, opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+    with open(
+        unfinished(path), "wb", buffering=1 << 22, opener=lambda name, flags: os.open(name, flags, 0o600)
+    ) as file:
         writer = Writer(file)
         yield writer
         manifest = json.dumps(writer.manifest | {"stamp": stamp, "size": file.tell()}).encode()

@@ -38,7 +38,9 @@ def measure_inputs(decoder: Decoder, sample: list[int]) -> dict[Linear, Inputs]:
     spec, found = decoder.spec, {}
 
     def record(layer: Linear, args: tuple[Tensor]) -> None:
-        x = args[0][1:] if len(args[0]) > 1 else args[0]  # the first position's activations are huge, and unlike any other
+        x = (
+            args[0][1:] if len(args[0]) > 1 else args[0]
+        )  # the first position's activations are huge, and unlike any other
         found[layer] = Inputs(x.mean(0).nan_to_num(0, 0, 0), x.std(0, correction=0).nan_to_num(0, 0, 0))
 
     hooks = [layer.register_forward_pre_hook(record) for layer in decoder.modules() if isinstance(layer, Linear)]

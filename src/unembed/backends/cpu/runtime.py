@@ -49,7 +49,9 @@ class _Crew:
     def __init__(self, code: bytes, threads: int, scratch_floats: int) -> None:
         self.engine, self.entry = _load(code)
         stride = layout.round_up(scratch_floats, 32)
-        self.memory = [allocate(size) for size in (4096, 8 * (layout.SHARES + threads * layout.LINE), 4 * stride * threads)]
+        self.memory = [
+            allocate(size) for size in (4096, 8 * (layout.SHARES + threads * layout.LINE), 4 * stride * threads)
+        ]
         self.call = self.memory[0][: layout.CALL.itemsize].view(layout.CALL)[0]
         self.address = address(self.memory[0])
         self.call["threads"], self.call["counters"] = threads, address(self.memory[1])

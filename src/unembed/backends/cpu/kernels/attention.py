@@ -111,13 +111,28 @@ def attend(op: Record, call: Record, task: int, thread: int) -> None:
         stop = min(end, begin // SEGMENT * SEGMENT + SEGMENT)
         for page in range(begin, stop, PAGE):
             keys = _keys(op, call, row, head, page)
-            ahead = _keys(op, call, row, head, page + PAGE) if page + PAGE < stop else _keys(op, call, row, head, begin) + size * PAGE
+            ahead = (
+                _keys(op, call, row, head, page + PAGE)
+                if page + PAGE < stop
+                else _keys(op, call, row, head, begin) + size * PAGE
+            )
             for i in range(0, PAGE, LANES):
-                out, panel, coming = (scores + (page - begin + i), _SCORES_STRIDE + no_stride), keys + i * size, ahead + i * size
+                out, panel, coming = (
+                    (scores + (page - begin + i), _SCORES_STRIDE + no_stride),
+                    keys + i * size,
+                    ahead + i * size,
+                )
                 float_product(count, out, (blank, no_stride), (queries, stride), panel, size, coming, coming)
         for j in range(count):
             seen = row.position + j // group + 1 - begin
-            _soften(scores + j * _SCORES_STRIDE, stop - begin, seen - window, min(seen, stop - begin), states + j * stride, width)
+            _soften(
+                scores + j * _SCORES_STRIDE,
+                stop - begin,
+                seen - window,
+                min(seen, stop - begin),
+                states + j * stride,
+                width,
+            )
         for page in range(begin, stop, PAGE):
             values = _keys(op, call, row, head, page) + size * PAGE
             ahead = _keys(op, call, row, head, min(page + PAGE, end - 1)) + (size * PAGE if page + PAGE < stop else 0)

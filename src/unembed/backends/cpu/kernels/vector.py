@@ -316,7 +316,9 @@ def _register_dot(builder: Any, sums: Any, w: Any, x: Any, small: bool) -> Any:
     if TARGET.has("dotprod"):
         return _call(builder, "llvm.aarch64.neon.sdot.v4i32.v16i8", sums.type, sums, w, x)
     if TARGET.isa != "neon":
-        names = ("avx2.pmadd.ub.sw", "avx2.pmadd.wd") if count == 8 else ("avx512.pmaddubs.w.512", "avx512.pmaddw.d.512")
+        names = (
+            ("avx2.pmadd.ub.sw", "avx2.pmadd.wd") if count == 8 else ("avx512.pmaddubs.w.512", "avx512.pmaddw.d.512")
+        )
         pairs = _call(builder, f"llvm.x86.{names[0]}", as_shorts, w, x)
         return builder.add(sums, _call(builder, f"llvm.x86.{names[1]}", sums.type, pairs, as_shorts(1)))
     wide = _lanes_of(I32, 4 * count)
@@ -347,6 +349,8 @@ def target_instructions() -> str:
             sums, w, x = (_shuffle(builder, arg, arg, range(start, start + width)) for arg in builder.function.args)
             parts.append(_register_dot(builder, sums, w, x, small=name.endswith("small")))
         while len(parts) > 1:
-            parts = [_shuffle(builder, a, b, range(2 * a.type.count)) for a, b in zip(parts[::2], parts[1::2], strict=True)]
+            parts = [
+                _shuffle(builder, a, b, range(2 * a.type.count)) for a, b in zip(parts[::2], parts[1::2], strict=True)
+            ]
         builder.ret(parts[0])
     return str(module)

@@ -1,0 +1,80 @@
+"""The `models` commands."""
+
+import sys
+from typing import Annotated, Literal
+
+import typer
+
+from unembed.cli.command import command, complain
+from unembed.cli.options import model_names, option
+
+Name = Annotated[str, typer.Argument(help="As for --model.", metavar="MODEL", autocompletion=model_names)]
+Format = Annotated[Literal["text", "json", "csv"], option("Options", "text (default), json or csv.", metavar="FORMAT")]
+
+
+@command
+def list_models(format: Format = "text") -> None:
+    """List the models on disk that can be run, with their sizes."""
+    from unembed import inventory
+    from unembed.views import models, records
+    from unembed.views.screen import Screen
+
+    found, screen = inventory.list_models(), Screen(sys.stdout)
+    if format == "json":
+        records.write_json(sys.stdout, found)
+    elif format == "csv":
+        records.write_csv(sys.stdout, map(records.record, found))
+    elif found:
+        screen.show(models.list_lines(found, screen.size[0]))
+    else:
+        complain("No models yet. Fetch one with `unembed models pull smollm2`.")
+
+
+@command
+def show(model: Name, format: Format = "text") -> None:
+    """Show a model's family, shapes and parameters, and what tying its head saves."""
+    from unembed import inventory
+    from unembed.views import models, records
+    from unembed.views.screen import Screen
+
+    found = inventory.describe(model)
+    if format == "json":
+        records.write_json(sys.stdout, found)
+    elif format == "csv":
+        records.write_csv(sys.stdout, [records.record(found)])
+    else:
+        Screen(sys.stdout).show(models.description_lines(found))
+
+
+@command
+def pull(
+    model: Name,
+    checkpoints: Annotated[
+        bool, option("Options", "Put it under checkpoints/ instead of in the Hub's cache.", "--checkpoints")
+    ] = False,
+) -> None:
+    """Fetch a model from the Hub, and print its folder."""
+    from unembed import inventory
+
+    typer.echo(inventory.pull(model, checkpoints))
+
+
+@command
+def clear(model: Annotated[str | None, typer.Argument(help="Default: all.", metavar="[MODEL]")] = None) -> None:
+    """Delete prepared copies, which are made again when needed. Weights are never deleted."""
+    from unembed import inventory
+    from unembed.views.models import size
+
+    complain(f"Freed {size(inventory.clear(model))}.")
+
+
+def _list_by_default(context: typer.Context) -> None:
+    if context.invoked_subcommand is None:
+        list_models(debug=False, version=False)
+
+
+def group() -> typer.Typer:
+    app = typer.Typer(help="List, show, fetch and tidy models.", callback=_list_by_default, invoke_without_command=True)
+    for name, function in {"list": list_models, "show": show, "pull": pull, "clear": clear}.items():
+        app.command(name)(function)
+    return app

@@ -1,0 +1,111 @@
+"""The models on disk, and our prepared copies of them."""
+
+import shutil
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from unembed.backends.cpu import cache
+from unembed.checkpoint import hub
+from unembed.checkpoint.catalog import aliases
+from unembed.checkpoint.locate import CHECKPOINTS, Checkpoint, hub_id, locate
+from unembed.checkpoint.tensors import match_tensors
+from unembed.errors import InputError, UnembedError
+
+
+@dataclass(frozen=True)
+class Listed:
+    name: str
+    alias: str
+    family: str
+    bytes: int
+    prepared_bytes: int
+    path: str
+
+
+@dataclass(frozen=True)
+class Description:
+    name: str
+    path: str
+    family: str
+    layers: int
+    width: int
+    mlp_width: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    context: int
+    vocab_size: int
+    dtype: str
+    parameters: int
+    bytes: int
+    tied: bool
+    head_parameters: int  # what tying saves, or would
+    head_bytes: int
+    kv_bytes_per_token: int
+
+
+def _prepared_from(checkpoint: Checkpoint) -> list[Path]:
+    found = ((path, cache.read(path)) for path in cache.entries())
+    return [path for path, entry in found if entry and str(checkpoint.weights[0]) in entry.manifest.get("weights", ())]
+
+
+def list_models() -> list[Listed]:
+    """Those that can be run, under checkpoints/ and in the Hub's cache."""
+    short = {repo: alias for alias, repo in aliases().items()}
+    found = []
+    for name in [*(str(path) for path in sorted(CHECKPOINTS.glob("*/"))), *hub.cached_repos()]:
+        with suppress(UnembedError, OSError):
+            model = locate(name, download=False)
+            prepared = sum(path.stat().st_size for path in _prepared_from(model))
+            found.append(Listed(name, short.get(name, ""), model.spec.family, model.size, prepared, str(model.folder)))
+    return found
+
+
+def describe(name: str) -> Description:
+    model = locate(name, download=False)
+    spec, sources = model.spec, match_tensors(model.spec, model.weights)
+    head = sources.get("head.weight", sources["embed.weight"])
+    return Description(
+        name=model.name,
+        path=str(model.folder),
+        family=spec.family,
+        layers=len(spec.layers),
+        width=spec.width,
+        mlp_width=spec.mlp_width,
+        heads=spec.heads,
+        kv_heads=spec.kv_heads,
+        head_dim=spec.head_dim,
+        context=spec.context,
+        vocab_size=spec.vocab,
+        dtype={"F32": "float32", "F16": "float16", "BF16": "bfloat16"}[head.parts[0].dtype],
+        parameters=sum(source.parameters for source in sources.values()),
+        bytes=model.size,
+        tied="head.weight" not in sources,
+        head_parameters=head.parameters,
+        head_bytes=head.size,
+        kv_bytes_per_token=spec.kv_bytes_per_token,
+    )
+
+
+def pull(name: str, to_checkpoints: bool = False) -> Path:
+    """Fetch a model, or its latest files. A folder under checkpoints/ is never written over."""
+    repo, revision = hub_id(name)
+    folder = CHECKPOINTS / repo.partition("/")[2]
+    if to_checkpoints and folder.exists():
+        raise InputError(f"{folder} exists already. Move it away first.")
+    on_disk = hub.cached(repo, revision)
+    if not to_checkpoints:
+        return on_disk if on_disk and hub.offline() else hub.download(repo, revision)
+    unfinished = folder.with_name(f".{folder.name}.part")
+    if on_disk:
+        shutil.copytree(on_disk, unfinished, dirs_exist_ok=True)
+    else:
+        hub.download(repo, revision, unfinished)
+    return unfinished.rename(folder)
+
+
+def clear(name: str | None = None) -> int:
+    """Delete the prepared copies of one model or all, and return the bytes freed. Weights are never touched."""
+    paths = cache.entries() if name is None else _prepared_from(locate(name, download=False))
+    return sum(map(cache.remove, paths))

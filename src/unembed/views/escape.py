@@ -1,0 +1,38 @@
+"""Keeps text from users and models from acting on a terminal, a page or a spreadsheet."""
+
+import re
+from typing import TextIO
+
+# Controls other than tab and newline, the marks that reorder or break lines, and what XML forbids.
+_ACTIVE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+_WHITE_SPACE = str.maketrans({" ": "␣", "\n": "↵", "\t": "⇥"})
+
+
+def _spelled(character: str) -> str:
+    return character.encode("unicode_escape").decode()
+
+
+def inert(text: str) -> str:
+    """Running text, with control characters spelled out."""
+    return _ACTIVE.sub(lambda match: _spelled(match[0]), text)
+
+
+def write_text(stream: TextIO, text: str) -> None:
+    """A pipe gets the exact text."""
+    stream.write(inert(text) if stream.isatty() else text)
+    stream.flush()
+
+
+def one_line(text: str) -> str:
+    """Every character that can't be seen, but the space, spelled out."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else _spelled(c) for c in text)
+
+
+def visible(token: str) -> str:
+    """A token with its white space shown."""
+    return one_line(token.translate(_WHITE_SPACE))
+
+
+def spreadsheet_cell(text: str) -> str:
+    text = one_line(text)
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@", "＝", "＋", "－", "＠")) else text

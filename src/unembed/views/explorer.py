@@ -1,0 +1,188 @@
+"""The full-screen walk through a prompt's continuations."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import ClassVar
+
+from rich.segment import Segment
+from rich.style import Style
+from textual.app import App, ComposeResult
+from textual.binding import Binding, BindingType
+from textual.strip import Strip
+from textual.widget import Widget
+from textual.widgets import Input
+
+from unembed.analysis.inspection import Prediction
+from unembed.analysis.tree import Node, Tree
+from unembed.errors import UnembedError
+from unembed.text.stream import TextStream
+from unembed.views.escape import visible
+from unembed.views.inspection import MAX_WIDTH, name, sampler_columns
+from unembed.views.lines import Column, Flow, Line, bar, bits, clip, facts, heading, paragraph, percent, table, tint
+
+_AHEAD = 10
+_KEYS = (
+    "↑↓ choose",
+    "→ step",
+    "← back",
+    "tab branch",
+    "space sample",
+    f"a sample {_AHEAD}",
+    "t type",
+    "+− temperature",
+)
+_KEYS_TO_LEAVE = ("q print and quit", "esc quit")
+
+
+def _trail(node: Node) -> str:
+    """The text last walked beyond a node."""
+    data = b""
+    while node.children and len(data) < 60:
+        node = next(reversed(node.children.values()))
+        data += node.token.bytes if node.token else b""
+    return visible(data.decode(errors="replace"))
+
+
+class _Picture(Widget):
+    def __init__(self) -> None:
+        super().__init__()
+        self.lines: list[Line] = []
+
+    def render_line(self, y: int) -> Strip:
+        line = self.lines[y] if y < len(self.lines) else []
+        segments = [Segment(text, Style.parse(style or "none")) for text, style in line]
+        return Strip(segments).adjust_cell_length(self.size.width, Style.null())
+
+    def on_resize(self) -> None:
+        self.app.call_later(self.app.run_action, "move(0)")
+
+
+class Explorer(App[bool]):
+    """Exits with True if the user wants the text."""
+
+    CSS = "_Picture { height: 1fr; } Input { display: none; }"
+    AUTO_FOCUS = None
+    ENABLE_COMMAND_PALETTE = False
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("up,k", "move(-1)"),
+        Binding("down,j", "move(1)"),
+        Binding("right,l,enter", "step"),
+        Binding("left,h,backspace", "step_back"),
+        Binding("tab", "branch(1)", priority=True),
+        Binding("shift+tab", "branch(-1)", priority=True),
+        Binding("space", "sample(1)"),
+        Binding("a", f"sample({_AHEAD})"),
+        Binding("t", "type"),
+        Binding("plus,equals_sign", "temperature(0.1)"),
+        Binding("minus", "temperature(-0.1)"),
+        Binding("q", "leave(True)"),
+        Binding("escape", "escape"),
+        Binding("ctrl+c", "leave(False)", priority=True),
+    ]
+
+    def __init__(self, walk: Tree, top: int) -> None:
+        super().__init__(ansi_color=True)  # the terminal's own background, light or dark
+        self.walk, self._top = walk, top
+        self.picture, self._input = _Picture(), Input(placeholder="Text to add, with its leading space")
+        self._input.cursor_blink = False
+        self.candidates: list[Prediction] = walk.candidates(top)
+        self.cursor, self._notice = 0, ""
+
+    def compose(self) -> ComposeResult:
+        yield from (self.picture, self._input)
+
+    def _text(self, width: int, height: int) -> list[Line]:
+        flow, stream = Flow(width), TextStream()
+        tokens = self.walk.tokens[-width * height // 2 :]
+        flow.add(self.walk.prompt.text[-width * height :] * (len(tokens) == len(self.walk.path) - 1), "dim")
+        for token in tokens:
+            flow.add(stream.push(token.bytes), tint(token.prob))
+        flow.add(visible(self.candidates[self.cursor].token), "reverse")
+        return [*flow.done, flow.row][-height:]
+
+    def _table(self, width: int, height: int) -> list[Line]:
+        start = max(0, self.cursor - height + 2)
+        rows, branches = self.candidates[start : start + height - 1], self.walk.path[-1].children
+        chosen, size = self.candidates[self.cursor], min(24, width // 5)
+        trails = [f"● {_trail(branches[found.id])}" if found.id in branches else "" for found in rows]
+        columns = [
+            Column("", ["▸" * (found is chosen) for found in rows]),
+            Column("rank", [(f"{found.rank:,}", "dim") for found in rows], spare=3),
+            Column("token", [(name(f.token, width).ljust(10), "bold" * (f is chosen)) for f in rows], "<"),
+            Column(" model", [percent(found.prob) for found in rows], spare=1),
+            *sampler_columns(rows),
+            Column("", [(bar(found.sample_prob or 0, size), tint(found.prob)) for found in rows], "<"),
+            Column("", [(clip(trail, max(2, width // 4)), "dim") for trail in trails], "<", spare=2),
+        ]
+        return table(columns, width)
+
+    def _draw(self) -> None:
+        width, height = max(12, self.picture.size.width - 1), self.picture.size.height
+        settings, entropy = self.walk.settings, self.walk.distribution.entropy
+        footer = facts(width, f"temperature {settings.temperature:.1f}", f"entropy {bits(entropy)}", style="")
+        footer += paragraph(width, (self._notice, "bold")) if self._notice else [[]]
+        footer += facts(width, *_KEYS, *_KEYS_TO_LEAVE)
+        choices = self._table(width, max(2, height - len(footer) - 4))
+        text = self._text(width, max(1, height - len(footer) - len(choices) - 2))
+        title = heading(f"token {len(self.walk.path)}", min(width, MAX_WIDTH))
+        self.picture.lines = [*text, [], title, *choices, *footer]
+        self.picture.refresh()
+
+    @contextmanager
+    def _walking(self) -> Iterator[None]:
+        """After a move, point at the branch last taken from the new place."""
+        self._notice = ""
+        try:
+            yield
+        except UnembedError as error:
+            self._notice = str(error)
+        self.candidates = self.walk.candidates(self._top)
+        last = next(reversed(self.walk.path[-1].children), None)
+        self.cursor = next((i for i, found in enumerate(self.candidates) if found.id == last), 0)
+        self._draw()
+
+    def action_move(self, by: int) -> None:
+        self.cursor = (self.cursor + by) % len(self.candidates)
+        self._draw()
+
+    def action_step(self) -> None:
+        with self._walking():
+            self.walk.forward(self.candidates[self.cursor].id)
+
+    def action_step_back(self) -> None:
+        with self._walking():
+            self.walk.back()
+
+    def action_branch(self, by: int) -> None:
+        with self._walking():
+            self.walk.switch_branch(by)
+
+    def action_sample(self, count: int) -> None:
+        with self._walking():
+            all(self.walk.sample() for _ in range(count))
+
+    def action_temperature(self, by: float) -> None:
+        self.walk.settings = self.walk.settings.but(
+            {"temperature": max(0, round(self.walk.settings.temperature + by, 2))}
+        )
+        self.candidates = self.walk.candidates(self._top)
+        self._draw()
+
+    def action_type(self) -> None:
+        self._input.display, self._input.value = True, ""
+        self.set_focus(self._input)
+
+    def on_input_submitted(self, event: Input.Submitted) -> None:
+        self.action_escape()
+        with self._walking():
+            self.walk.write(event.value)
+
+    def action_escape(self) -> None:
+        if self._input.display:
+            self._input.display = False
+            self.set_focus(None)
+        else:
+            self.exit(False)
+
+    def action_leave(self, with_text: bool) -> None:
+        self.exit(with_text)

@@ -1,0 +1,40 @@
+"""Pictures of the models on disk."""
+
+from unembed.inventory import Description, Listed
+from unembed.views.escape import one_line
+from unembed.views.lines import Column, Line, grid, table
+
+
+def size(count: int) -> str:
+    for unit, scale in (("GB", 1e9), ("MB", 1e6)):
+        if count >= scale:
+            return f"{count / scale:.3g} {unit}"
+    return f"{count / 1e3:.3g} kB"
+
+
+def list_lines(models: list[Listed], width: int) -> list[Line]:
+    columns = [
+        Column("model", [(one_line(model.name), "bold") for model in models], "<"),
+        Column("alias", [model.alias for model in models], "<", spare=2),
+        Column("family", [model.family for model in models], "<", spare=3),
+        Column("weights", [size(model.bytes) for model in models]),
+        Column("prepared", [size(model.prepared_bytes) if model.prepared_bytes else "" for model in models], spare=1),
+    ]
+    return table(columns, width)
+
+
+def description_lines(model: Description) -> list[Line]:
+    share = model.head_parameters / (model.parameters + model.head_parameters * model.tied)
+    head = f"{model.head_parameters:,} parameters ({size(model.head_bytes)}, {share:.0%} of an untied model)"
+    rows = {
+        "model": one_line(model.name),
+        "folder": one_line(model.path),
+        "family": model.family,
+        "parameters": f"{model.parameters:,} in {model.dtype} ({size(model.bytes)} on disk)",
+        "blocks": f"{model.layers}, of width {model.width}, with an MLP of {model.mlp_width}",
+        "attention": f"{model.heads} heads of {model.head_dim}, over {model.kv_heads} KV heads",
+        "context": f"{model.context:,} tokens, at {size(model.kv_bytes_per_token)} of KV cache each",
+        "projection": f"{model.vocab_size:,} tokens × {model.width}",
+        "tied": f"yes, which saves {head}" if model.tied else f"no; tying would save {head}",
+    }
+    return grid([[(label, "dim"), value] for label, value in rows.items()], "<<")

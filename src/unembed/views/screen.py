@@ -1,0 +1,60 @@
+"""Where lines go: a terminal, with colour and a width, or a pipe, with neither."""
+
+import os
+from collections.abc import Iterable
+from itertools import groupby
+from typing import TextIO
+
+from unembed.views.lines import Line, length
+
+UNBOUNDED = 100_000
+
+
+class Screen:
+    def __init__(self, stream: TextIO) -> None:
+        self.stream, self.is_terminal = stream, stream.isatty()
+        self._codes: dict[str, list[str]] = {}
+        self._drawn: list[int] = []
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """Columns and rows. The last column stays empty, since terminals differ over what follows it."""
+        if not self.is_terminal:
+            return UNBOUNDED, UNBOUNDED
+        columns, rows = os.get_terminal_size(self.stream.fileno())
+        return max(8, (columns or 80) - 1), rows or 24
+
+    @property
+    def can_redraw(self) -> bool:
+        return self.is_terminal and os.environ.get("TERM") != "dumb"
+
+    def _styled(self, text: str, style: str) -> str:
+        if style not in self._codes:
+            from rich.color import ColorSystem
+            from rich.style import Style
+
+            parsed = Style.parse(style or "none")
+            parsed = parsed.without_color if os.environ.get("NO_COLOR") else parsed
+            self._codes[style] = parsed.render("|", color_system=ColorSystem.EIGHT_BIT).split("|")
+        return text.join(self._codes[style])
+
+    def render(self, line: Line) -> str:
+        if not self.can_redraw:
+            return "".join(text for text, _ in line).rstrip(" ")
+        runs = groupby(line, key=lambda span: span[1])
+        return "".join(self._styled("".join(text for text, _ in spans), style) for style, spans in runs)
+
+    def show(self, lines: Iterable[Line]) -> None:
+        self.stream.writelines(f"{self.render(line)}\n" for line in lines)
+        self.stream.flush()
+
+    def redraw(self, settled: list[Line], changing: list[Line]) -> None:
+        """Replace the last `changing` lines. `settled` ones are written once, so they scroll away like any text."""
+        columns = self.size[0] + 1  # if the window has shrunk, old lines have wrapped
+        up = sum(-(-size // columns) or 1 for size in self._drawn) - 1
+        rows = "\x1b[K\n".join(map(self.render, [*settled, *(changing or [[]])]))
+        # Some terminals save the screen to the scrollback if it is cleared from its very first cell.
+        clear = "\x1b[J" if rows else " \x1b[J\r"
+        self.stream.write("\r" + f"\x1b[{up}A" * (up > 0) + rows + clear)
+        self.stream.flush()
+        self._drawn = [length(line) for line in changing]
