@@ -7,13 +7,13 @@ from pathlib import Path
 
 from unembed.errors import UnembedError
 
-_CGROUPS = Path("/sys/fs/cgroup")
+_CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 def _cgroup_values(controller: str, *names: str) -> Iterator[list[int]]:
     """The numbers in these files, for each control group above this process that sets them all."""
     with suppress(OSError):
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
+        for line in _MEMBERSHIP.read_text().splitlines():
             _, controllers, path = line.split(":", 2)
             if controllers == "" or controller in controllers.split(","):
                 group = Path(path.lstrip("/"))

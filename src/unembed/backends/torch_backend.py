@@ -66,6 +66,8 @@ class TorchBackend(Backend):
 
     def __init__(self, checkpoint: Checkpoint, device: str, threads: int) -> None:
         check_device(device)
+        if device == "cpu":
+            require_memory(checkpoint.size, f"Loading {checkpoint.name}")
         sources = match_tensors(checkpoint.spec, checkpoint.weights)
         # On a CPU, widening a matrix at each use would cost more than the product itself.
         widen = device == "cpu"
@@ -102,7 +104,7 @@ class TorchBackend(Backend):
         tokens, positions, slots = (tensor.flatten().to(self.device) for tensor in inputs)
         step = Step(slots, context.to(self.device), self._kv_cache.layers, [] if parts else None)
         with torch.no_grad():
-            hidden: Tensor = (call or self.decoder)(tokens, positions, step)
+            hidden: Tensor = (self.decoder if call is None else call)(tokens, positions, step)
         return torch.stack(step.taps, dim=1) if step.taps else hidden
 
     def _module(self, name: str, x: Floats) -> Floats:

@@ -13,6 +13,7 @@ from unembed.checkpoint.families import read_spec
 from unembed.errors import CheckpointError, InputError, UnembedError
 
 log = logging.getLogger(__name__)
+_PATIENCE = 30  # seconds for the Hub to answer at all
 
 
 def cached(repo: str, revision: str = "main") -> Path | None:
@@ -72,13 +73,14 @@ def download(repo: str, revision: str = "main", into: Path | None = None) -> Pat
     """Fetch only what running the model needs, into the Hub's cache or a folder."""
     if offline():
         raise UnembedError(f"{repo} is not on disk, and HF_HUB_OFFLINE forbids downloading it. Unset that once.")
-    from huggingface_hub import hf_hub_download, list_repo_files
+    from huggingface_hub import hf_hub_download, model_info
 
     def fetch(name: str) -> Path:
         return Path(hf_hub_download(repo, name, revision=revision, local_dir=into))
 
     with _explained(repo, revision):
-        names = [name for name in list_repo_files(repo, revision=revision) if "/" not in name]
+        listing = model_info(repo, revision=revision, timeout=_PATIENCE).siblings or []
+        names = [file.rfilename for file in listing if "/" not in file.rfilename]
         if "config.json" in names:
             read_spec(Config(read_json(fetch("config.json"))))  # refuse before fetching gigabytes
         main = files.main_weights(repo, names)

@@ -64,7 +64,7 @@ def run_one(session: Session, source: Input, options: "Scoring") -> None:
     elif isinstance(result, Ranking) and not screen.is_terminal:
         sys.stdout.writelines(f"{line}\n" for line in ranking_fields(result))
     else:
-        screen.show(picture(screen.size[0], screen.is_terminal))
+        screen.show(picture(screen.size[0], screen.has_colour))
 
 
 def run_batch(session: Session, source: Input, options: "Scoring") -> None:

@@ -23,6 +23,10 @@ def _first_lines(message: str) -> str:
     ]
 
 
+def _literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")  # the grammar's lexer refuses a bare DEL
+
+
 @lru_cache(64)
 def _checked(grammar: str, what: str) -> str:
     if problem := LLMatcher.validate_grammar(grammar):
@@ -33,7 +37,7 @@ def _checked(grammar: str, what: str) -> str:
 def grammar(settings: Settings, owes_space: bool = False) -> str:
     """The constraint in llguidance's terms. A bad one is refused here."""
     if settings.choice:
-        what, rule = "list of choices", " | ".join(json.dumps(text, ensure_ascii=False) for text in settings.choice)
+        what, rule = "list of choices", " | ".join(_literal(text) for text in settings.choice)
     elif settings.regex is not None:
         what, rule = "regular expression", f"/{regex_to_lark(settings.regex)}/" if settings.regex else '""'
     else:

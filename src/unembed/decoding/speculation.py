@@ -4,9 +4,9 @@ The draft reads and extends the exact model's KV cache, and draws with the same 
 positions a pass covers, so they can't change a result, and their number can follow the clock.
 """
 
-import time
 from bisect import bisect
 from dataclasses import dataclass
+from time import perf_counter
 
 from unembed.backends.base import Backend, Feed
 from unembed.backends.pages import common_length
@@ -51,20 +51,27 @@ class Speculator:
 
     def propose(self, row: Row) -> list[int]:
         self._guesses, self._odds = [], []
-        if self._backend.has_draft and not self._rest:
-            started = time.perf_counter()
+        if self._backend.has_draft and self._most_guesses():
+            started = perf_counter()
             try:
                 self._draft(row)
             except UnembedError:  # whether that is a real fault is for the exact model to say
                 self._rest = _LONGEST_REST
             row.sequence.truncate(len(row.tokens) - 1)
-            self._drafting = time.perf_counter() - started
+            self._drafting = perf_counter() - started
         return self._guesses
+
+    def _most_guesses(self) -> int:
+        return 0 if self._rest else MAX_GUESSES if self._guess.weight else 2
+
+    def _worth_another(self, all_right: float) -> bool:
+        """One more guess gains a token only if it and all before it are right."""
+        token_seconds = min(self._token.value or self._plain.value, self._plain.value)
+        return all_right * self._hit_rate.value * token_seconds > self._guess.value
 
     def _draft(self, row: Row) -> None:
         tokens, all_right = list(row.tokens), 1.0
-        limit = min(row.limit - 1, len(tokens) + (MAX_GUESSES if self._guess.weight else 2))
-        token_seconds = min(self._token.value or self._plain.value, self._plain.value)
+        limit = min(row.limit - 1, len(tokens) + self._most_guesses())
         while len(tokens) < limit:
             hidden = self._backend.forward([Feed(row.sequence, tokens[-1:])], draft=True)
             shaped = row.shape(self._backend.project(hidden, draft=True)[0], tokens)
@@ -73,7 +80,7 @@ class Speculator:
             self._guesses.append(token)
             self._odds.append(self._hit_rates[bisect(_MARGINS, margin)])
             all_right *= self._odds[-1].value
-            if row.is_over(tokens) or all_right * self._hit_rate.value * token_seconds < self._guess.value:
+            if row.is_over(tokens) or not self._worth_another(all_right):
                 break
 
     def learn(self, drawn: list[int], seconds: float, timings: Timings) -> None:

@@ -32,7 +32,9 @@ def legend() -> Line:
 def percent(prob: float) -> str:
     if prob >= 0.00995 or prob == 0:
         return f"{prob:.1%}"
-    return f"{prob:.2%}" if prob >= 0.0001 else f"{prob * 100:.0e}%".replace("e-0", "e-")
+    if prob >= 0.000995:
+        return f"{prob:.2%}"
+    return f"{prob:.3%}" if prob >= 0.00001 else f"{prob * 100:.0e}%".replace("e-0", "e-")
 
 
 def bits(nats: float) -> str:

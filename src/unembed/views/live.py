@@ -18,7 +18,7 @@ def _candidate(found: Candidate, step: Step, width: int) -> Line:
     name_width = min(18, max(4, width // 4))
     name = clip(visible(found.token), name_width)
     style, note = "dim" if cut_by else "bold" * drawn, f"✕ {cut_by}" if cut_by else "drawn" * drawn
-    meter = bar(found.prob, max(1, width - name_width - 23))
+    meter = bar(found.prob, max(1, width - name_width - 23)).rstrip()
     return [
         ("▸ " if drawn else "  ", "bold"),
         (name, style),
@@ -47,7 +47,7 @@ class LiveView:
             return []
         speed = [f"{step.tokens_per_second:,.0f} tok/s"] if step.tokens_per_second else []
         footer = facts(width, f"entropy {bits(step.token.entropy)}", *speed)
-        if length(footer[-1]) + length(legend()) < width:
+        if self._screen.has_colour and length(footer[-1]) + length(legend()) < width:
             footer[-1] += [(" " * (width - length(footer[-1]) - length(legend())), ""), *legend()]
         footer += facts(width, *hint.split(" · ")) if hint else []
         # What is redrawn must fit on the screen, or it would pile up in the scrollback.

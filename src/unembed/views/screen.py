@@ -13,6 +13,7 @@ UNBOUNDED = 100_000
 class Screen:
     def __init__(self, stream: TextIO) -> None:
         self.stream, self.is_terminal = stream, stream.isatty()
+        self.has_colour = self.can_redraw and not os.environ.get("NO_COLOR")
         self._codes: dict[str, list[str]] = {}
         self._drawn: list[int] = []
 
@@ -34,7 +35,7 @@ class Screen:
             from rich.style import Style
 
             parsed = Style.parse(style or "none")
-            parsed = parsed.without_color if os.environ.get("NO_COLOR") else parsed
+            parsed = parsed if self.has_colour else parsed.without_color
             self._codes[style] = parsed.render("|", color_system=ColorSystem.EIGHT_BIT).split("|")
         return text.join(self._codes[style])
 

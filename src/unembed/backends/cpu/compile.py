@@ -30,9 +30,9 @@ def optimized_module(target: Target) -> llvm.ModuleRef:
             value.name = ENTRY
         elif not value.is_declaration:
             value.linkage = "internal"
-    options = llvm.create_pipeline_tuning_options(speed_level=3)
-    builder = llvm.create_pass_builder(machine, options)
-    builder.getModulePassManager().run(module, builder)
+    for level in (3, 1):  # the second round finds that nothing can raise, and drops Numba's calls into Python
+        builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=level))
+        builder.getModulePassManager().run(module, builder)
     return module
 
 

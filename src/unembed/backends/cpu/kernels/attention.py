@@ -86,7 +86,7 @@ def _soften(scores: Pointer, count: int, begin: int, end: int, state: Pointer, w
 @kernel
 def attend(op: Record, call: Record, task: int, thread: int) -> None:
     """One block of consecutive rows of a sequence, for the query heads that share one KV head."""
-    head, block = divmod(task, call.block_count)
+    head, block = task // call.block_count, task % call.block_count
     top, bottom = longs(call.blocks)[block], longs(call.blocks)[block + 1]
     row, size, group = row_at(call.rows, top), op.size, op.outputs // op.inputs
     count, width = (bottom - top) * group, head_floats(size, LANES) - size

@@ -29,6 +29,7 @@ from unembed.backends.cpu.kernels.vector import (
     nearest,
     octets,
     row_at,
+    sqrt,
     store,
     to_int,
     where,
@@ -111,8 +112,8 @@ def norm(op: Record, row: int) -> None:
             centred = first(size - i, load(x + i) - mean)
             squares = fma(centred, centred, squares)
         # An overflow would scale the row to zeros; this turns it to NaN instead, which is reported.
-        variance = lane_sum(squares) / size
-        scale = 1 / math.sqrt(variance + op.scale) + 0 * variance
+        variance = zeros() + lane_sum(squares) / size
+        scale = 1.0 / sqrt(variance + op.scale) + variance * 0.0
         for i in range(0, size, LANES):
             scaled = (load(x + i) - mean) * scale * load(weight + i)
             store(out + i, scaled + load(bias + i) if op.bias else scaled)

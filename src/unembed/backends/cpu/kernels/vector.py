@@ -148,6 +148,7 @@ def _reduction(combine: Emit) -> Any:
 
 fma = _word(lambda a, b, c: _lanewise(_math("fma"), a, b, c))
 absolute = _word(lambda a: _lanewise(_math("fabs"), a))
+sqrt = _word(lambda a: _lanewise(_math("sqrt"), a))
 nearest = _word(lambda a: _lanewise(_math("roundeven"), a))
 maximum = _word(lambda a, b: _lanewise(_larger, a, b))  # b where either is NaN
 where = _word(lambda mask, a, b: _lanewise(ir.IRBuilder.select, mask, a, b))

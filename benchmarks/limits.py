@@ -1,0 +1,45 @@
+"""Print this machine's rate of reading memory, and of float32 arithmetic, as JSON: python limits.py"""
+
+import json
+import os
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
+
+import numba
+import numpy as np
+from common import THREADS, seconds
+
+from unembed.backends.cpu.target import host_target
+
+os.environ["UNEMBED_KERNEL_TARGET"] = json.dumps(asdict(host_target()))
+from unembed.backends.cpu.kernels import vector as v
+
+HEIGHT = v.TARGET.float_heights[0]
+
+
+@numba.njit(nogil=True)
+def read(address, count):
+    data, largest = v.floats(address), v.zeros()
+    for i in range(0, count, v.LANES):
+        v.prefetch(data + (i + 2048))
+        largest = v.maximum(largest, v.load(data + i))
+    return v.lane_max(largest)
+
+
+@numba.njit(nogil=True)
+def multiply(address, count):
+    data = v.floats(address)
+    sums, factor = v.load_rows(data, np.int64(v.LANES), HEIGHT), v.load(data)
+    for _ in range(count):
+        sums = v.fma(factor, factor, sums)
+    v.store_rows(data, np.int64(v.LANES), sums)
+
+
+def rate(function, count, amount):
+    arrays = [np.ones(1 << 27, np.float32) for _ in range(THREADS)]
+    with ThreadPoolExecutor(THREADS) as pool:
+        times = [seconds(lambda: list(pool.map(lambda a: function(a.ctypes.data, count), arrays))) for _ in range(40)]
+    return THREADS * amount / min(times)
+
+
+print(json.dumps({"bytes": rate(read, 1 << 27, 4 << 27), "flops": rate(multiply, 10**7, 2 * 10**7 * HEIGHT * v.LANES)}))

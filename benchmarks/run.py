@@ -1,0 +1,46 @@
+"""Print the table of docs/performance.md: python benchmarks/run.py [SECTION ...] [--chart FILE.svg]
+
+Needs `pip install ".[bench]"`, about 20 GB of disk, 16 GB of memory and an otherwise idle machine.
+"""
+
+import argparse
+
+import commands
+import engines
+from common import RESULTS
+
+SECTIONS = {
+    section.__name__: section
+    for section in (
+        *(engines.decode, engines.long_decode, engines.prefill, engines.int8, engines.accuracy),
+        *(engines.transformers, engines.other_setups),
+        *(commands.whole_command, commands.start_up, commands.overheads, commands.explore),
+        *(commands.scoring, commands.batches, commands.neighbours, commands.footprint, commands.many_rows),
+    )
+}
+
+
+def chart(path):
+    import matplotlib.pyplot as plt
+
+    rows = [row for row in RESULTS if "share" in row][::-1]
+    plt.rcParams.update({"svg.fonttype": "none", "font.size": 9})
+    figure, axes = plt.subplots(figsize=(8, 0.8 + 0.23 * len(rows)), layout="constrained")
+    labels, ratios = [f"{row['work']} · {row['model']}" for row in rows], [row["ratio"] for row in rows]
+    axes.bar_label(axes.barh(labels, ratios, color=["#0087d7" if r >= 1 else "#d75f00" for r in ratios]), fmt=" %.2f")
+    axes.axvline(1, color="#444", linewidth=1)
+    axes.set(xlabel="Speed as a multiple of llama.cpp's", ylim=(-0.7, len(rows) - 0.3))
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, metadata={"Date": None, "Creator": None})
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(SECTIONS))
+    parser.add_argument("--chart")
+    arguments = parser.parse_args()
+    print("| Work | Model | Ours | Compared with | Ratio | Target | Met | Share of the limit |\n" + "|---" * 8 + "|")
+    for name in arguments.sections or SECTIONS:
+        SECTIONS[name]()
+    if arguments.chart:
+        chart(arguments.chart)

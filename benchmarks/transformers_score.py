@@ -1,0 +1,19 @@
+"""Perplexity with Transformers, in the windows `unembed score` uses: python transformers_score.py FOLDER FILE"""
+
+import sys
+from pathlib import Path
+
+import torch
+from peers import transformers_model
+from tokenizers import Tokenizer
+
+folder, text = Path(sys.argv[1]), Path(sys.argv[2]).read_text()
+model = transformers_model(folder)
+ids = torch.tensor([model.config.bos_token_id, *Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids])
+window, done, loss = model.config.max_position_embeddings, 1, 0.0
+for begin in range(0, len(ids), window // 2):
+    end = min(begin + window, len(ids))
+    if end > done:
+        logits = model(ids[None, begin : end - 1], logits_to_keep=end - done, use_cache=False).logits[0]
+        loss, done = loss + torch.nn.functional.cross_entropy(logits, ids[done:end], reduction="sum").item(), end
+print(-loss)

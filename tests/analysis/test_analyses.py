@@ -1,0 +1,161 @@
+"""Every analysis against a computation on Transformers' float32 outputs."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from support.checkpoints import reference, reference_logprobs, save_random
+from support.running import RUNTIMES, count_rows
+
+import unembed
+
+PROMPT = "The cat sat on the mat. 12 or"
+BOOK = "the brown fox plays football, yes or no? 12 é " * 50
+
+
+@pytest.fixture(scope="module", params=["gpt2", "gemma3_text", "gpt_neox", "olmo2", "real"])
+def theirs(request, tmp_path_factory):
+    if request.param == "real":
+        return reference(unembed.Model("smollm2").checkpoint.folder)
+    return reference(save_random(tmp_path_factory.mktemp(request.param), request.param))
+
+
+@pytest.fixture(scope="module", params=RUNTIMES)
+def ours(request, theirs):
+    return unembed.load(theirs.name_or_path, **request.param)
+
+
+def assert_close(found, logprobs):
+    np.testing.assert_allclose(
+        [each.logprob for each in found], logprobs[[each.id for each in found]], atol=1e-3, rtol=0
+    )
+
+
+def final_norm(model):
+    return next(
+        norm for name in ("norm", "ln_f", "final_layer_norm") if (norm := getattr(model.base_model, name, None))
+    )
+
+
+def test_every_position(ours, theirs):
+    result = ours.inspect(PROMPT, positions="all")
+    expected = reference_logprobs(theirs, result.prompt_ids)
+    for position, row, following in zip(result.positions, expected, [*result.prompt_ids[1:], None], strict=True):
+        assert_close(position.top_logprobs, row)
+        assert position.top_logprobs[0].id == row.argmax()
+        assert position.entropy == pytest.approx(-(np.exp(row) * row).sum(), abs=1e-3)
+        if following is not None:
+            assert_close([position.next], row)
+            assert position.next.id == following
+            assert (row > row[following] + 1e-4).sum() < position.next.rank <= (row > row[following] - 1e-4).sum()
+    assert result.positions[-1].next is None
+
+
+def test_the_lens_applies_the_final_norm_afresh_and_ends_at_the_real_output(ours, theirs):
+    result = ours.inspect(PROMPT, positions="all", layers=True, tokens=[" mat"])
+    states = theirs(torch.tensor([result.prompt_ids]), output_hidden_states=True).hidden_states
+    normed = [*map(final_norm(theirs), states[:-1]), states[-1]]  # Transformers has normed the last already
+    expected = theirs.get_output_embeddings()(torch.cat(normed)).log_softmax(-1).numpy()
+    for position in result.positions:
+        assert [view.layer for view in position.layers] == list(range(len(states)))
+        for view in position.layers:
+            assert_close(view.top_logprobs + view.named, expected[view.layer, position.position])
+        assert position.layers[-1].top_logprobs == position.top_logprobs
+    plain = ours.inspect(PROMPT).positions[0].top_logprobs
+    assert [each.logprob for each in position.top_logprobs] == pytest.approx([each.logprob for each in plain], abs=1e-4)
+
+
+def test_the_explanation_adds_up(ours, theirs):
+    result = ours.inspect(PROMPT, explain=True, tokens=[" mat"])
+    found, outputs = result.explanation, theirs(torch.tensor([result.prompt_ids]), output_hidden_states=True)
+    np.testing.assert_allclose(found.hidden, outputs.hidden_states[-1][0, -1], atol=1e-3)
+    assert found.tied == theirs.config.tie_word_embeddings
+    assert found.input_token.id == result.prompt_ids[-1]
+    for product in [*found.products, found.input_token]:
+        assert found.hidden_norm * product.embedding_norm * product.cosine == pytest.approx(product.logit, abs=1e-3)
+        assert product.exp / found.exp_sum == pytest.approx(
+            outputs.logits[0, -1].softmax(0)[product.id].item(), rel=1e-3
+        )
+    [split] = found.attributions
+    assert split.token == " mat"
+    assert sum(part.logit for part in split.parts) == pytest.approx(outputs.logits[0, -1, split.id].item(), abs=1e-3)
+
+
+def test_each_part_of_a_logit_is_its_own_sublayers(model):
+    theirs, outputs = reference(model.checkpoint.folder), []
+    body = theirs.model
+    for module in [body.embed_tokens, *(part for block in body.layers for part in (block.self_attn.o_proj, block.mlp))]:
+        module.register_forward_hook(lambda _, inputs, output: outputs.append(output[0, -1]))
+    result = model.inspect(PROMPT, explain=True)
+    theirs(torch.tensor([result.prompt_ids]))
+    [split], parts = result.explanation.attributions, torch.stack(outputs)
+    expected = parts * body.norm.weight @ theirs.lm_head.weight[split.id] / parts.sum(0).square().mean().sqrt()
+    assert [(part.name, part.layer) for part in split.parts[:3]] == [("embedding", 0), ("attention", 1), ("mlp", 1)]
+    np.testing.assert_allclose([part.logit for part in split.parts], expected, atol=1e-3)
+
+
+def test_named_text_of_several_tokens_is_a_chain(ours, theirs):
+    result = ours.inspect(PROMPT, tokens=[" zqxjy"])
+    [named], start = result.named, len(result.prompt_ids) - 1
+    ids = [piece.id for piece in named.pieces]
+    expected = reference_logprobs(theirs, result.prompt_ids + ids)
+    assert len(ids) > 1
+    assert named.logprob == pytest.approx(sum(expected[start + i, token] for i, token in enumerate(ids)), abs=1e-3)
+
+
+def test_a_short_text_is_scored_from_the_start(ours, theirs):
+    result = ours.score(PROMPT)
+    ids = torch.tensor([[theirs.config.bos_token_id, *(token.id for token in result.tokens)]])
+    loss = float(theirs(ids, labels=ids).loss)
+    assert b"".join(token.bytes for token in result.tokens) == PROMPT.encode()
+    assert result.logprob == pytest.approx(-loss * len(result.tokens), abs=1e-3)
+    assert result.perplexity == pytest.approx(math.exp(loss), rel=1e-3)
+    assert result.bits_per_byte == pytest.approx(loss * len(result.tokens) / math.log(2) / len(PROMPT), abs=1e-3)
+
+
+@pytest.mark.parametrize("runtime", RUNTIMES)
+@pytest.mark.parametrize(("window", "stride", "context"), [(None, None, ""), (50, 49, ""), (64, 10, BOOK[:299])])
+def test_a_long_text_is_scored_in_sliding_windows(tiny, runtime, window, stride, context):
+    model, theirs, seen = unembed.load(tiny, **runtime), reference(tiny), []
+    result = model.score(BOOK, context=context, window=window, stride=stride, progress=lambda *both: seen.append(both))
+    before = model.tokenizer.encode(context) or [0]
+    ids, window = before + model.tokenizer.encode(BOOK), window or 400
+    expected = {}
+    for begin in range(0, len(ids), stride or window // 2):
+        part = ids[begin : begin + window]
+        rows = reference_logprobs(theirs, part)
+        expected = {begin + i: rows[i - 1, part[i]] for i in range(1, len(part))} | expected
+    assert len(ids) > 600
+    np.testing.assert_allclose(
+        [t.logprob for t in result.tokens], [expected[i] for i in range(len(before), len(ids))], atol=1e-3
+    )
+    assert seen == sorted(seen)
+    assert 0 < seen[-1][0] <= seen[-1][1] == len(result.tokens)
+
+
+def test_a_continuation_that_would_merge_with_its_context_is_scored_apart(smollm):
+    assert len(smollm.tokenizer.encode("Play football")) == 2
+    [token] = smollm.score("ball", context="Play foot").tokens
+    assert (token.token, token.logprob) == ("ball", smollm.inspect("Play foot", tokens=["ball"]).named[0].logprob)
+    assert smollm.score("blue", context="The sky is ").logprob == smollm.score(" blue", context="The sky is").logprob
+
+
+def test_choices_share_their_context(model, monkeypatch):
+    context, choices = BOOK[:300] + "the", [" mat", " mat. the cat", " mat. the fox", "?"]
+    alone = [model.score(choice, context=context).logprob for choice in choices]
+    passes, ranking = count_rows(model, monkeypatch), model.rank(context, choices)
+    assert [choice.logprob for choice in ranking.choices] == alone
+    np.testing.assert_allclose([choice.prob for choice in ranking.choices], torch.tensor(alone).softmax(0), atol=1e-6)
+    assert ranking.best == choices[np.argmax(alone)]
+    assert sum(passes) < len(model.tokenizer.encode(context + "".join(choices)))
+
+
+def test_each_row_of_a_scoring_batch_equals_the_same_text_alone(model):
+    texts = [BOOK[:size] for size in (40, 90, 40, 1, 2000, 30)] + [PROMPT]
+    rows = [*texts, {"text": BOOK[19:90], "context": BOOK[:19]}, BOOK[:90], "", {"text": "a", "choice": ["b", "c"]}]
+    *scores, with_context, again, empty, ranking = model.score_batch(rows, top=2)
+    assert [*scores, again] == [model.score(text, top=2) for text in [*texts, BOOK[:90]]]
+    assert with_context == model.score(BOOK[19:90], context=BOOK[:19], top=2)
+    assert isinstance(empty, unembed.InputError)
+    assert ranking == model.rank("a", ["b", "c"], top=2)

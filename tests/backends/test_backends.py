@@ -1,0 +1,106 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from support.checkpoints import FAMILIES, random_ids, reference, reference_logprobs, save_random
+from support.running import RUNTIMES, logits_of, refusal
+
+import unembed
+from unembed.backends import machine
+from unembed.backends.base import Feed
+from unembed.backends.pages import PAGE, Sequence
+
+IDS = random_ids(390)
+
+
+@pytest.fixture(scope="module", params=["none", "int8"])
+def by_threads(request, tmp_path_factory):
+    folder = save_random(tmp_path_factory.mktemp("windowed"), "qwen3", torch.bfloat16)
+    models = {n: unembed.load(folder, backend="kernels", threads=n, quantize=request.param) for n in (1, 2, 5)}
+    return models, logits_of(models[1], IDS)
+
+
+@given(threads=st.sampled_from([1, 2, 5]), cuts=st.sets(st.integers(1, 389), max_size=9), company=st.integers(0, 40))
+def test_bits_do_not_depend_on_threads_chunks_or_company(by_threads, threads, cuts, company):
+    models, expected = by_threads
+    backend, sequence, edges = models[threads].backend, Sequence(), [0, *sorted(cuts), len(IDS)]
+    for start, end in zip(edges, edges[1:], strict=False):
+        feeds = [Feed(Sequence(), random_ids(company, start), 0), Feed(sequence, IDS[start:end], end - start)]
+        assert np.array_equal(backend.project(backend.forward(feeds)), expected[start:end])
+
+
+@pytest.mark.parametrize("runtime", RUNTIMES)
+@pytest.mark.parametrize("at", [1, PAGE, PAGE + 5])
+def test_branches_share_a_start_without_disturbing_each_other(tiny, runtime, at):
+    model = unembed.load(tiny, **runtime)
+    backend, trunk, other = model.backend, Sequence(), random_ids(9, seed=1)
+    backend.forward([Feed(trunk, IDS[:50])])
+    branch = trunk.fork(at)
+    found = backend.project(backend.forward([Feed(branch, other), Feed(trunk, [7])]))
+    np.testing.assert_allclose(found[0], logits_of(model, IDS[:at] + other)[-1], atol=1e-4)
+    np.testing.assert_allclose(found[1], logits_of(model, [*IDS[:50], 7])[-1], atol=1e-4)
+
+
+def test_the_kv_cache_holds_only_the_tokens_in_use(tiny):
+    backend = unembed.load(tiny).backend
+    backend.forward([Feed(Sequence(), [5])])
+    free, sequence = len(backend._pool._free), Sequence()
+    backend.forward([Feed(sequence, IDS[: 2 * PAGE + 1])])
+    assert len(backend._pool._free) == free - 3
+    del sequence
+    assert len(backend._pool._free) == free
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_static_step_is_one_graph_and_matches_transformers(tmp_path, family, monkeypatch):
+    graphs, compile_for_real = [], torch.compile
+
+    def keep_graph(graph, inputs):
+        graphs.append(graph)
+        return graph.forward
+
+    torch.compiler.reset()
+    monkeypatch.setattr(
+        torch, "compile", lambda *args, **options: compile_for_real(*args, backend=keep_graph, **options)
+    )
+    backend = unembed.load(save_random(tmp_path, family), compile=True).backend
+    expected, lengths = reference_logprobs(reference(tmp_path), IDS[:110]), np.array([3, 30, 97])
+    sequences = [Sequence() for _ in lengths]
+    backend.forward([Feed(sequence, IDS[:length]) for sequence, length in zip(sequences, lengths, strict=True)])
+    for step in range(5):
+        logits = backend.project(backend.forward([Feed(sequence, [IDS[len(sequence)]]) for sequence in sequences]))
+        np.testing.assert_allclose(torch.tensor(logits).log_softmax(-1), expected[lengths + step], atol=1e-3, rtol=0)
+    assert len(graphs) == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--device", "cuda:99"], "No device cuda:99"),
+        (["--device", "tpu"], "No device 'tpu'"),
+        (["--device", "cuda", "--backend", "kernels"], "CPU kernels"),
+        (["--backend", "torch", "--quantize", "int8"], "CPU kernels"),
+    ],
+)
+def test_devices_that_cannot_be_used(tiny, options, message):
+    assert message in refusal("generate", "hi", "-m", tiny, *options)
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "cores"),
+    [
+        ("0::/a/b", {"a/cpu.max": "300000 100000", "a/b/cpu.max": "max 100000"}, 3),
+        ("2:cpu,cpuacct:/", {"cpu,cpuacct/cpu.cfs_quota_us": "50000", "cpu,cpuacct/cpu.cfs_period_us": "100000"}, 1),
+        ("2:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 6),
+    ],
+)
+def test_threads_follow_physical_cores_affinity_and_quotas(tmp_path, monkeypatch, membership, files, cores):
+    for name, text in (files | {"membership": membership}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(machine, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(machine, "_MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(machine.os, "sched_getaffinity", lambda pid: set(range(12)), raising=False)
+    monkeypatch.setattr(machine, "_core_of", lambda cpu: str(cpu // 2))
+    assert machine.usable_cores() == cores

@@ -1,0 +1,182 @@
+"""The prepared copy: never stale, never half there, and private."""
+
+import os
+import resource
+import shutil
+import signal
+import stat
+import subprocess
+import sys
+import time
+from dataclasses import replace
+
+import numpy as np
+import psutil
+import pytest
+from support.checkpoints import edit_json, random_ids, save_random
+from support.running import PATIENCE, command, logits_of, refusal, run
+
+import unembed
+from unembed.backends.cpu import cache, prepare, target
+
+IDS = random_ids(20)
+OPTIONS = ("The cat", "--temperature", 0, "-n", 8)
+
+
+def assert_right(folder):
+    ours, plain = (logits_of(unembed.load(folder, backend=name), IDS) for name in ("kernels", "torch"))
+    np.testing.assert_allclose(ours, plain, atol=1e-4)
+    return ours
+
+
+def prepared(folder):
+    [path] = (path for path in folder.glob("model-*") if not path.suffix)
+    return path
+
+
+@pytest.fixture(scope="module")
+def expected(tiny):
+    return run("generate", *OPTIONS, "-m", tiny).out
+
+
+def test_a_warm_run_imports_neither_torch_nor_numba_nor_the_hub_client(smollm):
+    imports = run("generate", "hi", "-n", 3, env={"PYTHONPROFILEIMPORTTIME": "1"}).err
+    modules = {line.rsplit("|", 1)[-1].strip() for line in imports.splitlines()}
+    assert "llvmlite" in modules
+    assert not modules & {"torch", "numba", "transformers", "huggingface_hub.file_download"}
+
+
+def test_weights_replaced_in_place_with_the_same_size_and_time(folder, tmp_path):
+    before, path = assert_right(folder), folder / "model.safetensors"
+    status, other = path.stat(), save_random(tmp_path / "other", seed=1)
+    with path.open("r+b") as file:
+        file.write((other / path.name).read_bytes())
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert not np.allclose(assert_right(folder), before, atol=0.1)
+
+
+def test_a_changed_config(folder):
+    before = assert_right(folder)
+    edit_json(folder / "config.json", rms_norm_eps=0.5)
+    assert not np.allclose(assert_right(folder), before, atol=0.1)
+
+
+@pytest.fixture
+def jobs(monkeypatch):
+    """What would be built, without building it."""
+    seen = []
+    monkeypatch.setattr(prepare, "_build", lambda todo, name: seen.extend("target" in job for job in todo))
+    return seen
+
+
+def test_another_version_of_the_package_uses_nothing_old(tiny, jobs, tmp_path, monkeypatch):
+    package = shutil.copytree(cache._PACKAGE, tmp_path / "package")
+    monkeypatch.setattr(cache, "_PACKAGE", package)
+    unembed.load(tiny)
+    assert jobs == []
+    (package / "__init__.py").write_text('__version__ = "99"')
+    with pytest.raises(unembed.UnembedError):
+        unembed.load(tiny)
+    assert jobs == [True, False]
+
+
+def test_another_cpu_gets_its_own_machine_code(tiny, jobs, monkeypatch):
+    other = replace(target.host_target(), features="+avx2")
+    monkeypatch.setattr(prepare, "host_target", lambda: other)
+    with pytest.raises(unembed.UnembedError):
+        unembed.load(tiny)
+    assert jobs == [True]
+
+
+@pytest.mark.parametrize("keep", [0, 7, 5000, -1])
+def test_a_cut_off_copy_is_rebuilt(tiny, fresh_cache, keep):
+    assert_right(tiny)
+    whole = prepared(fresh_cache).read_bytes()
+    prepared(fresh_cache).write_bytes(whole[:keep])
+    assert_right(tiny)
+
+
+def test_damaged_machine_code_is_not_loaded(fresh_cache):
+    path = next(path for path in fresh_cache.glob("kernels-*") if not path.suffix)
+    assert cache.read(path)
+    data = bytearray(path.read_bytes())
+    data[2000] ^= 1
+    path.write_bytes(data)
+    assert cache.read(path) is None
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])
+def test_a_kill_during_preparation_leaves_nothing_in_the_way(tiny, fresh_cache, expected, how):
+    arguments = command("generate", *OPTIONS, "-m", tiny)
+    with subprocess.Popen(arguments, start_new_session=True, stderr=subprocess.PIPE, text=True) as process:
+        deadline = time.monotonic() + PATIENCE
+        while not list(fresh_cache.glob("*.part")):
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+        workers = psutil.Process(process.pid).children()
+        os.killpg(process.pid, how)
+        assert "Traceback" not in process.stderr.read()
+    assert process.returncode == (130 if how == signal.SIGINT else -how)
+    assert how == signal.SIGKILL or not any(worker.is_running() for worker in workers)
+    assert_right(tiny)
+    assert not list(fresh_cache.glob("*.part"))
+
+
+def test_eight_first_runs_at_once(tiny, tmp_path, expected):
+    env, arguments = (
+        os.environ | {"UNEMBED_CACHE": str(tmp_path)},
+        command("generate", *OPTIONS, "-m", tiny, "--backend", "kernels"),
+    )
+    processes = [subprocess.Popen(arguments, env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE) for _ in range(8)]
+    results = [process.communicate(timeout=PATIENCE) for process in processes]
+    assert [out.decode() for out, _ in results] == [expected] * 8
+    assert b"Preparing" in results[0][1]
+
+
+def test_a_full_disk_falls_back_to_torch(tiny, fresh_cache, expected):
+    def no_room():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+
+    done = run("generate", *OPTIONS, "-m", tiny, preexec_fn=no_room)
+    assert done.out == expected
+    assert "Can't write to the cache" in done.err
+    assert not list(fresh_cache.glob("*.part"))
+
+
+def test_a_home_that_cannot_be_written(tiny, tmp_path, expected):
+    (tmp_path / "home").touch()  # nothing can be made under a file, even by root
+    env = {"HOME": str(tmp_path / "home"), "UNEMBED_CACHE": "", "XDG_CACHE_HOME": ""}
+    assert run("generate", *OPTIONS, "-m", tiny, env=env).out == expected
+    assert "UNEMBED_CACHE" in refusal("generate", "hi", "-m", tiny, "--backend", "kernels", env=env, status=1)
+
+
+def test_the_cache_is_private_and_an_open_one_is_not_trusted(tiny, fresh_cache):
+    unembed.load(tiny)
+    assert [stat.S_IMODE(path.stat().st_mode) for path in (fresh_cache, prepared(fresh_cache))] == [0o700, 0o600]
+    fresh_cache.chmod(0o777)
+    assert unembed.load(tiny).backend.name == "torch"
+    with pytest.raises(unembed.UnembedError, match="Others can write"):
+        unembed.load(tiny, backend="kernels")
+
+
+def test_auto_uses_torch_on_a_cpu_without_kernels(tiny, monkeypatch):
+    monkeypatch.setattr(target.platform, "machine", lambda: "riscv64")
+    monkeypatch.setattr(target.llvm, "get_host_cpu_features", target.llvm.FeatureMap)
+    assert unembed.load(tiny).backend.name == "torch"
+
+
+COMPILE = """
+from unembed.backends.cpu.compile import optimized_module
+from unembed.backends.cpu.target import Target
+target = Target("neon", "aarch64-unknown-linux-gnu", "neoverse-n1", "+neon,+dotprod")
+module = optimized_module(target)
+print(*(f.name for f in module.functions if f.is_declaration and not f.name.startswith("llvm.")))
+print(target.machine().emit_assembly(module))
+"""
+
+
+def test_the_kernels_compile_for_arm_and_call_nothing_outside():
+    outside, _, assembly = subprocess.check_output([sys.executable, "-c", COMPILE], text=True).partition("\n")
+    assert outside == ""
+    assert "fmla" in assembly
+    assert "sdot" in assembly

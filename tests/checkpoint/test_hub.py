@@ -1,0 +1,127 @@
+"""Downloads, against a small Hub of our own on this machine."""
+
+import hashlib
+import json
+import socket
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from support.running import refusal, run, run_json
+
+COMMIT = "c" * 40
+
+
+@pytest.fixture
+def hub(tiny, tmp_path):
+    files = {path.name: path.read_bytes() for path in tiny.iterdir()}
+    files |= {"pytorch_model.bin": b"pickle", "onnx/model.onnx": b"graph", "README.md": b"card"}
+    requests = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def answer(self):
+            path = self.path.split("?")[0]
+            name = path.split("/resolve/")[-1].partition("/")[2]
+            if "/nothing/" in path:
+                return 404, {"X-Error-Code": "RepoNotFound"}, b""
+            if "/v9" in path:
+                return 404, {"X-Error-Code": "RevisionNotFound"}, b""
+            if path.startswith("/api/models/"):
+                listing = {"id": "own/model", "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}
+                return 200, {}, json.dumps(listing).encode()
+            if "/gated/" in path:
+                return 403, {"X-Error-Code": "GatedRepo"}, b""
+            if name not in files:
+                return 404, {}, b""
+            return 200, {"ETag": hashlib.sha1(files[name]).hexdigest(), "X-Repo-Commit": COMMIT}, files[name]
+
+        def do_GET(self):
+            requests.append(f"{self.command} {self.path}")
+            status, headers, body = self.answer()
+            self.send_response(status)
+            for header in (headers | {"Content-Length": len(body)}).items():
+                self.send_header(*header)
+            self.end_headers()
+            self.wfile.write(body * (self.command == "GET"))
+
+        do_HEAD = do_GET
+
+        def log_message(self, *args):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        server.requests = requests
+        server.env = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HUB_CACHE": str(tmp_path / "hub")}
+        server.env |= {"HF_HUB_OFFLINE": "0", "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1", "NO_PROXY": "127.0.0.1"}
+        yield server
+        server.shutdown()
+
+
+def test_only_needed_files_are_fetched_and_only_once(hub, tiny):
+    options = ("The cat", "--seed", 1, "-n", 5)
+    first = run("generate", *options, "-m", "own/model@v1", env=hub.env)
+    fetched = {request.rsplit("/", 1)[1] for request in hub.requests if request.startswith("GET /own")}
+    assert fetched == {"config.json", "generation_config.json", "tokenizer.json", "model.safetensors"}
+    hub.requests.clear()
+    again = run("generate", *options, "-m", "own/model@v1", env=hub.env)
+    assert (hub.requests, again.err) == ([], "")
+    assert first.out == again.out == run("generate", *options, "-m", tiny).out
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("own/nothing", "No model 'own/nothing'"),
+        ("own/gated", "hf auth login"),
+        ("own/model@v9", "no revision"),
+        ("./nope", "No model"),
+    ],
+)
+def test_models_that_cannot_be_had(hub, name, message):
+    assert message in refusal("generate", "hi", "-m", name, env=hub.env)
+
+
+def test_offline_mode_makes_no_request(hub):
+    assert "HF_HUB_OFFLINE" in refusal("generate", "hi", env=hub.env | {"HF_HUB_OFFLINE": "1"}, status=1)
+    assert hub.requests == []
+
+
+def test_no_network(hub):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))  # ours, and not listening
+        env = hub.env | {"HF_ENDPOINT": f"http://127.0.0.1:{closed.getsockname()[1]}"}
+        assert "Check the network" in refusal("generate", "hi", env=env, status=1)
+
+
+def test_pull_list_show_and_clear(hub, fresh_cache, tmp_path):
+    here = {"env": hub.env, "cwd": tmp_path}
+    weights = (
+        tmp_path
+        / run("unembed", "models", "pull", "own/model", "--checkpoints", **here).out.strip()
+        / "model.safetensors"
+    )
+    before = weights.read_bytes()
+    assert "exists already" in refusal("unembed", "models", "pull", "own/model", "--checkpoints", **here)
+    run("unembed", "models", "pull", "own/other", **here)
+    run("generate", "hi", "-n", 1, "-m", "model", **here)
+
+    listed = run_json("unembed", "models", "list", **here)
+    assert [(m["name"], m["bytes"], m["prepared_bytes"] > 0) for m in listed] == [
+        ("checkpoints/model", len(before), True),
+        ("own/other", len(before), False),
+    ]
+    assert "own/other" in run("unembed", "models", **here).out
+    assert "saves 23,832 parameters" in run("unembed", "models", "show", "model", **here).out
+
+    (fresh_cache / "notes.txt").write_text("mine")
+    run("unembed", "models", "clear", "model", **here)
+    assert not any(m["prepared_bytes"] for m in run_json("unembed", "models", "list", **here))
+    run("unembed", "models", "clear", **here)
+    assert [path.name for path in fresh_cache.iterdir() if path.stat().st_size] == ["notes.txt"]
+    assert weights.read_bytes() == before
+
+
+def test_show_counts_a_real_model(smollm):
+    shown = run_json("unembed", "models", "show", "smollm2")
+    assert (shown["parameters"], shown["tied"], shown["dtype"]) == (134_515_008, True, "bfloat16")

@@ -1,0 +1,71 @@
+import os
+import shutil
+
+import hypothesis
+import pytest
+import transformers
+from support.checkpoints import byte_level_tokenizer, save_random, save_scripted
+
+import unembed
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+hypothesis.settings.load_profile("seeded")
+transformers.logging.disable_progress_bar()
+transformers.logging.set_verbosity_error()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    for name in [name for name in os.environ if name.startswith("UNEMBED_")]:
+        del os.environ[name]
+    os.environ["UNEMBED_CACHE"] = str(folder := tmp_path_factory.mktemp("cache"))
+    yield
+    shutil.rmtree(folder)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory, _own_cache):
+    """The folder of a random Llama that is already prepared."""
+    folder = save_random(tmp_path_factory.mktemp("tiny"))
+    unembed.load(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def model(tiny):
+    return unembed.load(tiny, backend="kernels")
+
+
+@pytest.fixture(scope="session")
+def smollm(_own_cache):
+    return unembed.load("smollm2", backend="kernels")
+
+
+@pytest.fixture
+def folder(tiny, tmp_path):
+    """A copy of `tiny` to change."""
+    return shutil.copytree(tiny, tmp_path / "model")
+
+
+@pytest.fixture
+def scripted(tmp_path):
+    """Makes a prepared model that continues the prompt with the text, and then ends."""
+
+    def make(prompt, text):
+        ids = [token for part in (prompt, text) for token in byte_level_tokenizer().encode(part).ids]
+        unembed.load(folder := save_scripted(tmp_path / "scripted", ids))
+        return folder
+
+    return make
+
+
+@pytest.fixture
+def fresh_cache(model, tmp_path, monkeypatch):
+    """A cache that has only the compiled kernels."""
+    from unembed.backends.cpu import cache
+
+    kernels = list(cache.location().glob("kernels-*"))
+    monkeypatch.setenv("UNEMBED_CACHE", str(tmp_path / "cache"))
+    for path in kernels:
+        shutil.copy(path, cache.private_folder())
+    return cache.location()

@@ -1,0 +1,107 @@
+from functools import cache
+
+import numpy as np
+import pytest
+import torch
+from support.checkpoints import FAMILIES, byte_level_tokenizer, random_ids, reference, reference_logprobs, save_random
+from support.running import RUNTIMES, logprobs_of
+from transformers.pytorch_utils import Conv1D
+
+import unembed
+from unembed.backends.base import Feed
+from unembed.backends.pages import Sequence
+from unembed.checkpoint import families
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 100, "rope_theta": 500.0}
+LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+VARIANTS = {name: (name, {}) for name in FAMILIES} | {
+    "bf16": ("llama", {"dtype": torch.bfloat16}),
+    "float16": ("gpt_neox", {"dtype": torch.float16}),
+    "gemma-bf16": ("gemma3_text", {"dtype": torch.bfloat16}),
+    "sharded": ("llama", {"shard": "60KB"}),
+    "biases-untied": ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": False}),
+    "linear": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 3.0, "rope_theta": 500.0}}),
+    "llama3": ("llama", {"rope_parameters": LLAMA3}),
+    "yarn": ("llama", {"rope_parameters": YARN}),
+    "yarn-tuned": (
+        "qwen2",
+        {"rope_parameters": YARN | {"truncate": False, "beta_fast": 8, "mscale": 0.7, "mscale_all_dim": 1.3}},
+    ),
+    "sequential": ("gpt_neox", {"use_parallel_residual": False, "attention_bias": False, "hidden_act": "relu"}),
+    "scaled-by-depth": ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "tie_word_embeddings": False}),
+    "one-wide-group": ("llama", {"num_attention_heads": 72, "num_key_value_heads": 1, "head_dim": 2}),
+}
+IDS = random_ids(330)  # longer than a window, a pass and a segment of attention
+PROSE = (
+    byte_level_tokenizer()
+    .encode(
+        "Quantising is tuned on ordinary writing, so it is checked on ordinary writing that it has not seen. "
+        "A gardener who plants in spring must wait until autumn, and even then the weather has the last word. "
+        "Nobody in the village could remember a drier year, or a better one for apples."
+    )
+    .ids
+)
+
+
+@pytest.fixture(scope="module", params=VARIANTS)
+def case(request, tmp_path_factory):
+    family, changes = VARIANTS[request.param]
+    folder = save_random(tmp_path_factory.mktemp(request.param), family, **changes)
+    return folder, reference_logprobs(reference(folder), IDS)
+
+
+def test_every_family_has_a_case():
+    assert set(FAMILIES) == set(families.FAMILIES)
+
+
+def assert_matches(model, expected):
+    np.testing.assert_allclose(logprobs_of(model, IDS), expected, atol=1e-3, rtol=0)
+    backend, sequence = model.backend, Sequence()
+    backend.forward([Feed(sequence, IDS[:250])])
+    for position in range(250, 260):
+        logits = backend.project(backend.forward([Feed(sequence, [IDS[position]])]))
+        np.testing.assert_allclose(torch.tensor(logits[0]).log_softmax(0), expected[position], atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("runtime", RUNTIMES)
+def test_prefill_and_decoding_match_transformers(case, runtime):
+    assert_matches(unembed.load(case[0], **runtime), case[1])
+
+
+def test_kernels_built_for_avx2_match_transformers(case, monkeypatch):
+    monkeypatch.setenv("UNEMBED_ISA", "avx2")
+    assert_matches(unembed.load(case[0], backend="kernels"), case[1])
+
+
+def rounded(tensor, bits):
+    """Plain rounding in groups of 32 along the last axis, as in llama.cpp's Q8_0."""
+    groups = tensor.split(32, -1)
+    steps = [group.abs().amax(-1, keepdim=True) / (2 ** (bits - 1) - 1) + 1e-30 for group in groups]
+    return torch.cat([(group / step).round() * step for group, step in zip(groups, steps, strict=True)], -1)
+
+
+@cache
+def plainly_quantised(folder, bits):
+    model = reference(folder)
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.Linear | Conv1D):
+            weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
+            weight.copy_(rounded(weight, bits))
+            layer.register_forward_pre_hook(lambda _, args: rounded(args[0], 8))
+    return reference_logprobs(model, PROSE)
+
+
+@pytest.mark.parametrize("isa", ["", "avx2"])
+def test_quantised_copies_are_as_close_as_plain_rounding(case, isa, monkeypatch):
+    """Random weights have no structure to exploit, so the two errors are draws of about the same size."""
+    monkeypatch.setenv("UNEMBED_ISA", isa)
+    folder = case[0]
+    expected = reference_logprobs(reference(folder), PROSE)
+
+    def divergence(found):
+        return (np.exp(expected) * (expected - found)).sum(-1).mean()
+
+    int8 = logprobs_of(unembed.load(folder, quantize="int8"), PROSE)
+    draft = logprobs_of(unembed.load(folder, backend="kernels"), PROSE, draft=True)
+    assert 0 < divergence(int8) < 1.5 * divergence(plainly_quantised(folder, 8))
+    assert 0 < divergence(draft) < 1.5 * divergence(plainly_quantised(folder, 5))

@@ -1,0 +1,53 @@
+import numpy as np
+import pytest
+import torch
+import transformers
+from support.checkpoints import reference, reference_logprobs
+from support.running import ROOT, RUNTIMES
+
+import unembed
+
+SHORT = "The cat sat on the"
+LONG = (ROOT / "src/unembed/calibration.txt").read_text() + SHORT * 14
+MODELS = ["smollm2", "gpt2", "distilgpt2", "pythia-160m"]
+LARGE = [pytest.param(name, marks=pytest.mark.large) for name in ("smollm2-360m-instruct", "smollm2-1.7b-instruct")]
+
+
+@pytest.fixture(scope="module", params=MODELS + LARGE)
+def expected(request):
+    folder = unembed.Model(request.param).checkpoint.folder
+    # AutoTokenizer would rebuild SmolLM2's tokenizer as GPT-2's, without the splitting of digits it was trained with.
+    theirs, tokenizer = reference(folder), transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+    answers = {}
+    for prompt in (SHORT, LONG):
+        ids = tokenizer.encode(prompt)
+        greedy = theirs.generate(torch.tensor([ids]), do_sample=False, max_new_tokens=16)[0, len(ids) :].tolist()
+        answers[prompt] = (
+            ids,
+            reference_logprobs(theirs, ids)[-1].copy(),
+            tokenizer.decode(greedy, skip_special_tokens=True),
+        )
+    return request.param, answers
+
+
+def assert_matches(name, answers, **runtime):
+    model = unembed.load(name, **runtime)
+    tolerance = 3e-2 if "pythia" in name else 1e-3  # Pythia in float32 is itself 6e-3 from float64
+    assert 900 < len(answers[LONG][0]) < 1008
+    for prompt, (ids, logprobs, greedy) in answers.items():
+        found = model.inspect(prompt, top=20)
+        top = found.positions[0].top_logprobs
+        assert found.prompt_ids == ids
+        np.testing.assert_allclose([t.logprob for t in top], logprobs[[t.id for t in top]], atol=tolerance, rtol=0)
+        np.testing.assert_allclose([t.logprob for t in top], np.sort(logprobs)[:-21:-1], atol=tolerance, rtol=0)
+        assert model.generate(prompt, temperature=0, max_tokens=16).text == greedy
+
+
+@pytest.mark.parametrize("runtime", RUNTIMES)
+def test_top_logprobs_and_greedy_text_match_transformers(expected, runtime):
+    assert_matches(*expected, **runtime)
+
+
+def test_kernels_built_for_avx2_match_too(expected, monkeypatch):
+    monkeypatch.setenv("UNEMBED_ISA", "avx2")
+    assert_matches(*expected, backend="kernels")

@@ -1,0 +1,116 @@
+"""Tiny checkpoints, saved by Transformers, and Transformers' own answers for them."""
+
+import json
+from functools import cache
+
+import numpy as np
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
+
+CORPUS = ["The cat sat on the mat. the brown fox plays football, yes or no? 12 true false"] * 4
+VOCAB = 331  # more than either tokenizer has, and no multiple of a tile
+SIZES = {"hidden_size": 72, "intermediate_size": 83, "num_hidden_layers": 2, "num_attention_heads": 6}
+ROTARY = SIZES | {"max_position_embeddings": 400, "num_key_value_heads": 2}
+WINDOWED = {"use_sliding_window": True, "sliding_window": 21}
+FAMILIES = {
+    "gpt2": {"n_embd": 72, "n_inner": 83, "n_layer": 2, "n_head": 6, "n_positions": 400},
+    "llama": ROTARY | {"tie_word_embeddings": True},
+    "mistral": ROTARY | {"sliding_window": 21, "head_dim": 38},
+    "qwen2": ROTARY | WINDOWED | {"max_window_layers": 1},
+    "qwen3": ROTARY | WINDOWED | {"max_window_layers": 1, "head_dim": 18, "attention_bias": True},
+    "gemma3_text": ROTARY
+    | {"head_dim": 20, "sliding_window": 21, "query_pre_attn_scalar": 31, "num_key_value_heads": 1}
+    | {"layer_types": ["sliding_attention", "full_attention"]},
+    "gpt_neox": SIZES | {"max_position_embeddings": 400, "rotary_pct": 0.5},
+    "gpt_neo": {"hidden_size": 72, "intermediate_size": 83, "num_layers": 2, "num_heads": 6, "window_size": 21}
+    | {"attention_types": [[["global", "local"], 1]], "max_position_embeddings": 400},
+    "phi3": ROTARY | {"sliding_window": 21, "partial_rotary_factor": 0.5},
+    "olmo2": ROTARY,
+    "smollm3": ROTARY | WINDOWED | {"no_rope_layer_interval": 2},
+}
+
+
+@cache
+def byte_level_tokenizer():
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    alphabet, special = pre_tokenizers.ByteLevel.alphabet(), ["<|endoftext|>", "<|end|>", "<|eot|>"]
+    trainer = trainers.BpeTrainer(
+        vocab_size=320, special_tokens=special, initial_alphabet=alphabet, show_progress=False
+    )
+    tokenizer.train_from_iterator(CORPUS, trainer)
+    return tokenizer
+
+
+@cache
+def sentencepiece_tokenizer():
+    """In Llama 2's style: ▁ for a space and before the text, bytes as a fallback, and BOS in front."""
+    merges = [("▁", "T"), ("▁T", "h"), ("▁Th", "e"), ("a", "t"), ("▁", "c"), ("▁c", "at"), ("▁", "s"), ("▁s", "at")]
+    names = ["</s>", "<s>", "<unk>", *(f"<0x{i:02X}>" for i in range(256)), *"▁Theatcs", *map("".join, merges)]
+    model = models.BPE({name: i for i, name in enumerate(names)}, merges, unk_token="<unk>", byte_fallback=True)
+    tokenizer = Tokenizer(model)
+    tokenizer.add_special_tokens(names[:3])
+    tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    tokenizer.decoder = decoders.Sequence(steps)
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    return tokenizer
+
+
+def _model(family, **changes):
+    settings = {"vocab_size": VOCAB, "bos_token_id": 0, "eos_token_id": 0, "pad_token_id": None}
+    config = transformers.AutoConfig.for_model(family, **settings | FAMILIES[family] | changes)
+    return transformers.AutoModelForCausalLM.from_config(config)
+
+
+@torch.no_grad()
+def save_random(folder, family="llama", dtype=torch.float32, tokenizer=None, shard="1GB", seed=0, **changes):
+    """Norms and biases are random too, and attention is sharp enough for positions to matter."""
+    model, generator = _model(family, **changes), torch.Generator().manual_seed(seed)
+    for name, parameter in model.named_parameters():
+        is_gain = parameter.dim() == 1 and name.endswith("weight") and family != "gemma3_text"
+        parameter.copy_(torch.randn(parameter.shape, generator=generator) * 0.15 + is_gain)
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard)
+    (tokenizer or byte_level_tokenizer()).save(str(folder / "tokenizer.json"))
+    return folder
+
+
+@torch.no_grad()
+def save_scripted(folder, ids, tokenizer=None):
+    """A real GPT-2 that all but surely says ids[p + 1] at position p, and then EOS."""
+    model = _model("gpt2", n_positions=len(ids) + 8)
+    for parameter in model.transformer.h.parameters():
+        parameter.zero_()
+    embedding = model.transformer.wte.weight
+    embedding.copy_(torch.randn(embedding.shape, generator=torch.Generator().manual_seed(0)))
+    model.transformer.wpe.weight.copy_(100 * embedding[[*ids[1:], *[0] * 9]])
+    model.save_pretrained(folder)
+    (tokenizer or byte_level_tokenizer()).save(str(folder / "tokenizer.json"))
+    return folder
+
+
+def edit_json(path, drop=(), **changes):
+    values = json.loads(path.read_text()) if path.exists() else {}
+    path.write_text(json.dumps({key: value for key, value in values.items() if key not in drop} | changes))
+
+
+def edit_weights(folder, change):
+    path = folder / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    save_file(change(tensors) or tensors, path, {"format": "pt"})
+
+
+def reference(folder):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    return model.eval().requires_grad_(False)
+
+
+def reference_logprobs(model, ids):
+    return model(torch.tensor([ids])).logits[0].log_softmax(-1).numpy()
+
+
+def random_ids(count, seed=0, below=300):
+    return np.random.default_rng(seed).integers(3, below, count).tolist()

@@ -1,0 +1,78 @@
+import pytest
+import transformers
+from support.checkpoints import edit_json
+from support.running import json_lines, refusal, run, run_json
+
+import unembed
+
+USER = {"role": "user", "content": "Héllo <b>\n there"}
+CONVERSATIONS = [
+    [USER],
+    [{"role": "system", "content": "Be brief."}, USER],
+    [USER, {"role": "assistant", "content": "Hi."}, USER],
+]
+TEMPLATE = """{% for message in messages %}
+    {% if message.role == 'tool' %}{{ raise_exception('no tools') }}{% endif %}
+    {% if loop.index > 9 %}{% break %}{% endif %}
+{{ message | tojson }}{% generation %}{{ eos_token }}{% endgeneration %}
+{% endfor %}
+{% if add_generation_prompt and not tools %}{{ strftime_now('%Y') }}:{% endif %}"""
+
+
+def assert_same_ids(folder, tokenizer):
+    for messages in CONVERSATIONS:
+        expected = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+        assert unembed.Model(folder).prompts.encode(messages).ids == expected
+
+
+def test_a_real_template_gives_the_ids_transformers_gives():
+    folder = unembed.Model("smollm2-instruct").checkpoint.folder
+    assert_same_ids(folder, transformers.AutoTokenizer.from_pretrained(folder))
+
+
+@pytest.mark.parametrize("place", ["chat_template.jinja", "chat_template.json", "string", "named list"])
+def test_templates_are_found_wherever_they_are_kept(folder, place):
+    edit_json(folder / "tokenizer_config.json", eos_token={"content": "<|end|>", "__type": "AddedToken"})
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder, chat_template=TEMPLATE)
+    if place.endswith(".jinja"):
+        (folder / place).write_text(TEMPLATE)
+    else:
+        named = [{"name": "tool_use", "template": "no"}, {"name": "default", "template": TEMPLATE}]
+        path = folder / (place if place.endswith(".json") else "tokenizer_config.json")
+        edit_json(path, chat_template=named if place == "named list" else TEMPLATE)
+    assert_same_ids(folder, tokenizer)
+    with pytest.raises(unembed.InputError, match="no tools"):
+        unembed.Model(folder).prompts.encode([{"role": "tool", "content": ""}])
+
+
+@pytest.mark.parametrize(
+    "template", ["{{ ''.__class__.__mro__[1].__subclasses__() }}", "{{ messages.pop() }}", "{% if %}"]
+)
+def test_a_template_stays_in_its_sandbox(folder, template):
+    (folder / "chat_template.jinja").write_text(template)
+    with pytest.raises(unembed.CheckpointError, match="chat template"):
+        unembed.Model(folder).prompts.encode([USER])
+
+
+def test_chat_without_a_template_is_refused(tiny):
+    assert "no chat template" in refusal("generate", "hi", "--chat", "-m", tiny)
+
+
+def test_chat_through_every_command():
+    chat = ("--chat", "--system", "Answer briefly.")
+    question = "What is the capital of France?"
+    answer = run_json("generate", *chat, "--temp", 0, stdin=f"{question}\n")
+    assert (answer["model"], answer["finish_reason"]) == ("HuggingFaceTB/SmolLM2-135M-Instruct", "eos")
+    assert "Paris" in answer["text"]
+    assert "Answer briefly." in answer["prompt"]
+
+    first = answer["tokens"][0]
+    assert run_json("inspect-logits", question, *chat)["positions"][0]["top_logprobs"][0]["logprob"] == first["logprob"]
+    scored = run_json("unembed", "score", first["token"], "--context", question, *chat)
+    ranked = run_json("unembed", "score", question, "--choice", first["token"], *chat)
+    [row] = json_lines(run("unembed", "score", "--batch", "--choice", first["token"], *chat, stdin=question).out)
+    assert scored["logprob"] == ranked["choices"][0]["logprob"] == row["choices"][0]["logprob"] == first["logprob"]
+
+    rows = f'{question}\n{{"messages": [{{"role": "user", "content": "{question}"}}]}}\n'
+    results = json_lines(run("generate", "--batch", *chat, "--temp", 0, stdin=rows).out)
+    assert [result["text"] for result in results] == [answer["text"]] * 2

@@ -1,0 +1,61 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support.checkpoints import edit_json, save_random, sentencepiece_tokenizer
+
+import unembed
+from unembed.text.stream import TextStream
+
+
+@pytest.fixture(scope="module")
+def sentencepiece(tmp_path_factory):
+    folder = save_random(tmp_path_factory.mktemp("sp"), tokenizer=sentencepiece_tokenizer(), bos_token_id=1)
+    return unembed.load(folder)
+
+
+@given(ids=st.lists(st.integers(0, 49151) | st.integers(100, 260), max_size=20))
+def test_streamed_pieces_join_to_the_one_shot_decode(smollm, ids):
+    stream = TextStream()
+    pieces = [stream.push(smollm.tokenizer.bytes_of(token)) for token in ids] + [stream.push(b"", final=True)]
+    assert "".join(pieces) == smollm.tokenizer.inner.decode(ids, skip_special_tokens=False)
+
+
+@given(text=st.text(min_size=1).filter(lambda text: "▁" not in text))
+def test_token_bytes_spell_the_text_exactly(model, sentencepiece, text):
+    for tokenizer in (model.tokenizer, sentencepiece.tokenizer):
+        assert b"".join(map(tokenizer.bytes_of, tokenizer.encode_continuation(text))) == text.encode()
+
+
+@given(
+    pieces=st.lists(st.text("abé", max_size=3), max_size=8),
+    stops=st.lists(st.text("abé", min_size=1, max_size=4), max_size=2),
+)
+def test_no_part_of_a_stop_string_leaks_and_nothing_else_is_lost(pieces, stops):
+    stream, seen, written = TextStream(stops), "", ""
+    for i, piece in enumerate(pieces):
+        seen, written = seen + piece, written + stream.push(piece.encode(), final=i == len(pieces) - 1)
+        if stream.stopped:
+            break
+    assert written == seen[: min((seen.index(stop) for stop in stops if stop in seen), default=None)]
+
+
+def test_sentencepiece_tokens_keep_their_space(sentencepiece):
+    [sat] = sentencepiece.tokenizer.encode_continuation(" sat")
+    push = {"logit_bias": {" sat": 1000}}
+    assert sentencepiece.generate("The cat", max_tokens=2, **push).text == " sat sat"
+    assert sentencepiece.generate("The cat ", max_tokens=2, **push).text == "sat sat"
+    assert sentencepiece.generate("The cat ", choice=["sat"]).text == "sat"
+    assert sentencepiece.generate("The cat", choice=["sat"]).text == "sat"
+    [found] = sentencepiece.inspect("The cat", tokens=[" sat"]).named[0].pieces
+    assert (found.id, found.token) == (sat, " sat")
+
+
+def test_there_is_exactly_one_bos(sentencepiece):
+    folder = sentencepiece.checkpoint.folder
+    edit_json(
+        folder / "tokenizer_config.json", bos_token="<s>", chat_template="{{ bos_token }}{{ messages[0].content }}"
+    )
+    for prompt in ("The cat", "<s>The cat", "", [{"role": "user", "content": "The cat"}]):
+        ids = unembed.Model(folder).prompts.encode(prompt).ids
+        assert (ids[0], ids.count(1)) == (1, 1)
+    assert [token.token for token in sentencepiece.score("The cat").tokens] == [" The", " cat"]
