@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -25,7 +27,7 @@ def by_threads(request, tmp_path_factory):
 def test_bits_do_not_depend_on_threads_chunks_or_company(by_threads, threads, cuts, company):
     models, expected = by_threads
     backend, sequence, edges = models[threads].backend, Sequence(), [0, *sorted(cuts), len(IDS)]
-    for start, end in zip(edges, edges[1:], strict=False):
+    for start, end in itertools.pairwise(edges):
         feeds = [Feed(Sequence(), random_ids(company, start), 0), Feed(sequence, IDS[start:end], end - start)]
         assert np.array_equal(backend.project(backend.forward(feeds)), expected[start:end])
 

@@ -28,8 +28,14 @@ OPTIONS = st.fixed_dictionaries(
     },
 )
 ENDINGS = st.sampled_from(
-    [{}, {"ignore_eos": True}, {"stop": ["e ", "t"]}, {"regex": "([a-z]{2,5} ){3,9}"}, {"choice": ["yes", "yes or no"]}]
-    + [{"json_schema": {"type": "array", "items": {"type": "boolean"}}}]
+    [
+        {},
+        {"ignore_eos": True},
+        {"stop": ["e ", "t"]},
+        {"regex": "([a-z]{2,5} ){3,9}"},
+        {"choice": ["yes", "yes or no"]},
+        {"json_schema": {"type": "array", "items": {"type": "boolean"}}},
+    ]
 )
 PROMPTS = st.sampled_from(["", "The cat", "The cat sat on the ", "The cat sat on the mat. " * 9 + "yes", "🙂"])
 

@@ -69,7 +69,7 @@ class ScoreRequests:
                 return self._request(context, [text], is_choice=False)
             if not isinstance(text, list) or len(text) < 2 or not isinstance(text[-1], dict):
                 raise InputError("To score `messages`, end them with the answer to score, or give choices.")
-            return self._request(text[:-1], [text[-1].get("content")], is_choice=False)
+            return self._request(text[:-1], [text[-1].get("content", "")], is_choice=False)
         except UnembedError as error:
             return error
 

@@ -12,7 +12,7 @@ from unembed.decoding.distribution import Candidate, Distribution
 from unembed.errors import InputError
 from unembed.text.tokenizer import Tokenizer
 
-_HEAD_ROWS = 96  # rows of logits held at once
+_HEAD_ROWS = 36  # rows of logits held at once
 Progress = Callable[[int, int], None]  # tokens scored, and tokens to score
 
 

@@ -75,7 +75,7 @@ class Tree:
         if len(self.ids) >= self._backend.spec.context:
             raise InputError(f"The model's context of {self._backend.spec.context} tokens is full.")
         children = self.path[-1].children
-        children[token] = children.pop(token, None) or Node(self.distribution.candidate(token))
+        children[token] = children.pop(token) if token in children else Node(self.distribution.candidate(token))
         self.path.append(children[token])
 
     def back(self) -> None:

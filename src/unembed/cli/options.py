@@ -80,7 +80,7 @@ class ModelOptions:
         str | None,
         option(
             "Model",
-            "A folder, a name under checkpoints/, an alias or a Hub id. Default: smollm2, or smollm2-instruct for chat.",
+            "A folder, name under checkpoints/, alias or Hub id. Default: smollm2 (for chat, smollm2-instruct).",
             "--model",
             "-m",
             env="MODEL",

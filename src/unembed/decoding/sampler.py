@@ -107,7 +107,7 @@ class Sampler:
     def shape(self, logits: Floats, tokens: list[int], allowed: Mask | None = None) -> Shaped:
         """The distribution of the token after `tokens`, which begin with the prompt."""
         settings, scores = self._settings, self._adjusted(logits, tokens, allowed)
-        best = scores.argmax(keepdims=True)
+        best = scores.argmax(axis=0, keepdims=True)
         peak = float(scores[best[0]])
         if not math.isfinite(peak):
             raise UnembedError("No token is left to draw: the bias and the constraint rule out all of them.")

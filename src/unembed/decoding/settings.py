@@ -87,7 +87,7 @@ class Settings:
             object.__setattr__(self, name, tuple(texts))
         kinds = {"ignore_eos": bool, "speculate": bool, "regex": str | None, "json_schema": Mapping | None}
         for (name, kind), wanted in zip(kinds.items(), ["true or false"] * 2 + ["a string", "an object"], strict=True):
-            if not isinstance(getattr(self, name), kind):  # type: ignore[arg-type]
+            if not isinstance(getattr(self, name), kind):
                 raise _wrong(name, wanted, getattr(self, name))
         if not isinstance(self.logit_bias, Mapping) or not all(
             isinstance(bias, int | float) and (abs(bias) <= 1e6 or bias == -math.inf)

@@ -48,7 +48,7 @@ class Tokenizer:
         inner = tokenizers.Tokenizer(tokenizers.models.BPE.from_file(*(str(folder / n) for n in _MERGE_FILES)))
         inner.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(bool(self.settings.get("add_prefix_space")))
         inner.decoder = tokenizers.decoders.ByteLevel()
-        added = {int(i): _content(token) for i, token in self.settings.get("added_tokens_decoder", {}).items()}
+        added = {int(i): _content(token) or "" for i, token in self.settings.get("added_tokens_decoder", {}).items()}
         added |= {i: token for token, i in read_json(folder / "added_tokens.json").items()}
         for i, token in sorted(added.items()):
             inner.add_tokens([token])
@@ -73,7 +73,7 @@ class Tokenizer:
         )
 
     def _special_ids(self, role: str) -> list[int]:
-        found = []
+        found: list[Any] = []
         for config in (self._checkpoint.generation_config, self._checkpoint.config):
             value = config.get(f"{role}_token_id")
             found += value if isinstance(value, list) else [value]

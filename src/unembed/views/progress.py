@@ -3,16 +3,20 @@
 import logging
 import sys
 import time
-from types import TracebackType
+from typing import TYPE_CHECKING
 
 from unembed.views.escape import inert
+
+if TYPE_CHECKING:
+    from unembed.views.screen import Screen
 
 
 class ProgressBar:
     """Drawn only on a terminal, and only when told of progress, so an idle command stays idle."""
 
     def __init__(self, after: float = 0.3) -> None:
-        self._due, self._shown = time.monotonic() + after, False
+        self._due = time.monotonic() + after
+        self._screen: Screen | None = None  # while the bar is on it
 
     def update(self, label: str, done: float | None) -> None:
         if time.monotonic() < self._due or not sys.stderr.isatty():
@@ -20,22 +24,22 @@ class ProgressBar:
         from unembed.views.lines import ACCENT, crop
         from unembed.views.screen import Screen
 
-        self._screen = self._screen if self._shown else Screen(sys.stderr)
+        screen = self._screen or Screen(sys.stderr)
         filled = round(20 * (done or 0))
         meter = [] if done is None else [("━" * filled, ACCENT), ("─" * (20 - filled) + f" {done:4.0%} ", "dim")]
-        if self._screen.can_redraw:
-            self._screen.redraw([], [crop([*meter, (inert(label), "")], self._screen.size[0])])
-            self._due, self._shown = time.monotonic() + 0.1, True
+        if screen.can_redraw:
+            screen.redraw([], [crop([*meter, (inert(label), "")], screen.size[0])])
+            self._due, self._screen = time.monotonic() + 0.1, screen
 
     def clear(self) -> None:
-        if self._shown:
+        if self._screen:
             self._screen.redraw([], [])
-            self._due, self._shown = 0.0, False
+            self._due, self._screen = 0.0, None
 
     def __enter__(self) -> "ProgressBar":
         return self
 
-    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
+    def __exit__(self, *error: object) -> None:
         self.clear()
 
 

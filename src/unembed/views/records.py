@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TextIO
 from unembed.views.escape import spreadsheet_cell
 
 if TYPE_CHECKING:
-    from unembed.analysis.inspection import Inspection, Prediction
+    from unembed.analysis.inspection import Inspection, LayerView, Position, Prediction
     from unembed.analysis.scoring import Ranking, Score
 
 Record = dict[str, Any]
@@ -18,13 +18,13 @@ _OMITTED_IF_NONE = ("sample_prob", "cut_by", "layers", "explanation", "matched")
 
 
 @cache
-def _names(kind: type) -> list[str]:
+def _names(kind: Any) -> list[str]:
     names = [field.name for field in fields(kind) if field.repr]  # arrays are left out of both
     return [*names, "prob"] if {"logprob", "logit"} <= {*names} else names
 
 
 def record(result: Any, *without: str) -> Record:
-    pairs = ((name, getattr(result, name)) for name in _names(type(result)) if name not in without)
+    pairs = ((name, getattr(result, name)) for name in _names(result.__class__) if name not in without)
     return {name: value for name, value in pairs if value is not None or name not in _OMITTED_IF_NONE}
 
 
@@ -70,7 +70,8 @@ def inspection_rows(result: "Inspection") -> Iterator[Record]:
                 }
         return
     for position in result.positions:
-        for view in position.layers or [position]:
+        views: list[LayerView | Position] = [*(position.layers or ())] or [position]
+        for view in views:
             place = {"position": position.position} | ({"layer": view.layer} if hasattr(view, "layer") else {})
             total = 0.0
             for found in view.top_logprobs:

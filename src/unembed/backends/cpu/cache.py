@@ -30,13 +30,9 @@ def digest(*values: object) -> str:
 
 def code_stamp() -> str:
     """Changes with any file that shapes a prepared copy."""
-    folders = ("backends", "backends/cpu", "backends/cpu/kernels", "checkpoint", "model", ".")
-    code = sha256()
-    for folder in folders:
-        for name in sorted(os.listdir(_PACKAGE / folder)):  # noqa: PTH208 (quicker, on the path to the first token)
-            if name.endswith((".py", ".txt")):
-                code.update((_PACKAGE / folder / name).read_bytes())
-    return code.hexdigest()
+    files = [_PACKAGE / "__init__.py", _PACKAGE / "calibration.txt"]
+    files += [path for part in ("backends", "checkpoint", "model") for path in sorted((_PACKAGE / part).rglob("*.py"))]
+    return sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
 
 
 def location() -> Path:

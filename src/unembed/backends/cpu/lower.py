@@ -6,7 +6,7 @@ In the result, weights are offsets into the prepared file and activations are of
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -71,7 +71,7 @@ class Lowering:
         for record, fields in zip(records, self._ops, strict=True):
             for name, value in fields.items():
                 record[name] = value.operand if isinstance(value, Value) else value
-        return memoryview(records.view(np.uint8))
+        return records.view(np.uint8).data
 
     def _buffer(self, width: int) -> Value:
         # Room to overrun by a vector, and an odd number of cache lines, so that rows don't evict each other.
@@ -102,8 +102,8 @@ class Lowering:
         if node.target is operator.add:
             return self._emit(layout.ADD, args[0], args[0].width, y=args[1])
         if node.target is operator.getitem:
-            _, columns = node.args[1]  # type: ignore[misc, str-unpack]
-            start, stop, _ = columns.indices(args[0].width)  # type: ignore[union-attr]
+            _, columns = cast(tuple[slice, slice], node.args[1])
+            start, stop, _ = columns.indices(args[0].width)
             return replace(args[0], column=args[0].column + start, width=stop - start)
         leaf = root.get_submodule(str(node.target))
         if isinstance(leaf, leaves.Embedding):

@@ -1,6 +1,5 @@
 """Lay weights out as the kernels read them (see kernels/matmul.py)."""
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -14,11 +13,11 @@ def _panels(matrix: Tensor, lanes: int) -> Tensor:
     """(outputs, n) -> (panels, n, lanes), with zeros for the outputs that fill the last panel."""
     if len(matrix) % lanes:
         matrix = functional.pad(matrix, (0, 0, 0, -len(matrix) % lanes))
-    return matrix.unflatten(0, (-1, lanes)).transpose(1, 2)
+    return matrix.reshape(-1, lanes, matrix.shape[1]).transpose(1, 2)
 
 
 def _bytes(tensor: Tensor) -> memoryview:
-    return memoryview(tensor.contiguous().flatten().view(torch.uint8).numpy())
+    return tensor.contiguous().flatten().view(torch.uint8).numpy().data
 
 
 def _pair_lanes(panels: Tensor) -> Tensor:
@@ -27,7 +26,7 @@ def _pair_lanes(panels: Tensor) -> Tensor:
 
 
 def pack_vector(vector: Tensor) -> memoryview:
-    return memoryview(np.pad(vector.float().numpy(), (0, 2 * GROUP))).cast("B")
+    return _bytes(functional.pad(vector.float(), (0, 2 * GROUP)))
 
 
 def pack_floats(weight: Tensor, lanes: int) -> memoryview:

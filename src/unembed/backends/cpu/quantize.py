@@ -10,8 +10,10 @@ from unembed.backends.cpu.layout import GROUP
 from unembed.model.decoder import Decoder
 from unembed.model.leaves import Linear, Step
 
-_BALANCE = 0.4  # how far to even out the inputs' sizes at the weights' expense
+_BALANCE = 0.5  # how far to even out the inputs' sizes at the weights' expense
 _ROWS_AT_ONCE = 256
+# The first position's activations are huge and unlike the rest. They would spoil the means, but need precision too.
+_FIRST_WEIGHT = 0.1
 
 
 @dataclass(frozen=True)
@@ -38,10 +40,11 @@ def measure_inputs(decoder: Decoder, sample: list[int]) -> dict[Linear, Inputs]:
     spec, found = decoder.spec, {}
 
     def record(layer: Linear, args: tuple[Tensor]) -> None:
-        x = (
-            args[0][1:] if len(args[0]) > 1 else args[0]
-        )  # the first position's activations are huge, and unlike any other
-        found[layer] = Inputs(x.mean(0).nan_to_num(0, 0, 0), x.std(0, correction=0).nan_to_num(0, 0, 0))
+        x = args[0]
+        means = x[min(1, len(x) - 1) :].mean(0)
+        squares = (x - means).square_()
+        spreads = (squares.mean(0) + _FIRST_WEIGHT * squares[0]).sqrt()
+        found[layer] = Inputs(means.nan_to_num(0, 0, 0), spreads.nan_to_num(0, 0, 0))
 
     hooks = [layer.register_forward_pre_hook(record) for layer in decoder.modules() if isinstance(layer, Linear)]
     tokens = torch.tensor(sample[: spec.context] or [0])

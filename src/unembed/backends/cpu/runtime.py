@@ -18,7 +18,7 @@ Array = np.ndarray[Any, Any]
 
 
 def address(array: Array) -> int:
-    return int(array.__array_interface__["data"][0])
+    return array.ctypes.data
 
 
 def allocate(size: int) -> Array:

@@ -8,7 +8,7 @@ over segments that start at fixed positions, so a row's bits don't depend on the
 import numpy as np
 
 from unembed.backends.cpu import layout
-from unembed.backends.cpu.kernels.matmul import float_product
+from unembed.backends.cpu.kernels.matmul import Matrix, float_product
 from unembed.backends.cpu.kernels.rowwise import exp_negative, first, row_of
 from unembed.backends.cpu.kernels.vector import (
     LANES,
@@ -33,7 +33,7 @@ from unembed.backends.pages import PAGE
 
 head_floats = kernel(layout.head_floats)
 _NOTHING = -1e30  # the score of a position that can't be seen
-_SCORES_STRIDE = SEGMENT + 16
+Span = tuple[int, int]
 
 
 @kernel
@@ -84,17 +84,44 @@ def _soften(scores: Pointer, count: int, begin: int, end: int, state: Pointer, w
 
 
 @kernel
+def _score(op: Record, call: Record, row: Record, head: int, span: Span, count: int, *matrices: Matrix) -> None:
+    """scores = queries · keys, for the positions of the span."""
+    (begin, stop), (scores, blank, queries), size = span, matrices, op.size
+    for page in range(begin, stop, PAGE):
+        keys, ahead = _keys(op, call, row, head, page), _keys(op, call, row, head, begin) + size * PAGE
+        if page + PAGE < stop:
+            ahead = _keys(op, call, row, head, page + PAGE)
+        for i in range(0, PAGE, LANES):
+            out, coming = (scores[0] + (page - begin + i), scores[1]), ahead + i * size
+            float_product(count, out, blank, queries, keys + i * size, size, coming, coming)
+
+
+@kernel
+def _mix(op: Record, call: Record, row: Record, head: int, span: Span, count: int, *matrices: Matrix) -> None:
+    """sums += weights · values, for the positions of the span."""
+    (begin, stop), (sums, weights), size = span, matrices, op.size
+    for page in range(begin, stop, PAGE):
+        values = _keys(op, call, row, head, page) + size * PAGE
+        ahead = _keys(op, call, row, head, min(page + PAGE, stop - 1)) + size * PAGE
+        x, depth = (weights[0] + (page - begin), weights[1]), min(PAGE, stop - page)
+        for i in range(0, size, LANES):
+            out, coming = (sums[0] + i, sums[1]), ahead + i * PAGE
+            float_product(count, out, out, x, values + i * PAGE, depth, coming, coming)
+
+
+@kernel
 def attend(op: Record, call: Record, task: int, thread: int) -> None:
     """One block of consecutive rows of a sequence, for the query heads that share one KV head."""
     head, block = task // call.block_count, task % call.block_count
     top, bottom = longs(call.blocks)[block], longs(call.blocks)[block + 1]
     row, size, group = row_at(call.rows, top), op.size, op.outputs // op.inputs
     count, width = (bottom - top) * group, head_floats(size, LANES) - size
-    stride, no_stride = width + 16, np.int64(0)
+    stride = width + 16
     blank = row_of(call.scratch, thread)
     queries = blank + LANES
     states = queries + count * stride
     scores = states + count * stride
+    weights = (scores, np.int64(SEGMENT + 16))
 
     store(blank, zeros())
     for j in range(count):
@@ -109,37 +136,11 @@ def attend(op: Record, call: Record, task: int, thread: int) -> None:
     begin = max(0, row.position + 1 - window) // PAGE * PAGE
     while begin < end:
         stop = min(end, begin // SEGMENT * SEGMENT + SEGMENT)
-        for page in range(begin, stop, PAGE):
-            keys = _keys(op, call, row, head, page)
-            ahead = (
-                _keys(op, call, row, head, page + PAGE)
-                if page + PAGE < stop
-                else _keys(op, call, row, head, begin) + size * PAGE
-            )
-            for i in range(0, PAGE, LANES):
-                out, panel, coming = (
-                    (scores + (page - begin + i), _SCORES_STRIDE + no_stride),
-                    keys + i * size,
-                    ahead + i * size,
-                )
-                float_product(count, out, (blank, no_stride), (queries, stride), panel, size, coming, coming)
+        _score(op, call, row, head, (begin, stop), count, weights, (blank, np.int64(0)), (queries, stride))
         for j in range(count):
-            seen = row.position + j // group + 1 - begin
-            _soften(
-                scores + j * _SCORES_STRIDE,
-                stop - begin,
-                seen - window,
-                min(seen, stop - begin),
-                states + j * stride,
-                width,
-            )
-        for page in range(begin, stop, PAGE):
-            values = _keys(op, call, row, head, page) + size * PAGE
-            ahead = _keys(op, call, row, head, min(page + PAGE, end - 1)) + (size * PAGE if page + PAGE < stop else 0)
-            weights = (scores + (page - begin), _SCORES_STRIDE + no_stride)
-            for i in range(0, width, LANES):
-                sums, coming = (states + i, stride), ahead + i * PAGE
-                float_product(count, sums, sums, weights, values + i * PAGE, min(PAGE, stop - page), coming, coming)
+            seen, state = row.position + j // group + 1 - begin, states + j * stride
+            _soften(scores + j * weights[1], stop - begin, seen - window, min(seen, stop - begin), state, width)
+        _mix(op, call, row, head, (begin, stop), count, (states, stride), weights)
         begin = stop
 
     for j in range(count):

@@ -72,7 +72,7 @@ def _unpack5(w: Pointer, quad: int) -> Tile:
 
 
 def _integer_tile(bits: int) -> Callable[[int], Kernel]:
-    """A group's weights are `bits` vectors of words, then its scales. Unpacked, a word has a quad: four inputs' bytes."""
+    """A group's weights are `bits` vectors of words, then its scales. A quad is four inputs, a byte each."""
     unpack, dot = (_unpack8, dot_bytes) if bits == 8 else (_unpack5, dot_small)
     step = bits * LANES + LANES // 2
 
@@ -134,8 +134,8 @@ _product5, _product8 = (_product(_integer_tile(bits), TARGET.integer_heights) fo
 @kernel
 def panel_bytes(op: Record) -> int:
     if op.format <= 8:
-        return -(-op.inputs // GROUP) * (4 * op.format + 2) * LANES
-    return op.inputs * LANES * (4 if op.format == FLOAT32 else 2)
+        return int(-(-op.inputs // GROUP) * (4 * op.format + 2) * LANES)
+    return int(op.inputs * LANES * (4 if op.format == FLOAT32 else 2))
 
 
 @kernel

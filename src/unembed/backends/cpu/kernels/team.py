@@ -39,9 +39,9 @@ _MASK, _OFFSET = (1 << _BITS) - 1, 1 << 12
 @kernel
 def _task_count(op: Record, call: Record) -> int:
     if op.kind == layout.LINEAR:
-        return -(-op.outputs // LANES)
+        return int(-(-op.outputs // LANES))
     if op.kind == layout.ATTEND:
-        return call.block_count * (op.inputs // op.size)
+        return int(call.block_count * (op.inputs // op.size))
     return 0 if op.kind == layout.TAP and not call.taps else -(-call.row_count // ROWS_PER_TASK)
 
 
@@ -133,7 +133,7 @@ def _help(call: Record, thread: int) -> None:
     while waits < PATIENCE or atomic_read(longs(call.counters) + BUSY):
         if _has_tasks(atomic_read(_share(call, thread))):
             _work(call, thread)
-            waits = 0
+            waits = np.int64(0)
         else:
             waits = _wait(call, waits)
 

@@ -5,11 +5,9 @@ Arithmetic works lane by lane, and stretches scalars and vectors to the height o
 Pointers are typed, and `pointer + n` moves by n items.
 """
 
-import json
 import operator
-import os
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import numba
 from llvmlite import binding, ir
@@ -19,15 +17,16 @@ from numba.extending import intrinsic, models, overload, register_model
 from numba.np.numpy_support import from_dtype
 
 from unembed.backends.cpu import layout
-from unembed.backends.cpu.target import Target
+from unembed.backends.cpu.kernels.vector.base import F32, I1, I8, I32, I64, call, lanes_of, shuffle
+from unembed.backends.cpu.kernels.vector.base import LANES as LANES
+from unembed.backends.cpu.kernels.vector.base import TARGET as TARGET
 
-TARGET = Target(**json.loads(os.environ["UNEMBED_KERNEL_TARGET"]))
-LANES = TARGET.lanes
-I1, I8, I16, I32, I64, F32 = (*(ir.IntType(bits) for bits in (1, 8, 16, 32, 64)), ir.FloatType())
 _ELEMENTS = {types.float32: F32, types.int32: I32, types.boolean: I1}
 
 # What kernels pass around. Numba infers the real types.
-Tile = Pointer = Record = Any
+Tile: TypeAlias = Any
+Pointer: TypeAlias = Any
+Record: TypeAlias = Any
 Emit = Callable[..., Any]
 
 
@@ -45,28 +44,15 @@ class TileType(types.Type):  # type: ignore[misc]
 
     @property
     def llvm(self) -> Any:
-        return ir.ArrayType(_lanes_of(_ELEMENTS[self.element]), self.height)
+        return ir.ArrayType(lanes_of(_ELEMENTS[self.element]), self.height)
 
 
 register_model(TileType)(lambda manager, kind: models.PrimitiveModel(manager, kind, kind.llvm))
 
 
-def _lanes_of(element: Any, count: int = LANES) -> Any:
-    return ir.VectorType(element, count)
-
-
-def _call(builder: Any, name: str, result: Any, *args: Any) -> Any:
-    signature = ir.FunctionType(result, [arg.type for arg in args])
-    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
-
-
-def _shuffle(builder: Any, first: Any, second: Any, order: Any) -> Any:
-    return builder.shuffle_vector(first, second, _lanes_of(I32, len(order))(list(order)))
-
-
 def _splat(builder: Any, scalar: Any) -> Any:
-    single = builder.insert_element(_lanes_of(scalar.type)(None), scalar, I32(0))
-    return _shuffle(builder, single, single, [0] * LANES)
+    single = builder.insert_element(lanes_of(scalar.type)(None), scalar, I32(0))
+    return shuffle(builder, single, single, [0] * LANES)
 
 
 def _stack(builder: Any, rows: list[Any]) -> Any:
@@ -124,7 +110,7 @@ _operator(operator.lt, lambda builder, a, b: builder.fcmp_ordered("<", a, b), ty
 
 
 def _math(name: str) -> Emit:
-    return lambda builder, *args: _call(builder, f"llvm.{name}.v{LANES}f32", args[0].type, *args)
+    return lambda builder, *args: call(builder, f"llvm.{name}.v{LANES}f32", args[0].type, *args)
 
 
 def _larger(builder: Any, a: Any, b: Any) -> Any:
@@ -132,7 +118,7 @@ def _larger(builder: Any, a: Any, b: Any) -> Any:
 
 
 def _convert(method: str, element: Any) -> Any:
-    wide = _lanes_of(_ELEMENTS[element])
+    wide = lanes_of(_ELEMENTS[element])
     return _word(lambda a: _lanewise(lambda builder, x: getattr(builder, method)(x, wide), a, result=element))
 
 
@@ -140,7 +126,7 @@ def _reduction(combine: Emit) -> Any:
     def emit(builder: Any, tile: Any) -> Any:
         vector = builder.extract_value(tile, 0)
         while half := vector.type.count // 2:
-            vector = combine(builder, *(_shuffle(builder, vector, vector, range(i, i + half)) for i in (0, half)))
+            vector = combine(builder, *(shuffle(builder, vector, vector, range(i, i + half)) for i in (0, half)))
         return builder.extract_element(vector, I32(0))
 
     return _word(lambda vector: (types.float32, emit))
@@ -158,7 +144,7 @@ lane_sum, lane_max = _reduction(ir.IRBuilder.fadd), _reduction(_larger)
 
 
 def _constant(values: Any) -> Any:
-    return _word(lambda: (TileType(types.float32), lambda builder: _stack(builder, [_lanes_of(F32)(list(values))])))
+    return _word(lambda: (TileType(types.float32), lambda builder: _stack(builder, [lanes_of(F32)(list(values))])))
 
 
 zeros, lane_numbers = _constant([0.0] * LANES), _constant([float(i) for i in range(LANES)])
@@ -218,12 +204,12 @@ def load(pointer: Any) -> tuple[Any, Emit]:
 
     def emit(builder: Any, p: Any) -> Any:
         if pointer.dtype == _FLOAT16:
-            return builder.fpext(_read(builder, p, _lanes_of(ir.HalfType())), _lanes_of(F32))
+            return builder.fpext(_read(builder, p, lanes_of(ir.HalfType())), lanes_of(F32))
         if pointer.dtype == _BFLOAT16:  # lanes i and i + LANES / 2 share a word, so a shift and a mask widen them
-            pairs = _read(builder, p, _lanes_of(I32, LANES // 2))
+            pairs = _read(builder, p, lanes_of(I32, LANES // 2))
             low, high = builder.shl(pairs, pairs.type(16)), builder.and_(pairs, pairs.type(-65536))
-            return builder.bitcast(_shuffle(builder, low, high, range(LANES)), _lanes_of(F32))
-        return _read(builder, p, _lanes_of(_ELEMENTS[pointer.dtype]))
+            return builder.bitcast(shuffle(builder, low, high, range(LANES)), lanes_of(F32))
+        return _read(builder, p, lanes_of(_ELEMENTS[pointer.dtype]))
 
     element = types.int32 if pointer.dtype == types.int32 else types.float32
     return TileType(element), lambda builder, p: _stack(builder, [emit(builder, p)])
@@ -235,7 +221,7 @@ def store(pointer: Any, vector: Any) -> tuple[Any, Emit]:
 
     def emit(builder: Any, p: Any, tile: Any) -> None:
         values = builder.extract_value(tile, 0)
-        _write(builder, p, builder.trunc(values, _lanes_of(I8)) if pointer.dtype == types.int8 else values)
+        _write(builder, p, builder.trunc(values, lanes_of(I8)) if pointer.dtype == types.int8 else values)
 
     return types.void, emit
 
@@ -244,7 +230,7 @@ def store(pointer: Any, vector: Any) -> tuple[Any, Emit]:
 def load_rows(pointer: Any, stride: Any, height: Any) -> tuple[Any, Emit]:
     def emit(builder: Any, p: Any, step: Any, _: Any) -> Any:
         starts = _row_starts(builder, p, step, height.literal_value)
-        return _stack(builder, [_read(builder, start, _lanes_of(F32)) for start in starts])
+        return _stack(builder, [_read(builder, start, lanes_of(F32)) for start in starts])
 
     return TileType(types.float32, height.literal_value), emit
 
@@ -276,7 +262,7 @@ def prefetch(pointer: Any) -> tuple[Any, Emit]:
     def emit(builder: Any, p: Any) -> None:
         start = builder.bitcast(p, I8.as_pointer())
         for offset in range(0, LANES * pointer.dtype.bitwidth // 8, 64):
-            _call(builder, "llvm.prefetch.p0", ir.VoidType(), builder.gep(start, [I64(offset)]), I32(0), I32(2), I32(1))
+            call(builder, "llvm.prefetch.p0", ir.VoidType(), builder.gep(start, [I64(offset)]), I32(0), I32(2), I32(1))
 
     return types.void, emit
 
@@ -289,69 +275,14 @@ _PROCEDURE = ir.FunctionType(I32, []).as_pointer()
 call_address = _word(lambda address: (types.void, lambda builder, a: builder.call(builder.inttoptr(a, _PROCEDURE), [])))
 
 # Instructions particular to a CPU stay calls while Numba has the code, so that it can run anywhere.
-pause = _word(lambda: (types.void, lambda builder: _call(builder, "unembed_pause", ir.VoidType())))
+pause = _word(lambda: (types.void, lambda builder: call(builder, "unembed_pause", ir.VoidType())))
 
 
 def _dot(name: str) -> Any:
     binding.add_symbol(name, 1)
-    return _word(lambda s, w, x: _lanewise(lambda builder, *args: _call(builder, name, args[0].type, *args), s, w, x))
+    return _word(lambda s, w, x: _lanewise(lambda builder, *args: call(builder, name, args[0].type, *args), s, w, x))
 
 
 binding.add_symbol("unembed_pause", 1)
 # sums + the dot product of the four unsigned bytes of w (under 128, or any) and the four signed bytes of x
 dot_small, dot_bytes = _dot("unembed_dot_small"), _dot("unembed_dot_bytes")
-
-
-def _register_dot(builder: Any, sums: Any, w: Any, x: Any, small: bool) -> Any:
-    """The dot product for one hardware register."""
-    count = sums.type.count
-    as_bytes, as_shorts = _lanes_of(I8, 4 * count), _lanes_of(I16, 2 * count)
-    w, x = builder.bitcast(w, as_bytes), builder.bitcast(x, as_bytes)
-    if TARGET.has("avx512vnni" if TARGET.isa == "avx512" else "avxvnni"):
-        operands = (w, x) if binding.llvm_version_info >= (22,) else (builder.bitcast(v, sums.type) for v in (w, x))
-        return _call(builder, f"llvm.x86.avx512.vpdpbusd.{32 * count}", sums.type, sums, *operands)
-    if not small:  # the instructions below overflow from 128 up, so take the top bit apart
-        low, top = builder.and_(w, as_bytes(127)), builder.lshr(w, as_bytes(7))
-        tops = builder.shl(_register_dot(builder, sums.type(0), top, x, True), sums.type(7))
-        return builder.add(_register_dot(builder, sums, low, x, True), tops)
-    if TARGET.has("dotprod"):
-        return _call(builder, "llvm.aarch64.neon.sdot.v4i32.v16i8", sums.type, sums, w, x)
-    if TARGET.isa != "neon":
-        names = (
-            ("avx2.pmadd.ub.sw", "avx2.pmadd.wd") if count == 8 else ("avx512.pmaddubs.w.512", "avx512.pmaddw.d.512")
-        )
-        pairs = _call(builder, f"llvm.x86.{names[0]}", as_shorts, w, x)
-        return builder.add(sums, _call(builder, f"llvm.x86.{names[1]}", sums.type, pairs, as_shorts(1)))
-    wide = _lanes_of(I32, 4 * count)
-    products = builder.mul(builder.zext(w, wide), builder.sext(x, wide))
-    for i in range(4):
-        sums = builder.add(sums, _shuffle(builder, products, products, range(i, 4 * count, 4)))
-    return sums
-
-
-def target_instructions() -> str:
-    """An LLVM module that defines `pause` and the dot products for the target."""
-    module = ir.Module()
-
-    def define(name: str, result: Any, *inputs: Any) -> Any:
-        function = ir.Function(module, ir.FunctionType(result, inputs), name)
-        function.attributes.add("alwaysinline")
-        return ir.IRBuilder(function.append_basic_block())
-
-    builder = define("unembed_pause", ir.VoidType())
-    hint = ("llvm.aarch64.hint", I32(1)) if TARGET.isa == "neon" else ("llvm.x86.sse2.pause",)
-    _call(builder, hint[0], ir.VoidType(), *hint[1:])
-    builder.ret_void()
-    width = 4 if TARGET.isa == "neon" else LANES // 2
-    for name in ("unembed_dot_small", "unembed_dot_bytes"):
-        builder = define(name, *[_lanes_of(I32)] * 4)
-        parts = []
-        for start in range(0, LANES, width):
-            sums, w, x = (_shuffle(builder, arg, arg, range(start, start + width)) for arg in builder.function.args)
-            parts.append(_register_dot(builder, sums, w, x, small=name.endswith("small")))
-        while len(parts) > 1:
-            parts = [
-                _shuffle(builder, a, b, range(2 * a.type.count)) for a, b in zip(parts[::2], parts[1::2], strict=True)
-            ]
-        builder.ret(parts[0])
-    return str(module)

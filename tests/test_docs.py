@@ -1,0 +1,55 @@
+"""The docs' commands run, and say what the docs show."""
+
+import json
+import re
+import runpy
+import shutil
+
+import pytest
+from support.running import ROOT
+
+UPDATE = runpy.run_path(str(ROOT / "docs/update.py"))
+NUMBER = re.compile(r"[-+]?\d[\d,]*(?:\.\d+)?(?:e-\d+)?")
+RECIPES = dict(
+    re.findall(r"## ([^\n]+)\n(?:[^#`]|`[^`\n]+`)*```bash\n(.*?)```", (ROOT / "docs/recipes.md").read_text(), re.S)
+)
+CHECKS = {
+    "Pick fields with jq": lambda lines: len(lines) == 3 and all(0 < float(line.split("\t")[1]) < 1 for line in lines),
+    "Classify lines": lambda lines: [line.split()[0] for line in lines] == ["great", "terrible"],
+    "Extract JSON": lambda lines: json.loads(*lines) == {"name": "Ada", "age": 36},
+    "Filter by perplexity": lambda lines: lines == ["The meeting starts at ten on Monday."],
+    "Keep a model running as a coprocess": lambda lines: (
+        lines == ["The opposite of hot is cold", "One, two, three, four"]
+    ),
+}
+
+
+def blocks(page):
+    return UPDATE["BLOCK"].findall((ROOT / "docs" / page).read_text())
+
+
+def test_the_command_reference_is_the_help():
+    assert len(blocks("cli.md")) == 10
+    for command, shown in blocks("cli.md"):
+        assert UPDATE["output_of"](command) == shown, "Run python docs/update.py"
+
+
+@pytest.mark.parametrize(("command", "shown"), blocks("tutorial.md"), ids=lambda value: value[:14])
+def test_the_tutorial_shows_real_output(command, shown):
+    """Another CPU may round a last digit or a bar the other way."""
+    found = UPDATE["output_of"](command)
+    assert re.findall(r"[^\W\d]+", found) == re.findall(r"[^\W\d]+", shown)
+    numbers = [[float(n.replace(",", "")) for n in NUMBER.findall(text)] for text in (found, shown)]
+    assert numbers[0] == pytest.approx(numbers[1], rel=0.002, abs=0.11)
+
+
+@pytest.mark.skipif(not shutil.which("jq"), reason="no jq")
+@pytest.mark.parametrize("title", RECIPES | CHECKS)
+def test_recipes(title):
+    lines = UPDATE["output_of"](RECIPES[title]).splitlines()
+    assert CHECKS[title](lines), lines
+
+
+def test_the_python_example_runs(smollm, capsys):
+    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.S)[1], {})
+    assert "\n blue\n" in capsys.readouterr().out

@@ -1,0 +1,79 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import pytest
+from support.running import BIN, PATIENCE, ROOT, json_lines, run
+
+import unembed
+
+
+def test_a_wheel_runs_outside_the_checkout_with_its_presets_and_aliases(smollm, tmp_path):
+    subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
+    zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path / "site")
+    here = {"env": {"PYTHONPATH": str(tmp_path / "site")}, "cwd": tmp_path}
+    where = run("python", "-c", "from unembed.checkpoint.catalog import CONFIGS; print(CONFIGS)", **here).out
+    assert where.strip() == str(tmp_path / "site/unembed/configs")
+    assert run("generate", "The cat sat on the", "-m", "smollm2", "--config", "greedy", "-n", 1, **here).out == " bed\n"
+
+
+@pytest.mark.parametrize("program", ["unembed", "generate", "inspect-logits"])
+def test_version_and_help_load_nothing_heavy(program):
+    assert run(program, "--version").out == f"unembed {unembed.__version__}\n"
+    done = run(program, "--help", env={"PYTHONPROFILEIMPORTTIME": "1"})
+    assert "Usage" in done.out
+    assert "numpy" not in done.err
+
+
+SHELLS = {
+    "bash": 'eval "$SCRIPT"; COMP_WORDS=(generate --model dis); COMP_CWORD=2;'
+    " _generate_completion generate; echo $COMPREPLY",
+    "zsh": 'compdef() {}; _arguments() { echo "$@" }; eval "$SCRIPT";'
+    " words=(generate --model dis); CURRENT=3; _generate_completion",
+    "fish": 'eval $SCRIPT; complete --do-complete "generate --model dis"',
+}
+
+
+@pytest.mark.parametrize("shell", SHELLS)
+def test_completion(shell, tmp_path):
+    if not shutil.which(shell):
+        pytest.skip(f"no {shell}")
+    env = os.environ | {"PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}", "HOME": str(tmp_path)}
+    script = subprocess.check_output([shell, "-c", "generate --show-completion; true"], env=env, text=True)
+    assert "distilgpt2" in subprocess.check_output(
+        [shell, "-c", SHELLS[shell]], env=env | {"SCRIPT": script}, text=True
+    )
+
+
+def test_two_ray_workers_give_the_rows_of_one_process(smollm, tmp_path):
+    pytest.importorskip("ray.data")
+    texts = [f"Review {i}: the film was {'very ' * (i % 5)}good." for i in range(150)] + [""]
+    (tmp_path / "rows.jsonl").write_text("".join(json.dumps({"id": i, "text": t}) + "\n" for i, t in enumerate(texts)))
+    # Ray stays on this machine: on the loopback address, and with a cluster config, so it asks no cloud who it is.
+    (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")
+    local = {"HOME": str(tmp_path)} | {
+        "RAY_ADDRESS": "local",
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    }
+    command = [
+        sys.executable,
+        ROOT / "examples/ray_score.py",
+        tmp_path / "rows.jsonl",
+        tmp_path / "out",
+        "--workers",
+        "2",
+    ]
+    subprocess.run(
+        [*command, "--model", smollm.checkpoint.folder], env=os.environ | local, check=True, timeout=2 * PATIENCE
+    )
+    *rows, empty = sorted(
+        (row for path in (tmp_path / "out").iterdir() for row in json_lines(path.read_text())),
+        key=lambda row: row["id"],
+    )
+    expected = [result.logprob for result in smollm.score_batch(texts[:-1])]
+    assert [row["logprob"] for row in rows] == pytest.approx(expected, rel=1e-14)  # what 15 decimal places keep
+    assert "nothing to score" in empty["error"]
