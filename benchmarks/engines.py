@@ -3,7 +3,7 @@
 import json
 import os
 import subprocess
-from functools import cache, partial
+from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -16,20 +16,21 @@ from unembed.backends.pages import Sequence
 from unembed.inventory import describe
 
 TOKENS = 256
+LIMITS = []
 
 
-@cache
-def limits():
-    found = json.loads(subprocess.check_output(argv("python", HERE / "limits.py")))
-    print(f"<!-- {found['bytes'] / 1e9:.0f} GB/s from memory, {found['flops'] / 1e9:.0f} GFLOP/s -->")
-    return found
+def limit(kind):
+    """The best seen so far, since a shared host's memory is not always free to deliver its best."""
+    LIMITS.append(json.loads(subprocess.check_output(argv("python", HERE / "limits.py"))))
+    return max(found[kind] for found in LIMITS)
 
 
 def decode_share(name, rate, context, int8=False):
     """Of the rate at which memory can deliver the weights and the KV cache once a token."""
     model = describe(name)
     weights = model.parameters * (34 / 32 if int8 else model.head_bytes / model.head_parameters)
-    return f"{rate * (weights + context * model.kv_bytes_per_token) / limits()['bytes']:.0%} of memory"
+    most = limit("bytes")
+    return f"{rate * (weights + context * model.kv_bytes_per_token) / most:.0%} of {most / 1e9:.0f} GB/s"
 
 
 def prefill_share(name, rate, count, int8):
@@ -37,7 +38,8 @@ def prefill_share(name, rate, count, int8):
     model = describe(name)
     products = 2 * (model.parameters - model.head_parameters) / (4 if int8 else 1)
     attention = 2 * count * model.layers * model.heads * model.head_dim
-    return f"{rate * (products + attention) / limits()['flops']:.0%} of arithmetic"
+    most = limit("flops")
+    return f"{rate * (products + attention) / most:.0%} of {most / 1e9:.0f} GFLOP/s"
 
 
 def compare_decoding(work, name, prompts, variants, kind=None, threads=THREADS, tokens=TOKENS):
@@ -133,6 +135,27 @@ def accuracy():
                     theirs.setdefault(label, []).extend(divergences(llama.scores[: len(ids)]))
         best = min(map(np.mean, theirs.values()))
         report("Mean KL from float32, int8", name, np.mean(ours), best, "nats", "≤ 1", "llama.cpp Q8_0")
+
+
+def hard_for_drafts():
+    tokenizer = unembed.Model(SMOL).tokenizer
+    long = tokenizer.inner.decode(tokenizer.encode(MANUAL[:60_000])[:6000])
+    cases = {
+        "4 tokens": (SMOL, PROMPTS * 3, {"max_tokens": 4}),
+        "temperature 3, no filters": (SMOL, PROMPTS, {"max_tokens": 64, "temperature": 3, "top_k": 0, "top_p": 1}),
+        "after 6,000 tokens": (SMOL, [long] * 3, {"max_tokens": 128}),
+        "float16 weights": ("pythia-160m", PROMPTS, {"max_tokens": 64}),
+    }
+    for label, (name, prompts, options) in cases.items():
+        model, spent = unembed.load(name), {True: 0, False: 0}
+        model.generate("Warm up")
+        for seed, prompt in enumerate(prompts):
+            for on in spent:
+                spent[on] += model.generate(
+                    prompt, seed=seed, speculate=on, ignore_eos=True, **options
+                ).timings.decode_seconds
+        tokens = len(prompts) * (options["max_tokens"] - 1)
+        report(f"Decode, {label}", name, tokens / spent[True], tokens / spent[False], "tok/s", "≥ 0.95", "no draft")
 
 
 def transformers():

@@ -13,7 +13,7 @@ SECTIONS = {
     section.__name__: section
     for section in (
         *(engines.decode, engines.long_decode, engines.prefill, engines.int8, engines.accuracy),
-        *(engines.transformers, engines.other_setups),
+        *(engines.hard_for_drafts, engines.transformers, engines.other_setups),
         *(commands.whole_command, commands.start_up, commands.overheads, commands.explore),
         *(commands.scoring, commands.batches, commands.neighbours, commands.footprint, commands.many_rows),
     )

@@ -10,13 +10,13 @@ def test_bad_rows_are_reported_by_line_and_lose_no_other(tiny, model, tmp_path):
     lines = [
         b"\xef\xbb\xbfThe cat",
         b"",
-        b'{"prompt": "the fox", "id": "x", "seed": 99, "max_tokens": 2}',
+        b'{"prompt": "the fox", "id": "x", "seed": 99, "max_tokens": 2, "top_p": null, "messages": null}',
         b"{broken",
         b"  ",
         b'{"prompt": "a", "top_p": 9, "id": 7}',
         b"caf\xe9",
         b'{"prompt": "a", "colour": 1}',
-        b'{"prompt": 5}',
+        b'[{"prompt": "a"}]',
         b"z" * 500,
         b"the end",
     ]

@@ -3,6 +3,7 @@
 import json
 import os
 import queue
+import re
 import stat
 import sys
 import threading
@@ -24,6 +25,7 @@ from unembed.views.progress import ProgressBar
 from unembed.views.records import record, write_json
 
 _READ_AHEAD = 128
+_ARRAY = re.compile(r"\s*\[\s*(\{|$)")
 Numbered = tuple[int, str | UnembedError]
 
 
@@ -33,6 +35,8 @@ def _refuse_constant(name: str) -> None:
 
 def _parse(line: str) -> str | dict[str, Any]:
     check_utf8(line, "The line")
+    if _ARRAY.match(line):
+        raise InputError("The line starts a JSON array, but rows go one to a line. Convert it with `jq -c '.[]'`.")
     if not line.lstrip().startswith("{"):
         return line
     try:
@@ -40,7 +44,9 @@ def _parse(line: str) -> str | dict[str, Any]:
         json.dumps(row.get("id"), allow_nan=False)
     except (ValueError, RecursionError) as error:
         cause = getattr(error, "msg", error)
-        raise InputError(f'The line starts with {{ but is not valid JSON ({cause}). Use {{"prompt": …}}.') from error
+        raise InputError(
+            f"The line starts with {{ but is not valid JSON ({cause}). Write a whole object a line."
+        ) from error
     return row
 
 

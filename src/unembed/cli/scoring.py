@@ -79,7 +79,7 @@ def run_batch(session: Session, source: Input, options: "Scoring") -> None:
         if not (session.chat and isinstance(context, str) and isinstance(row.get(key), str)):
             return session.chat_row(row, key)
         if row.get("choice", options.choice):
-            return row | {key: session.prompt(context + row[key]), "context": None}
+            return row | {key: session.prompt(context + row[key]), "context": ""}
         return row | {"context": session.prompt(context)}
 
     def as_text(result: Score | Ranking) -> str:

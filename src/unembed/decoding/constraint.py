@@ -1,6 +1,7 @@
 """Keeps generated text within a list of choices, a regular expression or a JSON schema, using llguidance."""
 
 import json
+import re
 from functools import lru_cache
 
 import numpy as np
@@ -17,7 +18,8 @@ _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separa
 
 
 def _first_lines(message: str) -> str:
-    lines = [line.strip() for line in message.split("<state>")[0].splitlines()]
+    """llguidance's complaint, without its pointers into a grammar that the user never wrote."""
+    lines = [line.strip() for line in re.sub(r"^at \d+\(\d+\): ", "", message).split("<state>")[0].splitlines()]
     return " ".join(line for line in lines if any(map(str.isalpha, line)) and not line.partition(" |")[0].isdigit())[
         :300
     ]

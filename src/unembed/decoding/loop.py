@@ -74,7 +74,7 @@ class Batch:
             if row.done:
                 for previous in self._last_finished:
                     previous.sequence.truncate(0)
-                self._last_finished = [row]
+                self._last_finished, row.constraint = [row], None  # it may wait long for its turn to be reported
 
 
 def run_in_order(

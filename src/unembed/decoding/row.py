@@ -115,5 +115,5 @@ class Row:
             tokens=self.records,
             usage=Usage(len(self.prompt.ids), len(self.records), len(self.tokens)),
             timings=self.timings,
-            matched=self.finish_reason in ("eos", "stop") if self.constraint else None,
+            matched=self.finish_reason in ("eos", "stop") if self.settings.constrained else None,
         )

@@ -34,6 +34,7 @@ def split_row(row: BatchRow, keys: tuple[str, ...] = ("prompt", "messages")) -> 
         raise row
     if not isinstance(row, Mapping):
         return row, {}
+    row = {key: value for key, value in row.items() if value is not None}  # tables export an empty cell as null
     found = [key for key in keys if key in row]
     if len(found) != 1:
         raise InputError(f"A row needs exactly one of {', '.join(f'`{key}`' for key in keys)}.")

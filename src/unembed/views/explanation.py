@@ -58,7 +58,7 @@ def _projection(found: Explanation, width: int) -> list[Line]:
 def _own_token(found: Explanation, width: int) -> list[Line]:
     own = found.input_token
     why = (
-        "The blocks add so much to the vector that little of the input's direction is left."
+        "The blocks rewrite the vector, so that it stands for the next token and not this one."
         if found.tied and own.rank > found.input_rank_before_blocks
         else "With a separate projection, nothing draws a token to itself."
         if not found.tied
