@@ -6,7 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import get_type_hints
 
+import numpy as np
 import pytest
+import torch
 from support.running import PATIENCE, RUNTIMES
 
 import unembed
@@ -77,6 +79,37 @@ def test_the_kernels_survive_a_fork_and_the_parent_is_undisturbed(model):
 
     assert in_a_fork(child) == model.generate("the brown fox", **options).text
     assert list(stream)[-1].tokens == model.generate("The cat", **options).tokens
+
+
+def test_a_fork_while_other_threads_generate(model):
+    expected, stop = model.generate("a", seed=1, max_tokens=3).text, threading.Event()
+    with ThreadPoolExecutor(2) as pool:
+        busy = [pool.submit(lambda: [model.generate("b") for _ in iter(stop.is_set, True)]) for _ in range(2)]
+        try:
+            found = {in_a_fork(lambda: model.generate("a", seed=1, max_tokens=3).text) for _ in range(25)}
+        finally:
+            stop.set()
+    assert found == {expected}
+    assert all(future.result() for future in busy)
+
+
+@pytest.mark.parametrize("backend", ["kernels", "torch"])
+def test_the_callers_torch_modes_change_nothing(model, folder, backend):
+    torch.set_default_dtype(torch.float16)
+    try:
+        with torch.autocast("cpu"):
+            found = unembed.load(folder, backend=backend).score("The cat")
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert found.logprob == pytest.approx(model.score("The cat").logprob, abs=1e-4)
+
+
+def test_numpy_numbers_are_numbers_and_a_string_is_no_batch(model):
+    options = {"seed": np.int64(2), "temperature": np.float32(0.5), "logit_bias": {np.int64(5): np.float32(1)}}
+    assert model.generate("a", **options).text == model.generate("a", seed=2, temperature=0.5, logit_bias={5: 1}).text
+    for call in (model.generate_batch, model.score_batch):
+        with pytest.raises(unembed.InputError, match="not one string"):
+            call("Hello")
 
 
 def test_torch_refuses_after_a_fork(tiny):

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, TypeAlias, Unpack
 
@@ -16,6 +15,7 @@ from unembed.decoding.loop import Batch, run_in_order
 from unembed.decoding.row import Row
 from unembed.decoding.settings import Options, Settings, check_range, model_defaults
 from unembed.errors import InputError, UnembedError
+from unembed.lazy import lazy
 from unembed.text.prompts import BatchRow, Prompt, Prompts, split_row
 from unembed.text.tokenizer import Tokenizer
 
@@ -34,6 +34,12 @@ def _seed(settings: Settings) -> int:
     return int.from_bytes(os.urandom(4)) if settings.seed is None else settings.seed
 
 
+def _each(rows: Iterable[BatchRow]) -> Iterator[BatchRow]:
+    if isinstance(rows, str):
+        raise InputError("A batch is a list of rows, not one string.")
+    return iter(rows)
+
+
 class Model:
     """A model, whose weights load at first use. Several threads may call it at once."""
 
@@ -45,7 +51,7 @@ class Model:
         self.defaults = model_defaults(self.checkpoint.generation_config)
         self.prompts = Prompts(self.checkpoint, self.tokenizer)
 
-    @cached_property
+    @lazy
     def backend(self) -> Backend:
         def sample() -> list[int]:
             text = Path(__file__).with_name("calibration.txt").read_text(encoding="utf-8")
@@ -53,7 +59,7 @@ class Model:
 
         return open_backend(self.checkpoint, self.runtime, sample)
 
-    @cached_property
+    @lazy
     def _vocabulary(self) -> "LLTokenizer":
         from unembed.decoding.constraint import vocabulary
 
@@ -101,13 +107,15 @@ class Model:
             try:
                 prompt, own = split_row(row)
                 settings = shared.but(own) if own else shared
-                return self._row(prompt, settings, (seed + index) % 2**64 if own.get("seed") is None else own["seed"])
+                return self._row(
+                    prompt, settings, (seed + index) % 2**64 if own.get("seed") is None else _seed(settings)
+                )
             except UnembedError as error:
                 return error
 
         return (
             row if isinstance(row, UnembedError) else row.error or row.result(self.name, self.runtime.quantize)
-            for row in run_in_order(Batch(self.backend), (start(*pair) for pair in enumerate(rows)), ready)
+            for row in run_in_order(Batch(self.backend), (start(*pair) for pair in enumerate(_each(rows))), ready)
         )
 
     def inspect(
@@ -190,13 +198,15 @@ class Model:
 
         A row is a text, or a mapping with `text` (or `prompt`, or `messages`), and its own `context` or `choice`.
         """
-        return self._scoring(top, window, stride).batch(iter(rows), ready, context, choice)
+        scoring = self._scoring(top, window, stride)
+        scoring.check_choices(choice)
+        return scoring.batch(_each(rows), ready, context, choice)
 
     def explore(self, prompt: Prompt, **options: Unpack[Options]) -> "Tree":
         """A walk through the continuations of a prompt, for one thread."""
         from unembed.analysis.tree import Tree
 
-        settings, encoded = self.defaults.but(options), self.prompts.encode(prompt)
+        settings, encoded = self.defaults.but(options), self.prompts.encode(prompt, back_up=True)
         return Tree(self.backend, self.tokenizer, encoded, settings, _seed(settings))
 
 

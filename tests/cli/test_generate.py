@@ -98,6 +98,9 @@ def test_an_argument_is_verbatim_and_leaves_stdin_alone(tiny):
         (["a", "--logit-bias", "a"], b"", "TOKEN=NUMBER"),
         (["a", "--config", "nope"], b"", "No preset"),
         (["a", "--step"], b"", "needs a terminal"),
+        (["a", "cat"], b"", "in quotes"),
+        (["- item"], b"", "Put -- before"),
+        (["--batch", "--chat"], b"a\nb", "no chat template"),
         (["a", "--nope"], b"", "--nope"),
         (["a", "-f", "b"], b"", "not both"),
         (["-f", "missing.txt"], b"", "Can't read missing.txt"),
@@ -118,6 +121,12 @@ def test_an_endless_prompt_is_refused(tiny):
         endless.kill()
     assert done.returncode == 2
     assert b"over the limit" in done.stderr
+
+
+@pytest.mark.parametrize("closed", [0, 1, 2])
+def test_a_closed_stream_is_no_error(scripted, closed):
+    done = run("generate", "The", "-m", scripted("The", " cat"), "--stats", preexec_fn=lambda: os.close(closed))
+    assert done.out == " cat\n" * (closed != 1)
 
 
 def test_debug_shows_the_traceback():

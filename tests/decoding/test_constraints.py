@@ -44,6 +44,24 @@ def test_json_fits_its_schema(model, seed, prompt):
     jsonschema.validate(json.loads(model.generate(prompt, seed=seed, json_schema=SCHEMA, max_tokens=300).text), SCHEMA)
 
 
+def test_an_abandoned_guess_leaves_no_trace_in_the_mask(smollm):
+    flags = {"type": "array", "items": {"type": "boolean"}}
+    schema = {"type": "array", "items": {"anyOf": [{"type": "boolean"}, flags, {"type": "null"}]}}
+    used, fresh = (smollm._row("", smollm.defaults.but({"json_schema": schema}), 0).constraint for _ in range(2))
+    guess, real = ([smollm.tokenizer.encode(text)[0] for text in texts] for texts in (["[[", "fal", "se"], ["[[", "]"]))
+    for length in range(4):
+        used.allowed(guess[:length])
+    assert (used.allowed(real) == fresh.allowed(real)).all()
+
+
+def test_a_rows_own_constraint_replaces_the_shared_one(model):
+    own, broken, shared = model.generate_batch(
+        [{"prompt": "", "regex": "b"}, {"prompt": "", "regex": "\ud800"}, ""], choice=["a"]
+    )
+    assert (own.text, shared.text) == ("b", "a")
+    assert "UTF-8" in str(broken)
+
+
 def test_a_schema_from_a_file_or_inline_on_a_real_model(smollm, tmp_path):
     (tmp_path / "schema.json").write_text(json.dumps(SCHEMA, indent=1), encoding="utf-8-sig")
     texts = [

@@ -29,7 +29,7 @@ VARIANTS = {name: (name, {}) for name in FAMILIES} | {
     ),
     "sequential": ("gpt_neox", {"use_parallel_residual": False, "attention_bias": False, "hidden_act": "relu"}),
     "scaled-by-depth": ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "tie_word_embeddings": False}),
-    "one-wide-group": ("llama", {"num_attention_heads": 72, "num_key_value_heads": 1, "head_dim": 2}),
+    "one-wide-group": ("llama", {"num_attention_heads": 72, "num_key_value_heads": 1, "head_dim": 16}),
 }
 IDS = random_ids(330)  # longer than a window, a pass and a segment of attention
 PROSE = (

@@ -1,4 +1,5 @@
 import pytest
+import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 from support.checkpoints import edit_json, save_random, sentencepiece_tokenizer
@@ -50,6 +51,17 @@ def test_sentencepiece_tokens_keep_their_space(sentencepiece):
     assert (found.id, found.token) == (sat, " sat")
 
 
+@pytest.mark.parametrize("family", ["llama", "mistral", "phi3"])
+@pytest.mark.parametrize("legacy", [True, False])
+def test_sentencepiece_spaces_are_where_transformers_puts_them(tmp_path, family, legacy):
+    save_random(tmp_path, family, tokenizer=sentencepiece_tokenizer(), bos_token_id=1)
+    edit_json(tmp_path / "tokenizer_config.json", tokenizer_class="LlamaTokenizer", legacy=legacy)
+    ours, theirs = unembed.Model(tmp_path).tokenizer, transformers.AutoTokenizer.from_pretrained(tmp_path)
+    for text in ("The cat</s>\nThe", " The cat", "<s>The"):
+        assert ours.encode(text) == theirs.encode(text, add_special_tokens=False)
+    assert ours.bytes_of(ours.encode_continuation("sat</s>\n")[0]) == b"s"
+
+
 def test_there_is_exactly_one_bos(sentencepiece):
     folder = sentencepiece.checkpoint.folder
     edit_json(
@@ -58,4 +70,5 @@ def test_there_is_exactly_one_bos(sentencepiece):
     for prompt in ("The cat", "<s>The cat", "", [{"role": "user", "content": "The cat"}]):
         ids = unembed.Model(folder).prompts.encode(prompt).ids
         assert (ids[0], ids.count(1)) == (1, 1)
-    assert [token.token for token in sentencepiece.score("The cat").tokens] == [" The", " cat"]
+    for text in ("The cat", "<s>The cat"):
+        assert [token.token for token in sentencepiece.score(text).tokens] == [" The", " cat"]

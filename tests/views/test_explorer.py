@@ -85,18 +85,20 @@ def test_a_full_context_is_a_notice(model):
 
 def test_in_a_terminal_it_idles_and_then_prints_the_choice_to_a_pipe(smollm):
     with Terminal("unembed", "explore", "--echo", stdin=subprocess.PIPE, stdout=subprocess.PIPE) as terminal:
-        terminal.process.stdin.write(PROMPT.encode())
+        terminal.process.stdin.write(f"{PROMPT} ".encode())
         terminal.process.stdin.close()
         terminal.wait_for("token 1")
         terminal.press("\x1b[C")
         terminal.wait_for("token 2")
+        terminal.press("t at qat\r")  # all at once, as if pasted
+        terminal.wait_for("bed at qat")
         time.sleep(0.3)
         before = cpu_seconds(terminal.process.pid)
         time.sleep(1)
         assert cpu_seconds(terminal.process.pid) - before < 0.05
         terminal.press("q")
         assert terminal.finish() == 0
-        assert terminal.process.stdout.read() == b"The cat sat on the bed\n"
+        assert terminal.process.stdout.read() == b"The cat sat on the bed at qat\n"
 
 
 def test_without_a_terminal_it_is_refused(tiny):

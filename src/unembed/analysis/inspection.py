@@ -17,7 +17,7 @@ from unembed.decoding.settings import Settings
 from unembed.errors import InputError
 from unembed.text.tokenizer import Tokenizer
 
-MAX_CANDIDATES = 3_000_000
+MAX_CANDIDATES = 1_000_000
 _PRODUCTS_SHOWN = 5
 
 

@@ -1,5 +1,6 @@
 """Scoring in terms of text: where a context ends and its continuation begins, and batches of such requests."""
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -9,6 +10,8 @@ from unembed.backends.base import MAX_ROWS
 from unembed.errors import InputError, UnembedError
 from unembed.text.prompts import BatchRow, Prompt, Prompts, check_text, split_row
 from unembed.text.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -32,14 +35,18 @@ class ScoreRequests:
         if isinstance(texts, str) or not isinstance(texts, Sequence) or not texts:
             raise InputError("The choices must be a list of strings.")
         if not all(map(check_text, texts)):
-            raise InputError("There is nothing to score: the text is empty.")
+            raise InputError(f"There is nothing to score: {'a choice' if is_choice else 'the text'} is empty.")
         scored = list(texts)
         if context:
             _, before, owes_space = self.prompts.encode(context, back_up=True, must_fit=False)
+            if owes_space and all(text.startswith(" ") for text in texts):
+                log.warning("The context ends in a space and the text starts with one, so two spaces are scored.")
             scored = [" " * owes_space + text for text in texts]
             jobs = [(before, self.tokenizer.encode_continuation(text)) for text in scored]
         else:
-            jobs = [([self.tokenizer.start_id], self.tokenizer.encode(text)) for text in texts]
+            start = self.tokenizer.start_id
+            scored = [text.removeprefix(self.tokenizer.piece(start)[0]) or text for text in texts]  # only one BOS
+            jobs = [([start], self.tokenizer.encode(text)) for text in scored]
         if not all(ids for _, ids in jobs):
             raise InputError("There is nothing to score: the tokenizer drops the whole text.")
         return _Request(list(texts), [len(text.encode()) for text in scored], jobs, is_choice)
@@ -72,6 +79,10 @@ class ScoreRequests:
             return self._request(text[:-1], [text[-1].get("content", "")], is_choice=False)
         except UnembedError as error:
             return error
+
+    def check_choices(self, choices: Sequence[str]) -> None:
+        if choices:
+            self._request(None, choices, is_choice=True)
 
     def batch(
         self, rows: Iterator[BatchRow], ready: Callable[[], bool], context: Prompt | None, choice: Sequence[str]

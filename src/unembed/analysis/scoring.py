@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain
 
+import numpy as np
+
 from unembed.arrays import Floats
 from unembed.backends.base import MAX_ROWS, Backend, Feed
 from unembed.backends.pages import WORTH_SHARING, Sequence, common_length
@@ -93,10 +95,10 @@ class Scorer:
     ) -> None:
         self._backend, self._tokenizer, self._top = backend, tokenizer, top
         self._window = backend.spec.context if window is None else window
-        if not 2 <= self._window <= backend.spec.context:
+        if not isinstance(self._window, int | np.integer) or not 2 <= self._window <= backend.spec.context:
             raise InputError(f"--window must be from 2 to the model's context of {backend.spec.context} tokens.")
         self._stride = self._window // 2 if stride is None else stride
-        if not 1 <= self._stride <= self._window:
+        if not isinstance(self._stride, int | np.integer) or not 1 <= self._stride <= self._window:
             raise InputError(f"--stride must be from 1 to the window of {self._window} tokens.")
         self._stride = min(self._stride, self._window - 1)  # every token needs one before it
         self._queue: list[tuple[_Window, Feed, list[int]]] = []

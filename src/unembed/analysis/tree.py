@@ -28,7 +28,8 @@ class Tree:
 
     def __init__(self, backend: Backend, tokenizer: Tokenizer, prompt: Encoded, settings: Settings, seed: int) -> None:
         self._backend, self._tokenizer, self._seed = backend, tokenizer, seed
-        self.prompt, self.settings = prompt, settings
+        self.prompt = Encoded(prompt.text[: len(prompt.text) - prompt.owes_space], prompt.ids)
+        self.settings = settings
         self.path = [Node()]
         self._sequence = Sequence()
         self._recent: dict[Node, Distribution] = {}
@@ -41,8 +42,10 @@ class Tree:
     @property
     def text(self) -> str:
         """The continuation chosen so far."""
-        spoken = (token.bytes for token in self.tokens if token.id not in self._tokenizer.eos_ids)
-        return b"".join(spoken).decode(errors="replace")
+        tokens = self.tokens
+        if tokens and tokens[-1].id in self._tokenizer.eos_ids:
+            tokens.pop()
+        return b"".join(token.bytes for token in tokens).decode(errors="replace")
 
     @property
     def ids(self) -> list[int]:
@@ -74,6 +77,8 @@ class Tree:
     def forward(self, token: int) -> None:
         if len(self.ids) >= self._backend.spec.context:
             raise InputError(f"The model's context of {self._backend.spec.context} tokens is full.")
+        if not 0 <= token < self._backend.spec.vocab:
+            raise InputError(f"No token has the id {token}.")
         children = self.path[-1].children
         children[token] = children.pop(token) if token in children else Node(self.distribution.candidate(token))
         self.path.append(children[token])

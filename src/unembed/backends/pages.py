@@ -42,8 +42,11 @@ class Sequence:
 
 
 def common_length(first: list[int], second: list[int]) -> int:
+    shorter = min(len(first), len(second))
+    if first[:shorter] == second[:shorter]:  # the usual case, at the speed of C
+        return shorter
     pairs = enumerate(zip(first, second, strict=False))
-    return next((i for i, (a, b) in pairs if a != b), min(len(first), len(second)))
+    return next(i for i, (a, b) in pairs if a != b)
 
 
 class PagePool:

@@ -31,9 +31,11 @@ def check_device(name: str) -> None:
 
 
 @contextmanager
-def _enough_memory(device: str) -> Iterator[None]:
+def _computing(device: str) -> Iterator[None]:
+    """In float32, whatever mode the caller has put torch in."""
     try:
-        yield
+        with torch.no_grad(), torch.autocast(torch.device(device).type, enabled=False):
+            yield
     except torch.OutOfMemoryError as error:
         raise UnembedError(f"{device} ran out of memory. Use a smaller model or input, or --device cpu.") from error
 
@@ -43,14 +45,15 @@ class _KVCache:
 
     def __init__(self, spec: Spec, device: str, first_pages: int) -> None:
         self._spec, self._device, self._first_pages = spec, device, first_pages
-        self.layers = [torch.zeros(2, PAGE, spec.kv_heads, spec.head_dim, device=device) for _ in spec.layers]
+        shape = (2, PAGE, spec.kv_heads, spec.head_dim)
+        self.layers = [torch.zeros(shape, dtype=torch.float32, device=device) for _ in spec.layers]
 
     def grow(self) -> range:
         have = self.layers[0].shape[1] // PAGE
         more = max(have, self._first_pages)
         if self._device == "cpu":
             require_memory(more * PAGE * self._spec.kv_bytes_per_token, "Growing the KV cache further")
-        with _enough_memory(self._device):
+        with _computing(self._device):
             for i, layer in enumerate(self.layers):
                 self.layers[i] = torch.nn.functional.pad(layer, (0, 0, 0, 0, 0, more * PAGE))
         return range(have, have + more)
@@ -77,7 +80,7 @@ class TorchBackend(Backend):
             size = sum(source.size for source in sources.values())
             require_memory(size, f"Loading {checkpoint.name} on {device}", torch.cuda.mem_get_info(device)[0])
         torch.set_num_threads(threads)
-        with _enough_memory(device):
+        with _computing(device):
             self.decoder = load_decoder(checkpoint.spec, sources, device, widen)
         self.device = device
         self._kv_cache = _KVCache(self.decoder.spec, device, self.first_pages)
@@ -86,7 +89,7 @@ class TorchBackend(Backend):
     def _forward(self, runs: list[Run], wanted: list[int], draft: bool, parts: bool) -> Floats:
         # Attention takes sequences of equal length: all single tokens go together, and longer runs go alone.
         singles = [run for run in runs if len(run.tokens) == 1]
-        with _enough_memory(self.device):
+        with _computing(self.device):
             decoded = iter(self._decode(singles, parts).split(1) if singles else ())
             rows = [next(decoded) if len(run.tokens) == 1 else self._step([run], parts) for run in runs]
             return torch.cat(rows)[wanted].cpu().numpy()
@@ -103,12 +106,11 @@ class TorchBackend(Backend):
         inputs = (torch.tensor([run.tokens for run in runs]), positions, context.gather(1, positions))
         tokens, positions, slots = (tensor.flatten().to(self.device) for tensor in inputs)
         step = Step(slots, context.to(self.device), self._kv_cache.layers, [] if parts else None)
-        with torch.no_grad():
-            hidden: Tensor = (self.decoder if call is None else call)(tokens, positions, step)
+        hidden: Tensor = (self.decoder if call is None else call)(tokens, positions, step)
         return torch.stack(step.taps, dim=1) if step.taps else hidden
 
     def _module(self, name: str, x: Floats) -> Floats:
-        with _enough_memory(self.device):
+        with _computing(self.device):
             result: Tensor = self.decoder.get_submodule(name)(torch.tensor(x, dtype=torch.float32, device=self.device))
         return result.cpu().numpy()
 

@@ -3,7 +3,6 @@
 import os
 import re
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,7 @@ from unembed.checkpoint.config import Config, read_json
 from unembed.checkpoint.families import read_spec
 from unembed.checkpoint.spec import Spec
 from unembed.errors import CheckpointError, InputError
+from unembed.lazy import lazy
 
 CHECKPOINTS = Path("checkpoints")
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(\w[\w./-]*))?", re.ASCII)
@@ -33,7 +33,7 @@ class Checkpoint:
         config = read_json(folder / "config.json")
         return cls(name, folder, weights, config, read_spec(Config(config)))
 
-    @cached_property
+    @lazy
     def generation_config(self) -> dict[str, Any]:
         return read_json(self.folder / "generation_config.json")
 

@@ -58,7 +58,7 @@ class Rows:
         self._file = open_text(None if reads_stdin(source) else source.file or Path(source.text or ""))
         status = os.fstat(self._file.fileno())
         self._size = status.st_size if stat.S_ISREG(status.st_mode) else 0
-        self._read = 0
+        self._read, self._typed = 0, self._file.isatty()
         self._lines, self._queue = self._numbered(), queue.Queue[Numbered | None](_READ_AHEAD)
         self._unanswered: deque[tuple[int, int, dict[str, Any]]] = deque()
         if not self._size:
@@ -111,7 +111,11 @@ class Rows:
     ) -> None:
         """A line a result: JSON, or else its text. Exits with status 1 if any row failed."""
         failed, started = 0, time.monotonic()
-        with ProgressBar() as bar:
+        with ProgressBar(after=0) as bar:
+            if self._typed:
+                complain("Type a row a line, and Ctrl-D to end.")
+            else:
+                bar.update("Running the first rows", 0 if self._size else None)
             for count, result in enumerate(results, 1):
                 number, read, label = self._unanswered.popleft()
                 is_error = isinstance(result, UnembedError)
@@ -128,6 +132,7 @@ class Rows:
                 if problem:
                     complain(f"Error in line {number}: {problem}")
                 rate = count / (time.monotonic() - started)
-                bar.update(f"{count:,} rows, {rate:,.1f} a second", read / self._size if self._size else None)
+                if not self._typed:
+                    bar.update(f"{count:,} rows, {rate:,.1f} a second", read / self._size if self._size else None)
         if failed:
             raise typer.Exit(1)

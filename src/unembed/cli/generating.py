@@ -24,15 +24,19 @@ if TYPE_CHECKING:
     from unembed.views.live import LiveView
 
 CUT_SHORT = "The output reached its limit before the constraint was met. Raise -n, or bound the pattern."
+_STEP_KEYS = "any key: next · c: continue · q: quit"
 
 
 def read_schema(schema: str | None) -> Any:
     if schema is None:
         return None
     try:
-        return json.loads(schema if schema.lstrip().startswith("{") else read_file(Path(schema)))
+        found = json.loads(schema if schema.lstrip().startswith("{") else read_file(Path(schema)))
     except (json.JSONDecodeError, RecursionError) as error:
         raise InputError(f"The JSON schema is not valid JSON ({error}).") from error
+    if not isinstance(found, dict):
+        raise InputError(f"The JSON schema must be an object, not {json.dumps(found)[:40]}.")
+    return found
 
 
 def check(output: "Output", batch: bool, samples: int | None) -> None:
@@ -89,7 +93,8 @@ def run_samples(session: Session, source: Input, output: "Output", count: int) -
 
     prompt, problem = session.prompt(read_text(source)), None
     results = session.open_model().generate_batch(repeat(prompt, count), **session.settings)
-    with ProgressBar() as bar:
+    with ProgressBar(after=0) as bar:
+        bar.update(f"0 of {count:,} samples", 0)
         for done, result in enumerate(_with_stats(results, output.stats), 1):
             if isinstance(result, UnembedError):
                 raise result
@@ -138,7 +143,7 @@ def _paced(
         if isinstance(event, Generation) or event.is_last:
             continue
         if view and (stepping or output.delay):
-            view.draw("any key: next · c: continue · q: quit" * stepping)
+            view.draw(_STEP_KEYS * stepping)
         if stepping and key:
             pressed = key()
             if pressed in (b"q", b"\x04", b""):
@@ -150,17 +155,19 @@ def _paced(
 
 def run_one(session: Session, source: Input, output: "Output") -> None:
     prompt, model = session.prompt(read_text(source)), session.open_model()
-    events, result, key = model.stream(prompt, **session.settings), None, None
+    events, result, key, view = model.stream(prompt, **session.settings), None, None, None
     shown = prompt if isinstance(prompt, str) else model.prompts.template.render(prompt)
     with ExitStack() as stack:
         if output.step or output.live or sys.stdout.isatty():
             from unembed.views.keyboard import keyboard
 
-            key = stack.enter_context(keyboard())
+            key = stack.enter_context(keyboard(on_resume=lambda: view and view.redraw_below()))
         if output.step and not key:
             raise InputError("--step needs a terminal to read keys from. Use --delay instead.")
         if view := _live_view(output, shown):
             stack.callback(lambda: view.close(result))
+        elif output.step:
+            complain(_STEP_KEYS)
         as_text = output.format in (None, "text") and not (view and sys.stdout.isatty())
         if as_text:
             write_text(sys.stdout, shown * output.echo)
@@ -176,8 +183,8 @@ def run_one(session: Session, source: Input, output: "Output") -> None:
             elif output.format == "jsonl":
                 write_json(sys.stdout, event.token)
     if result is None:
-        if model.defaults.but(session.settings).constrained:
-            raise UnembedError("Stopped before the constraint was met.")
+        if output.format in ("json", "jsonl") or model.defaults.but(session.settings).constrained:
+            raise KeyboardInterrupt  # what was written must not pass for a whole result
         return
     if output.format in ("json", "jsonl"):
         write_json(sys.stdout, record(result, *["tokens"] * (output.format == "jsonl")))

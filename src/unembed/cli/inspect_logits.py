@@ -4,7 +4,7 @@ import sys
 from dataclasses import fields
 from typing import Annotated, Any, Literal
 
-from unembed.cli.command import command
+from unembed.cli.command import command, complain
 from unembed.cli.options import Input, ModelOptions, Sampling, Save, TableFormat, option
 
 EXAMPLES = (
@@ -50,6 +50,9 @@ def inspect_logits(
     settings = {name: value for name, value in session.settings.items() if name in relevant}
     prompt, loaded = session.prompt(read_text(source)), session.open_model()
     result = loaded.inspect(prompt, tokens=token or (), positions=positions, layers=layers, explain=explain, **settings)
+
+    if isinstance(prompt, str) and prompt.endswith(" ") and sys.stderr.isatty():
+        complain("The prompt ends in a space, which models expect at the start of the next token instead.")
 
     def arrays() -> dict[str, Any]:
         found = {

@@ -7,6 +7,7 @@ import signal
 import sys
 from contextlib import suppress
 from importlib import import_module
+from pathlib import Path
 from typing import NoReturn
 
 import typer
@@ -15,11 +16,13 @@ from unembed.cli.command import INTERRUPTED, complain
 from unembed.cli.options import Version
 
 _MODEL_COMMANDS = ("generate", "inspect-logits", "score", "explore")
+_REMEDIES = {"extra argument": "Put the text in quotes.", "option: - ": "Put -- before a text that starts with a dash."}
 
 
 def _add(app: typer.Typer, name: str) -> None:
     module = import_module(f"unembed.cli.{name.replace('-', '_')}")
-    examples = "\n".join(["[bold]Examples[/bold]", *(f"  {line}" for line in module.EXAMPLES)])
+    verbatim = [] if app.rich_markup_mode else ["\b"]
+    examples = "\n".join([*verbatim, "Examples:", *(f"  {line}" for line in module.EXAMPLES)])
     app.command(name, epilog=examples)(getattr(module, name.replace("-", "_")))
 
 
@@ -28,7 +31,10 @@ def _top_level(version: Version = False) -> None:
 
 
 def application(program: str) -> typer.Typer:
-    app = typer.Typer(context_settings={"help_option_names": ["--help", "-h"]}, pretty_exceptions_enable=False)
+    has_room = typer.get_terminal_size().columns >= 72 or not sys.stdout.isatty()  # for help in panels
+    app = typer.Typer(
+        context_settings={"help_option_names": ["--help", "-h"]}, rich_markup_mode="rich" if has_room else None
+    )
     if program != "unembed":
         _add(app, program)
         return app
@@ -48,7 +54,9 @@ def run(program: str, arguments: list[str]) -> int:
         command = typer.main.get_command(application(program))
         return int(command.main(arguments, program, standalone_mode=False) or 0)
     except typer.TyperException as error:
-        complain(f"Error: {error.format_message()} (see --help)")
+        message = error.format_message()
+        remedy = next((remedy for cause, remedy in _REMEDIES.items() if cause in message), "See --help.")
+        complain(f"Error: {message.rstrip('. ')}. {remedy}")
         return error.exit_code
     except KeyboardInterrupt:
         complain("Interrupted.")
@@ -59,6 +67,9 @@ def _main(program: str) -> NoReturn:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy's own threads would only compete with the kernels'
     gc.set_threshold(50_000)  # importing makes many objects and no garbage
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))  # so the terminal is restored
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:  # closed by the shell
+            setattr(sys, name, Path(os.devnull).open(mode))  # noqa: SIM115
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace", newline="\n")
     status = run(program, sys.argv[1:])

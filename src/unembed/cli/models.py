@@ -68,9 +68,9 @@ def clear(model: Annotated[str | None, typer.Argument(help="Default: all.", meta
     complain(f"Freed {size(inventory.clear(model))}.")
 
 
-def _list_by_default(context: typer.Context) -> None:
+def _list_by_default(context: typer.Context, format: Format = "text") -> None:
     if context.invoked_subcommand is None:
-        list_models(debug=False, version=False)
+        list_models(format=format, debug=False, version=False)
 
 
 def group() -> typer.Typer:

@@ -69,7 +69,8 @@ class Input:
         Path | None, option("Input", "Read the text from a UTF-8 file.", "--file", "-f", metavar="FILE")
     ] = None
     chat: Annotated[
-        bool | None, option("Input", "Make the text a user's message, with the model's chat template.", "--chat")
+        bool | None,
+        option("Input", "Make the text a user's message, with the model's chat template.", "--chat/--no-chat"),
     ] = None
     system: Annotated[str | None, option("Input", "A system message. Implies --chat.", metavar="TEXT")] = None
 

@@ -1,9 +1,12 @@
 """Text from an argument, a file or stdin."""
 
+import os
+import stat
 import sys
 from pathlib import Path
 from typing import TextIO
 
+from unembed.cli.command import complain
 from unembed.cli.options import Input
 from unembed.errors import InputError
 from unembed.text.prompts import MAX_TEXT
@@ -46,7 +49,9 @@ def reads_stdin(source: Input) -> bool:
 
 def read_text(source: Input) -> str:
     if not reads_stdin(source):
+        if (source.chat or source.system) and sys.stderr.isatty() and stat.S_ISFIFO(os.fstat(0).st_mode):
+            complain("Stdin is not read when a text is given. To use both, put the instruction in --system.")
         return read_file(source.file) if source.text is None else source.text
-    if source.text is None and sys.stdin and sys.stdin.isatty():
+    if source.text is None and sys.stdin.isatty():
         raise InputError('Give some text, such as "The cat sat on the", or a --file, or pipe it in. See --help.')
     return read_file(None)

@@ -29,7 +29,7 @@ class Scoring:
     stride: Annotated[int | None, option("Scoring", "How far the window moves. Default: half of it.", metavar="N")] = (
         None
     )
-    top: Annotated[int, option("Output", "Candidates recorded a token in JSON. Default: 0.", metavar="N")] = 0
+    top: Annotated[int | None, option("Output", "Candidates recorded a token in JSON. Default: 0.", metavar="N")] = None
     format: TableFormat = None
     save: Save = None
 
@@ -40,4 +40,6 @@ def score(source: Input, scoring: Scoring, model: ModelOptions, batch: Batch = F
     from unembed.cli.scoring import run_batch, run_one
     from unembed.cli.session import Session
 
-    (run_batch if batch else run_one)(Session(source, model), source, scoring)
+    session = Session(source, model, top=scoring.top, choice=scoring.choice)
+    scoring.top, scoring.choice = session.settings.get("top", 0), session.settings.get("choice")
+    (run_batch if batch else run_one)(session, source, scoring)

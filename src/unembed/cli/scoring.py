@@ -91,7 +91,7 @@ def run_batch(session: Session, source: Input, options: "Scoring") -> None:
         ready=rows.ready,
         context=options.context,
         choice=options.choice or (),
-        top=options.top,
+        top=options.top or 0,
         window=options.window,
         stride=options.stride,
     )

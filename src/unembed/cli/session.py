@@ -7,7 +7,7 @@ from unembed.api import Model
 from unembed.backends.choose import Runtime
 from unembed.checkpoint.catalog import default_model
 from unembed.cli.options import Input, ModelOptions, Sampling
-from unembed.decoding.settings import NAMES, Settings
+from unembed.decoding.settings import CONSTRAINTS, NAMES, Settings
 from unembed.errors import InputError
 from unembed.presets import RUNTIME_NAMES, read_preset
 from unembed.text.prompts import Prompt, conversation
@@ -30,8 +30,10 @@ class Session:
         flags |= {"chat": source.chat, "system": source.system}
         flags["logit_bias"] = _biases(sampling.logit_bias) if sampling and sampling.logit_bias else None
         values = read_preset(model.config) if model.config else {}
+        if any(flags.get(name) for name in CONSTRAINTS):
+            values = {name: value for name, value in values.items() if name not in CONSTRAINTS}
         values |= {name: value for name, value in flags.items() if value is not None}
-        self.system: str | None = values.get("system")
+        self.system: str | None = None if source.chat is False else values.get("system")
         self.chat = bool(values.get("chat")) or self.system is not None
         self.settings: dict[str, Any] = {name: values[name] for name in NAMES if name in values}
         Settings().but(self.settings)  # refuse a bad setting before any download
@@ -39,7 +41,10 @@ class Session:
         self._model_name: str = values.get("model", default_model(self.chat))
 
     def open_model(self) -> Model:
-        return Model(self._model_name, self._runtime)
+        model = Model(self._model_name, self._runtime)
+        if self.chat:
+            _ = model.prompts.template  # without one, fail once and not at every row
+        return model
 
     def prompt(self, text: str) -> Prompt:
         return conversation(text, self.system) if self.chat else text

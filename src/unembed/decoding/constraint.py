@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import deque
 from functools import lru_cache
 
 import numpy as np
@@ -10,11 +11,13 @@ from llguidance import LLMatcher, LLTokenizer, regex_to_lark
 from unembed.arrays import Mask
 from unembed.backends.pages import common_length
 from unembed.decoding.settings import Settings
+from unembed.decoding.speculation import MAX_GUESSES
 from unembed.errors import InputError, UnembedError
 from unembed.text.tokenizer import Tokenizer
 
 # One line with the usual spaces. Given free white space, small models write little else.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_STATES_KEPT = 2 * MAX_GUESSES
 
 
 def _first_lines(message: str) -> str:
@@ -36,17 +39,20 @@ def _checked(grammar: str, what: str) -> str:
     return grammar
 
 
+def _rule(settings: Settings) -> str:
+    if settings.choice:
+        return " | ".join(map(_literal, settings.choice))
+    if settings.regex is not None:
+        return f"/{regex_to_lark(settings.regex)}/" if settings.regex else '""'
+    return "%json " + json.dumps({**(settings.json_schema or {}), "x-guidance": _JSON_STYLE})
+
+
 def grammar(settings: Settings, owes_space: bool = False) -> str:
     """The constraint in llguidance's terms. A bad one is refused here."""
-    if settings.choice:
-        what, rule = "list of choices", " | ".join(_literal(text) for text in settings.choice)
-    elif settings.regex is not None:
-        what, rule = "regular expression", f"/{regex_to_lark(settings.regex)}/" if settings.regex else '""'
-    else:
-        what, rule = "JSON schema", "%json " + json.dumps({**(settings.json_schema or {}), "x-guidance": _JSON_STYLE})
+    what = "list of choices" if settings.choice else "JSON schema" if settings.regex is None else "regular expression"
     space = '" " ' if owes_space else ""
     try:
-        return _checked(LLMatcher.grammar_from_lark(f"start: {space}text\ntext: {rule}\n"), what)
+        return _checked(LLMatcher.grammar_from_lark(f"start: {space}text\ntext: {_rule(settings)}\n"), what)
     except UnicodeError as error:
         raise InputError(f"The {what} is not valid UTF-8.") from error
 
@@ -61,34 +67,32 @@ def vocabulary(tokenizer: Tokenizer) -> LLTokenizer:
 
 
 class Constraint:
-    """Answers for any continuation, rolling back as needed, so drafts can look ahead with it."""
+    """Answers for the text so far, and for a draft's guesses beyond it.
+
+    It goes back by keeping copies of the matcher, since after llguidance's own rollback a mask can be stale.
+    """
 
     def __init__(self, grammar: str, vocabulary: LLTokenizer, size: int) -> None:
-        self._matcher, self._size = LLMatcher(vocabulary, grammar, log_level=0), size
+        self._size = size
         self._consumed: list[int] = []
-        self._masks: list[Mask | None] = []  # after each of the last few starts of `_consumed`, the longest last
-        self._check(InputError)
+        # The matcher and its mask after each of the last few starts of `_consumed`, the longest last.
+        self._states = deque([self._state(LLMatcher(vocabulary, grammar, log_level=0), InputError)], _STATES_KEPT)
 
-    def _check(self, kind: type[UnembedError] = UnembedError) -> None:
-        if self._matcher.is_error():
-            raise kind(f"The constraint can't be met: {_first_lines(self._matcher.get_error())}")
+    def _state(self, matcher: LLMatcher, failure: type[UnembedError]) -> tuple[LLMatcher, Mask | None]:
+        bits = None if matcher.is_stopped() else np.frombuffer(matcher.compute_bitmask(), np.uint8)
+        if matcher.is_error():
+            raise failure(f"The constraint can't be met: {_first_lines(matcher.get_error())}")
+        return matcher, None if bits is None else np.unpackbits(bits, count=self._size, bitorder="little").view(bool)
 
     def allowed(self, generated: list[int]) -> Mask | None:
         """The tokens that may follow, or None if the text is complete and nothing can."""
         shared = common_length(self._consumed, generated)
-        back = len(self._consumed) - shared
-        if shared == len(generated) and back < len(self._masks):
-            return self._masks[-1 - back]
-        if back:
-            self._matcher.rollback(back)
-        self._masks = self._masks[: max(0, len(self._masks) - back)][-32:] if len(generated) == shared + 1 else []
-        self._matcher.consume_tokens(generated[shared:])
-        self._consumed = list(generated)
-        self._check()
-        mask = None
-        if not self._matcher.is_stopped():
-            bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-            mask = np.unpackbits(bits, count=self._size, bitorder="little").view(bool)
-            self._check()
-        self._masks.append(mask)
-        return mask
+        while shared < len(generated) and shared < len(self._consumed):
+            self._consumed.pop()
+            self._states.pop()
+        for token in generated[shared:]:
+            matcher = self._states[-1][0].deep_copy()
+            matcher.consume_token(token)
+            self._states.append(self._state(matcher, UnembedError))
+            self._consumed.append(token)
+        return self._states[len(generated) - len(self._consumed) - 1][1]

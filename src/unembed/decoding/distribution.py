@@ -2,12 +2,12 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
 from unembed.arrays import Floats, Ints
 from unembed.errors import UnembedError
+from unembed.lazy import lazy
 from unembed.text.tokenizer import Tokenizer
 
 _COLUMNS = 1024
@@ -50,7 +50,7 @@ class Distribution:
         self._total = float(self._weights.sum())
         self.log_total = self._peak + math.log(self._total)
 
-    @cached_property
+    @lazy
     def entropy(self) -> float:
         """In nats."""
         return max(0.0, math.log(self._total) - float((self._weights * self._shifted).sum()) / self._total)

@@ -3,7 +3,6 @@
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from functools import cached_property
 
 from unembed.backends.base import Backend, Feed
 from unembed.backends.machine import free_memory
@@ -12,6 +11,7 @@ from unembed.decoding.events import Step
 from unembed.decoding.row import Row
 from unembed.decoding.speculation import Speculator
 from unembed.errors import UnembedError
+from unembed.lazy import lazy
 
 MAX_RUNNING = 72
 MAX_UNREPORTED = 1024  # finished rows that wait for an earlier one
@@ -23,7 +23,7 @@ class Batch:
         self.running: list[Row] = []
         self._last_finished: list[Row] = []
 
-    @cached_property
+    @lazy
     def _token_budget(self) -> int:
         return free_memory() // 3 // self._backend.spec.kv_bytes_per_token
 

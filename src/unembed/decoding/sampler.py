@@ -7,7 +7,6 @@ distributions nearly always draw the same token, which is what lets a draft mode
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
@@ -15,6 +14,7 @@ from unembed.arrays import Floats, Ints, Mask
 from unembed.decoding.distribution import best_first
 from unembed.decoding.settings import Settings
 from unembed.errors import InputError, UnembedError
+from unembed.lazy import lazy
 from unembed.text.tokenizer import Tokenizer
 
 _GOLDEN, _MIX_1, _MIX_2, _WORD = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB, 2**64 - 1
@@ -44,7 +44,7 @@ class Shaped:
     floors: list[tuple[str, float]]  # each filter, and the lowest score it let through
     last: str  # the last filter that cut anything
 
-    @cached_property
+    @lazy
     def _by_id(self) -> dict[int, float]:
         return dict(zip(self.ids.tolist(), self.logprobs.tolist(), strict=True))
 
@@ -79,7 +79,7 @@ def _token_id(key: int | str, tokenizer: Tokenizer) -> int:
             pieces = ", ".join(f"{tokenizer.piece(i)[0]!r} ({i})" for i in ids[:8])
             raise InputError(f"--logit-bias takes single tokens, but {key!r} is {len(ids)}: {pieces}.")
         return ids[0]
-    if not isinstance(key, int | str) or not 0 <= int(key) < tokenizer.size:
+    if not isinstance(key, int | np.integer | str) or not 0 <= int(key) < tokenizer.size:
         raise InputError(f"--logit-bias names id {key}, but ids run from 0 to {tokenizer.size - 1}.")
     return int(key)
 

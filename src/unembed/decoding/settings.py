@@ -3,23 +3,25 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
+from numbers import Integral, Real
 from typing import Any, TypedDict
 
 from unembed.errors import InputError
 
+CONSTRAINTS: dict[str, Any] = {"choice": (), "regex": None, "json_schema": None}  # each with its value when off
 _BIG = 2**63 - 1
 # name: (type, least, most, the same in words)
-_RANGES: dict[str, tuple[type, float, float, str]] = {
-    "max_tokens": (int, 0, _BIG, "a whole number, 0 or more"),
-    "temperature": (float, 0, 1e6, "a number from 0 to 1e6"),
-    "top_k": (int, 0, _BIG, "a whole number, 0 or more"),
-    "top_p": (float, 5e-324, 1, "above 0 and at most 1"),
-    "min_p": (float, 0, 1, "from 0 to 1"),
-    "repeat_penalty": (float, 1e-6, 1e6, "a number from 1e-6 to 1e6"),
-    "presence_penalty": (float, -1e6, 1e6, "a number from -1e6 to 1e6"),
-    "frequency_penalty": (float, -1e6, 1e6, "a number from -1e6 to 1e6"),
-    "seed": (int, 0, 2**64 - 1, "a whole number from 0 to 2^64 - 1"),
-    "top": (int, 0, _BIG, "a whole number, 0 or more"),
+_RANGES: dict[str, tuple[Any, float, float, str]] = {
+    "max_tokens": (Integral, 0, _BIG, "a whole number, 0 or more"),
+    "temperature": (Real, 0, 1e6, "a number from 0 to 1e6"),
+    "top_k": (Integral, 0, _BIG, "a whole number, 0 or more"),
+    "top_p": (Real, 5e-324, 1, "above 0 and at most 1"),
+    "min_p": (Real, 0, 1, "from 0 to 1"),
+    "repeat_penalty": (Real, 1e-6, 1e6, "a number from 1e-6 to 1e6"),
+    "presence_penalty": (Real, -1e6, 1e6, "a number from -1e6 to 1e6"),
+    "frequency_penalty": (Real, -1e6, 1e6, "a number from -1e6 to 1e6"),
+    "seed": (Integral, 0, 2**64 - 1, "a whole number from 0 to 2^64 - 1"),
+    "top": (Integral, 0, _BIG, "a whole number, 0 or more"),
 }
 
 
@@ -51,7 +53,7 @@ def _wrong(name: str, wanted: str, value: object) -> InputError:
 
 def check_range(name: str, value: Any) -> None:
     kind, least, most, wanted = _RANGES[name]
-    if isinstance(value, bool) or not isinstance(value, kind | int) or not least <= value <= most:  # type: ignore[operator]
+    if isinstance(value, bool) or not isinstance(value, kind) or not least <= value <= most:
         raise _wrong(name, wanted, value)
 
 
@@ -78,7 +80,10 @@ class Settings:
     def __post_init__(self) -> None:
         for name in _RANGES:
             if name != "seed" or self.seed is not None:
-                check_range(name, getattr(self, name))
+                check_range(name, value := getattr(self, name))
+                object.__setattr__(
+                    self, name, int(value) if isinstance(value, Integral) else float(value)
+                )  # not NumPy's
         for name in ("stop", "choice"):
             texts = getattr(self, name)
             texts = [texts] if isinstance(texts, str) else texts
@@ -90,7 +95,7 @@ class Settings:
             if not isinstance(getattr(self, name), kind):
                 raise _wrong(name, wanted, getattr(self, name))
         if not isinstance(self.logit_bias, Mapping) or not all(
-            isinstance(bias, int | float) and (abs(bias) <= 1e6 or bias == -math.inf)
+            isinstance(bias, Real) and (abs(float(bias)) <= 1e6 or bias == -math.inf)
             for bias in self.logit_bias.values()
         ):
             raise _wrong("logit_bias", "tokens with numbers from -1e6 to 1e6, or -inf", self.logit_bias)
@@ -106,7 +111,8 @@ class Settings:
     def but(self, changes: Mapping[str, Any]) -> "Settings":
         if unknown := [name for name in changes if name not in NAMES]:
             raise InputError(f"No setting {unknown[0]!r}. The settings are {', '.join(NAMES)}.")
-        return replace(self, **changes)
+        cleared = CONSTRAINTS if any(changes.get(name) for name in CONSTRAINTS) else {}  # a new one replaces the old
+        return replace(self, **{**cleared, **changes})
 
 
 NAMES = [setting.name for setting in fields(Settings)]

@@ -32,4 +32,4 @@ def _yarn_kept(rope: Rope) -> Tensor:
     if rope.truncate:
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, rope.dims - 1)
-    return 1 - ((torch.arange(rope.dims // 2) - first) / (last - first or 1e-3)).clamp(0, 1)
+    return 1 - ((torch.arange(rope.dims // 2, dtype=torch.float32) - first) / (last - first or 1e-3)).clamp(0, 1)

@@ -1,11 +1,11 @@
 """From what a caller gives, plain text or a conversation, to the tokens the model reads."""
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from unembed.checkpoint.locate import Checkpoint
 from unembed.errors import InputError, UnembedError
+from unembed.lazy import lazy
 from unembed.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ class Prompts:
     def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:
         self._checkpoint, self._tokenizer = checkpoint, tokenizer
 
-    @cached_property
+    @lazy
     def template(self) -> "ChatTemplate":
         from unembed.text.chat import ChatTemplate
 

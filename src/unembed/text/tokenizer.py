@@ -1,7 +1,6 @@
 """A checkpoint's tokenizer, with the exact bytes of each token."""
 
 import re
-from functools import cached_property
 from typing import Any
 
 import tokenizers
@@ -9,6 +8,7 @@ import tokenizers
 from unembed.checkpoint.config import check_not_lfs_pointer, read_json
 from unembed.checkpoint.locate import Checkpoint
 from unembed.errors import CheckpointError, InputError
+from unembed.lazy import lazy
 
 # Byte-level BPE writes printable bytes as themselves, and numbers the rest from U+0100.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -39,7 +39,15 @@ class Tokenizer:
         self._pieces: dict[int, tuple[str, bytes]] = {}
 
     def _from_json(self) -> tokenizers.Tokenizer:
-        return tokenizers.Tokenizer.from_str((self._checkpoint.folder / "tokenizer.json").read_text("utf-8-sig"))
+        inner = tokenizers.Tokenizer.from_str((self._checkpoint.folder / "tokenizer.json").read_text("utf-8-sig"))
+        # Llama 2's file puts a space after every special token. Transformers follows the settings beside it instead.
+        is_llama = self._checkpoint.spec.family == "llama" and "Llama" in str(self.settings.get("tokenizer_class"))
+        if is_llama and inner.normalizer is not None and b'"Prepend"' in inner.normalizer.__getstate__():
+            scheme = "always" if self.settings.get("legacy") else "first"
+            scheme = "never" if self.settings.get("add_prefix_space") is False else scheme
+            inner.normalizer = None
+            inner.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+        return inner
 
     def _from_merges(self) -> tokenizers.Tokenizer:
         folder = self._checkpoint.folder
@@ -58,14 +66,14 @@ class Tokenizer:
         inner.add_special_tokens([name for name in names if inner.token_to_id(name) is not None])
         return inner
 
-    @cached_property
+    @lazy
     def special_names(self) -> dict[str, str]:
         """bos_token, eos_token and the like."""
         return {
             key: name for key, value in self.settings.items() if key.endswith("_token") and (name := _content(value))
         }
 
-    @cached_property
+    @lazy
     def size(self) -> int:
         """How many of the model's ids are real tokens. Any above only pad the embedding."""
         return next(
@@ -81,18 +89,18 @@ class Tokenizer:
             found.append(self.inner.token_to_id(name))
         return list(dict.fromkeys(i for i in found if type(i) is int and 0 <= i < self.size))
 
-    @cached_property
+    @lazy
     def eos_ids(self) -> list[int]:
         return self._special_ids("eos")
 
-    @cached_property
+    @lazy
     def start_id(self) -> int:
         """The token that stands for the start of a text: BOS, or else EOS."""
         if ids := self._opening or self._special_ids("bos") or self.eos_ids:
             return ids[0]
         raise InputError("This model has no BOS or EOS token to start from. Give it some text, or a --context.")
 
-    @cached_property
+    @lazy
     def _opening(self) -> list[int]:
         """What the tokenizer puts before a text. What it puts after would end the prompt, so that is left out."""
         whole = self.inner.encode("a")
@@ -122,23 +130,22 @@ class Tokenizer:
 
     def encode_continuation(self, text: str) -> list[int]:
         """The tokens of a text that follows other text, so without the space SentencePiece puts in front."""
-        ids = self.encode(text)
-        if self._adds_space and b"".join(map(self.bytes_of, ids)) == f" {text}".encode():
+        if self._adds_space:
             anchor, anchored = self.encode("\0"), self.encode(f"\0{text}")
             if anchored[: len(anchor)] == anchor:
                 return anchored[len(anchor) :]
-        return ids
+        return self.encode(text)
 
-    @cached_property
+    @lazy
     def _adds_space(self) -> bool:
         return b"".join(map(self.bytes_of, self.encode("a"))).startswith(b" ")
 
-    @cached_property
+    @lazy
     def _byte_level(self) -> bool:
         steps = [step for step in (self.inner.decoder, self.inner.pre_tokenizer) if step is not None]
         return any(b'"ByteLevel"' in step.__getstate__() for step in steps)
 
-    @cached_property
+    @lazy
     def _added(self) -> set[int]:
         return set(self.inner.get_added_tokens_decoder())
 
@@ -161,7 +168,7 @@ class Tokenizer:
         match = _BYTE_TOKEN.fullmatch(name)
         return bytes.fromhex(match[1]) if match else name.replace("▁", " ").encode()
 
-    @cached_property
+    @lazy
     def space_ids(self) -> list[int]:
         """The tokens that begin with a space."""
         marks = (" ", "Ġ") if self._byte_level else (" ", "▁", "<0x20>")

@@ -72,7 +72,7 @@ class Explorer(App[bool]):
         Binding("shift+tab", "branch(-1)", priority=True),
         Binding("space", "sample(1)"),
         Binding("a", f"sample({_AHEAD})"),
-        Binding("t", "type"),
+        Binding("t", "type", priority=True),
         Binding("plus,equals_sign", "temperature(0.1)"),
         Binding("minus", "temperature(-0.1)"),
         Binding("q", "leave(True)"),
@@ -140,6 +140,10 @@ class Explorer(App[bool]):
         last = next(reversed(self.walk.path[-1].children), None)
         self.cursor = next((i for i, found in enumerate(self.candidates) if found.id == last), 0)
         self._draw()
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        # `t` has priority, so that the keys right behind it reach the input; once that is open, it is a letter.
+        return action != "type" or not self._input.display
 
     def action_move(self, by: int) -> None:
         self.cursor = (self.cursor + by) % len(self.candidates)

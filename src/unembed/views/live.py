@@ -69,6 +69,10 @@ class LiveView:
         self._screen.redraw(self._settled(), [self._flow.row, *self._panel(f"token {self._count}", hint)])
         self._due = time.monotonic() + FRAME_SECONDS
 
+    def redraw_below(self) -> None:
+        """Something else has written to the terminal, so the next frame must not erase upwards."""
+        self._screen = Screen(self._screen.stream)
+
     def close(self, result: Generation | None) -> None:
         """Leave the last frame in place, with the cursor under it."""
         hint = f"{_ENDINGS[result.finish_reason]} · seed {result.seed}" if result else ""

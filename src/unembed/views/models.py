@@ -12,9 +12,13 @@ def size(count: int) -> str:
     return f"{count / 1e3:.3g} kB"
 
 
+def _tail(name: str, width: int) -> str:
+    return name if len(name) <= width else f"…{name[1 - width :]}"
+
+
 def list_lines(models: list[Listed], width: int) -> list[Line]:
     columns = [
-        Column("model", [(one_line(model.name), "bold") for model in models], "<"),
+        Column("model", [(_tail(one_line(model.name), width - 9), "bold") for model in models], "<"),
         Column("alias", [model.alias for model in models], "<", spare=2),
         Column("family", [model.family for model in models], "<", spare=3),
         Column("weights", [size(model.bytes) for model in models]),

@@ -18,7 +18,6 @@ from unembed.model.leaves import Embedding, Linear
 from unembed.model.load import load_decoder
 
 
-@torch.no_grad()
 def convert(writer: cache.Writer, job: dict[str, Any], report: Callable[[float], None]) -> None:
     """An int8 copy has no draft, since it is hardly slower than one."""
     spec, int8 = read_spec(Config(job["config"])), job["int8"]

@@ -49,7 +49,7 @@ def measure_inputs(decoder: Decoder, sample: list[int]) -> dict[Linear, Inputs]:
     hooks = [layer.register_forward_pre_hook(record) for layer in decoder.modules() if isinstance(layer, Linear)]
     tokens = torch.tensor(sample[: spec.context] or [0])
     positions = torch.arange(len(tokens))
-    scratch = torch.zeros(2, len(tokens), spec.kv_heads, spec.head_dim)
+    scratch = torch.zeros(2, len(tokens), spec.kv_heads, spec.head_dim, dtype=torch.float32)
     record(decoder.head, (decoder(tokens, positions, Step(positions, positions[None], [scratch] * len(spec.layers))),))
     for hook in hooks:
         hook.remove()

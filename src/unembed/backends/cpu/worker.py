@@ -21,9 +21,12 @@ def build(job: dict[str, Any], report: Report) -> None:
 
             writer.write_checked("code", compile_kernels(Target(**job["target"])))
         else:
+            import torch
+
             from unembed.backends.cpu.convert import convert
 
-            convert(writer, job, report)
+            with torch.no_grad(), torch.device("cpu"), torch.autocast("cpu", enabled=False):  # whatever the caller set
+                convert(writer, job, report)
 
 
 def relay(line: str, report: Report) -> None:
