@@ -36,8 +36,11 @@ def test_arrows_walk_the_tree_and_old_ground_costs_nothing(model, monkeypatch):
         assert (greedy[-3], walk.ids[len(walk.prompt.ids) :]) == (first, [second])
         await press("tab")
         assert walk.ids == greedy
+        walk.peek(app.candidates[0].id)
+        computed = len(passes)
         await press("left", "left", "left", "right", "right", "right")
-        assert (walk.ids, passes) == (greedy, [1, 1, 1, 1])
+        assert (walk.ids, len(passes)) == (greedy, computed)
+        assert max(passes) <= 3  # never the prompt again
         await press("q")
 
     assert drive(walk, script) is True

@@ -20,6 +20,7 @@ _LOGITS_KEPT = 64
 class Node:
     token: Candidate | None = None  # None at the root, which is the end of the prompt
     children: dict[int, "Node"] = field(default_factory=dict)  # the one visited last comes last
+    peeked: dict[int, "Node"] = field(default_factory=dict)  # computed, but never visited
     hidden: Floats | None = None
 
 
@@ -79,9 +80,23 @@ class Tree:
             raise InputError(f"The model's context of {self._backend.spec.context} tokens is full.")
         if not 0 <= token < self._backend.spec.vocab:
             raise InputError(f"No token has the id {token}.")
-        children = self.path[-1].children
-        children[token] = children.pop(token) if token in children else Node(self.distribution.candidate(token))
-        self.path.append(children[token])
+        child, parent = self._child(token), self.path[-1]
+        parent.children.pop(token, child)
+        parent.children[token] = parent.peeked.pop(token, child)
+        self.path.append(child)
+
+    def _child(self, token: int) -> Node:
+        parent = self.path[-1]
+        return parent.children.get(token) or parent.peeked.setdefault(token, Node(self.distribution.candidate(token)))
+
+    def peek(self, token: int) -> None:
+        """Compute what follows a token now, so that a step to it needn't wait."""
+        if len(self.ids) < self._backend.spec.context:
+            self.path.append(self._child(token))
+            try:
+                _ = self.distribution
+            finally:
+                self.path.pop()
 
     def back(self) -> None:
         if len(self.path) > 1:

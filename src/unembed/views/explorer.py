@@ -1,7 +1,7 @@
 """The full-screen walk through a prompt's continuations."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import ClassVar
 
 from rich.segment import Segment
@@ -21,6 +21,7 @@ from unembed.views.inspection import MAX_WIDTH, name, sampler_columns
 from unembed.views.lines import Column, Flow, Line, bar, bits, clip, facts, heading, paragraph, percent, table, tint
 
 _AHEAD = 10
+_PAUSE = 0.03  # seconds for a frame to reach the screen, after which the next step is computed in advance
 _KEYS = (
     "↑↓ choose",
     "→ step",
@@ -127,6 +128,11 @@ class Explorer(App[bool]):
         title = heading(f"token {len(self.walk.path)}", min(width, MAX_WIDTH))
         self.picture.lines = [*text, [], title, *choices, *footer]
         self.picture.refresh()
+        self.set_timer(_PAUSE, self._peek)
+
+    def _peek(self) -> None:
+        with suppress(UnembedError):  # the step itself will report it
+            self.walk.peek(self.candidates[self.cursor].id)
 
     @contextmanager
     def _walking(self) -> Iterator[None]:
