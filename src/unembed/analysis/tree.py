@@ -81,8 +81,10 @@ class Tree:
         if not 0 <= token < self._backend.spec.vocab:
             raise InputError(f"No token has the id {token}.")
         child, parent = self._child(token), self.path[-1]
-        parent.children.pop(token, child)
-        parent.children[token] = parent.peeked.pop(token, child)
+        for nodes in (parent.children, parent.peeked):
+            if token in nodes:
+                del nodes[token]
+        parent.children[token] = child
         self.path.append(child)
 
     def _child(self, token: int) -> Node:
@@ -107,9 +109,8 @@ class Tree:
         forks = [depth for depth, node in enumerate(self.path[:-1]) if len(node.children) > 1]
         if not forks:
             raise InputError("There is no other branch yet. Go back and take another token.")
-        branches = self.path[forks[-1]].children
-        order = sorted(branches)
-        here = list(branches)[list(branches.values()).index(self.path[forks[-1] + 1])]
+        order = sorted(self.path[forks[-1]].children)
+        here = self.tokens[forks[-1]].id
         del self.path[forks[-1] + 1 :]
         self.forward(order[(order.index(here) + by) % len(order)])
         while len(self.path[-1].children) == 1:

@@ -4,7 +4,7 @@ import math
 
 from unembed.analysis.explanation import Attribution, Explanation
 from unembed.views.escape import visible
-from unembed.views.lines import ACCENT, Cell, Column, Line, clip, heading, paragraph, percent, table
+from unembed.views.lines import ACCENT, MAX_WIDTH, Cell, Column, Line, clip, heading, paragraph, percent, stacked, table
 
 _LEVELS = "▁▂▃▄▅▆▇█"
 
@@ -105,6 +105,7 @@ def _attribution(split: Attribution, width: int) -> list[Line]:
 
 
 def explanation_lines(found: Explanation, width: int) -> list[Line]:
+    width = min(width, MAX_WIDTH)
     sections = [_hidden(found, width), _projection(found, width), _own_token(found, width)]
     sections += [_attribution(split, width) for split in found.attributions]
-    return [line for section in sections for line in [[], *section]][1:]
+    return stacked(sections)

@@ -17,7 +17,7 @@ from unembed.analysis.tree import Node, Tree
 from unembed.errors import UnembedError
 from unembed.text.stream import TextStream
 from unembed.views.escape import visible
-from unembed.views.inspection import MAX_WIDTH, name, sampler_columns
+from unembed.views.inspection import name, sampler_columns
 from unembed.views.lines import Column, Flow, Line, bar, bits, clip, facts, heading, paragraph, percent, table, tint
 
 _AHEAD = 10
@@ -125,7 +125,7 @@ class Explorer(App[bool]):
         footer += facts(width, *_KEYS, *_KEYS_TO_LEAVE)
         choices = self._table(width, max(2, height - len(footer) - 4))
         text = self._text(width, max(1, height - len(footer) - len(choices) - 2))
-        title = heading(f"token {len(self.walk.path)}", min(width, MAX_WIDTH))
+        title = heading(f"token {len(self.walk.path)}", width)
         self.picture.lines = [*text, [], title, *choices, *footer]
         self.picture.refresh()
         self.set_timer(_PAUSE, self._peek)

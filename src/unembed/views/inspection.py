@@ -19,11 +19,10 @@ from unembed.views.lines import (
     length,
     paragraph,
     percent,
+    stacked,
     table,
     tint,
 )
-
-MAX_WIDTH = 100
 
 
 def name(token: str, width: int) -> str:
@@ -48,7 +47,7 @@ def _prompt(result: Inspection, width: int) -> list[Line]:
         chips[-1] += [("  " * bool(used), ""), (text, "bold"), (f" {number}", "dim")]
         used += size
     count = len(result.prompt_ids)
-    return [heading(f"Prompt: {count} token{'s' * (count != 1)}", min(width, MAX_WIDTH)), *chips]
+    return [heading(f"Prompt: {count} token{'s' * (count != 1)}", width), *chips]
 
 
 def sampler_columns(found: list[Prediction]) -> list[Column]:
@@ -75,7 +74,7 @@ def _next_token(position: Position, vocab: int, width: int) -> list[Line]:
     ]
     rest = f"the other {vocab - len(top):,} tokens hold {percent(max(0.0, 1 - totals[-1]) * (vocab > len(top)))}"
     summary = facts(width, f"entropy {bits(position.entropy)}", rest)
-    return [heading("Next token", min(width, MAX_WIDTH)), *table(columns, width), *summary]
+    return [heading("Next token", width), *table(columns, width), *summary]
 
 
 def _named(named: Named, width: int) -> list[Line]:
@@ -125,7 +124,7 @@ def _every_position(result: Inspection, width: int) -> list[Line]:
         *_followed(positions, width),
         *_ranked(positions, width),
     ]
-    return [heading("Every position", min(width, MAX_WIDTH)), *table(columns, width)]
+    return [heading("Every position", width), *table(columns, width)]
 
 
 def _lens(result: Inspection, width: int) -> list[Line]:
@@ -134,8 +133,8 @@ def _lens(result: Inspection, width: int) -> list[Line]:
     columns = [Column("layer", [(str(view.layer or "embed"), "dim") for view in stacks[0]])]
     if len(stacks) == 1:
         columns += _followed(stacks[0], width) + _ranked(stacks[0], width)
-        return [heading("Logit lens: the prediction after each layer", min(width, MAX_WIDTH)), *table(columns, width)]
-    lines = [heading("Logit lens: each layer's top token after each position", min(width, MAX_WIDTH))]
+        return [heading("Logit lens: the prediction after each layer", width), *table(columns, width)]
+    lines = [heading("Logit lens: each layer's top token after each position", width)]
     each = [
         Column(f"after {clip(visible(token), 10)}", [_cell(view.top_logprobs[0], 10) for view in stack], "<")
         for token, stack in zip(result.prompt_tokens, stacks, strict=True)
@@ -156,7 +155,7 @@ def inspection_lines(result: Inspection, width: int) -> list[Line]:
     if last.layers:
         sections.append(_lens(result, width))
     if result.explanation:
-        sections.append(explanation_lines(result.explanation, min(width, MAX_WIDTH)))
+        sections.append(explanation_lines(result.explanation, width))
     sections.append(_next_token(last, result.vocab_size, width))
     sections += [_named(named, width) for named in result.named]
-    return [line for section in sections for line in [[], *section]][1:]
+    return stacked(sections)

@@ -18,6 +18,7 @@ Cell = str | Span | Line
 # Mid-tones, which read on light and dark backgrounds alike.
 ACCENT = "color(32)"
 TINTS = ((0.5, ACCENT), (0.2, "color(30)"), (0.05, "color(136)"), (0.01, "color(166)"), (0.0, "color(161)"))
+MAX_WIDTH = 100  # of headings and prose; tables may use a wider screen
 _PIECES = re.compile(r"\n|[ \t]|[^ \t\n]+")
 
 
@@ -63,7 +64,13 @@ def crop(line: Line, width: int) -> Line:
     return cropped
 
 
+def stacked(sections: Iterable[list[Line]]) -> list[Line]:
+    """With a blank line between each and the next."""
+    return [line for section in sections for line in [[], *section]][1:]
+
+
 def heading(title: str, width: int) -> Line:
+    width = min(width, MAX_WIDTH)
     return crop([("── ", "dim"), (title, "bold"), (" " + "─" * (width - cell_len(title) - 4), "dim")], width)
 
 

@@ -40,7 +40,7 @@ class LiveView:
         rows, self._flow.done = self._flow.done, []
         return rows
 
-    def _panel(self, title: str, hint: str) -> list[Line]:
+    def _panel(self, hint: str) -> list[Line]:
         columns, rows = self._screen.size
         width, self._flow.width = min(columns, PANEL_WIDTH), columns
         if (step := self._step) is None:
@@ -57,7 +57,8 @@ class LiveView:
         shown = step.token.top_logprobs[:room]
         if all(found.id != step.token.id for found in shown):
             shown = [*shown[:-1], step.token]
-        return [[], heading(title, width), *(crop(_candidate(found, step, width), width) for found in shown), *footer]
+        title = heading(f"token {self._count}", width)
+        return [[], title, *(crop(_candidate(found, step, width), width) for found in shown), *footer]
 
     def add(self, step: Step) -> None:
         self._step, self._count = step, self._count + 1
@@ -66,7 +67,7 @@ class LiveView:
             self.draw()
 
     def draw(self, hint: str = "") -> None:
-        self._screen.redraw(self._settled(), [self._flow.row, *self._panel(f"token {self._count}", hint)])
+        self._screen.redraw(self._settled(), [self._flow.row, *self._panel(hint)])
         self._due = time.monotonic() + FRAME_SECONDS
 
     def redraw_below(self) -> None:
@@ -76,4 +77,4 @@ class LiveView:
     def close(self, result: Generation | None) -> None:
         """Leave the last frame in place, with the cursor under it."""
         hint = f"{_ENDINGS[result.finish_reason]} · seed {result.seed}" if result else ""
-        self._screen.redraw([*self._settled(), self._flow.row, *self._panel(f"token {self._count}", hint)], [])
+        self._screen.redraw([*self._settled(), self._flow.row, *self._panel(hint)], [])

@@ -5,7 +5,7 @@ import heapq
 from unembed.analysis.scoring import Ranking, Score
 from unembed.text.stream import TextStream
 from unembed.views.escape import one_line, visible
-from unembed.views.inspection import MAX_WIDTH, name
+from unembed.views.inspection import name
 from unembed.views.lines import Column, Flow, Line, bar, bits, clip, facts, heading, legend, percent, table, tint
 
 _EVERY_TOKEN_UP_TO, _MOST_SURPRISING = 24, 8
@@ -39,7 +39,7 @@ def score_lines(result: Score, width: int) -> list[Line]:
         f"perplexity {result.perplexity:,.2f}",
         f"{result.bits_per_byte:.3f} bits per byte",
     )
-    return [heading(title, min(width, MAX_WIDTH)), *table(columns, width), [], *facts(width, *summary, style="bold")]
+    return [heading(title, width), *table(columns, width), [], *facts(width, *summary, style="bold")]
 
 
 def ranking_lines(result: Ranking, width: int) -> list[Line]:

@@ -45,7 +45,9 @@ def convert(writer: cache.Writer, job: dict[str, Any], report: Callable[[float],
     if not int8:
         writer.write_checked("draft", lower(decoder, quantizer=rounded))
         writer.write_checked("draft_head", lower(head, quantizer=rounded))
-    writer.manifest |= {name: job[name] for name in ("name", "weights", "lanes", "int8")} | {
+    writer.manifest |= {
+        "weights": job["weights"],
+        "lanes": job["lanes"],
         "tied": decoder.spec.tied,
         "workspace_bytes": lowering.workspace_bytes,
         "ropes": [(rates, rope.amplitude) for rope, (_, rates) in lowering.ropes.items()],

@@ -41,7 +41,7 @@ def open_kernels(checkpoint: Checkpoint, threads: int, int8: bool, sample: Calla
             ]
             if not model:
                 _check_room(checkpoint, folder)
-                jobs[1] |= {"name": checkpoint.name, "config": checkpoint.config, "sample": sample()}
+                jobs[1] |= {"config": checkpoint.config, "sample": sample()}
                 jobs[1] |= {"weights": [str(path) for path in checkpoint.weights]}
             _build([job for job, ready in zip(jobs, (kernels, model), strict=True) if not ready], checkpoint.name)
             kernels, model = cache.read(kernels_path, code), cache.read(model_path, model_stamp)
