@@ -73,6 +73,9 @@ def test_chat_through_every_command():
     [row] = json_lines(run("unembed", "score", "--batch", "--choice", first["token"], *chat, stdin=question).out)
     assert scored["logprob"] == ranked["choices"][0]["logprob"] == row["choices"][0]["logprob"] == first["logprob"]
 
+    nulls = f'{{"text": "{question}", "prompt": null, "context": null, "choice": null}}'
+    assert json_lines(run("unembed", "score", "--batch", "--choice", first["token"], *chat, stdin=nulls).out) == [row]
+
     rows = f'{question}\n{{"messages": [{{"role": "user", "content": "{question}"}}]}}\n'
     results = json_lines(run("generate", "--batch", *chat, "--temp", 0, stdin=rows).out)
     assert [result["text"] for result in results] == [answer["text"]] * 2

@@ -74,7 +74,7 @@ def run_batch(session: Session, source: Input, options: "Scoring") -> None:
         raise InputError("--batch writes a line a row, so it doesn't go with --save or --format csv.")
 
     def adapt(line: str | dict[str, Any]) -> BatchRow:
-        row = {"text": line} if isinstance(line, str) else dict(line)
+        row = {"text": line} if isinstance(line, str) else {k: v for k, v in line.items() if v is not None}
         key, context = "prompt" if "prompt" in row else "text", row.get("context", options.context or "")
         if not (session.chat and isinstance(context, str) and isinstance(row.get(key), str)):
             return session.chat_row(row, key)
