@@ -36,17 +36,16 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=1, help="for each worker")
     args = parser.parse_args()
 
-    # Reading and writing reserve no core, so that workers can have them all.
     read = ray.data.read_parquet if args.source.endswith(".parquet") else ray.data.read_json
-    rows = read(args.source, num_cpus=0, override_num_blocks=4 * args.workers).map_batches(
+    rows = read(args.source, override_num_blocks=4 * args.workers).map_batches(
         Scorer,
         fn_constructor_args=(args.model, args.threads),
         compute=ray.data.ActorPoolStrategy(size=args.workers),
-        num_cpus=args.threads,
+        num_cpus=args.threads / 2,  # if workers reserved every core, reading could never start
         batch_format="pyarrow",
         batch_size=64,
     )
-    rows.write_json(args.output, double_precision=15, ray_remote_args={"num_cpus": 0})
+    rows.write_json(args.output, double_precision=15)
 
 
 if __name__ == "__main__":

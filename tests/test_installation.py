@@ -48,10 +48,13 @@ def test_completion(shell, tmp_path):
     )
 
 
-def test_two_ray_workers_give_the_rows_of_one_process(smollm, tmp_path):
+@pytest.mark.parametrize("source", ["rows.jsonl", "rows.parquet"])
+def test_two_ray_workers_give_the_rows_of_one_process(smollm, tmp_path, source):
     pytest.importorskip("ray.data")
     texts = [f"Review {i}: the film was {'very ' * (i % 5)}good." for i in range(150)] + [""]
     (tmp_path / "rows.jsonl").write_text("".join(json.dumps({"id": i, "text": t}) + "\n" for i, t in enumerate(texts)))
+    table = pytest.importorskip("pyarrow.json").read_json(tmp_path / "rows.jsonl")
+    pytest.importorskip("pyarrow.parquet").write_table(table, tmp_path / "rows.parquet")
     # Ray stays on this machine: on the loopback address, and with a cluster config, so it asks no cloud who it is.
     (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")
     local = {"HOME": str(tmp_path)} | {
@@ -62,7 +65,7 @@ def test_two_ray_workers_give_the_rows_of_one_process(smollm, tmp_path):
     command = [
         sys.executable,
         ROOT / "examples/ray_score.py",
-        tmp_path / "rows.jsonl",
+        tmp_path / source,
         tmp_path / "out",
         "--workers",
         "2",
