@@ -9,9 +9,10 @@ from dataclasses import fields, is_dataclass
 import pytest
 from support.running import ROOT
 
-from unembed.analysis import explanation, inspection, scores
+from unembed.analysis import attribution, comparison, explanation, inspection, scores, similarity
 from unembed.decoding import events
 from unembed.records import Record
+from unembed.text import tokenization
 
 UPDATE = runpy.run_path(str(ROOT / "docs/update.py"))
 NUMBER = re.compile(r"[-+]?\d[\d,]*(?:\.\d+)?(?:e-\d+)?")
@@ -35,7 +36,7 @@ def blocks(page):
 
 
 def test_the_command_reference_is_the_help():
-    assert len(blocks("cli.md")) == 12
+    assert len(blocks("cli.md")) == 15
     for command, shown in blocks("cli.md"):
         assert UPDATE["output_of"](command) == shown, "Run python docs/update.py"
 
@@ -65,7 +66,8 @@ def test_the_python_page_has_every_setting_and_field():
     page = (ROOT / "docs/python.md").read_text()
     assert UPDATE["with_settings"](page) == page, "Run python docs/update.py"
     listed = dict(re.findall(r"^\| `([A-Z]\w+)` \| (.*) \|$", page, re.MULTILINE))
-    kinds = [kind for module in (events, scores, inspection, explanation) for kind in vars(module).values()]
+    modules = events, scores, inspection, explanation, attribution, comparison, similarity, tokenization
+    kinds = [kind for module in modules for kind in vars(module).values()]
     for kind in (kind for kind in kinds if is_dataclass(kind) and issubclass(kind, Record)):
         cells = listed[kind.__name__].replace("A candidate's", listed["Candidate"])
         assert set(re.findall(r"`(\w+)`", cells)) == {*(each.name for each in fields(kind) if each.repr), *kind.DERIVED}
@@ -74,3 +76,9 @@ def test_the_python_page_has_every_setting_and_field():
 def test_the_python_example_runs(smollm, capsys):
     exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.S)[1], {})
     assert "\n blue\n" in capsys.readouterr().out
+
+
+def test_the_circuits_example_prints_what_it_says(capsys):
+    code = re.search(r"```python\n(.*?)```", (ROOT / "docs/circuits.md").read_text(), re.S)[1]
+    exec(code, {})
+    assert capsys.readouterr().out == code.rpartition("# ")[2]

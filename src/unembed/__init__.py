@@ -12,21 +12,25 @@ from typing import TYPE_CHECKING, Any
 from unembed.errors import CheckpointError, InputError, UnembedError
 
 if TYPE_CHECKING:
+    from unembed.analysis.comparison import Comparison
     from unembed.analysis.explanation import Explanation
     from unembed.analysis.inspection import Inspection
     from unembed.analysis.predictions import Prediction
     from unembed.analysis.scores import Ranking, Score
+    from unembed.analysis.similarity import Similarity
     from unembed.analysis.tree import Tree
     from unembed.api import Model, load
     from unembed.conversation import Conversation
     from unembed.decoding.distribution import Candidate
     from unembed.decoding.events import Generation, Step, Token
     from unembed.tables import read_table
+    from unembed.text.tokenization import Tokenization, tokenize
 
 __version__ = "0.1.0"
 __all__ = [
     "Candidate",
     "CheckpointError",
+    "Comparison",
     "Conversation",
     "Explanation",
     "Generation",
@@ -36,14 +40,28 @@ __all__ = [
     "Prediction",
     "Ranking",
     "Score",
+    "Similarity",
     "Step",
     "Token",
+    "Tokenization",
     "Tree",
     "UnembedError",
     "load",
     "read_table",
+    "tokenize",
 ]
-_HOMES = ("decoding.events", "api", "analysis.scores", "analysis.inspection", "analysis.tree", "tables", "conversation")
+_HOMES = (
+    "decoding.events",
+    "api",
+    "analysis.scores",
+    "analysis.inspection",
+    "analysis.tree",
+    "analysis.comparison",
+    "analysis.similarity",
+    "text.tokenization",
+    "tables",
+    "conversation",
+)
 
 
 def __getattr__(name: str) -> Any:

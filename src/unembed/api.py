@@ -3,7 +3,6 @@
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
@@ -14,49 +13,50 @@ from unembed.backends.base import Backend
 from unembed.backends.choose import open_backend
 from unembed.checkpoint.catalog import default_model
 from unembed.checkpoint.locate import locate
+from unembed.decoding.distribution import Distribution
 from unembed.decoding.events import Generation, Stream
 from unembed.decoding.generation import Writer
 from unembed.decoding.rules import Rules
 from unembed.engine.batch import run_in_order
 from unembed.engine.engine import Engine
-from unembed.engine.requests import Work, project
+from unembed.engine.interventions import edited, edits_for
+from unembed.engine.requests import Work, next_logits, project
 from unembed.errors import InputError, UnembedError
 from unembed.lazy import lazy
 from unembed.records import Origin
 from unembed.rows import Row, RowReader, Rows, Split
 from unembed.settings.call import (
     EXPLORING,
-    INSPECTING,
-    RESHAPING,
     SEEDS,
     SETTINGS,
-    UNFILTERED,
     Settings,
     checked,
     overridden,
 )
-from unembed.settings.declaring import TEXTS
 from unembed.settings.defaults import Defaults
 from unembed.settings.runtime import RUNTIME, Runtime
 from unembed.text.prompts import Prompt, Prompts
 from unembed.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
+    from unembed.analysis.comparer import Comparer
+    from unembed.analysis.comparison import Comparison
     from unembed.analysis.inspection import Inspection
     from unembed.analysis.score_requests import ScoreRequests
     from unembed.analysis.scores import Ranking, Score
+    from unembed.analysis.similarity import Similarity
     from unembed.analysis.tree import Tree
     from unembed.conversation import Conversation
+    from unembed.text.tokenization import Tokenization
 
 Ready: TypeAlias = Callable[[], bool]
+OnProgress: TypeAlias = Callable[[int, int], None] | None  # is given how much is done, and of how much
 
 
 class Model:
     """A model, whose weights load at first use. Several threads may call it at once, and then share its passes."""
 
     def __init__(self, name: str | os.PathLike[str] | None = None, runtime: Runtime | None = None) -> None:
-        if not isinstance(name, str | os.PathLike | None):
-            raise InputError(f"A model's name must be a string or a path, not {type(name).__name__}.")
         self.runtime = runtime or Runtime()
         self.checkpoint = locate(default_model() if name is None else name)
         self.name = self.checkpoint.name
@@ -64,7 +64,7 @@ class Model:
         self.prompts = Prompts(self.checkpoint, self.tokenizer)
         self.max_positions = self.checkpoint.spec.max_positions
         self.defaults = Defaults(self.checkpoint.generation_config, self.tokenizer.size, self.max_positions)
-        self._origin = Origin(self.name, self.runtime.quantize)
+        self.origin = Origin(self.name, self.runtime.quantize)
         # By process, since a forked child could inherit a lock that is taken.
         self._opening: dict[int, threading.Lock] = {}
 
@@ -87,14 +87,19 @@ class Model:
 
     def writing(self, rules: Rules, seed: int, streaming: bool = False) -> Work[Generation]:
         """The work of one text. This and `rules` are for callers that drive the engine, as the server does."""
-        writer = Writer(rules, seed, self.max_positions, self._origin)
-        return writer.work(self.engine.clock, self.backend.has_draft, streaming)
+        writer = Writer(rules, seed, self.max_positions, self.origin)
+        edits = edits_for(rules.settings, self.backend, len(rules.prompt.ids))
+        return edited(writer.work(self.engine.clock, self.backend.has_draft, streaming), edits)
 
     def stream(self, prompt: Prompt, *, sampling: bool = False, **settings: Any) -> Stream:
         """A Step for each token as it is drawn, then the Generation. With `sampling`, it draws as `samples` does."""
         rules = self.rules(prompt, self.defaults.settings(checked(settings), sampling))
         work = self.writing(rules, rules.settings.seed_or_random(), streaming=True)
-        return Stream(rules.prompt, self.engine.stream(work))
+
+        def before(written: list[int]) -> Distribution:
+            return Distribution(self.engine.run(next_logits(rules.prompt.ids + written)), self.tokenizer)
+
+        return Stream(rules.prompt, self.engine.stream(work), before if rules.settings.interventions else None)
 
     def generate(self, prompt: Prompt, **settings: Any) -> Generation:
         """Continue a text, or answer a list of chat messages."""
@@ -139,6 +144,7 @@ class Model:
         shared = self.defaults.settings(given)
         first_seed = shared.seed_or_random()
         Rules(self.prompts.stand_in(shared), shared, self.tokenizer)  # a bad shared setting is no row's own error
+        edits_for(shared, self.backend)
 
         def start(index: int, row: Split) -> Work[Generation]:
             own = checked(row.own)
@@ -153,36 +159,57 @@ class Model:
 
         return Conversation(self, None if session is None else Path(session), checked(settings))
 
-    def inspect(
-        self,
-        prompt: Prompt,
-        *,
-        tokens: Sequence[str] = (),
-        positions: Literal["last", "all"] = "last",
-        layers: bool = False,
-        explain: bool = False,
-        **settings: Any,
-    ) -> "Inspection":
-        """The `top` candidates (10; 0 is all) after a prompt.
+    def inspect(self, prompt: Prompt, *, progress: OnProgress = None, **keywords: Any) -> "Inspection":
+        """The `top` candidates (10; 0 is all) after a prompt, and whatever else is asked about it.
 
-        Sampler settings and constraints add each candidate's probability after them. Only those given apply.
+        The keywords are settings, and the fields of `analysis.questions.Question`: tokens, versus, positions, layers,
+        explain, heads, attention, sweep, patch_from, sites and logits. Only the sampler settings that are given apply.
         """
-        from unembed.analysis.inspection import Inspector, Question
+        from unembed.analysis.inspector import Inspector
+        from unembed.analysis.questions import question_and_settings
 
-        if positions not in ("last", "all"):
-            raise InputError(f"positions must be last or all, not {positions!r}.")
-        try:
-            texts = TEXTS.tidy(tokens)
-        except ValueError:
-            raise InputError(f"The tokens to find must be {TEXTS.wanted}.") from None
-        given = checked(settings, INSPECTING)
-        chosen = Settings(**UNFILTERED | given)
-        encoded = self.prompts.to_inspect(prompt, chosen)
-        named = [(text, self.prompts.following(encoded, text)) for text in texts]
-        sampler = {name: value for name, value in given.items() if name in RESHAPING}
-        question = Question(given.get("top", 10), named, positions == "all", layers, explain, sampler)
-        rules = Rules(encoded, chosen, self.tokenizer)
-        return self.engine.run(Inspector(self.backend, rules, question, self._origin).work())
+        question, given = question_and_settings(keywords)
+        inspector = Inspector(self.backend, self.prompts, self.origin, prompt, question, given)
+        return self.engine.run_reporting(inspector.work(progress=progress is not None), progress)
+
+    def inspect_batch(
+        self,
+        rows: Iterable[Row],
+        *,
+        column: str | None = None,
+        template: str | None = None,
+        first_row: int = 0,
+        ready: Ready = lambda: True,
+        **keywords: Any,
+    ) -> Iterator["Inspection | UnembedError"]:
+        """An Inspection for each row, as in generate_batch. A row may have its own token, versus and patch_from."""
+        from unembed.analysis.inspector import row_starter
+        from unembed.analysis.questions import ROW_SETTINGS, question_and_settings
+
+        batch = Rows(rows, RowReader(ROW_SETTINGS, column, template), ready, first_row)
+        question, given = question_and_settings(keywords)
+        return batch.run(self.engine, row_starter(self.backend, self.prompts, self.origin, question, given))
+
+    def embeddings(self, kind: Literal["input", "output", "positions"] = "input") -> Floats:
+        """A copy of a matrix as it is stored, with a row for each token or position."""
+        from unembed.analysis.matrices import embedding_matrix
+
+        return self.engine.run(embedding_matrix(self.backend, kind))
+
+    def similar(self, token: str | int, *, top: int = 10, context: Prompt | None = None) -> "Similarity":
+        """The tokens nearest to one in the output embedding. With a context, also how likely each is after it."""
+        from unembed.analysis.similarity import one_token, similar
+
+        count = SETTINGS["top"].check(top)
+        token_id = one_token(token, self.tokenizer)
+        encoded = None if context is None else self.prompts.to_inspect(context, Settings())
+        return self.engine.run(similar(self.backend, self.tokenizer, self.origin, token_id, count, encoded))
+
+    def tokenize(self, prompt: Prompt, **settings: Any) -> "Tokenization":
+        """The tokens that the model would read, or the text of some ids."""
+        from unembed.text.tokenization import tokenization
+
+        return tokenization(self.prompts, self.name, prompt, settings)
 
     def project(self, hidden: Floats) -> Floats:
         """The logits of final hidden states: (rows, width) to (rows, vocabulary)."""
@@ -199,7 +226,7 @@ class Model:
     def scoring(self) -> "ScoreRequests":
         from unembed.analysis.score_requests import ScoreRequests
 
-        return ScoreRequests(self.prompts, self.max_positions, self._origin)
+        return ScoreRequests(self.prompts, self.backend, self.max_positions, self.origin)
 
     def score(
         self,
@@ -208,22 +235,14 @@ class Model:
         context: Prompt | None = None,
         window: int | None = None,
         stride: int | None = None,
-        progress: Callable[[int, int], None] | None = None,
+        by: Literal["token", "word"] = "token",
+        progress: OnProgress = None,
         **settings: Any,
     ) -> "Score":
-        """How likely a text is, after a context or else from the start. `progress` gets tokens done and in all."""
-        from unembed.analysis.scoring import Progress
-
-        options = self.scoring.options(window, stride, settings)
-        if not (progress is None or callable(progress)):
-            raise InputError("progress must be a function.")
+        """How likely a text is, after a context or else from the start."""
+        options = self.scoring.options(window, stride, settings, by=by)
         work = self.scoring.score(text, context, options, progress=progress is not None)
-        with closing(self.engine.stream(work)) as events:
-            while isinstance(event := next(events), Progress):
-                assert progress
-                progress(event.done, event.total)
-        score: Score = event
-        return score
+        return self.engine.run_reporting(work, progress)
 
     def rank(
         self,
@@ -232,10 +251,13 @@ class Model:
         *,
         window: int | None = None,
         stride: int | None = None,
+        normalize: Literal["tokens", "bytes"] | None = None,
+        answer: str | int | None = None,
         **settings: Any,
     ) -> "Ranking":
         """Which of several continuations is most likely."""
-        work = self.scoring.rank(context, choices, self.scoring.options(window, stride, settings))
+        options = self.scoring.options(window, stride, settings, normalize=normalize)
+        work = self.scoring.rank(context, choices, options, answer)
         return self.engine.run(work)
 
     def score_batch(
@@ -250,17 +272,63 @@ class Model:
         choice: Sequence[str] = (),
         window: int | None = None,
         stride: int | None = None,
+        by: Literal["token", "word"] = "token",
+        normalize: Literal["tokens", "bytes"] | None = None,
         **settings: Any,
     ) -> Iterator["Score | Ranking | UnembedError"]:
         """A Score for each row, or a Ranking where there are choices, as in generate_batch.
 
-        A row's own settings may include `context` and `choice`.
+        A row's own settings may include `context` and `choice`, and its `answer` says which choice is right.
         """
         from unembed.analysis.score_requests import ROW_SETTINGS
 
         batch = Rows(rows, RowReader(ROW_SETTINGS, column, template), ready, first_row)
-        start = self.scoring.row_starter(context, choice, self.scoring.options(window, stride, settings))
+        options = self.scoring.options(window, stride, settings, by=by, normalize=normalize)
+        start = self.scoring.row_starter(context, choice, options)
         return batch.run(self.engine, start)
+
+    def _comparer(self, other: "Model", window: int | None, stride: int | None, settings: dict[str, Any]) -> "Comparer":
+        from unembed.analysis.comparer import Comparer
+
+        if not isinstance(other, Model):
+            raise InputError(f"The model to compare with must come from unembed.load, not be a {type(other).__name__}.")
+        return Comparer(self, other, window, stride, settings)
+
+    def compare(
+        self,
+        other: "Model",
+        text: Prompt,
+        *,
+        context: Prompt | None = None,
+        window: int | None = None,
+        stride: int | None = None,
+        progress: OnProgress = None,
+        **settings: Any,
+    ) -> "Comparison":
+        """How another model with the same vocabulary differs from this one, over the tokens that `score` scores."""
+        comparer = self._comparer(other, window, stride, settings)
+        return comparer.compare(comparer.text(text, context, {}), progress)
+
+    def compare_batch(
+        self,
+        other: "Model",
+        rows: Iterable[Row],
+        *,
+        column: str | None = None,
+        template: str | None = None,
+        first_row: int = 0,
+        ready: Ready = lambda: True,
+        context: Prompt | None = None,
+        window: int | None = None,
+        stride: int | None = None,
+        **settings: Any,
+    ) -> Iterator["Comparison | UnembedError"]:
+        """A Comparison for each row, as in generate_batch."""
+        from unembed.analysis.comparer import ROW_SETTINGS
+
+        batch = Rows(rows, RowReader(ROW_SETTINGS, column, template), ready, first_row)
+        comparer = self._comparer(other, window, stride, settings)
+        return batch.answered(lambda _, row: comparer.row(row, context), comparer.compare_rows)
 
     def explore(self, prompt: Prompt, **settings: Any) -> "Tree":
         """A walk through the continuations of a prompt, for one thread."""

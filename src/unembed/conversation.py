@@ -125,7 +125,7 @@ class Conversation:
             assert result
             yield result
 
-        return Stream(stream.prompt, events())
+        return Stream(stream.prompt, events(), stream.before)
 
     def say(self, text: str) -> Stream:
         """The answer to a message, as from `Model.stream`. The turn is kept when the stream ends or is closed."""

@@ -9,15 +9,17 @@ OPTIONAL = {"optional": True}  # as a field's metadata: leave it out when it is 
 
 @cache
 def _layout(kind: Any) -> tuple[list[str], list[str]]:
-    """A class's names, and those of them that are optional. Arrays are kept out of this as they are out of `repr`."""
+    """A class's names, and those of them that are optional. What is kept out of `repr` is kept out of this."""
     shown = [field for field in fields(kind) if field.repr]
     return [field.name for field in shown] + list(kind.DERIVED), [f.name for f in shown if f.metadata == OPTIONAL]
 
 
-def one_level(value: "Record | bytes") -> Any:
+def one_level(value: Any) -> Any:
     """What stands in JSON for a value that it has no type for. The parts are left as they are."""
     if isinstance(value, bytes):
         return list(value)
+    if not isinstance(value, Record):
+        return value.tolist()  # an array
     kind: Any = type(value)
     names, optional = _layout(kind)
     parts = {name: getattr(value, name) for name in names}
@@ -28,7 +30,7 @@ def one_level(value: "Record | bytes") -> Any:
 
 
 def _plain(value: Any) -> Any:
-    if isinstance(value, Record | bytes):
+    if isinstance(value, Record | bytes) or hasattr(value, "ndim"):
         value = one_level(value)
     if isinstance(value, dict):
         return {key: _plain(part) for key, part in value.items()}

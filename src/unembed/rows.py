@@ -5,7 +5,7 @@ import json
 import re
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from unembed.engine.batch import run_in_order
@@ -14,11 +14,14 @@ from unembed.engine.requests import Work
 from unembed.errors import InputError, SettingError, UnembedError
 from unembed.row_template import RowTemplate
 from unembed.settings.call import SETTINGS
-from unembed.settings.declaring import SWITCH, TEXTS
+from unembed.settings.declaring import SITES, SWITCH, TEXTS
 from unembed.tables import TEXT_COLUMNS, TableRow, folded
 from unembed.text.prompts import Prompt
 
 T = TypeVar("T")
+Task = TypeVar("Task")
+# Given tasks, and whether the next has arrived, it yields their outcomes in order.
+Finish: TypeAlias = Callable[[Iterator[Task | UnembedError], Callable[[], bool]], Iterator[T | UnembedError]]
 # An error in a row's place comes back as its result, so a reader can pass on what it couldn't parse.
 Row: TypeAlias = Prompt | Mapping[str, Any] | UnembedError
 _PROMPT_KEYS = (*TEXT_COLUMNS, "messages", "ids")
@@ -28,12 +31,14 @@ _OTHER_NAMES = {
     "maxcompletiontokens": "max_tokens",
     "repetitionpenalty": "repeat_penalty",
     "stops": "stop",
+    "tokens": "token",
 }
 
 
 class Split(NamedTuple):
     prompt: object
     own: dict[str, Any]  # settings
+    fields: dict[str, Any]  # the user's other keys
 
 
 def _bare(name: str) -> str:
@@ -52,7 +57,9 @@ def _nearly(key: str, settings: tuple[str, ...]) -> str | None:
 def _from_cell(name: str, cell: str) -> object:
     """A setting as a table holds it: text as it is, and anything else as JSON."""
     kind = SETTINGS[name].kind if name in SETTINGS else None
-    if kind is None or (kind.on_command_line is str and name != "json_schema") or (kind is TEXTS and cell[0] != "["):
+    if kind is None or (kind.on_command_line is str and name != "json_schema"):
+        return cell
+    if kind in (TEXTS, SITES) and cell[0] != "[":
         return cell
     try:
         return json.loads(cell.lower() if kind is SWITCH else cell)
@@ -106,10 +113,11 @@ class RowReader:
                 raise InputError(f"The row is no object, so it has no {self._column!r}.")
             if self._template and not isinstance(row, str):
                 raise InputError("A template needs a row that is a text or an object.")
-            return Split(self._template.filled(dict.fromkeys(TEXT_COLUMNS, row)) if self._template else row, {})
+            return Split(self._template.filled(dict.fromkeys(TEXT_COLUMNS, row)) if self._template else row, {}, {})
 
         settings = self._setting_keys(row)
-        for key in self.fields(row):
+        fields = self.fields(row)
+        for key in fields:
             is_data = not isinstance(key, str) or (self._template and key in self._template.names)
             if not is_data and (meant := _nearly(key, settings)):
                 raise InputError(
@@ -118,7 +126,7 @@ class RowReader:
         own = {key: row[key] for key in settings if row.get(key) is not None}
         if isinstance(row, TableRow):
             own = {key: _from_cell(key, cell) for key, cell in own.items() if cell}
-        return Split(self._template.filled(row) if self._template else self._prompt(row), own)
+        return Split(self._template.filled(row) if self._template else self._prompt(row), own, fields)
 
     def _prompt(self, row: Mapping[str, Any]) -> object:
         keys = self._text_keys(row)
@@ -160,20 +168,24 @@ class Rows:
         self._first_row = first_row
 
     def run(self, engine: Engine, start: Callable[[int, Split], Work[T]]) -> Iterator[T | UnembedError]:
-        """The outcome of the work that `start` makes of each row and its number, with its `row` and `fields` set."""
+        """The outcome of the work that `start` makes of each row and its number."""
+        return self.answered(start, partial(run_in_order, engine))
+
+    def answered(self, start: Callable[[int, Split], Task], finish: Finish[Task, T]) -> Iterator[T | UnembedError]:
+        """What `finish` makes of the tasks that `start` makes of the rows, each with its `row` and `fields` set."""
         unanswered: deque[dict[str, Any]] = deque()
 
-        def works() -> Iterator[Work[T] | UnembedError]:
+        def tasks() -> Iterator[Task | UnembedError]:
             for index, row in enumerate(self._rows, self._first_row):
                 unanswered.append(self._reader.fields(row))
                 try:
-                    work: Work[T] | UnembedError = start(index, self._reader.split(row))
+                    task: Task | UnembedError = start(index, self._reader.split(row))
                 except UnembedError as error:
-                    work = error
-                yield work
+                    task = error
+                yield task
 
         outcome: Any
-        for index, outcome in enumerate(run_in_order(engine, works(), self._ready), self._first_row):
+        for index, outcome in enumerate(finish(tasks(), self._ready), self._first_row):
             outcome.row = index
             outcome.fields = unanswered.popleft() or None
             yield outcome

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from support.checkpoints import reference, reference_logprobs, save_random, sentencepiece_tokenizer
+from support.hooks import final_norm
 from support.running import RUNTIMES, count_rows
 
 import unembed
@@ -30,12 +31,6 @@ def ours(request, theirs):
 def assert_close(found, logprobs):
     np.testing.assert_allclose(
         [each.logprob for each in found], logprobs[[each.id for each in found]], atol=1e-3, rtol=0
-    )
-
-
-def final_norm(model):
-    return next(
-        norm for name in ("norm", "ln_f", "final_layer_norm") if (norm := getattr(model.base_model, name, None))
     )
 
 

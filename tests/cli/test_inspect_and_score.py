@@ -86,7 +86,7 @@ def test_save_never_overwrites_weights(folder):
     weights = folder / "model.safetensors"
     before = weights.read_bytes()
     assert "may be a model's weights" in refusal("inspect-logits", "a", "-m", folder, "--save", weights)
-    assert ".svg" in refusal("inspect-logits", "a", "-m", folder, "--save", folder / "picture.png")
+    assert ".svg" in refusal("inspect-logits", "a", "-m", folder, "--save", folder / "picture.jpg")
     assert weights.read_bytes() == before
 
 
@@ -94,12 +94,12 @@ def test_save_replaces_only_an_unedited_picture_of_its_own(tiny, tmp_path):
     essay, picture = tmp_path / "essay.html", tmp_path / "picture.html"
     essay.write_text("<p>The cat</p>")
     score = ("unembed", "score", "-f", essay, "-m", tiny, "--save")
-    assert "wasn't written by --save" in refusal(*score, essay)
+    assert "wasn't saved by unembed" in refusal(*score, essay)
     assert essay.read_text() == "<p>The cat</p>"
     picture.touch()  # as mktemp leaves it
     run(*score, picture)
     run(*score, picture)
-    picture.write_text(picture.read_text().replace("<body>", "<body>My notes"))
+    picture.write_text(picture.read_text().replace("</body>", "My notes</body>"))
     assert "edited since" in refusal(*score, picture)
 
 

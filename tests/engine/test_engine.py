@@ -16,7 +16,8 @@ from support.checkpoints import random_ids, reference
 from support.running import RUNTIMES, count_rows, logits_of
 
 import unembed
-from unembed.backends.pages import PAGE, Edit
+from unembed.backends.edits import Edit
+from unembed.backends.pages import PAGE
 from unembed.engine import planning, prefixes
 from unembed.engine.requests import Emit, Read, project, read, read_together
 
@@ -82,7 +83,7 @@ def test_a_random_mix_of_submits_cancels_forks_and_evictions_gives_the_bits_of_l
     rng = random.Random(seed)
     engine, lone = (unembed.load(tiny, prefix_cache=tokens).engine for tokens in (rng.choice([0, 64, 256]), 0))
     engine._most_tokens = rng.choice([300, 10**6])
-    halved = (Edit("0.mlp", (0.5,) * 72, (0.0,) * 72),)
+    steered = (Edit("0.mlp", np.full(72, 0.5)),)
     jobs, finished = [], 0
     for _ in range(150):
         if rng.random() < 0.35:
@@ -95,7 +96,7 @@ def test_a_random_mix_of_submits_cancels_forks_and_evictions_gives_the_bits_of_l
                 )
                 for _ in range(rng.randrange(1, 9))
             ]
-            jobs.append(engine.submit(walk(ids, turns, rng.choice([(), (), halved])), urgent=rng.random() < 0.5))
+            jobs.append(engine.submit(walk(ids, turns, rng.choice([(), (), steered])), urgent=rng.random() < 0.5))
         if jobs and rng.random() < 0.1:
             rng.choice(jobs[-4:]).cancel()
         if rng.random() < 0.03:
@@ -191,7 +192,7 @@ def test_a_bad_read_fails_its_own_job_only(model):
 
 def test_on_torch_a_page_that_held_nan_or_a_failed_growth_harms_no_later_call(tiny, monkeypatch):
     model, pad, calls = unembed.load(tiny, backend="torch", prefix_cache=0), torch.nn.functional.pad, []
-    model.engine.run(read(Read(PREFIX[:60], edits=(Edit("embed", (math.nan,) * 72, (0.0,) * 72),), cacheable=False)))
+    model.engine.run(read(Read(PREFIX[:60], edits=(Edit("embed", np.full(72, math.nan)),), cacheable=False)))
     assert model.generate("The", max_tokens=3).tokens
 
     def second_fails(*arguments):
@@ -263,15 +264,15 @@ def test_ctrl_c_or_an_alarm_inside_another_callers_work_stops_only_the_one_who_w
 def test_sites_are_read_and_edited_as_hooks_on_transformers_do_it(tiny, runtime):
     engine, theirs, seen = unembed.load(tiny, **runtime).engine, reference(tiny), {}
     first, second = theirs.model.layers
-    scale, shift = np.random.default_rng(0).normal(size=(2, 72)).astype(np.float32)
-    first.mlp.register_forward_hook(lambda _, inputs, x: x * torch.tensor(scale) + torch.tensor(shift))
+    shift = np.random.default_rng(0).normal(size=72).astype(np.float32)
+    first.mlp.register_forward_hook(lambda _, inputs, x: x + torch.tensor(shift))
     second.self_attn.o_proj.register_forward_pre_hook(lambda _, inputs: seen.update({"1.heads": inputs[0][0]}))
     modules = {"embed": theirs.model.embed_tokens, "0.mlp": first.mlp, "0": first, "1.attn": second.self_attn.o_proj}
     for site, module in modules.items():
         module.register_forward_hook(lambda _, inputs, x, site=site: seen.update({site: x[0]}))
     hidden = theirs.model(torch.tensor([PREFIX])).last_hidden_state[0]
 
-    edited = Read(PREFIX, wanted=290, sites=tuple(seen), edits=(Edit("0.mlp", tuple(scale), tuple(shift)),))
+    edited = Read(PREFIX, wanted=290, sites=tuple(seen), edits=(Edit("0.mlp", shift),))
     states, beside = engine.run(read_together([edited, Read(PREFIX[:9])]))
     np.testing.assert_allclose(states.hidden, hidden[10:], atol=1e-3)
     for site, expected in seen.items():
@@ -279,4 +280,3 @@ def test_sites_are_read_and_edited_as_hooks_on_transformers_do_it(tiny, runtime)
     untouched = reference(tiny).model(torch.tensor([PREFIX])).last_hidden_state[0]
     np.testing.assert_allclose(beside.hidden[0], untouched[8], atol=1e-3)
     np.testing.assert_allclose(engine.run(read(Read(PREFIX))).hidden[0], untouched[-1], atol=1e-3)
-    assert list(engine.backend.sites)[:5] == ["embed", "0.heads", "0.attn", "0.mlp", "0"]

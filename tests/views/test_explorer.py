@@ -78,6 +78,17 @@ def test_the_temperature_moves_the_bars(smollm, size):
     drive(smollm.explore(PROMPT), script, size)
 
 
+def test_the_tree_walked_fills_the_empty_rows(smollm):
+    async def script(app, press):
+        assert "walked so far" not in shown(app)
+        await press("right", "right", "left", "left", "down", "right")
+        first, second = (each.token for each in smollm.inspect(PROMPT).positions[0].top_logprobs[:2])
+        root, one, other = map(str.rstrip, shown(app).rstrip().splitlines()[-3:])
+        assert (root, one[: 2 + len(first)], other) == ("●", f"├─{first}", f"└─{second}◂")
+
+    drive(smollm.explore(PROMPT), script, (80, 40))
+
+
 def test_a_full_context_is_a_notice(model):
     async def script(app, press):
         await press("right", "right", "right")

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.running import Terminal, run
 
+import unembed
 from unembed.views.lines import Flow, length
 
 PROMPT = "The cat sat on the"
@@ -26,7 +27,7 @@ def test_the_final_frame_has_the_text_and_the_panel(smollm, columns):
     assert panel.count("✕ top-k") == 3
     assert re.search(r"entropy \d+\.\d\d bits · [\d,]+ tok/s", panel)
     assert b"\x1b[2mThe cat sat on the" in terminal.raw
-    assert len(set(re.findall(rb"38;5;\d+", terminal.raw))) > 2
+    assert {b"38;5;32", b"38;5;166"} <= set(re.findall(rb"38;5;\d+", terminal.raw))
 
 
 def test_no_color_leaves_the_panel_without_colour(tiny):
@@ -60,11 +61,18 @@ def test_markup_and_escapes_are_shown_literally(scripted, options):
         ["inspect-logits", "--top", 0, "--temp", 2, "--token", HOSTILE],
         ["inspect-logits", "--layers", "--explain", "--token", " mat"],
         ["inspect-logits", "--layers", "--positions", "all"],
+        ["inspect-logits", "--heads", "--attention", "all", "--sweep", "heads", "--ablate", "0.0"],
+        ["inspect-logits", "--attention", "0.0", "--sweep", "blocks", "--patch-from", HOSTILE],
+        ["unembed", "compare", "--quantize", "int8"],
+        ["unembed", "similar", "a", "--context"],
+        ["unembed", "tokenize"],
+        ["unembed", "score", "--by", "word"],
         ["unembed", "score"],
         ["unembed", "score", "--choice", HOSTILE, "--choice", "日本語"],
     ],
 )
 def test_every_view_fits_the_width_and_drives_nothing(tiny, arguments, columns):
+    unembed.load(tiny, quantize="int8")  # so that no progress is shown
     with Terminal(*arguments, HOSTILE, "-m", tiny, columns=columns) as terminal:
         assert terminal.finish() == 0
     plain = re.sub(r"\x1b\[[\d;]*m", "", terminal.raw.decode())

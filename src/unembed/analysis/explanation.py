@@ -6,8 +6,10 @@ from typing import ClassVar
 
 import numpy as np
 
-from unembed.arrays import Floats
+from unembed.analysis.attribution import Attribution, attribute, stream_sites, writer_sites
+from unembed.analysis.followed import Followed
 from unembed.backends.base import Backend
+from unembed.backends.edits import Edit
 from unembed.decoding.distribution import Candidate, Distribution
 from unembed.engine.requests import Read, Work, project, read
 from unembed.records import Record
@@ -28,23 +30,6 @@ class Product(Candidate):
 
 
 @dataclass(slots=True)
-class Part(Record):
-    """What something adds to a token's logit, beyond what it adds to the average token's."""
-
-    name: str  # embedding, attention, mlp, bias (the final norm's), or shift for all that is common to every token
-    layer: int | None
-    logit: float
-
-
-@dataclass(slots=True)
-class Attribution(Record):
-    id: int
-    token: str
-    logit: float
-    parts: list[Part]
-
-
-@dataclass(slots=True)
 class Explanation(Record):
     hidden: list[float]
     hidden_norm: float
@@ -58,67 +43,31 @@ class Explanation(Record):
     attributions: list[Attribution]
 
 
-def _writers(blocks: int) -> dict[str, tuple[str, int]]:
-    """The sites whose values add up to the residual stream, each with the name and layer of its part."""
-    writers = {"embed": ("embedding", 0)}
-    for block in range(blocks):
-        writers[f"{block}.attn"] = "attention", block + 1
-        writers[f"{block}.mlp"] = "mlp", block + 1
-    return writers
-
-
-def _split_logit(backend: Backend, written: Floats, head_row: Floats, logit: float) -> list[Part]:
-    """The final norm is linear once its divisor is fixed at the real one, so each writer has its own share.
-
-    Softmax ignores what is added to every logit, so shares are measured against the mean row of the head.
-    """
-    weight, bias = backend.final_norm()
-    direction = head_row - backend.mean_head_row()
-    terms = written.astype(np.float64)
-    if backend.spec.layer_norm:
-        terms = terms - terms.mean(axis=1, keepdims=True)
-    divisor = math.sqrt(np.mean(terms.sum(axis=0) ** 2) + backend.spec.eps)
-    shares = (terms @ (direction * weight) / divisor).tolist()
-    names = _writers(len(backend.spec.layers)).values()
-    parts = [Part(name, layer, share) for (name, layer), share in zip(names, shares, strict=True)]
-    if backend.spec.layer_norm:
-        parts.append(Part("bias", None, float(direction @ bias)))
-    hidden = terms.sum(axis=0) / divisor * weight + bias
-    parts.append(Part("shift", None, float(hidden @ backend.mean_head_row())))
-    if backend.is_quantized:
-        parts.append(Part("rounding", None, logit - math.fsum(part.logit for part in parts)))
-    return parts
-
-
 def explain(
-    backend: Backend, tokenizer: Tokenizer, ids: list[int], shown: list[int], followed: list[int]
+    backend: Backend,
+    tokenizer: Tokenizer,
+    ids: list[int],
+    edits: tuple[Edit, ...],
+    shown: list[int],
+    followed: list[Followed],
 ) -> Work[Explanation]:
     """For the last position. The tokens in `shown` get a product, and those in `followed` an attribution too."""
-    sites = tuple(_writers(len(backend.spec.layers)))
-    states = yield from read(Read(ids, sites=sites))
-    written = np.concatenate([states.sites[site] for site in sites])
+    states = yield from read(Read(ids, sites=stream_sites(backend) + writer_sites(backend), edits=edits))
+    values = {site: rows[0] for site, rows in states.sites.items()}
     logits = yield from project(np.concatenate([backend.normalize(states.sites["embed"]), states.hidden]))
     before_blocks, output = (Distribution(row, tokenizer) for row in logits)
     hidden = states.hidden[0].astype(np.float64)
     hidden_norm = float(np.linalg.norm(hidden))
     peak = output.ranked.peak
 
-    def head_row(token: int) -> Floats:
-        return np.asarray(backend.head_rows([token])[0], np.float64)
-
     def product(token: int) -> Product:
         candidate = output.candidate(token)
-        row = head_row(token)
+        row = backend.rows("head", [token])[0].astype(np.float64)
         logit = float(output.logits[token])
         norm = float(np.linalg.norm(row))
         cosine = float(row @ hidden) / (norm * hidden_norm or 1.0)
         basics = token, candidate.token, candidate.bytes, candidate.logprob
         return Product(*basics, output.rank(token), norm, cosine, logit, math.exp(logit - peak))
-
-    def attribution(token: int) -> Attribution:
-        logit = float(output.logits[token])
-        parts = _split_logit(backend, written, head_row(token), logit)
-        return Attribution(token, tokenizer.piece(token).text, logit, parts)
 
     return Explanation(
         hidden=hidden.tolist(),
@@ -127,8 +76,8 @@ def explain(
         tied=backend.spec.tied,
         max_logit=peak,
         exp_sum=math.exp(output.log_total - peak),
-        products=[product(token) for token in dict.fromkeys(shown + followed)],
+        products=[product(token) for token in dict.fromkeys(shown + [each.id for each in followed])],
         input_token=product(ids[-1]),
         input_rank_before_blocks=before_blocks.rank(ids[-1]),
-        attributions=[attribution(token) for token in followed],
+        attributions=[attribute(backend, values, edits, each, each.value(output.logits)) for each in followed],
     )

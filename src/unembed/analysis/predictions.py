@@ -17,21 +17,34 @@ class Prediction(Candidate):
     rank: int
     sample_prob: float | None = field(default=None, metadata=OPTIONAL)  # after the sampler's settings, if any
     cut_by: str | None = field(default=None, metadata=OPTIONAL)
+    # Without the interventions, if there are any:
+    prob_before: float | None = field(default=None, metadata=OPTIONAL)
+    rank_before: int | None = field(default=None, metadata=OPTIONAL)
 
 
-def _predict(distribution: Distribution, candidate: Candidate, rank: int, shaped: Shaped | None) -> Prediction:
-    token = candidate.id
-    logit = float(distribution.logits[token])
-    prediction = Prediction(token, candidate.token, candidate.bytes, candidate.logprob, logit, rank)
-    if shaped:
-        prediction.sample_prob = math.exp(shaped.logprob(token))
-        prediction.cut_by = shaped.cut_by(token)
-    return prediction
+@dataclass
+class Predictor:
+    distribution: Distribution
+    shaped: Shaped | None = None  # what the sampler makes of it
+    before: Distribution | None = None  # what it would be without interventions
 
+    def of(self, token: int, rank: int | None = None) -> Prediction:
+        candidate = self.distribution.candidate(token)
+        logit = float(self.distribution.logits[token])
+        rank = rank or self.distribution.rank(token)
+        prediction = Prediction(token, candidate.token, candidate.bytes, candidate.logprob, logit, rank)
+        if self.shaped:
+            prediction.sample_prob = math.exp(self.shaped.logprob(token))
+            prediction.cut_by = self.shaped.cut_by(token)
+        if self.before:
+            prediction.prob_before = math.exp(self.before.logprob(token))
+            prediction.rank_before = self.before.rank(token)
+        return prediction
 
-def predict(distribution: Distribution, token: int, shaped: Shaped | None = None) -> Prediction:
-    return _predict(distribution, distribution.candidate(token), distribution.rank(token), shaped)
+    def top(self, count: int) -> list[Prediction]:
+        return [self.of(token, rank) for rank, token in enumerate(self.distribution.top_ids(count), 1)]
 
-
-def top_predictions(distribution: Distribution, count: int, shaped: Shaped | None = None) -> list[Prediction]:
-    return [_predict(distribution, each, rank, shaped) for rank, each in enumerate(distribution.top(count), 1)]
+    def displaced(self, count: int) -> list[Prediction]:
+        """The tokens that interventions have pushed out of the top."""
+        staying = set(self.distribution.top_ids(count))
+        return [self.of(token) for token in self.before.top_ids(count) if token not in staying] if self.before else []

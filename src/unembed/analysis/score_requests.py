@@ -1,22 +1,27 @@
 """From what a caller asks to have scored, alone or in rows, to work for the engine."""
 
-import logging
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from unembed.analysis.scores import Ranking, Score, ScoredToken
+from unembed.analysis.answers import right_choice
+from unembed.analysis.scores import Ranking, Score, ScoredToken, Word
 from unembed.analysis.scoring import Scorer
 from unembed.analysis.windows import Windowing
+from unembed.backends.base import Backend
+from unembed.backends.edits import Edit
+from unembed.engine.interventions import edited, edits_for
 from unembed.engine.requests import Work
-from unembed.errors import InputError
+from unembed.errors import InputError, SettingError
 from unembed.records import Origin
 from unembed.rows import Split
 from unembed.settings.call import SCORING, SETTINGS, Settings, checked, overridden
-from unembed.text.passages import Passage, Passages, is_empty
+from unembed.tables import folded
+from unembed.text.passages import Passage, Passages, is_empty, shown_context
 from unembed.text.prompts import Prompts
+from unembed.text.words import WordSpan, word_spans
 
-log = logging.getLogger(__name__)
 ROW_SETTINGS = [*SCORING, "context", "choice"]
 
 
@@ -25,6 +30,14 @@ class ScoreOptions:
     window: int | None
     stride: int | None
     given: dict[str, Any]  # checked settings
+    by: str = "token"
+    normalize: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.by not in ("token", "word"):
+            raise SettingError(f"`by` must be token or word, not {self.by!r}.")
+        if self.normalize not in (None, "tokens", "bytes"):
+            raise SettingError(f"`normalize` must be tokens or bytes, not {self.normalize!r}.")
 
     @property
     def settings(self) -> Settings:
@@ -40,35 +53,101 @@ def context_for_choices(context: Any, text: Any) -> Any:
     return context + text
 
 
+def _answer_in(fields: Mapping[Any, Any]) -> object:
+    """It stays among the user's own fields. An empty cell is no answer."""
+    answer = next((value for key, value in fields.items() if folded(str(key)) == "answer"), None)
+    return None if isinstance(answer, str) and not answer.strip() else answer
+
+
+def _word(passage: Passage, span: WordSpan, tokens: list[ScoredToken]) -> Word:
+    word = Word(passage.text[span.start : span.end], span.start, span.end, logprob=None, surprisal=None)
+    if span.tokens.start >= passage.unscored:
+        own = tokens[span.tokens.start - passage.unscored : span.tokens.stop - passage.unscored]
+        word.logprob = math.fsum(token.logprob for token in own)
+        word.surprisal = abs(word.logprob) / math.log(2)
+        if tokens[0].logprob_before is not None:
+            word.surprisal_before = abs(math.fsum(token.logprob_before or 0 for token in own)) / math.log(2)
+    return word
+
+
+def _note_before(after: list[ScoredToken], before: list[ScoredToken]) -> None:
+    for token, unedited in zip(after, before, strict=True):
+        token.logprob_before = unedited.logprob
+
+
 class ScoreRequests:
-    def __init__(self, prompts: Prompts, max_positions: int, origin: Origin) -> None:
+    def __init__(self, prompts: Prompts, backend: Backend, max_positions: int, origin: Origin) -> None:
         self._prompts = prompts
+        self._backend = backend
         self._max_positions = max_positions
         self._passages = Passages(prompts)
         self._scorer = Scorer(prompts.tokenizer, origin)
 
-    def options(self, window: int | None, stride: int | None, settings: Mapping[str, Any]) -> ScoreOptions:
+    def options(self, window: int | None, stride: int | None, settings: Mapping[str, Any], **more: Any) -> ScoreOptions:
         Windowing.choose(window, stride, self._max_positions)
-        return ScoreOptions(window, stride, checked(settings, SCORING))
+        return ScoreOptions(window, stride, checked(settings, SCORING), **more)
 
-    def _windowing(self, passages: list[Passage], options: ScoreOptions) -> Windowing:
-        windowing = Windowing.choose(options.window, options.stride, self._max_positions, passages)
-        if len(passages[0].context) >= windowing.size:
-            log.warning("A context is longer than the window of %d tokens, so only its end is read.", windowing.size)
-        return windowing
+    def _edits(self, settings: Settings) -> tuple[Edit, ...]:
+        edits = edits_for(settings, self._backend)
+        if any(edit.values.ndim > 1 for edit in edits):
+            raise SettingError("In scoring, `replace` and `steer` take one vector a site, and not a row a position.")
+        return edits
 
     def score(self, text: object, context: object, options: ScoreOptions, progress: bool = False) -> Work[Score]:
+        if options.normalize:
+            raise SettingError("`normalize` ranks choices, so it needs `choice`.")
         settings = options.settings
         passage = self._passages.of_text(text, context, settings)
-        return self._scorer.score(passage, self._windowing([passage], options), settings.top, progress)
+        windowing = Windowing.choose(options.window, options.stride, self._max_positions, [passage])
+        edits = self._edits(settings)
+        spans = word_spans(self._prompts.tokenizer, passage.text, passage.own_ids) if options.by == "word" else None
 
-    def rank(self, context: object, choices: object, options: ScoreOptions) -> Work[Ranking]:
+        def work() -> Work[Score]:
+            result = yield from edited(self._scorer.score(passage, windowing, settings.top, progress), edits)
+            if edits:
+                before = yield from self._scorer.score(passage, windowing, 0, progress)
+                _note_before(result.tokens, before.tokens)
+                result.interventions = settings.interventions
+                result.logprob_before = before.logprob
+                result.perplexity_before = before.perplexity
+            if spans is not None:
+                result.words = [_word(passage, span, result.tokens) for span in spans]
+            result.context = shown_context(context, settings)
+            return result
+
+        return work()
+
+    def rank(self, context: object, choices: object, options: ScoreOptions, answer: object = None) -> Work[Ranking]:
+        if options.by == "word":
+            raise SettingError("`by` word splits a text's score, so it doesn't go with `choice`.")
         texts = () if isinstance(choices, str) else SETTINGS["choice"].check(choices)
         if not texts:
             raise InputError("The choices must be a list of strings.")
+        right = None if answer is None else right_choice(answer, texts)
         settings = options.settings
         passages = self._passages.of_choices(texts, context, settings)
-        return self._scorer.rank(texts, passages, self._windowing(passages, options), settings.top)
+        windowing = Windowing.choose(options.window, options.stride, self._max_positions, passages)
+        edits = self._edits(settings)
+
+        def ranking() -> Work[Ranking]:
+            return self._scorer.rank(texts, passages, windowing, settings.top, options.normalize)
+
+        def work() -> Work[Ranking]:
+            result = yield from edited(ranking(), edits)
+            if edits:
+                before = yield from ranking()
+                for choice, unedited in zip(result.choices, before.choices, strict=True):
+                    _note_before(choice.tokens, unedited.tokens)
+                    choice.logprob_before = unedited.logprob
+                    choice.prob_before = unedited.prob
+                result.interventions = settings.interventions
+                result.best_before = before.best
+            if right is not None:
+                result.answer = right
+                result.correct = result.best == right
+            return result
+
+        return work()
 
     def row_starter(
         self, context: object, choice: object, options: ScoreOptions
@@ -76,15 +155,17 @@ class ScoreRequests:
         """What makes work of each row, given what the rows share."""
         shared_choices = () if choice is None else SETTINGS["choice"].check(choice)
         self._prompts.stand_in(options.settings)  # a bad shared setting is no row's own error
+        self._edits(options.settings)
 
         def start(index: int, row: Split) -> Work[Score | Ranking]:
-            text, own = row
+            own = row.own
             row_context = own.pop("context", context)
             choices = SETTINGS["choice"].check(own.pop("choice", shared_choices))
             row_options = replace(options, given=overridden(options.given, checked(own)))
             if choices:
-                return self.rank(context_for_choices(row_context, text), choices, row_options)
-            return self.score(text, row_context, row_options)
+                question = context_for_choices(row_context, row.prompt)
+                return self.rank(question, choices, row_options, _answer_in(row.fields))
+            return self.score(row.prompt, row_context, row_options)
 
         return start
 
@@ -92,6 +173,6 @@ class ScoreRequests:
         """Each of a prompt's tokens but the first, scored after all those before it."""
         if len(ids) == 1:
             return []
-        passage = Passage(ids[:1], ids[1:], size=1, start_token=None, window_start=[])
+        passage = Passage(ids[:1], ids[1:], text="", size=1, start_token=None, window_start=[])
         whole = Windowing.choose(self._max_positions, None, self._max_positions)
         return (yield from self._scorer.score(passage, whole, top)).tokens

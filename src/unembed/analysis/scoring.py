@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from unembed.analysis.scores import Choice, Ranking, Score, ScoredToken, total_logprob
+from unembed.analysis.scores import Choice, Ranking, Score, ScoredToken, perplexity, total_logprob
 from unembed.analysis.windows import Windowing
 from unembed.arrays import Floats
 from unembed.backends.base import MAX_ROWS
 from unembed.decoding.distribution import Candidate, Distribution
-from unembed.engine.requests import LOGIT_ROWS, Emit, Read, Work, project, read, read_together
+from unembed.engine.requests import LOGIT_ROWS, Emit, Progress, Read, Work, project, read, read_together
 from unembed.ids import common_length
 from unembed.records import Origin
 from unembed.text.passages import Passage
@@ -23,11 +23,6 @@ from unembed.text.tokenizer import Tokenizer
 _READS_AT_ONCE = 36
 _REMEMBERED = 8192  # tokens
 _MOST_CANDIDATES_REMEMBERED = 5
-
-
-class Progress(NamedTuple):
-    done: int  # tokens
-    total: int
 
 
 class _Stretch(NamedTuple):
@@ -86,7 +81,7 @@ class Scorer:
         return Score(
             *self._origin,
             logprob=logprob,
-            perplexity=math.exp(min(-logprob / len(tokens), 700)),  # beyond that, a float overflows
+            perplexity=perplexity(logprob, len(tokens)),
             bits_per_byte=-logprob / math.log(2) / passage.size,
             tokens=tokens,
             start_token=passage.start_token,
@@ -94,19 +89,24 @@ class Scorer:
             stride=windowing.stride,
         )
 
-    def rank(self, texts: Sequence[str], passages: list[Passage], windowing: Windowing, top: int) -> Work[Ranking]:
+    def rank(
+        self, texts: Sequence[str], passages: list[Passage], windowing: Windowing, top: int, normalize: str | None
+    ) -> Work[Ranking]:
         if len(passages) > 1 and windowing.holds(passages[0]):
             yield from read(Read(passages[0].context))  # once, for every choice to find in the prefix cache
         scored = yield from self._score_all(passages, windowing, top, progress=False)
-        logprobs = [total_logprob(tokens) for tokens in scored]
-        best = max(logprobs)
-        weights = [math.exp(logprob - best) for logprob in logprobs]
+        choices = [Choice(text, total_logprob(tokens), 0.0, tokens) for text, tokens in zip(texts, scored, strict=True)]
+        if normalize:
+            for choice in choices:
+                length = len(choice.tokens) if normalize == "tokens" else len(choice.text.encode())
+                choice.normalized = choice.logprob / length
+        best = max(choices, key=lambda choice: choice.merit)
+        weights = [math.exp(choice.merit - best.merit) for choice in choices]
         total = sum(weights)
-        choices = [Choice(texts[i], logprobs[i], weights[i] / total, scored[i]) for i in range(len(texts))]
+        for choice, weight in zip(choices, weights, strict=True):
+            choice.prob = weight / total
         start_token = passages[0].start_token
-        return Ranking(
-            *self._origin, texts[logprobs.index(best)], choices, start_token, windowing.size, windowing.stride
-        )
+        return Ranking(*self._origin, best.text, choices, start_token, windowing.size, windowing.stride, normalize)
 
     def _score_all(
         self, passages: list[Passage], windowing: Windowing, top: int, progress: bool

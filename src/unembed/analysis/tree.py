@@ -3,13 +3,14 @@
 from dataclasses import dataclass, field
 from numbers import Integral
 
-from unembed.analysis.predictions import Prediction, predict, top_predictions
-from unembed.arrays import Floats
+from unembed.analysis.predictions import Prediction, Predictor
+from unembed.backends.edits import Edit
 from unembed.decoding.distribution import Candidate, Distribution
 from unembed.decoding.rules import Rules
 from unembed.decoding.sampler import Shaped
 from unembed.engine.engine import Engine
-from unembed.engine.requests import Read, Work, project, read
+from unembed.engine.interventions import edited, edits_for
+from unembed.engine.requests import next_logits
 from unembed.errors import InputError
 from unembed.settings.call import SEEDS, Settings
 from unembed.text.prompts import Prompts
@@ -23,12 +24,6 @@ class Node:
     children: dict[int, "Node"] = field(default_factory=dict)  # the one visited last comes last
 
 
-def _next_logits(ids: list[int]) -> Work[Floats]:
-    states = yield from read(Read(ids))
-    logits: Floats = (yield from project(states.hidden))[0]
-    return logits.copy()  # and not a view that holds other jobs' logits too
-
-
 class Tree:
     """A walk, for one thread. The prefix cache keeps the ground it has covered."""
 
@@ -39,7 +34,8 @@ class Tree:
         self._seed = seed
         self.prompt = rules.prompt
         self.path = [Node()]
-        self._recent: dict[tuple[int, ...], Distribution] = {}  # by the tokens after the prompt
+        self._edits = edits_for(rules.settings, engine.backend, len(self.prompt.ids))
+        self._recent: dict[object, Distribution] = {}  # by the edits, and the tokens after the prompt
         self._shaped()
 
     @property
@@ -48,6 +44,7 @@ class Tree:
 
     @settings.setter
     def settings(self, settings: Settings) -> None:
+        self._edits = edits_for(settings, self._engine.backend, len(self.prompt.ids))
         self._rules = Rules(self.prompt, settings, self._rules.tokenizer)
 
     @property
@@ -73,12 +70,13 @@ class Tree:
 
     @property
     def distribution(self) -> Distribution:
-        return self._distribution_after(self.ids)
+        return self._distribution_after(self.ids, self._edits)
 
-    def _distribution_after(self, ids: list[int]) -> Distribution:
-        key = tuple(ids[len(self.prompt.ids) :])
+    def _distribution_after(self, ids: list[int], edits: tuple[Edit, ...]) -> Distribution:
+        key = edits, tuple(ids[len(self.prompt.ids) :])
         if key not in self._recent:
-            self._recent[key] = Distribution(self._engine.run(_next_logits(ids)), self._rules.tokenizer)
+            logits = self._engine.run(edited(next_logits(ids), edits))
+            self._recent[key] = Distribution(logits, self._rules.tokenizer)
             if len(self._recent) > _DISTRIBUTIONS_KEPT:
                 del self._recent[next(iter(self._recent))]
         return self._recent[key]
@@ -87,15 +85,16 @@ class Tree:
         return self._rules.shape(self.distribution.ranked, self.ids)
 
     def candidates(self, count: int) -> list[Prediction]:
-        """The most likely tokens here, then any others that were taken from here or that a constraint leaves."""
-        distribution = self.distribution
+        """The most likely tokens here, then others: taken from here, left by a constraint, or pushed out by edits."""
         shaped = self._shaped()
-        top = top_predictions(distribution, count, shaped)
-        others = set(self.path[-1].children)
+        before = self._distribution_after(self.ids, ()) if self._edits else None
+        predictor = Predictor(self.distribution, shaped, before)
+        top = predictor.top(count)
+        others = {*self.path[-1].children, *(each.id for each in predictor.displaced(count))}
         if self._rules.constraint:
             others.update(shaped.ids[(-shaped.logprobs).argsort(kind="stable")[:count]].tolist())
         others -= {each.id for each in top}
-        return top + sorted((predict(distribution, token, shaped) for token in others), key=lambda each: each.rank)
+        return top + sorted(map(predictor.of, others), key=lambda each: each.rank)
 
     @property
     def _is_full(self) -> bool:
@@ -118,7 +117,8 @@ class Tree:
     def peek(self, token: int) -> None:
         """Compute what follows a token now, so that a step to it needn't wait."""
         if not self._is_full:
-            self._distribution_after([*self.ids, token])
+            for edits in {self._edits, ()}:
+                self._distribution_after([*self.ids, token], edits)
 
     def back(self) -> None:
         if len(self.path) > 1:

@@ -1,5 +1,6 @@
 """How a passage that is too long to read at once is cut into windows."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from numbers import Integral
@@ -8,6 +9,7 @@ from typing import NamedTuple
 from unembed.errors import SettingError
 from unembed.text.passages import Passage
 
+log = logging.getLogger(__name__)
 DEFAULT_WINDOW = 4096  # attention's time grows with the square of it, and perplexity hardly gains beyond
 
 
@@ -44,6 +46,8 @@ class Windowing:
             stride = size // 2
         if not _is_between(stride, 1, size):
             raise SettingError(f"`stride` must be from 1 to the window of {size} tokens.")
+        if passages and len(passages[0].context) >= size:
+            log.warning("A context is longer than the window of %d tokens, so only its end is read.", size)
         return cls(int(size), min(int(stride), int(size) - repeated))  # every token needs one before it
 
     def holds(self, passage: Passage) -> bool:

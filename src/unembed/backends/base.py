@@ -2,15 +2,17 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from unembed.arrays import Floats
+from unembed.backends.edits import Rewrite
 from unembed.backends.pages import KVSequence, PagePool
 from unembed.checkpoint.spec import Spec
 
 MAX_ROWS = 288  # tokens in one pass, which bounds every working buffer
+MatrixName = Literal["embed", "positions", "head"]
 
 
 class Feed(NamedTuple):
@@ -26,13 +28,6 @@ class Placed(NamedTuple):
     tokens: list[int]
     start: int
     handles: list[int]
-
-
-class Rewrite(NamedTuple):
-    """The edits of one site over a whole pass, with a row a token."""
-
-    scale: Floats
-    shift: Floats
 
 
 class Backend(ABC):
@@ -60,7 +55,7 @@ class Backend(ABC):
             for (sequence, tokens), start in zip(feeds, starts, strict=True):
                 self._pool.extend(sequence, tokens)
                 placed.append(Placed(tokens, start, [page.handle for page in sequence.pages]))
-            hidden, values = self._forward(placed, sites, self._rewrites(feeds), draft)
+            hidden, values = self._forward(placed, sites, self._rewrites(feeds, starts), draft)
             for (sequence, tokens), start in zip(feeds, starts, strict=True):
                 sequence.set_hidden(start, hidden[: len(tokens)])
                 hidden = hidden[len(tokens) :]
@@ -70,20 +65,15 @@ class Backend(ABC):
             raise
         return values
 
-    def _rewrites(self, feeds: list[Feed]) -> dict[str, Rewrite]:
+    def _rewrites(self, feeds: list[Feed], starts: list[int]) -> dict[str, Rewrite]:
         rewrites: dict[str, Rewrite] = {}
         top = 0
-        for sequence, tokens in feeds:
-            rows = slice(top, top + len(tokens))
-            top += len(tokens)
+        for (sequence, tokens), start in zip(feeds, starts, strict=True):
             for edit in sequence.edits:
                 if edit.site not in rewrites:
-                    shape = sum(len(feed.tokens) for feed in feeds), self.sites[edit.site]
-                    # x × 1 + -0 has the very bits of x, so other sequences are untouched.
-                    rewrites[edit.site] = Rewrite(np.ones(shape, np.float32), np.full(shape, -0.0, np.float32))
-                scale, shift = rewrites[edit.site]
-                scale[rows] *= edit.scale
-                shift[rows] = shift[rows] * edit.scale + edit.shift
+                    rewrites[edit.site] = Rewrite.idle(sum(len(feed.tokens) for feed in feeds), self.sites[edit.site])
+                rewrites[edit.site].include(edit, top, range(start, start + len(tokens)))
+            top += len(tokens)
         return rewrites
 
     def project(self, hidden: Floats, draft: bool = False) -> Floats:
@@ -103,8 +93,8 @@ class Backend(ABC):
         """Raise an error if the weights have been damaged since they were read from the checkpoint."""
 
     @abstractmethod
-    def head_rows(self, ids: list[int]) -> Floats:
-        """Rows of the output projection."""
+    def rows(self, matrix: MatrixName, ids: list[int]) -> Floats:
+        """Rows of one of the decoder's lookup tables, or of its output projection, as they are stored."""
 
     @abstractmethod
     def mean_head_row(self) -> Floats: ...

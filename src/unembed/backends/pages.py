@@ -2,21 +2,14 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import numpy as np
 
 from unembed.arrays import Floats
+from unembed.backends.edits import Edit
 
 PAGE = 32  # positions
-
-
-class Edit(NamedTuple):
-    """At every position, a site's value x becomes x × scale + shift. Both are as wide as the site."""
-
-    site: str
-    scale: tuple[float, ...]
-    shift: tuple[float, ...]
 
 
 class Page:

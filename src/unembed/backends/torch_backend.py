@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from unembed.arrays import Floats
-from unembed.backends.base import Backend, Placed, Rewrite
+from unembed.backends.base import Backend, MatrixName, Placed
+from unembed.backends.edits import Rewrite
 from unembed.backends.machine import require_memory
 from unembed.backends.pages import PAGE, PagePool
 from unembed.checkpoint.locate import Checkpoint
@@ -153,8 +154,9 @@ class TorchBackend(Backend):
             result: Tensor = self.decoder.get_submodule(module)(inputs)
         return result.cpu().numpy()
 
-    def head_rows(self, ids: list[int]) -> Floats:
-        return self.decoder.head.weight[ids].float().cpu().numpy()
+    def rows(self, matrix: MatrixName, ids: list[int]) -> Floats:
+        with _computing(self.device, self._threads):
+            return self.decoder.get_parameter(f"{matrix}.weight")[ids].float().cpu().numpy()
 
     def mean_head_row(self) -> Floats:
         with _computing(self.device, self._threads):

@@ -82,8 +82,15 @@ def shard_names(index: Path) -> list[str]:
     return sorted(set(table.values()))
 
 
+def check_settings(folder: Path) -> None:
+    names = [path.name for path in folder.iterdir() if path.is_file()]
+    if "config.json" not in names:
+        raise CheckpointError(f"{folder} has no config.json. Put the model's config beside its weights.")
+    tokenizer_files(str(folder), names)
+
+
 def weight_files(folder: Path, chosen: str | None = None, published: bool = False) -> tuple[Path, ...]:
-    """The weights of a folder that holds a whole model. `chosen` is a file the user pointed at."""
+    """`chosen` is a file the user pointed at."""
     names = [path.name for path in folder.iterdir() if path.is_file()]
     if chosen is None:
         main = main_weights(str(folder), names, published)
@@ -91,9 +98,6 @@ def weight_files(folder: Path, chosen: str | None = None, published: bool = Fals
         main = main_weights(str(folder), [name for name in names if name != WEIGHTS])
     else:
         main = chosen
-    if "config.json" not in names:
-        raise CheckpointError(f"{folder} has no config.json. Put the model's config beside its weights.")
-    tokenizer_files(str(folder), names)
     files = shard_names(folder / INDEX) if main == INDEX else [main]
     if chosen not in (None, INDEX, *files):
         raise CheckpointError(f"{chosen} is not among the shards that {folder / INDEX} lists: it is from another save.")

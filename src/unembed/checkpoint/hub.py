@@ -95,7 +95,7 @@ def _listing(repo: str, revision: str, patience: float) -> _Listing:
             return _Listing(info.sha or revision, names)
 
 
-def download(repo: str, revision: str = "main", into: Path | None = None) -> Path:
+def download(repo: str, revision: str = "main", into: Path | None = None, with_weights: bool = True) -> Path:
     """Fetch only what running the model needs, into the Hub's cache or a folder."""
     if offline():
         raise UnembedError(f"{repo} is not on disk, and HF_HUB_OFFLINE forbids downloading it. Unset that once.")
@@ -110,19 +110,20 @@ def download(repo: str, revision: str = "main", into: Path | None = None) -> Pat
 
         if "config.json" in names:
             read_spec(Config(read_json(fetch("config.json"))))  # refuse before fetching gigabytes
-        main = files.main_weights(repo, names, published=True)
-        log.info("Downloading %s", repo)
+        main = files.main_weights(repo, names, published=True) if with_weights else None
+        log.info("Downloading %s", repo if with_weights else f"the tokenizer of {repo}")
         # Weights come last, so a snapshot that has them has everything.
-        for name in (*files.tokenizer_files(repo, names), *(name for name in files.SETTINGS if name in names)):
-            fetch(name)
-        path = fetch(main)
+        for name in (*(name for name in files.SETTINGS if name in names), *files.tokenizer_files(repo, names)):
+            folder = fetch(name).parent
+        if main:
+            fetch(main)
         if main == files.INDEX:
-            for name in files.shard_names(path):
+            for name in files.shard_names(folder / main):
                 fetch(name)
         if into is None:
-            hub_cache.mark_absent(path.parent, (name for name in files.SETTINGS if name not in names))
+            hub_cache.mark_absent(folder, (name for name in files.SETTINGS if name not in names))
             hub_cache.point(repo, revision, commit)
-    return path.parent
+    return folder
 
 
 def complete(repo: str, folder: Path, needed: Sequence[str]) -> None:

@@ -14,13 +14,15 @@ def _root(repo: str) -> Path:
     return Path(constants.HF_HUB_CACHE) / f"models--{repo.replace('/', '--')}"
 
 
-def snapshot(repo: str, revision: str = "main") -> Path | None:
+def snapshot(repo: str, revision: str = "main", with_weights: bool = True) -> Path | None:
     """The folder of a model, if its weights, config and tokenizer are on disk."""
     ref = _root(repo) / "refs" / revision
     commit = ref.read_text().strip() if ref.is_file() else revision
     folder = _root(repo) / "snapshots" / commit
     try:
-        files.weight_files(folder, published=True)
+        files.check_settings(folder)
+        if with_weights:
+            files.weight_files(folder, published=True)
     except (CheckpointError, FileNotFoundError):
         return None
     return folder

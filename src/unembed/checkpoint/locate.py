@@ -29,9 +29,12 @@ class Checkpoint:
     repo: str | None = None  # if the folder is a snapshot in the Hub's cache
 
     @classmethod
-    def read(cls, name: str, folder: Path, chosen: str | None = None, repo: str | None = None) -> "Checkpoint":
+    def read(
+        cls, name: str, folder: Path, with_weights: bool, chosen: str | None = None, repo: str | None = None
+    ) -> "Checkpoint":
         folder = folder.resolve()
-        weights = files.weight_files(folder, chosen, published=repo is not None)
+        weights = files.weight_files(folder, chosen, published=repo is not None) if with_weights else ()
+        files.check_settings(folder)
         config = read_json(folder / "config.json")
         return cls(name, folder, weights, config, read_spec(Config(config)), repo)
 
@@ -57,7 +60,7 @@ def hub_id(name: str) -> tuple[str, str]:
     return match[1], match[2] or "main"
 
 
-def _local(name: str) -> Checkpoint | None:
+def _local(name: str, with_weights: bool) -> Checkpoint | None:
     if not name:
         return None
     path = Path(name).expanduser()
@@ -66,24 +69,24 @@ def _local(name: str) -> Checkpoint | None:
         places.remove(path)  # a stray file or folder that happens to be called like an alias doesn't hide the alias
     for place in places:
         if place.is_dir():
-            return Checkpoint.read(name, place)
+            return Checkpoint.read(name, place, with_weights)
         if place.is_file():
             is_weights = place.suffix == ".safetensors" or place.name == files.INDEX
             if not is_weights or place.name.startswith("adapter_"):
                 files.refuse_other_formats(name, [place.name])
                 raise CheckpointError(f"{name} is not a model. Give its folder or its .safetensors file.")
-            return Checkpoint.read(name, place.parent, place.name)
+            return Checkpoint.read(name, place.parent, with_weights, place.name)
     return None
 
 
-def _cached(repo: str, revision: str, name: str) -> Checkpoint | None:
+def _cached(repo: str, revision: str, name: str, with_weights: bool) -> Checkpoint | None:
     """Other tools keep a model that they fetched by its old name with no owner, such as gpt2, under that name."""
     cache_names = [repo]
     if repo.partition("/")[2] == name.partition("@")[0]:
         cache_names.append(repo.partition("/")[2])
     for cache_name in cache_names:
-        if folder := hub_cache.snapshot(cache_name, revision):
-            return Checkpoint.read(_label(repo, revision), folder, repo=cache_name)
+        if folder := hub_cache.snapshot(cache_name, revision, with_weights):
+            return Checkpoint.read(_label(repo, revision), folder, with_weights, repo=cache_name)
     return None
 
 
@@ -91,16 +94,19 @@ def _label(repo: str, revision: str) -> str:
     return repo if revision == "main" else f"{repo}@{revision}"
 
 
-def locate(name: str | os.PathLike[str], download: bool = True) -> Checkpoint:
+def locate(name: str | os.PathLike[str], download: bool = True, with_weights: bool = True) -> Checkpoint:
     """Find a model on disk, or else fetch it."""
+    if not isinstance(name, str | os.PathLike):
+        raise InputError(f"A model's name must be a string or a path, not {type(name).__name__}.")
     name = os.fspath(name)
-    if checkpoint := _local(name):
+    if checkpoint := _local(name, with_weights):
         return checkpoint
     repo, revision = hub_id(name)
-    if checkpoint := _cached(repo, revision, name):
+    if checkpoint := _cached(repo, revision, name, with_weights):
         if download:
             checkpoint.fetch_if_left_out(["generation_config.json", "tokenizer_config.json"])
         return checkpoint
     if not download:
         raise InputError(f"{repo} is not on disk. Fetch it with `unembed models pull {name}`.")
-    return Checkpoint.read(_label(repo, revision), hub.download(repo, revision), repo=repo)
+    folder = hub.download(repo, revision, with_weights=with_weights)
+    return Checkpoint.read(_label(repo, revision), folder, with_weights, repo=repo)

@@ -16,7 +16,7 @@ from unembed.cli.command import NoRepeats
 from unembed.cli.options import Version
 from unembed.cli.stderr import explain, tell
 
-_MODEL_COMMANDS = ("generate", "chat", "inspect-logits", "score", "explore", "serve")
+_MODEL_COMMANDS = ("generate", "chat", "inspect-logits", "score", "compare", "explore", "tokenize", "similar", "serve")
 _REMEDIES = {"extra argument": "Put the text in quotes.", "option: - ": "Put -- before a text that starts with a dash."}
 
 

@@ -12,6 +12,8 @@ import typer
 from unembed import __version__
 from unembed.errors import InputError
 
+ESCAPES_HELP = r"\n, \t and \\ are escapes."
+
 
 def option(panel: str, help: str, *names: str, env: str | None = None, **more: Any) -> Any:
     envvar = env and f"UNEMBED_{env}"
@@ -48,7 +50,20 @@ TableFormat = Annotated[
 ]
 Save = Annotated[
     Path | None,
-    option("Output", "Also write a picture (.svg, .html) or the arrays (.safetensors).", metavar="FILE"),
+    option("Output", "Also write a picture (.png, .svg, .html) or the arrays (.safetensors).", metavar="FILE"),
+]
+Theme = Annotated[
+    Literal["dark", "light"] | None, option("Output", "Of a saved picture: dark (default) or light.", metavar="NAME")
+]
+Config = Annotated[
+    str | None,
+    option(
+        "Model",
+        "A preset (creative, greedy, precise, raw) or a TOML file.",
+        env="CONFIG",
+        metavar="PRESET",
+        autocompletion=_preset_names,
+    ),
 ]
 Echo = Annotated[bool, option("Output", "Put the prompt before the text.", "--echo")]
 OutputFile = Annotated[
@@ -112,16 +127,7 @@ class ModelChoice:
             autocompletion=model_names,
         ),
     ] = None
-    config: Annotated[
-        str | None,
-        option(
-            "Model",
-            "A preset (creative, greedy, precise, raw) or a TOML file.",
-            env="CONFIG",
-            metavar="PRESET",
-            autocompletion=_preset_names,
-        ),
-    ] = None
+    config: Config = None
 
 
 @dataclass
@@ -131,6 +137,8 @@ class GenerateOutput:
         option("Output", "text (default), json or jsonl; for rows, also csv or tsv.", metavar="FORMAT"),
     ] = None
     output: OutputFile = None
+    save: Save = None
+    theme: Theme = None
     markup: Markup = False
     echo: Echo = False
     stats: Annotated[bool, option("Output", "Report counts, speed and the seed on stderr.", "--stats")] = False
@@ -147,7 +155,7 @@ class GenerateOutput:
 
 
 @dataclass
-class ScoreFlags:
+class Windows:
     context: Annotated[
         str | None,
         option("Scoring", "Read this first, unscored. With --chat, it is the user's message.", metavar="TEXT"),
@@ -159,9 +167,60 @@ class ScoreFlags:
         int | None,
         option("Scoring", "How far the window moves. Default: half of it.", metavar="N"),
     ] = None
+
+
+@dataclass
+class ScoreFlags:
+    by: Annotated[
+        Literal["token", "word"],
+        option("Scoring", "token (default), or word for each word's surprisal.", metavar="UNIT"),
+    ] = "token"
+    normalize: Annotated[
+        Literal["tokens", "bytes"] | None,
+        option("Scoring", "Rank choices by log-probability over their length in tokens or bytes.", metavar="UNIT"),
+    ] = None
+
+
+@dataclass
+class ResultOutput:
     format: TableFormat = None
     output: OutputFile = None
     save: Save = None
+    theme: Theme = None
+
+    @property
+    def saves_arrays(self) -> bool:
+        return self.save is not None and self.save.suffix.lower() == ".safetensors"
+
+
+@dataclass
+class InspectFlags:
+    token: Annotated[
+        list[str] | None,
+        option("View", f"Also find this text, however unlikely. {ESCAPES_HELP} Repeatable.", metavar="TEXT"),
+    ] = None
+    versus: Annotated[str | None, option("View", "Follow the logit of --token less this one's.", metavar="TEXT")] = None
+    positions: Annotated[
+        Literal["last", "all"], option("View", "last (default), or all with what really came next.", metavar="WHICH")
+    ] = "last"
+    layers: Annotated[bool, option("View", "The logit lens: the prediction after each block.", "--layers")] = False
+    explain: Annotated[bool, option("View", "The arithmetic from hidden state to probability.", "--explain")] = False
+    heads: Annotated[bool, option("View", "Each attention head's share of the logit.", "--heads")] = False
+    attention: Annotated[
+        list[str] | None,
+        option("View", "Where a head (9.6), a block's heads (9) or all look. Repeatable.", metavar="SITE"),
+    ] = None
+    site: Annotated[
+        list[str] | None,
+        option("Output", "Add this site's values to the arrays of --save. Repeatable.", metavar="SITE"),
+    ] = None
+    sweep: Annotated[
+        Literal["heads", "blocks"] | None,
+        option("What if", "heads or blocks: zero each in turn, and show the effect on the logit.", metavar="WHAT"),
+    ] = None
+    patch_from: Annotated[
+        str | None, option("What if", "In the sweep, give each its values for this prompt instead.", metavar="TEXT")
+    ] = None
 
 
 @dataclass

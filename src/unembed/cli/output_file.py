@@ -5,6 +5,7 @@ from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from unembed.cli.options import ResultOutput
 from unembed.errors import InputError
 
 
@@ -33,4 +34,28 @@ def stdout_to(path: Path | None) -> Iterator[None]:
     from io import TextIOWrapper
 
     with TextIOWrapper(open_new(path), "utf-8", "backslashreplace", newline="\n") as file, redirect_stdout(file):
+        yield
+
+
+def check_saving(save: Path | None, theme: str | None) -> None:
+    """Before the model runs."""
+    if save:
+        from unembed.views.saving import check_destination
+
+        check_destination(save)
+    elif theme:
+        raise InputError("--theme is for a saved picture, so add --save.")
+
+
+def refuse_saving_rows(save: Path | None) -> None:
+    if save:
+        raise InputError("--batch writes a line a row, so it doesn't go with --save. Use -o.")
+
+
+@contextmanager
+def one_result(output: ResultOutput) -> Iterator[None]:
+    """Settle the format, and send stdout where -o says."""
+    output.format = format_for(output.format, output.output, ("json", "jsonl", "csv", "tsv"))
+    check_saving(output.save, output.theme)
+    with stdout_to(output.output):
         yield

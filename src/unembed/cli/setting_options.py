@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
-from unembed.cli.options import option
+from unembed.cli.options import ESCAPES_HELP, option
 from unembed.cli.reading import read_file
 from unembed.errors import InputError
 from unembed.settings.call import SETTINGS
@@ -14,6 +14,7 @@ from unembed.settings.runtime import RUNTIME
 _DECLARED = SETTINGS | RUNTIME
 _PANELS = {
     "prompt": "Input",
+    "intervention": "What if",
     "length": "Length and form",
     "constraint": "Length and form",
     "sampling": "Sampling",
@@ -24,7 +25,6 @@ _PANELS = {
     "model": "Model",
 }
 _ESCAPES = {"n": "\n", "t": "\t", "\\": "\\"}
-ESCAPES_HELP = r"\n, \t and \\ are escapes."
 
 
 def unescaped(text: str) -> str:
@@ -81,10 +81,24 @@ def _grammar(inline_or_path: str) -> str:
     return inline_or_path if is_inline else read_file(Path(inline_or_path))
 
 
+def _steering_vectors(typed: list[str]) -> Any:
+    from unembed.cli.vector_files import steering_vectors
+
+    return steering_vectors(typed)
+
+
+def _replacements(typed: list[str]) -> Any:
+    from unembed.cli.vector_files import replacements
+
+    return replacements(typed)
+
+
 # The settings that are typed otherwise than they are given in Python: how to read each, and what to say in its help.
 _TYPED: dict[str, tuple[Callable[[Any], Any], str]] = {
     "stop": (lambda texts: list(map(unescaped, texts)), ESCAPES_HELP),
     "logit_bias": (_biases, r"As in ' mat=-5', '\n=2' or '198=-inf'."),
+    "replace": (_replacements, "A .npy or .safetensors file."),
+    "steer": (_steering_vectors, "A .npy or .safetensors file, times X, as in 6:happy.npy:4."),
     "template_vars": (_variables, ""),
     "json_schema": (_schema, "A file, or inline."),
     "grammar": (_grammar, "A file, or inline."),

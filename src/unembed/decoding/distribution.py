@@ -45,6 +45,13 @@ class Distribution:
         """In nats."""
         return max(0.0, math.log(self._total) - float((self._weights * self._shifted).sum()) / self._total)
 
+    def divergence(self, other: "Distribution") -> float:
+        """KL(self ‖ other), in nats. Rows that only pad the longer embedding are left out."""
+        size = min(len(self.logits), len(other.logits))
+        gaps = self._shifted[:size] - other._shifted[:size]
+        mean_gap = float((self._weights[:size] * gaps).sum()) / self._total
+        return max(0.0, mean_gap + math.log(other._total / self._total))
+
     def logprob(self, token: int) -> float:
         return float(self.logits[token]) - self.log_total
 
@@ -52,8 +59,12 @@ class Distribution:
         piece = self._tokenizer.piece(token)
         return Candidate(token, piece.text, piece.bytes, self.logprob(token))
 
+    def top_ids(self, count: int) -> list[int]:
+        ids: list[int] = self.ranked.best_first(count)[:count].tolist()
+        return ids
+
     def top(self, count: int) -> list[Candidate]:
-        return [self.candidate(token) for token in self.ranked.best_first(count)[:count].tolist()]
+        return [self.candidate(token) for token in self.top_ids(count)]
 
     def rank(self, token: int) -> int:
         """From 1. Equal logits rank in the order of their ids."""

@@ -1,13 +1,14 @@
 """What a generation yields."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from unembed.decoding.distribution import Candidate
+from unembed.decoding.distribution import Candidate, Distribution
 from unembed.decoding.sampler import Shaped
 from unembed.engine.job_stream import JobStream
 from unembed.records import OPTIONAL, Record
+from unembed.results import Result
 from unembed.text.prompts import Encoded
 
 FinishReason = Literal["eos", "stop", "length", "context"]
@@ -28,7 +29,7 @@ class Step:
 
     token: Token
     text: str
-    drawn_from: Shaped
+    drawn_from: Shaped = field(repr=False)
     tokens_per_second: float | None
     is_last: bool
 
@@ -55,8 +56,8 @@ class Timings(Record):
     accepted: int = 0
 
 
-@dataclass(slots=True)
-class Generation(Record):
+@dataclass(slots=True, repr=False)
+class Generation(Result):
     model: str
     quantize: str
     prompt: str
@@ -67,16 +68,24 @@ class Generation(Record):
     usage: Usage
     timings: Timings
     matched: bool | None = field(default=None, metadata=OPTIONAL)  # with a constraint: False if a limit cut it short
+    interventions: list[str] | None = field(default=None, metadata=OPTIONAL)
     row: int | None = field(default=None, compare=False, metadata=OPTIONAL)  # of a batch, from 0
     fields: dict[str, Any] | None = field(default=None, compare=False, metadata=OPTIONAL)  # that row's other keys
     is_answer: bool = field(default=False, repr=False)  # to a conversation
+    shown_prompt: str = field(default="", repr=False, compare=False)  # without a template's markup
 
 
 class Stream(Iterator[Step | Generation]):
     """A generation under way. Closing or dropping it cancels the rest."""
 
-    def __init__(self, prompt: Encoded, events: JobStream | Generator[Step | Generation, None, None]) -> None:
+    def __init__(
+        self,
+        prompt: Encoded,
+        events: JobStream | Generator[Step | Generation, None, None],
+        before: Callable[[list[int]], Distribution] | None,
+    ) -> None:
         self.prompt = prompt  # as the model reads it
+        self.before = before  # under interventions: what the unchanged model expects after these written tokens
         self._events = events
 
     def __next__(self) -> Step | Generation:

@@ -13,6 +13,7 @@ from unembed.errors import UnembedError
 from unembed.records import Origin
 from unembed.settings.call import PLAIN_MAX_TOKENS
 from unembed.text.stream import TextStream
+from unembed.text.transcript import shown_prompt
 
 
 class Writer:
@@ -152,5 +153,7 @@ class Writer:
             usage=Usage(len(prompt.ids), len(self._records), len(self._tokens)),
             timings=self._timings,
             matched=matched,
+            interventions=settings.interventions or None,
             is_answer=prompt.is_chat,
+            shown_prompt=shown_prompt(prompt, markup=False),
         )

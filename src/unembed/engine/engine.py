@@ -5,6 +5,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable
+from contextlib import closing
 from functools import partial
 from typing import Any, TypeVar
 
@@ -19,7 +20,7 @@ from unembed.engine.job import Job, Reading
 from unembed.engine.job_stream import JobStream
 from unembed.engine.planning import plan_pass
 from unembed.engine.prefixes import PrefixCache
-from unembed.engine.requests import LOGIT_ROWS, Project, Read, Work
+from unembed.engine.requests import LOGIT_ROWS, Progress, Project, Read, Work
 from unembed.engine.turns import Turns
 from unembed.errors import InputError, NotFinite, UnembedError
 from unembed.lazy import lazy
@@ -69,6 +70,17 @@ class Engine:
         finally:
             job.cancel()
         return job.result()
+
+    def run_reporting(self, work: Work[T], progress: Callable[[int, int], None] | None) -> T:
+        """The result of work that emits its Progress."""
+        if not (progress is None or callable(progress)):
+            raise InputError("progress must be a function.")
+        with closing(self.stream(work)) as events:
+            while isinstance(event := next(events), Progress):
+                if progress:
+                    progress(event.done, event.total)
+        result: T = event
+        return result
 
     def stream(self, work: Work[Any]) -> JobStream:
         return JobStream(partial(self.submit, work), self.run_until)
@@ -126,9 +138,9 @@ class Engine:
         for site in (*request.sites, *(edit.site for edit in request.edits)):
             if site not in sites:
                 raise InputError(f"This model has no site {site!r}.")
-        for site, scale, shift in request.edits:
-            if not len(scale) == len(shift) == sites[site]:
-                raise InputError(f"An edit of the site {site} must be {sites[site]} wide.")
+        for edit in request.edits:
+            if edit.columns.stop > sites[edit.site]:
+                raise InputError(f"An edit of the site {edit.site} must be at most {sites[edit.site]} wide.")
 
     def _cause_of(self, error: Exception) -> Exception:
         if isinstance(error, NotFinite):

@@ -6,7 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from unembed.backends.pages import PAGE, Edit, KVSequence, Page
+from unembed.backends.edits import Edit
+from unembed.backends.pages import PAGE, KVSequence, Page
 from unembed.ids import common_length
 
 MAX_PART_FILLED = 8  # pages; every short prompt leaves one, and they mustn't crowd out the whole ones

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from unembed.arrays import Floats
-from unembed.backends.pages import Edit
+from unembed.backends.edits import Edit
 
 T = TypeVar("T")
 LOGIT_ROWS = 36  # the most that work should ask for at once, since each is as long as the vocabulary
@@ -51,6 +51,13 @@ class Emit(NamedTuple):
     event: object
 
 
+class Progress(NamedTuple):
+    """What long work emits as it goes."""
+
+    done: int
+    total: int
+
+
 Work: TypeAlias = Generator[list[Read] | Project | Emit, Any, T]
 
 
@@ -67,3 +74,9 @@ def read_together(requests: list[Read]) -> Work[list[States]]:
 def project(hidden: Floats) -> Work[Floats]:
     logits: Floats = yield Project(hidden)
     return logits
+
+
+def next_logits(ids: list[int]) -> Work[Floats]:
+    states = yield from read(Read(ids))
+    logits: Floats = (yield from project(states.hidden))[0]
+    return logits.copy()  # and not a view that holds other jobs' logits too

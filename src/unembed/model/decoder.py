@@ -22,9 +22,12 @@ class Block(nn.Module):
         self.q_norm = norm(spec.qk_norm != "none", spec.head_dim if per_head else spec.q_width)
         self.k_norm = norm(spec.qk_norm != "none", spec.head_dim if per_head else spec.kv_width)
         self.rotary = Rotary(layer.rope, spec.head_dim) if layer.rope else None
+        self.q_site = Site(f"{index}.q", spec.q_width)
+        self.k_site = Site(f"{index}.k", spec.kv_width)
         self.attention = Attention(index, layer, spec.head_dim)
         self.heads_site = Site(f"{index}.heads", spec.q_width)
         self.out = Linear(spec.q_width, spec.width, bias=spec.out_bias)
+        self.out_site = Site(f"{index}.out", spec.width)
         self.attn_post_norm = norm(spec.post_norm)
         self.attn_site = Site(f"{index}.attn", spec.width)
 
@@ -42,8 +45,9 @@ class Block(nn.Module):
         q, k, v = self.q_norm(qkv[:, :q_end]), self.k_norm(qkv[:, q_end:k_end]), qkv[:, k_end:]
         if self.rotary:
             q, k = self.rotary(q, positions), self.rotary(k, positions)
+        q, k = self.q_site(q, state), self.k_site(k, state)
         heads = self.heads_site(self.attention(q, k, v, positions, state), state)
-        attended: Tensor = self.attn_post_norm(self.out(heads))
+        attended: Tensor = self.attn_post_norm(self.out_site(self.out(heads), state))
         return attended
 
     def mlp(self, x: Tensor) -> Tensor:

@@ -6,8 +6,10 @@ import time
 from typing import Any
 
 from unembed.api import Model
+from unembed.backends.edits import Edit
 from unembed.decoding.events import Generation
 from unembed.decoding.rules import Rules
+from unembed.engine.interventions import edited, edits_for
 from unembed.engine.requests import Emit, Work
 from unembed.server.choices import ChatChoice, Json, ReadPrompt, TextChoice, prompt_logprobs
 from unembed.server.driver import Written
@@ -39,10 +41,11 @@ class Completion:
         for prompt in parameters.prompts:
             encoded = encode(prompt, settings)
             self._prompt_tokens += len(encoded.ids)
+            edits = edits_for(settings, model.backend, len(encoded.ids))
             first_seed = settings.seed_or_random()
             for sample in range(parameters.n):
                 rules, index = Rules(encoded, settings, model.tokenizer), len(self.works)
-                self.works.append(self._work(model, parameters, rules, (first_seed + sample) % SEEDS))
+                self.works.append(self._work(rules, edits, (first_seed + sample) % SEEDS))
                 self._choices.append(
                     ChatChoice(index, parameters) if parameters.is_chat else TextChoice(index, parameters, rules)
                 )
@@ -55,12 +58,13 @@ class Completion:
         self._envelope = {"id": f"{prefix}-{os.urandom(12).hex()}", "object": kind, "created": int(time.time())}
         self._envelope["model"] = model.name
 
-    @staticmethod
-    def _work(model: Model, parameters: Parameters, rules: Rules, seed: int) -> Work[Generation]:
+    def _work(self, rules: Rules, edits: tuple[Edit, ...], seed: int) -> Work[Generation]:
+        model = self._model
+        parameters = self._parameters
         counts = [parameters.prompt_logprobs, parameters.logprobs if parameters.echo else None]
         scored = []
         if wanted := [count for count in counts if count is not None]:
-            scored = yield from model.scoring.prompt_tokens(rules.prompt.ids, max(wanted))
+            scored = yield from edited(model.scoring.prompt_tokens(rules.prompt.ids, max(wanted)), edits)
         yield Emit(ReadPrompt(scored))
         return (yield from model.writing(rules, seed, parameters.stream))
 

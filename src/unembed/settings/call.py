@@ -9,6 +9,8 @@ from unembed.errors import InputError, SettingError
 from unembed.settings.declaring import (
     BIASES,
     SCHEMA,
+    SITE_VALUES,
+    SITES,
     SWITCH,
     TEXTS,
     VARIABLES,
@@ -44,6 +46,15 @@ class Settings:
         {}, VARIABLES, "prompt", "Variables for the chat template.", "--template-var"
     )
     bos: bool | None = setting(None, SWITCH, "prompt", "Force or leave out the start token.", "--bos/--no-bos")
+
+    # What is changed inside the model.
+    ablate: tuple[str, ...] = setting(
+        (), SITES, "intervention", "Zero a head (9.6), 9.attn, 9.mlp, or the stream after a block (9), counted from 0."
+    )
+    replace: Mapping[str, Any] = setting({}, SITE_VALUES, "intervention", "Give a site these values.")
+    steer: Mapping[str, Any] = setting(
+        {}, SITE_VALUES._replace(metavar="SITE:FILE:X"), "intervention", "Add a vector to a site."
+    )
 
     # Where the text ends.
     max_tokens: int | None = setting(
@@ -122,6 +133,11 @@ class Settings:
         return [name for name in CONSTRAINTS if getattr(self, name) not in (None, ())]
 
     @property
+    def interventions(self) -> list[str]:
+        """In words, as results name them."""
+        return [f"{name} {site}" for name in INTERVENTIONS for site in getattr(self, name)]
+
+    @property
     def is_chat(self) -> bool:
         """Whether a plain text is a user's message."""
         return self.system is not None if self.chat is None else self.chat
@@ -147,12 +163,15 @@ def names_in(*groups: str) -> list[str]:
 
 
 CONSTRAINTS = names_in("constraint")
+INTERVENTIONS = names_in("intervention")
 PENALTIES = names_in("penalty")
 RESHAPING = names_in("sampling", "penalty", "constraint")
 # What applies to each kind of call. All of them apply to generating.
-SCORING = names_in("prompt", "top")
+SCORING = names_in("prompt", "intervention", "top")
+COMPARING = names_in("prompt", "top")
+TOKENIZING = names_in("prompt")
 ALL_BUT_CHAT = [name for name in SETTINGS if name != "chat"]  # where the command or the route decides that
-INSPECTING = EXPLORING = names_in("prompt", "constraint", "sampling", "penalty", "seed", "top")
+INSPECTING = EXPLORING = names_in("prompt", "intervention", "constraint", "sampling", "penalty", "seed", "top")
 UNFILTERED: dict[str, Any] = {"temperature": 1.0, "top_k": 0, "top_p": 1.0}  # so the model's own distribution
 
 

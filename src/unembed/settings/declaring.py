@@ -108,6 +108,35 @@ def _named_values(value: Any) -> dict[str, Any]:
     return dict(value)
 
 
+def _site_name(value: Any) -> str:
+    _require(isinstance(value, str | Integral) and not isinstance(value, bool))  # as numbers, 9.1 and 9.10 are one
+    return str(value)
+
+
+def _site_names(value: Any) -> tuple[str, ...]:
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    return tuple(dict.fromkeys(map(_site_name, value if isinstance(value, list | tuple | range) else [value])))
+
+
+def _site_values(value: Any) -> dict[str, Any]:
+    import numpy as np
+
+    _require(isinstance(value, Mapping))
+    arrays = {}
+    for site, given in value.items():
+        array = np.asarray(given.tolist() if hasattr(given, "detach") else given)  # torch's may be bf16, or in a graph
+        while array.ndim > 1 and len(array) == 1:
+            array = array[0]
+        _require(
+            array.ndim in (1, 2) and array.size and array.dtype.kind in "fiu" and np.abs(array).max() < np.float64(1e30)
+        )
+        arrays[_site_name(site)] = array.astype(np.float32)
+    return arrays
+
+
+SITES = Kind("a site's name in a string, or a list of them", _site_names, list[str], "SITE")
+SITE_VALUES = Kind("sites, each with a vector or a matrix of finite numbers", _site_values, list[str], "SITE:FILE")
 SWITCH = Kind("true or false", _instance(bool), bool)
 TEXTS = Kind("text that isn't empty, or a list of it", _texts, list[str], "TEXT")
 BIASES = Kind("tokens with numbers from -1e6 to 1e6, or -inf", _biases, list[str], "TOKEN=X")

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from unembed.errors import InputError
 from unembed.settings.call import Settings
@@ -17,9 +17,15 @@ log = logging.getLogger(__name__)
 class Passage:
     context: list[int]  # never empty
     ids: list[int]
+    text: str
     size: int  # the bytes of the text that `ids` stand for
     start_token: str | None  # if the context begins with it
     window_start: list[int]  # what each later window begins with
+    unscored: int = 0  # the text's own first tokens, which are in the context
+
+    @property
+    def own_ids(self) -> list[int]:
+        return self.context[len(self.context) - self.unscored :] + self.ids
 
 
 class Passages:
@@ -56,8 +62,12 @@ class Passages:
         before, owes_space = self._context(parsed, settings)
         if owes_space and all(text.startswith(" ") for text in texts):
             log.warning("The context ends in a space and the text starts with one, so two spaces are scored.")
-        texts = [f" {text}" if owes_space else text for text in texts]
-        return [self._passage(before, self._tokenizer.encode_continuation(text), text, settings) for text in texts]
+        passages = []
+        for text in texts:
+            spaced = f" {text}" if owes_space else text
+            passage = self._passage(before, self._tokenizer.encode_continuation(spaced), spaced, settings)
+            passages.append(replace(passage, text=text))
+        return passages
 
     def _start(self, settings: Settings) -> list[int]:
         return self._prompts.started([], settings.bos, self._prompts.start_ids)
@@ -73,20 +83,21 @@ class Passages:
     def _of_document(self, text: str, settings: Settings) -> Passage:
         ids = self._tokenizer.encode(text)
         _refuse_loss(lost(self._tokenizer, text, ids), "text")
-        return self._from_the_start(ids, text.encode(), settings)
+        return self._from_the_start(ids, text, text.encode(), settings)
 
     def _of_ids(self, ids: list[int], context: object, settings: Settings) -> Passage:
         data = self._tokenizer.spelling.bytes_of(ids)
+        text = data.decode(errors="replace")
         if is_empty(context):
-            return self._from_the_start(ids, data, settings)
+            return self._from_the_start(ids, text, data, settings)
         parsed = self._prompts.understood(context, settings)
         if isinstance(parsed, list):
             before = self._prompts.to_inspect(context, settings).ids
         else:
             before = self._prompts.plain(parsed, settings.bos, False).ids if isinstance(parsed, str) else parsed.ids
-        return self._sized(self._prompts.started(before, settings.bos, by_default=[]), ids, len(data), settings)
+        return self._sized(self._prompts.started(before, settings.bos, by_default=[]), ids, text, len(data), settings)
 
-    def _from_the_start(self, ids: list[int], data: bytes, settings: Settings) -> Passage:
+    def _from_the_start(self, ids: list[int], text: str, data: bytes, settings: Settings) -> Passage:
         """After the start token. Without one, nothing predicts the first token, so it is only read."""
         start = self._start(settings)
         unscored = len(start) if ids[: len(start)] == start and len(ids) > len(start) else 0
@@ -95,26 +106,26 @@ class Passages:
             if len(ids) == 1:
                 raise InputError("There is nothing to score: with no start token, the first token is only read.")
         if not unscored:
-            return self._sized(start, ids, len(data), settings)
+            return self._sized(start, ids, text, len(data), settings)
         read = self._tokenizer.spelling.bytes_of(ids[:unscored])
         size = len(data) - len(read if data.startswith(b" ") else read.removeprefix(b" "))
-        return self._sized(ids[:unscored], ids[unscored:], size, settings)
+        return replace(self._sized(ids[:unscored], ids[unscored:], text, size, settings), unscored=unscored)
 
     def _of_answers(self, messages: list[Message], texts: list[str], settings: Settings) -> list[Passage]:
         opening, answers = self._prompts.chat.answers(messages, texts, settings)
         _refuse_loss(lost(self._tokenizer, opening.text.removesuffix(" "), opening.ids), "conversation")
         usual = self._prompts.chat_started(opening.ids, settings.bos)  # one list, however many choices there are
         passages = []
-        for context, text, ids in answers:
+        for given, (context, text, ids) in zip(texts, answers, strict=True):
             context = usual if context is opening.ids else self._prompts.chat_started(context, settings.bos)
-            passages.append(self._passage(context or self._start(settings), ids, text, settings))
+            passages.append(replace(self._passage(context or self._start(settings), ids, text, settings), text=given))
         return passages
 
     def _passage(self, context: list[int], ids: list[int], text: str, settings: Settings) -> Passage:
         _refuse_loss(lost(self._tokenizer, text, ids), "text")
-        return self._sized(context, ids, len(text.encode()), settings)
+        return self._sized(context, ids, text, len(text.encode()), settings)
 
-    def _sized(self, context: list[int], ids: list[int], text_size: int, settings: Settings) -> Passage:
+    def _sized(self, context: list[int], ids: list[int], text: str, text_size: int, settings: Settings) -> Passage:
         """A normaliser can shrink a text, and a tokenizer can add spaces to it. Neither may flatter a score."""
         if not ids or not context:
             raise InputError("There is nothing to score: the text has no tokens, or none before it.")
@@ -127,13 +138,22 @@ class Passages:
         ):
             start = self._prompts.start_ids
         if not start or context[: len(start)] != start:
-            return Passage(context, ids, size, start_token=None, window_start=[])
+            return Passage(context, ids, text, size, start_token=None, window_start=[])
         name = "".join(tokenizer.inner.id_to_token(token) or "" for token in start)
-        return Passage(context, ids, size, name, window_start=start if settings.bos or tokenizer.added_start else [])
+        return Passage(
+            context, ids, text, size, name, window_start=start if settings.bos or tokenizer.added_start else []
+        )
 
 
 def is_empty(context: object) -> bool:
     return context is None or (isinstance(context, str | list | tuple) and not context)
+
+
+def shown_context(context: object, settings: Settings) -> str:
+    """What a picture puts before the scored text."""
+    if not isinstance(context, str):
+        return ""
+    return f"{context}\n" if settings.is_chat else context
 
 
 def _refuse_loss(pieces: str | None, what: str) -> None:

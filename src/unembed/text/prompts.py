@@ -81,10 +81,14 @@ class Prompts:
         name = self._checkpoint.name
         raise InputError(f"{name} has no chat template. Use an instruction-tuned model, or give a plain prompt.")
 
+    @property
+    def has_chat_template(self) -> bool:
+        has_files = any((self._checkpoint.folder / name).is_file() for name in TEMPLATES)
+        return bool(has_files or self.tokenizer.config.get("chat_template"))
+
     def _turn_markers(self) -> list[int]:
         """The tokens between a question and its answer. As a start, one would open a turn rather than a document."""
-        has_files = any((self._checkpoint.folder / name).is_file() for name in TEMPLATES)
-        if not (has_files or self.tokenizer.config.get("chat_template")):
+        if not self.has_chat_template:
             return []
         try:
             chat = self._chat_if_any()
@@ -165,13 +169,11 @@ class Prompts:
         owes_space = opening.owes_space and not self.tokenizer.spelling.implies_spaces
         return Encoded(opening.text, ids, end_ids, messages, hides_space=opening.owes_space, owes_space=owes_space)
 
-    def _encode(self, prompt: object, settings: Settings, inspecting: bool) -> Encoded:
-        parsed = self.understood(prompt, settings)
+    def _encode(self, parsed: str | IdPrompt | list[Message], settings: Settings, inspecting: bool) -> Encoded:
         if isinstance(parsed, IdPrompt):
             text = self.tokenizer.spelling.bytes_of(parsed.ids).decode(errors="replace")
             return Encoded(text, self.started(parsed.ids, settings.bos, by_default=[]), self.tokenizer.eos_ids)
 
-        self._refuse_if_far_too_long(len(parsed) if isinstance(parsed, str) else sum(len(m["content"]) for m in parsed))
         if isinstance(parsed, str):
             if settings.think is not None or settings.template_vars:
                 log.warning("Thinking and template variables do nothing for a plain prompt, only in a chat.")
@@ -192,24 +194,33 @@ class Prompts:
         has_added_start = not encoded.is_chat and encoded.ids[: len(start)] == start
         return lost(self.tokenizer, text, encoded.ids[len(start) :] if has_added_start else encoded.ids)
 
-    def _refuse_if_far_too_long(self, characters: int) -> None:
+    def _fitting(self, prompt: object, settings: Settings, inspecting: bool) -> Encoded:
         limit = self._checkpoint.spec.max_positions
-        if characters > max(1 << 20, _SURELY_TOO_LONG * limit):
-            raise PromptTooLong(f"The prompt has {characters:,} characters, far beyond the context of {limit} tokens.")
-
-    def _fitting(self, encoded: Encoded) -> Encoded:
-        count = len(encoded.ids)
-        limit = self._checkpoint.spec.max_positions
-        if count > limit:
+        parsed = self.understood(prompt, settings)
+        if not isinstance(parsed, IdPrompt):
+            characters = len(parsed) if isinstance(parsed, str) else sum(len(each["content"]) for each in parsed)
+            if characters > max(1 << 20, _SURELY_TOO_LONG * limit):
+                raise PromptTooLong(
+                    f"The prompt has {characters:,} characters, far beyond the context of {limit} tokens."
+                )
+        encoded = self._encode(parsed, settings, inspecting)
+        if (count := len(encoded.ids)) > limit:
             raise PromptTooLong(f"The prompt has {count} tokens, but the model's context holds {limit}. Shorten it.")
         return encoded
 
     def to_continue(self, prompt: object, settings: Settings) -> Encoded:
-        return self._fitting(self._encode(prompt, settings, inspecting=False))
+        return self._fitting(prompt, settings, inspecting=False)
 
     def to_inspect(self, prompt: object, settings: Settings) -> Encoded:
         """A plain prompt is taken as it is, a final space included. A conversation ends where its answer starts."""
-        return self._fitting(self._encode(prompt, settings, inspecting=True))
+        return self._fitting(prompt, settings, inspecting=True)
+
+    def to_count(self, prompt: object, settings: Settings) -> Encoded:
+        """As for inspecting, but of any length, and an empty text needs no token to stand for it."""
+        parsed = self.understood(prompt, settings)
+        if parsed == "":
+            return Encoded("", self.started([], settings.bos, self.tokenizer.added_start), self.tokenizer.eos_ids)
+        return self._encode(parsed, settings, inspecting=True)
 
     def stand_in(self, settings: Settings) -> Encoded:
         """A prompt to try settings out on, before the real ones have come."""

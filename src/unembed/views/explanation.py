@@ -3,9 +3,12 @@
 import math
 from itertools import accumulate
 
-from unembed.analysis.explanation import Attribution, Explanation
+from unembed.analysis.attribution import Attribution
+from unembed.analysis.explanation import Explanation
+from unembed.views.circuits import followed_name
+from unembed.views.colours import ACCENT
 from unembed.views.escape import visible
-from unembed.views.lines import ACCENT, MAX_WIDTH, Cell, Column, Line, clip, heading, paragraph, percent, stacked, table
+from unembed.views.lines import MAX_WIDTH, Column, Line, clip, heading, paragraph, percent, signed_bar, stacked, table
 
 _LEVELS = "▁▂▃▄▅▆▇█"
 _EXTRAS = {
@@ -86,34 +89,30 @@ def _own_token(explanation: Explanation, width: int) -> list[Line]:
     ]
 
 
-def _signed(value: float, scale: float, size: int) -> Cell:
-    """A bar to the left or right of an axis."""
-    meter = "█" * round(abs(value) / scale * size)
-    left, right = (meter, "") if value < 0 else ("", meter)
-    return [(left.rjust(size), "color(166)"), ("│", "dim"), (right, ACCENT)]
-
-
 def _attribution(split: Attribution, width: int) -> list[Line]:
-    share = {(part.name, part.layer): part.logit for part in split.parts}
-    layers = [layer for name, layer in share if name == "mlp"]
-    start = share["embedding", 0]
-    scale = max(abs(share[name, i]) for name in ("attention", "mlp") for i in layers) or 1.0
-    totals = list(accumulate((share["attention", i] + share["mlp", i] for i in layers), initial=start))[1:]
-    columns = [Column("block", [(str(layer), "dim") for layer in layers])]
+    share = {(part.name, part.block): part.logit for part in split.parts}
+    blocks = [block for name, block in share if name == "mlp"]
+    start = share["embedding", None]
+    scale = max(abs(share[name, i]) for name in ("attention", "mlp") for i in blocks) or 1.0
+    added = (sum(part.logit for part in split.parts if part.block == block) for block in blocks)
+    columns = [Column("block", [(str(block), "dim") for block in blocks])]
     for name in ("attention", "mlp"):
-        columns.append(Column(name, [f"{share[name, i]:+.2f}" for i in layers]))
-        columns.append(Column("", [_signed(share[name, i], scale, width // 10) for i in layers], "<", spare=1))
-    columns.append(Column("so far", [f"{total:.2f}" for total in totals]))
-    intro = (
-        "Only a lead over other tokens counts, so each share is what a part adds to this logit beyond the average one. "
-        f"The embedding gives {start:+.2f}, and each block's attention and MLP add to that."
-    )
+        columns.append(Column(name, [f"{share[name, i]:+.2f}" for i in blocks]))
+        columns.append(Column("", [signed_bar(share[name, i] / scale, width // 10) for i in blocks], "<", spare=1))
+    if edits := {block: f"{logit:+.2f}" for (name, block), logit in share.items() if name == "intervention"}:
+        columns.append(Column("edit", [edits.get(block, "") for block in blocks]))
+    columns.append(Column("so far", [f"{total:.2f}" for total in accumulate(added, initial=start)][1:]))
+    intro = "Each share is what a part adds to the first token's lead over the second."
+    if split.versus is None:
+        intro = "Only a lead over other tokens counts, so each share is what a part adds to this logit beyond the "
+        intro += "average one."
     extras = " ".join(f"{words} {share[name, None]:+.2f}." for name, words in _EXTRAS.items() if (name, None) in share)
+    whole = "logit" if split.versus is None else "difference"
     return [
-        heading(f"5. Where the logit of {clip(visible(split.token), 20)} comes from", width),
-        *paragraph(width, intro),
+        heading(f"5. Where the logit of {followed_name(split.token, split.versus)} comes from", width),
+        *paragraph(width, f"{intro} The embedding gives {start:+.2f}, and each block's attention and MLP add to that."),
         *table(columns, width),
-        *paragraph(width, f"{extras} That makes the logit, ", (f"{split.logit:.2f}", "bold"), "."),
+        *paragraph(width, f"{extras} That makes the {whole}, ".lstrip(), (f"{split.logit:.2f}", "bold"), "."),
     ]
 
 

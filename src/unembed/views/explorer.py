@@ -16,9 +16,11 @@ from unembed.analysis.predictions import Prediction
 from unembed.analysis.tree import Node, Tree
 from unembed.errors import UnembedError
 from unembed.text.stream import TextStream
+from unembed.views.branches import branch_lines
+from unembed.views.candidates import before_columns, name, sampler_columns
+from unembed.views.colours import ACCENT, tint
 from unembed.views.escape import visible
-from unembed.views.inspection import name, sampler_columns
-from unembed.views.lines import Column, Flow, Line, bar, bits, clip, facts, heading, paragraph, percent, table, tint
+from unembed.views.lines import Column, Flow, Line, bar, bits, clip, facts, heading, paragraph, percent, table
 
 _AHEAD = 10
 _PAUSE = 0.03  # seconds for a frame to reach the screen, after which the next step is computed in advance
@@ -118,9 +120,14 @@ class Explorer(App[bool]):
             Column("", ["▸" if each is chosen else "" for each in rows]),
             Column("rank", [(f"{each.rank:,}", "dim") for each in rows], spare=3),
             Column("token", [(name(f.token, width).ljust(10), "bold" if f is chosen else "") for f in rows], "<"),
-            Column(" model", [percent(each.prob) for each in rows], spare=1),
+            *before_columns(rows),
+            Column(
+                " after" if self.walk.settings.interventions else " model",
+                [percent(each.prob) for each in rows],
+                spare=1,
+            ),
             *sampler_columns(rows),
-            Column("", [(bar(each.sample_prob or 0, size), tint(each.prob)) for each in rows], "<"),
+            Column("", [(bar(each.sample_prob or 0, size), ACCENT) for each in rows], "<"),
             Column("", [(clip(trail, max(2, width // 4)), "dim") for trail in trails], "<", spare=2),
         ]
         return table(columns, width)
@@ -128,13 +135,17 @@ class Explorer(App[bool]):
     def _draw(self) -> None:
         width, height = max(12, self.picture.size.width - 1), self.picture.size.height
         temperature = f"temperature {self.walk.settings.temperature:.1f}"
-        footer = facts(width, temperature, f"entropy {bits(self.walk.distribution.entropy)}", style="")
+        entropy = f"entropy {bits(self.walk.distribution.entropy)}"
+        footer = facts(width, temperature, entropy, *self.walk.settings.interventions, style="")
         footer += paragraph(width, (self._notice, "bold")) if self._notice else [[]]
         footer += facts(width, *_KEYS, *_KEYS_TO_LEAVE)
         choices = self._table(width, max(2, height - len(footer) - 4))
         text = self._text(width, max(1, height - len(footer) - len(choices) - 2))
         title = heading(f"token {len(self.walk.path)}", width)
-        self.picture.lines = [*text, [], title, *choices, *footer]
+        lines = [*text, [], title, *choices, *footer]
+        if self.walk.path[0].children and (room := height - len(lines) - 2) > 0:
+            lines += [[], heading("walked so far", width), *branch_lines(self.walk.path, width, room)]
+        self.picture.lines = lines
         self.picture.refresh()
         self.set_timer(_PAUSE, self._peek)
 

@@ -9,25 +9,16 @@ from collections.abc import Iterable, Sequence
 
 from rich.cells import cell_len, chop_cells, set_cell_size
 
+from unembed.views.colours import ACCENT, CONTRARY
 from unembed.views.escape import inert
 
 Span = tuple[str, str]  # text and a Rich style
 Line = list[Span]
 Cell = str | Span | Line
 
-# Mid-tones, which read on light and dark backgrounds alike.
-ACCENT = "color(32)"
-TINTS = ((0.5, ACCENT), (0.2, "color(30)"), (0.05, "color(136)"), (0.01, "color(166)"), (0.0, "color(161)"))
 MAX_WIDTH = 100  # of headings and prose; tables may use a wider screen
+ENDINGS = {"eos": "the model ended it", "stop": "stopped", "length": "token limit", "context": "context full"}
 _PIECES = re.compile(r"\n|[ \t]|[^ \t\n]+")
-
-
-def tint(prob: float) -> str:
-    return next(style for least, style in TINTS if prob >= least)
-
-
-def legend() -> Line:
-    return [(f"≥{least:.0%} " if least else "<1%", style) for least, style in TINTS]
 
 
 def percent(prob: float) -> str:
@@ -51,6 +42,13 @@ def bar(share: float, width: int) -> str:
     if share > 0 and not full:
         eighths = max(1, eighths)  # so that anything at all shows
     return ("█" * full + " ▏▎▍▌▋▊▉"[eighths].strip()).ljust(width)
+
+
+def signed_bar(share: float, size: int) -> Line:
+    """To the left or right of an axis, for a share from -1 to 1."""
+    meter = "█" * round(abs(share) * size)
+    left, right = (meter, "") if share < 0 else ("", meter)
+    return [(left.rjust(size), CONTRARY), ("│", "dim"), (right, ACCENT)]
 
 
 def clip(text: str, width: int) -> str:

@@ -1,19 +1,26 @@
 """Generation in a terminal: the text as it comes, over a panel of what else it might have been."""
 
+import math
 import time
+from collections.abc import Callable
 
-from unembed.decoding.distribution import Candidate
+from unembed.decoding.distribution import Candidate, Distribution
 from unembed.decoding.events import Generation, Step
+from unembed.views.colours import ACCENT, tint, tint_legend
 from unembed.views.escape import visible
-from unembed.views.lines import Flow, Line, bar, bits, clip, crop, facts, heading, legend, length, percent, tint
+from unembed.views.lines import ENDINGS, Flow, Line, bar, bits, clip, crop, facts, heading, length, percent
 from unembed.views.screen import Screen
 
 FRAME_SECONDS = 1 / 20
 PANEL_WIDTH = 76
-_ENDINGS = {"eos": "the model ended it", "stop": "stopped", "length": "token limit", "context": "context full"}
+_NUMBER = 8  # columns
 
 
-def _candidate(candidate: Candidate, step: Step, width: int) -> Line:
+def _name_width(width: int) -> int:
+    return min(18, max(4, width // 4))
+
+
+def _candidate(candidate: Candidate, step: Step, odds: list[str], width: int) -> Line:
     drawn = candidate.id == step.token.id
     cut_by = step.drawn_from.cut_by(candidate.id)
     style = note = ""
@@ -21,25 +28,30 @@ def _candidate(candidate: Candidate, step: Step, width: int) -> Line:
         style, note = "dim", f"✕ {cut_by}"
     elif drawn:
         style, note = "bold", "drawn"
-    name_width = min(18, max(4, width // 4))
-    name = clip(visible(candidate.token), name_width)
-    meter = bar(candidate.prob, max(1, width - name_width - 11 - max(12, len(note) + 1))).rstrip()
+    name = clip(visible(candidate.token), _name_width(width))
+    numbers = " " * (_name_width(width) - length([(name, "")])) + "".join(each.rjust(_NUMBER) for each in odds)
+    room = width - _name_width(width) - _NUMBER * len(odds) - 4 - max(12, len(note) + 1)
+    meter = bar(candidate.prob, max(1, room)).rstrip()
     return [
         ("▸ " if drawn else "  ", "bold"),
         (name, style),
-        (" " * (name_width - length([(name, "")])) + f"{percent(candidate.prob):>7} ", style),
-        (meter, "dim" if cut_by else tint(candidate.prob)),
+        (f"{numbers} ", style),
+        (meter, "dim" if cut_by else ACCENT),
         (f" {note}", style),
     ]
 
 
 class LiveView:
-    def __init__(self, screen: Screen, prompt: str) -> None:
+    """`before` gives what the model would expect after the tokens written, were there no interventions."""
+
+    def __init__(self, screen: Screen, prompt: str, before: Callable[[list[int]], Distribution] | None) -> None:
         self._screen = screen
+        self._before = before
         self._flow = Flow(screen.size[0])
         self._flow.add(prompt, "dim")
         self._step: Step | None = None
-        self._count = 0
+        self._written: list[int] = []
+        self._is_reshaped = False  # whether the sampler has been seen to change the odds
         self._due = 0.0  # when the next frame is
         screen.redraw(self._settled(), [self._flow.row])
 
@@ -47,6 +59,23 @@ class LiveView:
         rows = self._flow.done
         self._flow.done = []
         return rows
+
+    def _table(self, step: Step, room: int, width: int) -> list[Line]:
+        shown = step.token.top_logprobs[:room]
+        if all(each.id != step.token.id for each in shown):
+            shown = [*shown[:-1], step.token]
+        odds = {"model": [each.prob for each in shown]}
+        if self._before:
+            before = self._before(self._written[:-1])
+            odds = {"before": [math.exp(before.logprob(each.id)) for each in shown], "after": odds["model"]}
+        if self._is_reshaped and width >= 48:
+            odds["sampled"] = [math.exp(step.drawn_from.logprob(each.id)) for each in shown]
+        titles = " " * (2 + _name_width(width)) + "".join(title.rjust(_NUMBER) for title in odds)
+        rows = [
+            _candidate(each, step, [percent(column[i]) if column[i] else "" for column in odds.values()], width)
+            for i, each in enumerate(shown)
+        ]
+        return [crop(line, width) for line in [[(titles, "dim")], *rows]]
 
     def _panel(self, hint: str) -> list[Line]:
         columns, rows = self._screen.size
@@ -56,22 +85,20 @@ class LiveView:
             return []
         speed = [f"{step.tokens_per_second:,.0f} tok/s"] if step.tokens_per_second else []
         footer = facts(width, f"entropy {bits(step.token.entropy)}", *speed)
-        if self._screen.has_colour and length(footer[-1]) + length(legend()) < width:
-            footer[-1] += [(" " * (width - length(footer[-1]) - length(legend())), ""), *legend()]
+        legend = tint_legend("")
+        if self._screen.has_colour and (gap := width - length(footer[-1]) - length(legend)) > 0:
+            footer[-1] += [(" " * gap, ""), *legend]
         footer += facts(width, *hint.split(" · ")) if hint else []
         # What is redrawn must fit on the screen, or it would pile up in the scrollback.
-        room = rows - len(footer) - 4
+        room = rows - len(footer) - 5
         if room < 1:
             return []
-        shown = step.token.top_logprobs[:room]
-        if all(each.id != step.token.id for each in shown):
-            shown = [*shown[:-1], step.token]
-        title = heading(f"token {self._count}", width)
-        return [[], title, *(crop(_candidate(each, step, width), width) for each in shown), *footer]
+        return [[], heading(f"token {len(self._written)}", width), *self._table(step, room, width), *footer]
 
     def add(self, step: Step) -> None:
         self._step = step
-        self._count += 1
+        self._written.append(step.token.id)
+        self._is_reshaped |= abs(step.token.sample_logprob - step.token.logprob) > 1e-3
         self._flow.add(step.text, tint(step.token.prob))
         if time.monotonic() >= self._due:
             self.draw()
@@ -86,7 +113,9 @@ class LiveView:
 
     def close(self, result: Generation | None) -> None:
         """Leave the last frame in place, with the cursor under it."""
-        hint = f"{_ENDINGS[result.finish_reason]} · seed {result.seed}" if result else ""
+        hint = ""
+        if result:
+            hint = " · ".join([ENDINGS[result.finish_reason], f"seed {result.seed}", *(result.interventions or [])])
         self._screen.redraw([*self._settled(), self._flow.row, *self._panel(hint)], [])
 
     def close_briefly(self) -> None:

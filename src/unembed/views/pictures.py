@@ -1,22 +1,73 @@
-"""Lines as an SVG or HTML file."""
+"""Lines as HTML or SVG, light or dark."""
 
+import html
 import io
 import re
+from functools import cache
+from itertools import groupby
+
+from rich.color_triplet import ColorTriplet
+from rich.style import Style
+from rich.terminal_theme import TerminalTheme
 
 from unembed.views.lines import Line, length
 
+_UNUSED_PALETTE = [(0, 0, 0)] * 8  # no view uses the first 16 colours, which differ between terminals
+THEMES = {
+    "dark": TerminalTheme((24, 24, 27), (225, 225, 225), _UNUSED_PALETTE),
+    "light": TerminalTheme((255, 255, 255), (24, 24, 27), _UNUSED_PALETTE),
+}
+DIM = 0.6  # the opacity of dim text
 
-def picture(lines: list[Line], title: str, as_svg: bool) -> str:
+
+def parsed(style: str) -> tuple[Style, ColorTriplet | None, ColorTriplet | None]:
+    """With its colour and its background, if it has its own."""
+    own = Style.parse(style or "none")
+    return own, own.color and own.color.get_truecolor(), own.bgcolor and own.bgcolor.get_truecolor()
+
+
+@cache
+def _css(style: str) -> str:
+    own, colour, background = parsed(style)
+    rules = [
+        colour and f"color:{colour.hex}",
+        background and f"background:{background.hex}",
+        own.bold and "font-weight:bold",
+        own.dim and f"opacity:{DIM}",
+        own.underline and "text-decoration:underline",
+    ]
+    return ";".join(rule for rule in rules if isinstance(rule, str))
+
+
+def _html_line(line: Line) -> str:
+    parts = []
+    for style, spans in groupby(line, key=lambda span: span[1]):
+        text = html.escape("".join(text for text, _ in spans))
+        parts.append(f'<span style="{_css(style)}">{text}</span>' if style else text)
+    return "".join(parts)
+
+
+def html_block(lines: list[Line]) -> str:
+    """In the colours of the page around it. The classes keep a notebook from reading dollar signs as mathematics."""
+    look = "font-family:Menlo,'DejaVu Sans Mono',Consolas,monospace;line-height:1.2;white-space:pre;overflow-x:auto"
+    text = "\n".join(map(_html_line, lines))
+    return f'<pre class="mathjax_ignore tex2jax_ignore" style="{look}">{text}</pre>'
+
+
+def html_page(lines: list[Line], title: str, theme: TerminalTheme) -> bytes:
+    colours = f"background:{theme.background_color.hex};color:{theme.foreground_color.hex}"
+    head = f'<!DOCTYPE html>\n<meta charset="utf-8">\n<title>{html.escape(title)}</title>'
+    return f'{head}\n<body style="{colours}">\n{html_block(lines)}\n</body>\n'.encode()
+
+
+def svg(lines: list[Line], theme: TerminalTheme) -> bytes:
     from rich._export_format import CONSOLE_SVG_FORMAT
     from rich.console import Console
     from rich.segment import Segment, Segments
-    from rich.style import Style
 
     console = Console(file=io.StringIO(), record=True, width=max(40, *map(length, lines)), color_system="256")
     spans = (span for line in lines for span in [*line, ("\n", "")])
     console.print(Segments(Segment(text, Style.parse(style) if style else None) for text, style in spans))
-    if not as_svg:
-        return console.export_html(inline_styles=True)
     # Rich's template loads a web font, and a saved picture shouldn't call anyone when it is opened.
     template = re.sub(r"@font-face \{\{.*?\}\}", "", CONSOLE_SVG_FORMAT, flags=re.S)
-    return console.export_svg(title=title, code_format=template)
+    return console.export_svg(title="", theme=theme, code_format=template).encode()

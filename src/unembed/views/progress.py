@@ -3,6 +3,7 @@
 import logging
 import sys
 import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING, ClassVar
 
 from unembed.views.escape import inert
@@ -23,7 +24,8 @@ class ProgressBar:
     def update(self, label: str, done: float | None) -> None:
         if time.monotonic() < self._due or not sys.stderr.isatty():
             return
-        from unembed.views.lines import ACCENT, crop
+        from unembed.views.colours import ACCENT
+        from unembed.views.lines import crop
         from unembed.views.screen import Screen
 
         screen = self._screen or Screen(sys.stderr)
@@ -34,6 +36,9 @@ class ProgressBar:
             self._due = time.monotonic() + 0.1
             self._screen = screen
             ProgressBar.showing = self
+
+    def counting(self, things: str) -> Callable[[int, int], None]:
+        return lambda done, total: self.update(f"{done:,} of {total:,} {things}", done / total)
 
     def clear(self) -> None:
         if self._screen:

@@ -9,9 +9,9 @@ from typing import Any
 from unembed.errors import InputError
 from unembed.replacing import replace_file
 from unembed.views.lines import Line
-from unembed.views.pictures import picture
+from unembed.views.pictures import THEMES, html_page, svg
 
-PICTURE_WIDTH = 100
+_PNG_END = b"\0\0\0\0IEND\xaeB`\x82"
 _ARRAYS_MARK = {"made_by": "unembed"}
 
 
@@ -19,16 +19,33 @@ def _holds_arrays(path: Path) -> bool:
     return path.suffix.lower() == ".safetensors"
 
 
-def _signature(body: bytes) -> bytes:
-    """A picture's last line. With the checksum, one that has been edited since no longer counts as ours."""
-    return b"<!-- made by unembed %08x -->\n" % zlib.crc32(body)
+def _signature(body: bytes, path: Path) -> bytes:
+    """How a picture ends. With the checksum, one that has been edited since no longer counts as ours."""
+    words = b"made by unembed %08x" % zlib.crc32(body)
+    if path.suffix.lower() != ".png":
+        return b"<!-- %s -->\n" % words
+    chunk = b"tEXtComment\0" + words
+    return (len(chunk) - 4).to_bytes(4) + chunk + zlib.crc32(chunk).to_bytes(4) + _PNG_END
+
+
+def _picture(path: Path, lines: list[Line], title: str, theme: str) -> bytes:
+    match path.suffix.lower():
+        case ".png":
+            from unembed.views.png import png
+
+            body = png(lines, THEMES[theme]).removesuffix(_PNG_END)
+        case ".svg":
+            body = svg(lines, THEMES[theme])
+        case _:
+            body = html_page(lines, title, THEMES[theme])
+    return body + _signature(body, path)
 
 
 def _is_ours(path: Path) -> bool:
     if not _holds_arrays(path):
         data = path.read_bytes()
-        size = len(_signature(b""))
-        return data[-size:] == _signature(data[:-size])
+        size = len(_signature(b"", path))
+        return data[-size:] == _signature(data[:-size], path)
     from safetensors import SafetensorError, safe_open
 
     try:
@@ -40,20 +57,25 @@ def _is_ours(path: Path) -> bool:
 
 def check_destination(path: Path) -> None:
     """Call it before the model runs, too."""
-    if path.suffix.lower() not in (".svg", ".html", ".htm", ".safetensors"):
-        raise InputError(f"--save needs a name that ends in .svg, .html or .safetensors, not {path.name!r}.")
+    if path.suffix.lower() not in (".png", ".svg", ".html", ".htm", ".safetensors"):
+        raise InputError(f"A name to save to must end in .png, .svg, .html or .safetensors, not {path.name!r}.")
     if not Path(os.path.realpath(path)).parent.is_dir() or (path.exists() and not path.is_file()):
         raise InputError(f"Can't save to {path}: it must be a file in a folder that exists.")
     if not path.exists():
         return
     if path.stat().st_size and not _is_ours(path):
         danger = "and may be a model's weights" if _holds_arrays(path) else "or has been edited since"
-        raise InputError(f"{path} wasn't written by --save, {danger}. Choose another name, or remove it.")
+        raise InputError(f"{path} wasn't saved by unembed, {danger}. Choose another name, or remove it.")
     if not os.access(path, os.W_OK):
         raise InputError(f"Can't save to {path}: it is read-only.")
 
 
-def save(path: Path, title: str, lines: Callable[[int], list[Line]], arrays: Callable[[], dict[str, Any]]) -> None:
+def save(
+    path: Path, title: str, theme: str, lines: Callable[[], list[Line]], arrays: Callable[[], dict[str, Any]]
+) -> None:
+    if theme not in THEMES:
+        raise InputError(f"The theme must be {' or '.join(THEMES)}, not {theme!r}.")
+    check_destination(path)
     if _holds_arrays(path):
         import numpy as np
         import safetensors.numpy
@@ -61,9 +83,7 @@ def save(path: Path, title: str, lines: Callable[[int], list[Line]], arrays: Cal
         contiguous = {name: np.ascontiguousarray(array) for name, array in arrays().items()}
         data = safetensors.numpy.save(contiguous, _ARRAYS_MARK)
     else:
-        body = picture(lines(PICTURE_WIDTH), title, as_svg=path.suffix.lower() == ".svg").encode()
-        data = body + _signature(body)
-    check_destination(path)
+        data = _picture(path, lines(), title, theme)
     if path.exists() and path.stat().st_nlink > 1:
         path.write_bytes(data)  # a rename would leave its other names with the old content
     else:

@@ -1,85 +1,105 @@
 """Pictures of scored text and ranked choices."""
 
 import heapq
+import math
 
-from unembed.analysis.scores import Ranking, Score
-from unembed.text.stream import TextStream
+from unembed.analysis.scores import Ranking, Score, Word
+from unembed.views.candidates import bars, name
+from unembed.views.colours import ACCENT, tint, tint_legend
 from unembed.views.escape import reversible, visible
-from unembed.views.inspection import name
-from unembed.views.lines import (
-    Column,
-    Flow,
-    Line,
-    bar,
-    bits,
-    clip,
-    counted,
-    facts,
-    heading,
-    legend,
-    percent,
-    table,
-    tint,
-)
+from unembed.views.lines import Column, Line, bar, bits, clip, counted, facts, heading, percent, stacked, table
+from unembed.views.tinted import tinted_text
 
 _EVERY_TOKEN_UP_TO = 24
+_EVERY_WORD_UP_TO = 60
 _MOST_SURPRISING = 8
 
 
-def tinted_text(result: Score, context: str, width: int) -> list[Line]:
-    flow = Flow(width)
-    stream = TextStream()
-    flow.add(context.removesuffix(" "), "dim")
-    for token in result.tokens:
-        flow.add(stream.push(token.bytes), tint(token.prob))
-    return [*flow.done, flow.row, legend(), []]
-
-
-def score_lines(result: Score, width: int) -> list[Line]:
-    numbered = enumerate(result.tokens, 1)
-    if len(result.tokens) <= _EVERY_TOKEN_UP_TO:
-        title = "Tokens"
-        shown = list(numbered)
-    else:
+def _token_table(result: Score, width: int) -> list[Line]:
+    title = "Tokens"
+    shown = list(enumerate(result.tokens, 1))
+    if len(shown) > _EVERY_TOKEN_UP_TO:
         title = "Most surprising tokens"
-        shown = heapq.nsmallest(_MOST_SURPRISING, numbered, lambda pair: pair[1].logprob)
+        shown = heapq.nsmallest(_MOST_SURPRISING, shown, lambda pair: pair[1].logprob)
     tokens = [token for _, token in shown]
-    worst = min(token.logprob for token in tokens) or -1.0
-    size = min(24, width // 5)
+    before = Column("before", [percent(math.exp(token.logprob_before or 0)) for token in tokens])
     columns = [
         Column("#", [(f"{number:,}", "dim") for number, _ in shown], spare=3),
         Column("token", [(name(token.token, width), "bold") for token in tokens], "<"),
         Column("rank", [f"{token.rank:,}" for token in tokens], spare=1),
-        Column("prob", [percent(token.prob) for token in tokens]),
+        *([before] if result.interventions else []),
+        Column("after" if result.interventions else "prob", [percent(token.prob) for token in tokens]),
         Column("surprisal", [bits(token.logprob) for token in tokens]),
-        Column("", [(bar(token.logprob / worst, size), tint(token.prob)) for token in tokens], "<", spare=2),
+        bars([-token.logprob for token in tokens], min(24, width // 5), spare=2),
     ]
+    return [heading(title, width), *table(columns, width)]
+
+
+def _word_table(words: list[Word], is_edited: bool, width: int) -> list[Line]:
+    def in_bits(surprisal: float | None) -> str:
+        return "unscored" if surprisal is None else f"{surprisal:.2f} bits"
+
+    title = "Words"
+    if len(words) > _EVERY_WORD_UP_TO:
+        title = "Most surprising words"
+        words = heapq.nlargest(_MOST_SURPRISING, words, lambda word: word.surprisal or 0)
+    columns = [
+        Column("start", [(f"{word.start:,}", "dim") for word in words], spare=3),
+        Column("word", [(name(word.word, width), "bold") for word in words], "<"),
+        *([Column("before", [in_bits(word.surprisal_before) for word in words])] if is_edited else []),
+        Column("surprisal", [in_bits(word.surprisal) for word in words]),
+        bars([word.surprisal or 0 for word in words], min(24, width // 5), spare=2),
+    ]
+    return [heading(title, width), *table(columns, width)]
+
+
+def _totals(result: Score, width: int) -> list[Line]:
     summary = (
         counted(len(result.tokens), "token"),
         f"log-probability {result.logprob:,.3f}",
         f"perplexity {result.perplexity:,.2f}",
         f"{result.bits_per_byte:.3f} bits per byte",
     )
+    lines = facts(width, *summary, style="bold")
+    if result.interventions:
+        before = f"before {', '.join(result.interventions)}: log-probability {result.logprob_before:,.3f}"
+        lines += facts(width, before, f"perplexity {result.perplexity_before:,.2f}", style="")
     method = [f"after {visible(result.start_token)}"] if result.start_token else []
     if len(result.tokens) >= result.window:
         method.append(f"in windows of {result.window:,} tokens, {result.stride:,} apart")
-    lines = [heading(title, width), *table(columns, width), [], *facts(width, *summary, style="bold")]
     return lines + facts(width, *method) if method else lines
 
 
+def score_lines(result: Score, width: int, with_text: bool = True) -> list[Line]:
+    sections = []
+    if with_text:
+        pieces = ((token.bytes, tint(token.prob)) for token in result.tokens)
+        sections.append([*tinted_text(result.context, pieces, width), tint_legend()])
+    if result.words:
+        sections.append(_word_table(result.words, bool(result.interventions), width))
+    else:
+        sections.append(_token_table(result, width))
+    return stacked([*sections, _totals(result, width)])
+
+
 def ranking_lines(result: Ranking, width: int) -> list[Line]:
-    choices = sorted(result.choices, key=lambda choice: -choice.logprob)
-    columns = [
-        Column("choice", [(clip(visible(choice.text), width // 2), "bold") for choice in choices], "<"),
+    choices = sorted(result.choices, key=lambda choice: -choice.merit)
+    columns = [Column("choice", [(clip(visible(choice.text), width // 2), "bold") for choice in choices], "<")]
+    if result.interventions:
+        columns.append(Column("before", [percent(choice.prob_before or 0) for choice in choices]))
+    columns += [
         Column("share", [percent(choice.prob) for choice in choices]),
-        Column("", [(bar(choice.prob, min(24, width // 5)), tint(choice.prob)) for choice in choices], "<", spare=1),
+        Column("", [(bar(choice.prob, min(24, width // 5)), ACCENT) for choice in choices], "<", spare=1),
         Column("logprob", [f"{choice.logprob:.3f}" for choice in choices], spare=2),
         Column("tokens", [(str(len(choice.tokens)), "dim") for choice in choices], spare=3),
     ]
-    return table(columns, width)
+    if result.normalize:
+        columns.append(Column(f"per {result.normalize[:-1]}", [f"{choice.merit:.3f}" for choice in choices]))
+    lines = table(columns, width)
+    return lines + facts(width, *result.interventions) if result.interventions else lines
 
 
 def ranking_fields(result: Ranking) -> list[str]:
     """For `cut`: the choice, its share and its log-probability between tabs, best first."""
-    choices = sorted(result.choices, key=lambda choice: -choice.logprob)
+    choices = sorted(result.choices, key=lambda choice: -choice.merit)
     return [f"{reversible(choice.text)}\t{choice.prob:.6f}\t{choice.logprob:.6f}" for choice in choices]

@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from itertools import groupby
 from typing import TextIO
 
-from unembed.views.lines import Line, length
+from unembed.views.colours import Legend
+from unembed.views.lines import Line, length, paragraph
 
 UNBOUNDED = 100_000
 
@@ -47,7 +48,11 @@ class Screen:
         return "".join(self._styled("".join(text for text, _ in spans), style) for style, spans in runs)
 
     def show(self, lines: Iterable[Line]) -> None:
-        self.stream.writelines(f"{self.render(line)}\n" for line in lines)
+        for line in lines:
+            if not isinstance(line, Legend):
+                self.stream.write(f"{self.render(line)}\n")
+            elif self.has_colour:
+                self.stream.writelines(f"{self.render(part)}\n" for part in paragraph(self.size[0], *line))
         self.stream.flush()
 
     def redraw(self, settled: list[Line], changing: list[Line]) -> None:

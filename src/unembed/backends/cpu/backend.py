@@ -8,16 +8,17 @@ from functools import partial
 import numpy as np
 
 from unembed.arrays import Floats
-from unembed.backends.base import Backend, Placed, Rewrite
+from unembed.backends.base import Backend, MatrixName, Placed
 from unembed.backends.cpu import cache, integrity, layout
 from unembed.backends.cpu.runtime import Array, Team, address, allocate, prefer_huge_pages
+from unembed.backends.edits import Rewrite
 from unembed.backends.machine import require_memory
 from unembed.backends.pages import PAGE, PagePool
 from unembed.checkpoint.spec import Spec
 from unembed.errors import UnembedError
 
 _SLAB_BYTES = 32 << 20
-_PROGRAMS = ("decoder", "norm", "head", "head_rows", "draft", "draft_head")
+_PROGRAMS = ("decoder", "norm", "head", "embed_rows", "positions_rows", "head_rows", "draft", "draft_head")
 
 
 class _Slabs:
@@ -80,7 +81,7 @@ class KernelBackend(Backend):
             ops[field] += np.where(ops[field], address(self._weights), 0)
         return ops
 
-    def _rows(self, operand: np.void, count: int) -> Floats:
+    def _view(self, operand: np.void, count: int) -> Floats:
         start = int(operand["address"]) - address(self._workspace)
         strides = 4 * int(operand["stride"]), 4
         return np.ndarray((count, self.spec.width), np.float32, self._workspace, start, strides)
@@ -114,7 +115,7 @@ class KernelBackend(Backend):
         call["visits"] = 0 if visits is None else address(visits)
         ops = self._programs["draft" if draft else "decoder"]
         self._team.run(ops, count)
-        return self._rows(ops[-1]["out"], count), values
+        return self._view(ops[-1]["out"], count), values
 
     def _visits(self, copies: dict[str, Floats], rewrites: dict[str, Rewrite]) -> Array:
         visits = np.zeros(len(self.sites), layout.VISIT)
@@ -142,13 +143,14 @@ class KernelBackend(Backend):
 
     def _apply(self, module: str, x: Floats) -> Floats:
         ops = self._programs[module]
-        self._rows(ops[0]["x"], len(x))[:] = x
+        self._view(ops[0]["x"], len(x))[:] = x
         return self._result(ops, len(x))
 
-    def head_rows(self, ids: list[int]) -> Floats:
-        tokens = np.array([(token, 0, 0) for token in ids], layout.TOKEN)
+    def rows(self, matrix: MatrixName, ids: list[int]) -> Floats:
+        tokens = np.zeros(len(ids), layout.TOKEN)
+        tokens["id"] = ids
         self._team.call["tokens"] = address(tokens)
-        return self._result(self._programs["head_rows"], len(ids))
+        return self._result(self._programs[f"{matrix}_rows"], len(ids))
 
     def mean_head_row(self) -> Floats:
         return np.frombuffer(self._prepared.checked_part("mean_head_row"), np.float32)

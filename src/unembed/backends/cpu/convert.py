@@ -11,18 +11,17 @@ from unembed.backends.cpu.lower import Lowering
 from unembed.backends.cpu.orders import ModelOrder
 from unembed.backends.cpu.quantize import Quantized, measure_inputs, quantize
 from unembed.checkpoint.tensors import stored_tensors
-from unembed.model.decoder import Decoder
 from unembed.model.leaves import Embedding, Linear
 from unembed.model.load import load_decoder
 
 
-class _HeadRows(nn.Module):
-    """Looks tokens up in the output projection."""
+class _Lookup(nn.Module):
+    """Rows of a matrix as it is stored."""
 
-    def __init__(self, decoder: Decoder) -> None:
+    def __init__(self, weight: nn.Parameter) -> None:
         super().__init__()
-        self.lookup = Embedding(decoder.spec.vocab, decoder.spec.width)
-        self.lookup.weight = decoder.head.weight
+        self.lookup = Embedding(*weight.shape)
+        self.lookup.weight = weight
 
     def forward(self, tokens: Tensor) -> Tensor:
         rows: Tensor = self.lookup(tokens)
@@ -47,7 +46,9 @@ def convert(writer: cache.Writer, order: ModelOrder, report: Callable[[float], N
     lowering = Lowering(writer.write, order.lanes)
     lower = partial(lowering.program, width=order.spec.width)
     head = nn.Sequential(decoder.head)
-    writer.write_checked("head_rows", lower(_HeadRows(decoder)))
+    for name, matrix in {"embed": decoder.embed, "positions": decoder.positions, "head": decoder.head}.items():
+        if matrix:
+            writer.write_checked(f"{name}_rows", lower(_Lookup(matrix.weight)))
     writer.write_checked("norm", lower(nn.Sequential(decoder.norm)))
     writer.write_checked("decoder", lower(decoder, quantizer=rounded if order.int8 else None))
     writer.write_checked("head", lower(head, quantizer=rounded if order.int8 else None))

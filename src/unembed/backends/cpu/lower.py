@@ -38,6 +38,11 @@ class Value:
     def operand(self) -> tuple[int, int]:
         return self.buffer + 4 * self.column, self.stride
 
+    def overlaps(self, other: "Value") -> bool:
+        begin = max(self.column, other.column)
+        end = min(self.column + self.width, other.column + other.width)
+        return self.buffer == other.buffer and begin < end
+
 
 class _Tracer(fx.Tracer):
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
@@ -128,7 +133,7 @@ class Lowering:
         _refuse(node)
 
     def _is_only_reader(self, node: fx.Node, x: Value) -> bool:
-        holders = [holder for holder, value in self._live.items() if value.buffer == x.buffer]
+        holders = [holder for holder, value in self._live.items() if value.overlaps(x)]
         return all(list(holder.users) == [node] for holder in holders)
 
     def _buffer(self, width: int, avoid: Value | None = None) -> Value:

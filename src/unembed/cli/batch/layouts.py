@@ -3,13 +3,13 @@
 import csv
 import io
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from unembed.cli.batch.inputs import Placed
 from unembed.errors import UnembedError
 from unembed.records import one_level
-from unembed.tables import TableRow
+from unembed.tables import TableRow, folded
 from unembed.views.escape import reversible, spreadsheet_cell
 from unembed.views.json_output import json_line
 
@@ -24,8 +24,8 @@ class ResultView(NamedTuple):
     """What a command shows of each of its results."""
 
     text: Callable[[Any], str]
-    columns: list[str]
-    cells: Callable[[Any], dict[str, Any]]
+    columns: Callable[[set[str]], list[str]]  # given the names of the options and of the first row's keys
+    lines: Callable[[Any], Iterable[dict[str, Any]]]  # of a table
     shortfall: Callable[[Any], str | None] = lambda result: None  # what makes a result a failure
 
 
@@ -51,13 +51,14 @@ def _json(outcome: Outcome) -> str:
 class _Table:
     """The first row decides the columns. Keys that only later rows have go into one more, as JSON."""
 
-    def __init__(self, view: ResultView, delimiter: str, first: Placed, start: str) -> None:
+    def __init__(self, view: ResultView, delimiter: str, first: Placed, options: set[str], start: str) -> None:
         self._view = view
         self._delimiter = delimiter
         self._start = start
         self._own = list(self._own_cells(first))
         self._has_overflow = first.may_differ
-        self._added = ["row", *view.columns, "error", *(["other_keys"] if self._has_overflow else [])]
+        columns = view.columns(options | {folded(str(key)) for key in self._own})
+        self._added = ["row", *columns, "error", *(["other_keys"] if self._has_overflow else [])]
 
     @staticmethod
     def _own_cells(placed: Placed) -> Mapping[str, Any]:
@@ -85,18 +86,20 @@ class _Table:
     def __call__(self, outcome: Outcome) -> str:
         placed, result, problem = outcome
         own = self._own_cells(placed)
-        added = {} if isinstance(result, UnembedError) else self._view.cells(result)
-        others = {key: value for key, value in own.items() if key not in self._own}
-        added |= {"row": result.row, "error": problem, "other_keys": others or None}
-        line = self._line([*map(own.get, self._own), *map(added.get, self._added)])
-        return line if result.row else self._header() + line
+        lines = []
+        for added in ([] if isinstance(result, UnembedError) else list(self._view.lines(result))) or [{}]:
+            others = {key: value for key, value in own.items() if key not in self._own}
+            others |= {key: value for key, value in added.items() if key not in self._added and value is not None}
+            added |= {"row": result.row, "error": problem, "other_keys": others or None}
+            lines.append(self._line([*map(own.get, self._own), *map(added.get, self._added)]))
+        return "".join(lines if result.row else [self._header(), *lines])
 
 
-def layout_for(format: str | None, view: ResultView, first: Placed, to_file: bool) -> Layout:
+def layout_for(format: str | None, view: ResultView, first: Placed, options: set[str], to_file: bool) -> Layout:
     if format == "text":
         return lambda outcome: "\n" if outcome.problem else f"{reversible(view.text(outcome.result))}\n"
     if format in ("csv", "tsv"):
         # Excel, which is what writes a BOM, needs one to read UTF-8.
         start = "\ufeff" if to_file and first.had_bom and isinstance(first.row, TableRow) else ""
-        return _Table(view, "\t" if format == "tsv" else ",", first, start)
+        return _Table(view, "\t" if format == "tsv" else ",", first, options, start)
     return _json

@@ -2,6 +2,7 @@
 
 import sys
 import time
+import zlib
 from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
@@ -22,6 +23,12 @@ from unembed.views.progress import ProgressBar
 if TYPE_CHECKING:
     from unembed.api import Model
     from unembed.cli.batch.resuming import ResumableFile
+
+
+def fingerprint(model: "Model") -> dict[str, Any]:
+    """What tells a resumed run that it has the same model."""
+    weights = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in model.checkpoint.weights]
+    return {"model": weights, "quantize": model.runtime.quantize}
 
 
 class BatchRun:
@@ -47,6 +54,8 @@ class BatchRun:
         self.model: Model = setup.open_model()
         self.keywords: dict[str, Any] = setup.settings | {"column": options.column, "template": template}
 
+        self._options = {name for name, value in (self.keywords | more).items() if value is not None}
+
         self._file: ResumableFile | None = None
         if output:
             from unembed.cli.batch import resuming
@@ -59,9 +68,9 @@ class BatchRun:
         self.keywords["ready"] = self._inputs.ready
 
     def _recipe(self, more: dict[str, Any]) -> dict[str, Any]:
-        checkpoint = self.model.checkpoint
-        weights = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in checkpoint.weights]
-        recipe = self.keywords | more | {"model": weights, "quantize": self.model.runtime.quantize}
+        recipe = self.keywords | more | fingerprint(self.model)
+        for name in {"replace", "steer"} & recipe.keys():
+            recipe[name] = {site: zlib.crc32(values.tobytes()) for site, values in recipe[name].items()}
         recipe["format"] = self._format if self._format in ("text", "csv", "tsv") else "json"
         return {name: value for name, value in recipe.items() if value is not None and name != "speculate"}
 
@@ -102,7 +111,9 @@ class BatchRun:
                 failed = failed or bool(problem)
                 if sys.stdout.isatty() and not self._file:
                     bar.clear()
-                layout = layout or layout_for(self._format, view, self._inputs.first or placed, bool(self._file))
+                layout = layout or layout_for(
+                    self._format, view, self._inputs.first or placed, self._options, bool(self._file)
+                )
                 self._write(Outcome(placed, result, problem), layout)
                 if not self._inputs.is_typed:
                     rate = count / (time.monotonic() - started)

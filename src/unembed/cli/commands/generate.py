@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from unembed.cli.command import command
 from unembed.cli.options import BatchOptions, GenerateOutput, Input, ModelChoice, option
-from unembed.cli.output_file import format_for, stdout_to
+from unembed.cli.output_file import check_saving, format_for, stdout_to
 from unembed.cli.setting_options import SettingOptions
 from unembed.errors import InputError
 from unembed.settings.call import SETTINGS
@@ -29,6 +29,9 @@ def _check(output: GenerateOutput, batch: bool, samples: int | None) -> None:
         raise InputError("--samples draws from one prompt, so it doesn't go with --batch. Repeat the line instead.")
     if (batch or (samples or 1) > 1) and (output.step or output.delay or output.live):
         raise InputError("--live, --step and --delay follow one text, so they don't go with --batch or --samples.")
+    if (batch or (samples or 1) > 1) and output.save:
+        raise InputError("--save is for one text, so it doesn't go with --batch or --samples. Use -o.")
+    check_saving(output.save, output.theme)
 
 
 @command

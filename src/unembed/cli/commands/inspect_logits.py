@@ -1,11 +1,13 @@
 """The `inspect-logits` command."""
 
-from typing import Annotated, Any, Literal
+from dataclasses import asdict
+from typing import Annotated, Any
 
 from unembed.cli.command import command
-from unembed.cli.options import Input, ModelChoice, OutputFile, Save, TableFormat, option
-from unembed.cli.output_file import format_for, stdout_to
-from unembed.cli.setting_options import ESCAPES_HELP, SettingOptions, unescaped
+from unembed.cli.options import BatchOptions, Input, InspectFlags, ModelChoice, ResultOutput
+from unembed.cli.output_file import one_result, refuse_saving_rows
+from unembed.cli.setting_options import SettingOptions, unescaped
+from unembed.errors import InputError
 from unembed.settings.call import INSPECTING
 from unembed.settings.runtime import RUNTIME
 
@@ -13,7 +15,9 @@ EXAMPLES = (
     'inspect-logits "The cat sat on the" --token " mat"',
     'inspect-logits "The cat sat on the" --temperature 1.5 --top-p 0.3',
     'inspect-logits "The capital of France is" --layers --token " Paris"',
-    'inspect-logits "The cat sat on the" --explain --save why.svg',
+    'inspect-logits "The cat sat on the" --explain --save why.png',
+    'inspect-logits "The opposite of hot is" --token " cold" --versus " hot" --heads --sweep heads',
+    'inspect-logits "The cat sat on the" --attention 5.1 --ablate 29.mlp',
 )
 _SETTINGS = [name for name in INSPECTING if name != "seed"]
 _OPTIONS = SettingOptions(
@@ -24,31 +28,37 @@ _OPTIONS = SettingOptions(
 )
 
 
+def _question(flags: InspectFlags) -> dict[str, Any]:
+    """The API's keywords for what was asked."""
+    question = asdict(flags)
+    question["tokens"] = [unescaped(text) for text in question.pop("token") or ()]
+    question["versus"] = flags.versus and unescaped(flags.versus)
+    question["sites"] = question.pop("site")
+    return {name: value for name, value in question.items() if value or value == ""}
+
+
 @command
 def inspect_logits(
     source: Input,
-    *,
-    token: Annotated[
-        list[str] | None,
-        option("View", f"Also find this text, however unlikely. {ESCAPES_HELP} Repeatable.", metavar="TEXT"),
-    ] = None,
-    positions: Annotated[
-        Literal["last", "all"], option("View", "last (default), or all with what really came next.", metavar="WHICH")
-    ] = "last",
-    layers: Annotated[bool, option("View", "The logit lens: the prediction after each layer.", "--layers")] = False,
-    explain: Annotated[bool, option("View", "The arithmetic from hidden state to probability.", "--explain")] = False,
-    format: TableFormat = None,
-    output: OutputFile = None,
-    save: Save = None,
+    flags: InspectFlags,
+    output: ResultOutput,
     model_choice: ModelChoice,
     typed: Annotated[dict[str, Any], _OPTIONS],
+    batching: BatchOptions,
 ) -> None:
-    """Show the distribution over the next token. Sampling options add a column with the effect of just those."""
-    from unembed.cli.runs.one_inspection import inspect_one
+    """Show the distribution over the next token, and why. Sampling options add a column with just their effect."""
     from unembed.cli.setup import Setup
 
     setup = Setup(model_choice, typed, _SETTINGS)
-    tokens = [unescaped(text) for text in token or ()]
-    question = {"tokens": tokens, "positions": positions, "layers": layers, "explain": explain}
-    with stdout_to(output):
-        inspect_one(setup, source, question, format_for(format, output, ("json", "jsonl", "csv", "tsv")), save)
+    if flags.site and not output.saves_arrays:
+        raise InputError("--site reads values for a file of arrays, so add --save NAME.safetensors.")
+    if batching.batch:
+        from unembed.cli.runs.many_inspections import inspect_rows
+
+        refuse_saving_rows(output.save)
+        inspect_rows(setup, source, batching, _question(flags), output)
+    else:
+        from unembed.cli.runs.one_inspection import inspect_one
+
+        with one_result(output):
+            inspect_one(setup, source, _question(flags), output)

@@ -3,8 +3,8 @@
 from typing import Annotated, Any
 
 from unembed.cli.command import command
-from unembed.cli.options import BatchOptions, Input, ModelChoice, ScoreFlags
-from unembed.cli.output_file import format_for, stdout_to
+from unembed.cli.options import BatchOptions, Input, ModelChoice, ResultOutput, ScoreFlags, Windows
+from unembed.cli.output_file import one_result, refuse_saving_rows
 from unembed.cli.setting_options import SettingOptions
 from unembed.settings.call import SCORING
 from unembed.settings.runtime import RUNTIME
@@ -15,6 +15,7 @@ EXAMPLES = (
     'unembed score "The film was dull. I felt" --choice " happy" --choice " bored"',
     "unembed score -f book.txt --window 1024 --save book.html",
     "cat sentences.txt | unembed score --batch --format csv",
+    "unembed score --batch items.csv --column sentence --by word -o surprisal.csv",
 )
 _SETTINGS = [*SCORING, "choice"]
 _HELP = {
@@ -26,7 +27,9 @@ _HELP = {
 @command
 def score(
     source: Input,
-    options: ScoreFlags,
+    windows: Windows,
+    flags: ScoreFlags,
+    output: ResultOutput,
     model_choice: ModelChoice,
     typed: Annotated[dict[str, Any], SettingOptions([*_SETTINGS, *RUNTIME], _HELP, panels={"choice": "Scoring"})],
     batching: BatchOptions,
@@ -38,10 +41,10 @@ def score(
     if batching.batch:
         from unembed.cli.runs.many_scores import score_rows
 
-        score_rows(setup, source, batching, options)
+        refuse_saving_rows(output.save)
+        score_rows(setup, source, batching, windows, flags, output)
     else:
         from unembed.cli.runs.one_score import score_one
 
-        options.format = format_for(options.format, options.output, ("json", "jsonl", "csv", "tsv"))
-        with stdout_to(options.output):
-            score_one(setup, source, options)
+        with one_result(output):
+            score_one(setup, source, windows, flags, output)

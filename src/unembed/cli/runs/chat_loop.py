@@ -15,12 +15,12 @@ from unembed.decoding.events import Generation, Stream
 from unembed.errors import InputError, UnembedError
 from unembed.limits import MAX_TEXT
 from unembed.settings.call import SETTINGS
+from unembed.text.transcript import transcript
 from unembed.views.escape import write_text
 from unembed.views.json_output import write_json
 from unembed.views.keyboard import keyboard
 from unembed.views.live import LiveView
 from unembed.views.screen import Screen
-from unembed.views.transcript import transcript
 
 HELP = """\
 /retry           another answer to the last message
@@ -92,7 +92,8 @@ class ChatLoop:
     def _set(self, argument: str) -> None:
         name, _, typed = argument.partition(" ")
         if not name:
-            changed = [f"{name} {json.dumps(value)}" for name, value in self._conversation.settings.items()]
+            settings = self._conversation.settings.items()
+            changed = [f"{name} {json.dumps(value, default=lambda array: '...')}" for name, value in settings]
             tell(f"Changed: {', '.join(changed) or 'nothing'}. The settings are {', '.join(SETTINGS)}.")
             return
         name = name.replace("-", "_")
@@ -128,7 +129,7 @@ class ChatLoop:
             stack.enter_context(notices_held())
             stack.enter_context(closing(stream))
             if as_text and self._options.live is not False and screen.can_redraw:
-                view = LiveView(screen, before)
+                view = LiveView(screen, before, stream.before)
                 stack.enter_context(keyboard(on_resume=view.redraw_below))
                 stack.callback(view.close_briefly)
             elif as_text:

@@ -6,8 +6,8 @@ import sys
 import typer
 
 from unembed.analysis.tree import Tree
+from unembed.text.transcript import shown_prompt
 from unembed.views.explorer import Explorer
-from unembed.views.transcript import shown_prompt
 
 
 def run_explorer(walk: Tree, top: int, markup: bool) -> bool:

@@ -47,14 +47,16 @@ def _text(result: Generation, echo: bool) -> str:
 
 
 def generate_rows(setup: Setup, source: Input, options: BatchOptions, output: GenerateOutput) -> None:
-    def cells(result: Generation) -> dict[str, Any]:
-        return {"text": _text(result, output.echo), "finish_reason": result.finish_reason}
+    def lines(result: Generation) -> list[dict[str, Any]]:
+        return [{"text": _text(result, output.echo), "finish_reason": result.finish_reason}]
 
     more = {"command": "generate", "echo": output.echo}
     run = BatchRun(setup, source, options, output.output, output.format, more)
     run.keywords["seed"] = run.seed
     results = run.model.generate_batch(run.rows(), **run.keywords)
-    view = ResultView(partial(_text, echo=output.echo), ["text", "finish_reason"], cells, unmet_constraint)
+    view = ResultView(
+        partial(_text, echo=output.echo), lambda given: ["text", "finish_reason"], lines, unmet_constraint
+    )
     run.write(_tallied(results, output.stats), view)
 
 

@@ -14,7 +14,6 @@ from unembed.cli.stderr import tell
 from unembed.decoding.events import Generation, Step, Stream
 from unembed.errors import InputError, UnembedError
 from unembed.settings.call import CONSTRAINTS
-from unembed.text.prompts import Encoded
 from unembed.views.escape import write_text
 from unembed.views.json_output import without, write_json
 
@@ -36,24 +35,24 @@ def _stats(result: Generation) -> str:
     return f"{prompt} · {generated} · {result.finish_reason} · seed {result.seed}"
 
 
-def _live_view(output: GenerateOutput, prompt: Encoded) -> "LiveView | None":
+def _live_view(output: GenerateOutput, stream: Stream) -> "LiveView | None":
     """The view is on stdout if that is a terminal waiting for text, and on stderr only if asked for."""
     if output.live is False:
         return None
     if sys.stdout.isatty():
-        stream = sys.stdout
+        place = sys.stdout
         wanted = output.format in (None, "text")
     else:
-        stream = sys.stderr
+        place = sys.stderr
         wanted = bool(output.live or output.step)
-    if not (wanted and stream.isatty()):
+    if not (wanted and place.isatty()):
         return None
+    from unembed.text.transcript import shown_prompt
     from unembed.views.live import LiveView
     from unembed.views.screen import Screen
-    from unembed.views.transcript import shown_prompt
 
-    screen = Screen(stream)
-    return LiveView(screen, shown_prompt(prompt, output.markup)) if screen.can_redraw else None
+    screen = Screen(place)
+    return LiveView(screen, shown_prompt(stream.prompt, output.markup), stream.before) if screen.can_redraw else None
 
 
 def _paced(
@@ -90,7 +89,7 @@ def _show(events: Stream, output: GenerateOutput) -> Generation | None:
             wait_for_key = stack.enter_context(keyboard(on_resume=lambda: view and view.redraw_below()))
         if output.step and not wait_for_key:
             raise InputError("--step needs a terminal to read keys from. Use --delay instead.")
-        if view := _live_view(output, events.prompt):
+        if view := _live_view(output, events):
             stack.callback(lambda: view.close(result))
         elif output.step:
             tell(_STEP_KEYS)
@@ -117,13 +116,15 @@ def generate_one(setup: Setup, source: Input, output: GenerateOutput, sampling: 
     stream = setup.open_model().stream(prompt, sampling=sampling, **setup.settings)
     result = _show(stream, output)
     if result is None:
-        if output.format in ("json", "jsonl") or any(name in setup.settings for name in CONSTRAINTS):
+        if output.format in ("json", "jsonl") or output.save or any(name in setup.settings for name in CONSTRAINTS):
             raise KeyboardInterrupt  # what was written must not pass for a whole result
         return
     if output.format == "json":
         write_json(sys.stdout, result)
     elif output.format == "jsonl":
         write_json(sys.stdout, without(result, "tokens"))
+    if output.save:
+        result.save(output.save, output.theme or "dark")
     if output.stats:
         tell(_stats(result))
     if problem := unmet_constraint(result):

@@ -1,0 +1,86 @@
+"""Where heads look. The back ends never hold a whole pattern, so it is worked out from the queries and keys."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from unembed.arrays import Floats, Mask
+from unembed.backends.base import Backend
+from unembed.engine.requests import Read, Work, read
+from unembed.engine.sites import heads_of
+from unembed.errors import SettingError
+from unembed.records import Record
+
+MAX_WEIGHTS = 50_000_000
+
+
+@dataclass(slots=True)
+class Attention(Record):
+    """The three scores are mean weights, over the positions that have such a token to look at."""
+
+    layer: int  # the block, from 0
+    head: int
+    pattern: Floats = field(compare=False)  # a row for each position, of its weights for all positions
+    previous_token: float | None
+    duplicate_token: float | None  # earlier copies of the position's own token
+    induction: float | None  # the tokens that followed those
+
+
+def chosen_heads(names: Sequence[str], backend: Backend, positions: int) -> list[tuple[int, int]]:
+    """A name is a head, a block for all its heads, or `all`."""
+    every = heads_of(backend)
+    chosen = []
+    for name in names:
+        block_name = re.sub(r"\.(attn|heads)$", "", name)
+        named = [
+            (block, head) for block, head in every if name in ("all", f"{block}.{head}") or block_name == str(block)
+        ]
+        if not named:
+            block, head = every[-1]
+            raise SettingError(
+                f"`attention` takes a head from 0.0 to {block}.{head}, a block or all, not {name[:40]!r}."
+            )
+        chosen += named
+    chosen = list(dict.fromkeys(chosen))
+    if (count := len(chosen) * positions**2) > MAX_WEIGHTS:
+        raise SettingError(
+            f"That is {count:,} attention weights, and the limit is {MAX_WEIGHTS:,}. "
+            "Give `attention` fewer heads, or shorten the prompt."
+        )
+    return chosen
+
+
+def _mean_weight(pattern: Floats, targets: Mask) -> float | None:
+    positions = np.count_nonzero(targets.any(axis=1))
+    return float(pattern.sum(where=targets, dtype=np.float64) / positions) if positions else None
+
+
+def attention_patterns(backend: Backend, ids: list[int], heads: list[tuple[int, int]]) -> Work[list[Attention]]:
+    spec = backend.spec
+    sites = tuple(dict.fromkeys(f"{block}.{part}" for block, _ in heads for part in "qk"))
+    states = yield from read(Read(ids, wanted=len(ids), sites=sites))
+
+    count = len(ids)
+    causal = np.tri(count, dtype=bool)
+    previous = np.eye(count, k=-1, dtype=bool)
+    duplicates = np.tril(np.equal.outer(ids, ids), -1)
+    followers = np.roll(duplicates, 1, axis=1)
+
+    def pattern_of(block: int, head: int) -> Floats:
+        layer = spec.layers[block]
+        queries = states.sites[f"{block}.q"].reshape(count, spec.heads, -1)[:, head]
+        keys = states.sites[f"{block}.k"].reshape(count, spec.kv_heads, -1)[:, head * spec.kv_heads // spec.heads]
+        visible = np.triu(causal, 1 - layer.window) if layer.window else causal
+        scores = np.where(visible, queries @ keys.T * layer.scale, -np.inf)
+        weights: Floats = np.exp(scores - scores.max(axis=1, keepdims=True))
+        weights /= weights.sum(axis=1, keepdims=True)
+        return weights
+
+    results = []
+    for block, head in heads:
+        pattern = pattern_of(block, head)
+        scores = [_mean_weight(pattern, targets) for targets in (previous, duplicates, followers)]
+        results.append(Attention(block, head, pattern, *scores))
+    return results

@@ -1,0 +1,169 @@
+"""Runs two models over the same tokens. Each has its own engine, so this drives them in turn."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from unembed.analysis.comparison import ComparedToken, Comparison
+from unembed.analysis.scores import perplexity
+from unembed.analysis.windows import Window, Windowing
+from unembed.backends.base import MAX_ROWS
+from unembed.decoding.distribution import Distribution
+from unembed.engine.engine import Engine
+from unembed.engine.requests import LOGIT_ROWS, Read, project, read_together
+from unembed.errors import InputError, UnembedError
+from unembed.records import Origin
+from unembed.rows import Split
+from unembed.settings.call import COMPARING, Settings, checked, overridden
+from unembed.text.passages import Passage, Passages, is_empty, shown_context
+from unembed.text.prompts import Prompts
+
+ROW_SETTINGS = [*COMPARING, "context"]
+_TEXTS_AT_ONCE = 72
+
+
+class Contestant(Protocol):
+    """What a comparison needs of a Model."""
+
+    origin: Origin
+    prompts: Prompts
+    max_positions: int
+
+    @property
+    def engine(self) -> Engine: ...
+
+
+@dataclass
+class _Text:
+    passage: Passage
+    windowing: Windowing
+    top: int
+    context: str
+    tokens: list[ComparedToken] = field(default_factory=list)  # so far
+
+
+class _Place(NamedTuple):
+    text: _Text
+    previous: int
+    token: int
+
+
+def _check_vocabularies(first: Contestant, second: Contestant) -> None:
+    one, other = first.prompts.tokenizer, second.prompts.tokenizer
+    why = f"{one.size:,} tokens against {other.size:,}"
+    if one.size == other.size:
+        token = next((i for i in range(one.size) if one.inner.id_to_token(i) != other.inner.id_to_token(i)), None)
+        if token is None:
+            return
+        why = f"token {token} is {one.piece(token).text!r} in one and {other.piece(token).text!r} in the other"
+    raise InputError(
+        f"{first.origin.model} and {second.origin.model} have different vocabularies ({why}), so their tokens can't "
+        "be compared. Score the text with each, and compare bits per byte."
+    )
+
+
+class Comparer:
+    def __init__(
+        self, first: Contestant, second: Contestant, window: int | None, stride: int | None, settings: Mapping[str, Any]
+    ) -> None:
+        _check_vocabularies(first, second)
+        self._models = first, second
+        self._tokenizer = first.prompts.tokenizer
+        self._max_positions = min(first.max_positions, second.max_positions)
+        Windowing.choose(window, stride, self._max_positions)
+        self._window = window
+        self._stride = stride
+        self._given = checked(settings, COMPARING)
+
+    def text(self, text: object, context: object, own: Mapping[str, Any]) -> _Text:
+        """Both read the first model's ids. A conversation is in the first's template, or else the second's."""
+        settings = replace(Settings(top=3), **overridden(self._given, checked(own)))
+        first, second = (model.prompts for model in self._models)
+        parts = [text] if is_empty(context) else [text, context]
+        is_chat = any(isinstance(first.understood(part, settings), list) for part in parts)
+        prompts = second if is_chat and not first.has_chat_template and second.has_chat_template else first
+        passage = Passages(prompts).of_text(text, context, settings)
+        windowing = Windowing.choose(self._window, self._stride, self._max_positions, [passage])
+        return _Text(passage, windowing, settings.top, shown_context(context, settings))
+
+    def row(self, row: Split, context: object) -> _Text:
+        return self.text(row.prompt, row.own.pop("context", context), row.own)
+
+    def _run(self, windows: list[tuple[_Text, Window]]) -> None:
+        reads = [Read(ids[:-1], len(ids) - first_scored, cacheable=False) for _, (ids, first_scored) in windows]
+        places = [
+            _Place(text, ids[i - 1], ids[i])
+            for text, (ids, first_scored) in windows
+            for i in range(first_scored, len(ids))
+        ]
+        engines = [model.engine for model in self._models]
+        hidden = [np.concatenate([each.hidden for each in engine.run(read_together(reads))]) for engine in engines]
+        for start in range(0, len(places), LOGIT_ROWS):
+            rows = slice(start, start + LOGIT_ROWS)
+            logits = [engine.run(project(states[rows])) for engine, states in zip(engines, hidden, strict=True)]
+            for place, *pair in zip(places[rows], *logits, strict=True):
+                place.text.tokens.append(self._token(place, *(Distribution(row, self._tokenizer) for row in pair)))
+
+    def _token(self, place: _Place, first: Distribution, second: Distribution) -> ComparedToken:
+        return ComparedToken(
+            id=place.token,
+            token=self._tokenizer.piece(place.token).text,
+            bytes=self._tokenizer.spelling.bytes_after(place.previous, place.token),
+            logprobs=[first.logprob(place.token), second.logprob(place.token)],
+            kl=first.divergence(second),
+            agree=first.top_ids(1) == second.top_ids(1),
+            top_logprobs=[first.top(place.text.top), second.top(place.text.top)],
+        )
+
+    def _result(self, text: _Text) -> Comparison:
+        tokens = text.tokens
+        logprobs = [math.fsum(token.logprobs[side] for token in tokens) for side in (0, 1)]
+        return Comparison(
+            models=[model.origin.model for model in self._models],
+            quantize=[model.origin.quantize for model in self._models],
+            mean_kl=math.fsum(token.kl for token in tokens) / len(tokens),
+            agreement=sum(token.agree for token in tokens) / len(tokens),
+            logprobs=logprobs,
+            perplexities=[perplexity(logprob, len(tokens)) for logprob in logprobs],
+            tokens=tokens,
+            start_token=text.passage.start_token,
+            window=text.windowing.size,
+            stride=text.windowing.stride,
+            context=text.context,
+        )
+
+    def compare(self, text: _Text, progress: Callable[[int, int], None] | None = None) -> Comparison:
+        for window in text.windowing.windows(text.passage):
+            self._run([(text, window)])
+            if progress:
+                progress(len(text.tokens), len(text.passage.ids))
+        return self._result(text)
+
+    def _compare_group(self, group: list[_Text | UnembedError]) -> Iterator[Comparison | UnembedError]:
+        """Texts of one window share their passes."""
+        texts = [each for each in group if isinstance(each, _Text) and each.windowing.holds(each.passage)]
+        if texts:
+            self._run([(text, window) for text in texts for window in text.windowing.windows(text.passage)])
+        for each in group:
+            if isinstance(each, UnembedError):
+                yield each
+            else:
+                yield self._result(each) if each.tokens else self.compare(each)
+
+    def compare_rows(
+        self, texts: Iterator[_Text | UnembedError], ready: Callable[[], bool]
+    ) -> Iterator[Comparison | UnembedError]:
+        group: list[_Text | UnembedError] = []
+        tokens = 0
+        for text in texts:
+            group.append(text)
+            if isinstance(text, _Text):
+                tokens += len(text.passage.context) + len(text.passage.ids)
+            if tokens >= 2 * MAX_ROWS or len(group) == _TEXTS_AT_ONCE or not ready():
+                yield from self._compare_group(group)
+                group = []
+                tokens = 0
+        yield from self._compare_group(group)

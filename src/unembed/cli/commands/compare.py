@@ -1,0 +1,67 @@
+"""The `compare` command."""
+
+from typing import Annotated, Any
+
+from unembed.cli.command import command
+from unembed.cli.options import BatchOptions, Config, Input, ModelChoice, ResultOutput, Windows, model_names, option
+from unembed.cli.output_file import one_result, refuse_saving_rows
+from unembed.cli.setting_options import SettingOptions
+from unembed.errors import InputError
+from unembed.settings.call import COMPARING
+from unembed.settings.runtime import RUNTIME
+
+EXAMPLES = (
+    'unembed compare -m smollm2 -m smollm2-instruct "Sure! Here is a list of three fruits."',
+    "unembed compare -m gpt2 --quantize int8 -f essay.txt",
+    "unembed compare -m gpt2 -m distilgpt2 --batch sentences.csv -o out.csv",
+)
+_OPTIONS = SettingOptions(
+    [*COMPARING, *(name for name in RUNTIME if name != "quantize")],
+    {"top": "Each model's candidates at a position. Default: 3."},
+)
+
+
+def _for_each_model(values: list[str] | None, flag: str) -> tuple[str | None, str | None]:
+    """One value is for the second model."""
+    if values and len(values) > 2:
+        raise InputError(f"{flag} takes a value for each of two models, but was given {len(values)} times.")
+    padded: list[str | None] = [None, None, *(values or [])]
+    return padded[-2], padded[-1]
+
+
+@command
+def compare(
+    source: Input,
+    *,
+    model: Annotated[
+        list[str] | None,
+        option("Model", "Give it twice: A, then B.", "--model", "-m", metavar="MODEL", autocompletion=model_names),
+    ] = None,
+    quantize: Annotated[
+        list[str] | None, option("Model", "none or int8. Given once it is for B, and twice for each.", metavar="NAME")
+    ] = None,
+    config: Config = None,
+    typed: Annotated[dict[str, Any], _OPTIONS],
+    windows: Windows,
+    output: ResultOutput,
+    batching: BatchOptions,
+) -> None:
+    """Show where two models with one vocabulary differ over a text: a base and its fine-tune, or its int8 copy."""
+    from unembed.cli.setup import Setup
+
+    name_a, name_b = _for_each_model(model, "--model")
+    if name_a is None and not quantize:
+        raise InputError("Name two models, as in -m smollm2 -m smollm2-instruct, or one with --quantize int8.")
+    first, second = (
+        Setup(ModelChoice(name, config), typed | {"quantize": precision or "none"}, COMPARING)
+        for name, precision in zip((name_a or name_b, name_b), _for_each_model(quantize, "--quantize"), strict=True)
+    )
+
+    from unembed.cli.runs.comparing import compare_one, compare_rows
+
+    if batching.batch:
+        refuse_saving_rows(output.save)
+        compare_rows(first, second, source, batching, windows, output)
+    else:
+        with one_result(output):
+            compare_one(first, second, source, windows, output)

@@ -1,0 +1,87 @@
+"""--steer and --replace: sites, with the files that hold their values."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+
+from unembed.arrays import Floats
+from unembed.errors import InputError
+
+_MAX_BYTES = 1 << 30
+_TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2"}
+
+
+def _tensor_for(site: str, path: Path) -> Floats:
+    """The only one, or the one that --save wrote for this site."""
+    tensors: list[tuple[str, dict[str, Any]]] = safetensors.deserialize(path.read_bytes())
+    tensors = [pair for pair in tensors if pair[0] == f"site.{site}"] or tensors
+    if len(tensors) != 1:
+        names = ", ".join(sorted(name for name, _ in tensors)[:4])
+        raise InputError(f"{path} must hold one tensor, or one called site.{site}, but has {len(tensors)} ({names}).")
+    [(_, tensor)] = tensors
+    if tensor["dtype"] == "BF16":  # which NumPy lacks: it is the upper half of a float32
+        values = (np.frombuffer(tensor["data"], "<u2").astype(np.uint32) << 16).view(np.float32)
+    elif tensor["dtype"] in _TYPES:
+        values = np.frombuffer(tensor["data"], _TYPES[tensor["dtype"]])
+    else:
+        raise InputError(f"{path} holds {tensor['dtype']} values. Save them as float32.")
+    return values.reshape(tensor["shape"])
+
+
+def _read(site: str, name: str) -> Floats:
+    path = Path(name).expanduser()
+    suffix = path.suffix.lower()
+    if suffix not in (".npy", ".safetensors"):
+        raise InputError(f"A vector must be in a .npy or .safetensors file, not {name!r}. Pickles are never loaded.")
+    try:
+        if path.stat().st_size > _MAX_BYTES:
+            raise InputError(f"{path} is over the limit of 1 GiB for a site's values.")
+        values = _tensor_for(site, path) if suffix == ".safetensors" else np.load(path, "r", allow_pickle=False)
+        return np.asarray(values).astype(np.float64, casting="same_kind")
+    except OSError as error:
+        raise InputError(f"Can't read {path}: {error.strerror}.") from error
+    except InputError:
+        raise
+    except (ValueError, TypeError, EOFError, safetensors.SafetensorError) as error:
+        raise InputError(f"{path} is not a {suffix} file of plain numbers. Save it again.") from error
+
+
+def _scale_of(text: str) -> float | None:
+    try:
+        return float(text) if math.isfinite(float(text)) else None
+    except ValueError:
+        return None
+
+
+def steering_vectors(typed: list[str]) -> dict[str, Floats]:
+    """Each is SITE:FILE:SCALE. Vectors for one site add up."""
+    vectors: dict[str, Floats] = {}
+    for text in typed:
+        site, _, rest = text.partition(":")
+        name, _, last = rest.rpartition(":")
+        scale = _scale_of(last)
+        if scale is None and rest.lower().endswith((".npy", ".safetensors")):
+            name, scale = rest, 1.0
+        if scale is None or not name:
+            raise InputError(f"--steer takes SITE:FILE:SCALE, such as 6:happy.npy:4, not {text!r}.")
+        vector = _read(site, name) * scale
+        if site in vectors and vectors[site].shape != vector.shape:
+            raise InputError(f"--steer has arrays of different shapes for the site {site}.")
+        vectors[site] = vectors.get(site, 0) + vector
+    return vectors
+
+
+def replacements(typed: list[str]) -> dict[str, Floats]:
+    """Each is SITE:FILE."""
+    values = {}
+    for text in typed:
+        site, _, name = text.partition(":")
+        if not name:
+            raise InputError(f"--replace takes SITE:FILE, such as 9.6:mean.npy, not {text!r}.")
+        if site in values:
+            raise InputError(f"--replace names the site {site} twice.")
+        values[site] = _read(site, name)
+    return values

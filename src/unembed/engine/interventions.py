@@ -1,0 +1,60 @@
+"""Running work on a model that has been changed: the settings `ablate`, `replace` and `steer`."""
+
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import numpy as np
+
+from unembed.arrays import Floats
+from unembed.backends.base import Backend
+from unembed.backends.edits import Edit
+from unembed.engine.requests import Work
+from unembed.engine.sites import place_of
+from unembed.errors import SettingError
+from unembed.settings.call import Settings
+
+T = TypeVar("T")
+
+
+def ablation(name: str, backend: Backend) -> Edit:
+    place = place_of(name, backend)
+    return Edit(place.site, np.zeros(place.width), overwrites=True, first_column=place.first_column)
+
+
+def _edit(setting: str, name: str, values: Floats, backend: Backend, length: int | None) -> Edit:
+    place = place_of(name, backend)
+    if values.shape[-1] != place.width:
+        raise SettingError(f"The site {name} is {place.width} wide, but `{setting}` has {values.shape[-1]} numbers.")
+    if values.ndim == 2 and length not in (None, len(values)):
+        raise SettingError(
+            f"`{setting}` has {len(values)} rows for the site {name}. "
+            f"Give one vector, or a row for each of the prompt's {length} tokens."
+        )
+    return Edit(place.site, values, overwrites=setting == "replace", first_column=place.first_column)
+
+
+def edits_for(settings: Settings, backend: Backend, length: int | None = None) -> tuple[Edit, ...]:
+    """`length` is the prompt's, if that is known. At one site, steering comes last."""
+    edits = [ablation(name, backend) for name in settings.ablate]
+    edits += [_edit("replace", name, values, backend, length) for name, values in settings.replace.items()]
+    edits += [_edit("steer", name, values, backend, length) for name, values in settings.steer.items()]
+    return tuple(edits)
+
+
+def edited(work: Work[T], edits: tuple[Edit, ...]) -> Work[T]:
+    """The same work, with these edits in all that it reads."""
+    if not edits:
+        return (yield from work)
+
+    def changed(request: Any) -> Any:
+        if isinstance(request, list):
+            return [replace(read, edits=edits + read.edits) for read in request]
+        return request
+
+    try:
+        request = next(work)
+        while True:
+            request = work.send((yield changed(request)))
+    except StopIteration as end:
+        result: T = end.value
+        return result

@@ -1,0 +1,34 @@
+"""A text as the tokens that a model reads."""
+
+import os
+from dataclasses import dataclass, field
+from typing import Any
+
+from unembed.checkpoint.catalog import default_model
+from unembed.checkpoint.locate import locate
+from unembed.results import Result
+from unembed.settings.call import TOKENIZING, Settings, checked
+from unembed.text.prompts import Prompt, Prompts
+from unembed.text.tokenizer import Tokenizer
+
+
+@dataclass(slots=True, repr=False)
+class Tokenization(Result):
+    model: str
+    text: str
+    ids: list[int]
+    tokens: list[str]
+    token_bytes: list[bytes] = field(repr=False)
+
+
+def tokenization(prompts: Prompts, model_name: str, prompt: object, settings: dict[str, Any]) -> Tokenization:
+    encoded = prompts.to_count(prompt, Settings(**checked(settings, TOKENIZING)))
+    pieces = [prompts.tokenizer.piece(token) for token in encoded.ids]
+    tokens = [piece.text for piece in pieces]
+    return Tokenization(model_name, encoded.text, encoded.ids, tokens, [piece.bytes for piece in pieces])
+
+
+def tokenize(prompt: Prompt, model: str | os.PathLike[str] | None = None, **settings: Any) -> Tokenization:
+    """The tokens that a model would read, or the text of some ids. Its weights are neither fetched nor loaded."""
+    checkpoint = locate(default_model() if model is None else model, with_weights=False)
+    return tokenization(Prompts(checkpoint, Tokenizer(checkpoint)), checkpoint.name, prompt, settings)

@@ -1,0 +1,76 @@
+"""A picture of where two models part."""
+
+import heapq
+import math
+
+from unembed.analysis.comparison import ComparedToken, Comparison
+from unembed.decoding.distribution import Candidate
+from unembed.views.candidates import name, with_share
+from unembed.views.colours import above_average
+from unembed.views.escape import one_line, visible
+from unembed.views.lines import Cell, Column, Line, clip, counted, facts, heading, percent, stacked, table
+from unembed.views.tinted import tinted_text
+
+_MOST_DIFFERENT = 6
+
+
+def model_name(model: str, quantize: str) -> str:
+    return one_line(model) if quantize == "none" else f"{one_line(model)} in {quantize}"
+
+
+def _text(result: Comparison, width: int) -> list[Line]:
+    scale = above_average(result.mean_kl)
+    labels = [*(f"≥{floor:.2g}" for floor in scale.floors), "less"]
+    pieces = ((token.bytes, scale(token.kl)) for token in result.tokens)
+    return [*tinted_text(result.context, pieces, width), scale.legend("KL in nats", labels)]
+
+
+def _lead_up(tokens: list[ComparedToken], index: int, width: int) -> str:
+    text = b"".join(token.bytes for token in tokens[max(0, index - 8) : index]).decode(errors="replace")
+    return clip(visible(text).replace("␣", " ")[::-1], width)[::-1]
+
+
+def _expected(candidates: list[Candidate], place: int) -> Cell:
+    return with_share(candidates[place], 12) if place < len(candidates) else ""
+
+
+def _most_different(result: Comparison, width: int) -> list[Line]:
+    """Two lines for each position, one for each model."""
+    tokens = result.tokens
+    indices = heapq.nlargest(_MOST_DIFFERENT, range(len(tokens)), key=lambda index: tokens[index].kl)
+    chosen = [tokens[index] for index in indices]
+
+    def first_lines(cells: list[Cell]) -> list[Cell]:
+        return [each for cell in cells for each in (cell, "")]
+
+    sides = [(token, side) for token in chosen for side in (0, 1)]
+    columns = [
+        Column("#", first_lines([(f"{index + 1:,}", "dim") for index in indices]), spare=4),
+        Column("KL", first_lines([f"{token.kl:#.3g}" for token in chosen])),
+        Column("after", first_lines([(_lead_up(tokens, index, 14), "dim") for index in indices]), spare=2),
+        Column("came", first_lines([(name(token.token, 40), "bold") for token in chosen]), "<"),
+        Column("", [("AB"[side], "bold") for _, side in sides]),
+        Column("prob", [percent(math.exp(token.logprobs[side])) for token, side in sides]),
+    ]
+    for place in range(min(len(chosen[0].top_logprobs[0]), width // 9)):
+        cells = [_expected(token.top_logprobs[side], place) for token, side in sides]
+        columns.append(Column("" if place else "expected", cells, "<", spare=2 * place - 1 if place else 0))
+    return [heading("Where they differ most", width), *table(columns, width)]
+
+
+def comparison_lines(result: Comparison, width: int, with_text: bool = True) -> list[Line]:
+    totals = []
+    for side, letter in enumerate("AB"):
+        figures = f"log-probability {result.logprobs[side]:,.3f}", f"perplexity {result.perplexities[side]:,.2f}"
+        totals += facts(
+            width, f"{letter}: {model_name(result.models[side], result.quantize[side])}", *figures, style=""
+        )
+    totals += facts(
+        width,
+        counted(len(result.tokens), "token"),
+        f"mean KL(A‖B) {result.mean_kl:.3g} nats",
+        f"the same top token at {result.agreement:.1%}",
+        style="bold",
+    )
+    text = [_text(result, width)] if with_text else []
+    return stacked([*text, _most_different(result, width), totals])

@@ -1,0 +1,49 @@
+"""A picture of a finished text, with what else it might have been."""
+
+import heapq
+import math
+
+from unembed.decoding.events import Generation
+from unembed.views.candidates import name, side_by_side
+from unembed.views.colours import tint, tint_legend
+from unembed.views.lines import ENDINGS, Column, Line, counted, facts, heading, percent, stacked, table
+from unembed.views.tinted import tinted_text
+
+_EVERY_TOKEN_UP_TO = 24
+_LEAST_LIKELY = 8
+
+
+def _alternatives(result: Generation, width: int) -> list[Line]:
+    title = "Each token, and the model's own favourites"
+    shown = list(enumerate(result.tokens, 1))
+    if len(shown) > _EVERY_TOKEN_UP_TO:
+        title = "The least likely tokens, and the model's own favourites"
+        shown = sorted(heapq.nsmallest(_LEAST_LIKELY, shown, lambda pair: pair[1].logprob))
+    tokens = [token for _, token in shown]
+    columns = [
+        Column("#", [(f"{number:,}", "dim") for number, _ in shown]),
+        Column("drawn", [(name(token.token, width), "bold") for token in tokens], "<"),
+        Column("model", [percent(token.prob) for token in tokens]),
+        Column("sampled", [percent(math.exp(token.sample_logprob)) for token in tokens]),
+        *side_by_side([token.top_logprobs for token in tokens], width),
+    ]
+    return [heading(title, width), *table(columns, width)]
+
+
+def _pieces(result: Generation) -> list[tuple[bytes, str]]:
+    """The tokens without any stop string that the text leaves out."""
+    whole = b"".join(token.bytes for token in result.tokens)
+    text = result.text.encode()
+    left = whole.find(text) + len(text) if text in whole else len(whole)
+    pieces = []
+    for token in result.tokens:
+        pieces.append((token.bytes[:left], tint(token.prob)))
+        left = max(0, left - len(token.bytes))
+    return pieces
+
+
+def generation_lines(result: Generation, width: int) -> list[Line]:
+    text = [*tinted_text(result.shown_prompt, _pieces(result), width), tint_legend()]
+    about = counted(len(result.tokens), "token"), ENDINGS[result.finish_reason], f"seed {result.seed}"
+    alternatives = [_alternatives(result, width)] if result.tokens else []
+    return stacked([text, *alternatives, facts(width, *about, *result.interventions or ())])

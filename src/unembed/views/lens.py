@@ -1,0 +1,50 @@
+"""Pictures of the logit lens: what the model would predict if it ended after each block."""
+
+from unembed.analysis.inspection import Inspection, LayerView
+from unembed.views.candidates import followed_columns, ranked_columns
+from unembed.views.colours import rank_legend, rank_shade, shade, shade_legend, tint_legend
+from unembed.views.escape import visible
+from unembed.views.lines import Column, Line, Span, heading, stacked, table
+from unembed.views.maps import columns_across, heat_map
+
+_NARROWEST = 6  # columns for a cell of the map
+_WITH_SHARE = 15
+
+
+def _block(view: LayerView) -> str:
+    return str(view.layer - 1) if view.layer else "embed"
+
+
+def _top_token(view: LayerView, size: int) -> Span:
+    top = view.top_logprobs[0]
+    share = f"{top.prob:4.0%} " if size == _WITH_SHARE else ""
+    return share + visible(top.token), shade(top.prob)
+
+
+def _at_one_position(layers: list[LayerView], width: int) -> list[Line]:
+    columns = [Column("block", [(_block(view), "dim") for view in layers])]
+    columns += followed_columns(layers, width) + ranked_columns(layers, width)
+    return [heading("Logit lens: the prediction after each block", width), *table(columns, width), tint_legend()]
+
+
+def lens_lines(result: Inspection, width: int) -> list[Line]:
+    stacks = [position.layers or [] for position in result.positions]
+    if len(stacks) == 1:
+        return _at_one_position(stacks[0], width)
+    titles = ["after", *map(visible, result.prompt_tokens)]
+    room = width - len("embed")
+    size = min(_WITH_SHARE, room // columns_across(len(stacks), _NARROWEST, room) - 1)
+    size = max(size, _NARROWEST)
+    by_block = list(zip(*stacks, strict=True))
+
+    best = [(_block(views[0]), [_top_token(view, size) for view in views]) for views in by_block]
+    title = heading("Logit lens: each block's top token after each position", width)
+    sections = [[title, *heat_map(titles, best, size, width, "<"), shade_legend("probability")]]
+    for i, named in enumerate(stacks[0][0].named):
+        ranks = [
+            (_block(views[0]), [(str(view.named[i].rank), rank_shade(-view.named[i].rank)) for view in views])
+            for views in by_block
+        ]
+        title = heading(f"Logit lens: the rank of {visible(named.token)}", width)
+        sections.append([title, *heat_map(titles, ranks, size, width), rank_legend()])
+    return stacked(sections)

@@ -1,0 +1,69 @@
+"""Lines as a PNG, in the DejaVu Sans Mono that comes with Matplotlib, so that it looks the same on any machine."""
+
+import io
+import logging
+from pathlib import Path
+
+import matplotlib
+from matplotlib.ft2font import FT2Font
+from PIL import Image, ImageDraw, ImageFont
+from rich.cells import cell_len
+from rich.color import blend_rgb
+from rich.terminal_theme import TerminalTheme
+
+from unembed.errors import InputError
+from unembed.views.lines import Line, length
+from unembed.views.pictures import DIM, parsed
+
+log = logging.getLogger(__name__)
+MAX_LINES = 1000
+_SIZE = 25  # pixels, which is enough for a slide, and makes a character 15 wide
+_MARGIN = 30
+_FONTS = Path(matplotlib.get_data_path(), "fonts", "ttf")
+
+
+def _warn_of_missing_letters(lines: list[Line]) -> None:
+    font = FT2Font(str(_FONTS / "DejaVuSansMono.ttf"))
+    letters = {letter for line in lines for text, _ in line for letter in text}
+    if missing := sorted(letter for letter in letters if not font.get_char_index(ord(letter))):
+        log.warning("The PNG's font lacks %s, so it has boxes there. SVG and HTML don't.", " ".join(missing[:5]))
+
+
+def png(lines: list[Line], theme: TerminalTheme) -> bytes:
+    if len(lines) > MAX_LINES:
+        raise InputError(f"This picture has {len(lines):,} lines, and a PNG can have {MAX_LINES:,}. Save it as .html.")
+    _warn_of_missing_letters(lines)
+    plain, bold = (
+        ImageFont.truetype(_FONTS / name, _SIZE, layout_engine=ImageFont.Layout.BASIC)
+        for name in ("DejaVuSansMono.ttf", "DejaVuSansMono-Bold.ttf")
+    )
+    across = round(plain.getlength("M"))
+    down = sum(plain.getmetrics())
+    size = max(map(length, lines)) * across + 2 * _MARGIN, len(lines) * down + 2 * _MARGIN
+    image = Image.new("RGB", size, theme.background_color)
+    pen = ImageDraw.Draw(image)
+
+    def draw(text: str, style: str, left: int, top: int) -> None:
+        own, colour, background = parsed(style)
+        colour = colour or theme.foreground_color
+        if own.dim:
+            colour = blend_rgb(theme.background_color, colour, DIM)
+        right = left + cell_len(text) * across - 1
+        if background:
+            pen.rectangle((left, top, right, top + down - 1), background)
+        if own.underline:
+            pen.line((left, top + down - 3, right, top + down - 3), colour)
+        for piece in [text] if text.isascii() else text:  # other letters may not be one cell wide
+            if not piece.isspace():
+                pen.text((left, top), piece, colour, bold if own.bold else plain)
+            left += cell_len(piece) * across
+
+    for row, line in enumerate(lines):
+        left = _MARGIN
+        for text, style in line:
+            if text:
+                draw(text, style, left, _MARGIN + row * down)
+            left += cell_len(text) * across
+    file = io.BytesIO()
+    image.save(file, "png", compress_level=3)
+    return file.getvalue()

@@ -1,0 +1,90 @@
+"""Any result as a picture, a file or a notebook's cell."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from unembed.analysis.comparison import Comparison
+from unembed.analysis.inspection import Inspection
+from unembed.analysis.scores import Ranking, Score
+from unembed.analysis.similarity import Similarity
+from unembed.decoding.events import Generation
+from unembed.results import Result, ThemeName
+from unembed.text.tokenization import Tokenization
+from unembed.views import saving
+from unembed.views.comparison import comparison_lines, model_name
+from unembed.views.generation import generation_lines
+from unembed.views.inspection import inspection_lines
+from unembed.views.lines import MAX_WIDTH, Line, counted, paragraph
+from unembed.views.pictures import html_block
+from unembed.views.scores import ranking_lines, score_lines
+from unembed.views.vocabulary import similarity_lines, tokenization_lines
+
+_NOTEBOOK_LINES = 400
+_PICTURES: dict[type, Any] = {
+    Comparison: comparison_lines,
+    Generation: generation_lines,
+    Inspection: inspection_lines,
+    Ranking: ranking_lines,
+    Score: score_lines,
+    Similarity: similarity_lines,
+    Tokenization: tokenization_lines,
+}
+
+
+def _title(result: Any) -> str:
+    if isinstance(result, Comparison):
+        return " and ".join(map(model_name, result.models, result.quantize))
+    return model_name(result.model, getattr(result, "quantize", "none"))
+
+
+def _lines(result: Result) -> list[Line]:
+    return [*paragraph(MAX_WIDTH, (_title(result), "bold")), [], *_PICTURES[type(result)](result, MAX_WIDTH)]
+
+
+def _columns(records: list[Any], **fields: str) -> dict[str, Any]:
+    return {name: [getattr(each, field) for each in records] for name, field in fields.items()}
+
+
+def _inspection_arrays(result: Inspection) -> dict[str, Any]:
+    arrays = {name: getattr(result, name) for name in ("prompt_ids", "hidden", "logits", "residual", "layer_hidden")}
+    arrays |= {f"site.{name}": values for name, values in result.sites.items()}
+    arrays |= {f"attention.{each.layer}.{each.head}": each.pattern for each in result.attention or ()}
+    if result.heads:
+        arrays |= _columns(result.heads, heads="logit")
+    if result.sweep:
+        arrays |= _columns(result.sweep, sweep="change")
+    return {name: array for name, array in arrays.items() if array is not None}
+
+
+def _arrays(result: Result) -> dict[str, Any]:
+    match result:
+        case Inspection():
+            return _inspection_arrays(result)
+        case Score():
+            return _columns(result.tokens, ids="id", logprobs="logprob", ranks="rank")
+        case Ranking():
+            return _columns(result.choices, logprobs="logprob")
+        case Generation():
+            return _columns(
+                result.tokens, ids="id", logprobs="logprob", sample_logprobs="sample_logprob", entropies="entropy"
+            )
+        case Comparison():
+            return _columns(result.tokens, ids="id", logprobs="logprobs", kl="kl")
+        case Similarity():
+            return _columns(result.neighbors, ids="id", cosines="cosine")
+    assert isinstance(result, Tokenization)
+    return {"ids": np.array(result.ids, int)}
+
+
+def save(result: Result, path: Path, theme: ThemeName) -> None:
+    saving.save(path, _title(result), theme, lambda: _lines(result), lambda: _arrays(result))
+
+
+def notebook_html(result: Result) -> str:
+    lines = _lines(result)
+    if (left_out := len(lines) - _NOTEBOOK_LINES) > 0:
+        note = f"… {counted(left_out, 'more line')}, which save() would write …"
+        lines[_NOTEBOOK_LINES // 2 : -_NOTEBOOK_LINES // 2] = [[(note, "dim")]]
+    return html_block(lines)

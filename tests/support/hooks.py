@@ -1,0 +1,74 @@
+"""The decoder's sites, as hooks on a Transformers model."""
+
+from contextlib import ExitStack, contextmanager
+
+import torch
+
+_BLOCKS = ("layers", "h", "decoder.layers")
+_PROJECTIONS = ("self_attn.o_proj", "attn.c_proj", "attention.dense", "attn.attention.out_proj")
+
+
+def _first(module, paths):
+    names = dict(module.named_modules())
+    return next(names[path] for path in paths if path in names)
+
+
+def blocks_of(model):
+    return _first(model.base_model, _BLOCKS)
+
+
+def projection_of(block):
+    return _first(block, _PROJECTIONS)
+
+
+def final_norm(model):
+    return _first(model.base_model, ("norm", "ln_f", "final_layer_norm"))
+
+
+def _module_of(block, part):
+    has_post_norms = hasattr(block, "post_feedforward_layernorm")
+    if part == "attn":
+        return block.post_attention_layernorm if has_post_norms else projection_of(block)
+    if part == "mlp":
+        return block.post_feedforward_layernorm if has_post_norms else block.mlp
+    return block
+
+
+def _hook(model, site, change):
+    """`change` maps (positions, width) to the same."""
+    number, _, part = site.partition(".")
+    block = blocks_of(model)[int(number)]
+    if part.isdigit():
+
+        def before(_, inputs):
+            heads = inputs[0].clone().unflatten(-1, (model.config.num_attention_heads, -1))
+            heads[0, :, int(part)] = change(heads[0, :, int(part)].clone())
+            return heads.flatten(-2)
+
+        return projection_of(block).register_forward_pre_hook(before)
+
+    def after(_, inputs, output):
+        if isinstance(output, tuple):
+            return change(output[0][0])[None], *output[1:]
+        return change(output.flatten(0, -2)).view(output.shape)
+
+    return _module_of(block, part).register_forward_hook(after)
+
+
+@contextmanager
+def hooked(model, changes):
+    with ExitStack() as stack:
+        for site, change in changes.items():
+            stack.enter_context(_hook(model, site, change))
+        yield
+
+
+def logits_with(model, ids, changes=None):
+    with hooked(model, changes or {}):
+        return model(torch.tensor([ids])).logits[0]
+
+
+def values_at(model, ids, sites):
+    seen = {}
+    logits_with(model, ids, {site: lambda x, site=site: seen.setdefault(site, x.clone()) for site in sites})
+    return seen

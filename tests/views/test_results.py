@@ -1,0 +1,118 @@
+"""Results in notebooks, data frames and files."""
+
+import html
+import itertools
+import pickle
+import re
+import xml.etree.ElementTree
+
+import numpy as np
+import pandas
+import pytest
+from PIL import Image
+from rich.color import blend_rgb
+from safetensors.numpy import load_file
+
+import unembed
+from unembed.views import colours
+from unembed.views.pictures import DIM, THEMES, parsed
+
+HOSTILE = "<img src=x onerror=alert(1)> $x$ \x1b[2J"
+
+
+@pytest.fixture(scope="module")
+def results(model):
+    everything = {"layers": True, "explain": True, "heads": True, "attention": "all", "sweep": "heads", "logits": True}
+    return [
+        model.generate(HOSTILE, seed=1, max_tokens=30),
+        model.generate(HOSTILE, max_tokens=0),
+        model.inspect(HOSTILE, positions="all", tokens="a", ablate="0", **everything),
+        model.inspect(HOSTILE, attention="0.0", sweep="blocks", patch_from=HOSTILE, versus="<"),
+        model.score(HOSTILE, by="word", ablate="0.0"),
+        model.rank("a", [HOSTILE, "b"], normalize="bytes"),
+        model.compare(model, HOSTILE),
+        model.similar("<", context=HOSTILE),
+        model.tokenize(HOSTILE),
+    ]
+
+
+def test_a_repr_is_short_and_a_result_pickles(results):
+    for result in results:
+        assert len(repr(result)) < 500
+        assert pickle.loads(pickle.dumps(result)).to_dict() == result.to_dict()
+
+
+def test_html_names_the_model_and_has_no_tags_but_its_own(results, model):
+    for result in results:
+        page = result._repr_html_()
+        assert set(re.findall(r"</?(\w*)", page)) == {"pre", "span"}
+        assert "\x1b" not in page
+        assert model.name in html.unescape(re.sub("<.*?>|\n", "", page))
+
+
+def test_rows_make_flat_data_frames(results):
+    for result in results[:1] + results[2:]:
+        frame = pandas.DataFrame(result.rows())
+        assert len(frame)
+        assert not any(isinstance(cell, list | dict) for cell in frame.to_numpy().flat)
+    weights = pandas.DataFrame(results[2].rows("attention")).groupby(["layer", "head", "query"]).weight.sum()
+    np.testing.assert_allclose(weights, 1, atol=1e-5)
+    with pytest.raises(unembed.InputError, match="It has words, tokens"):
+        results[4].rows("heads")
+
+
+def test_every_result_saves_in_every_form(results, tmp_path):
+    for result, theme in zip(results, itertools.cycle(THEMES)):
+        for suffix in ("png", "svg", "html", "safetensors"):
+            result.save(tmp_path / f"saved.{suffix}", theme)  # over the one before
+        with Image.open(tmp_path / "saved.png") as image:
+            assert image.getpixel((0, 0)) == THEMES[theme].background_color
+            assert len(image.getcolors(1 << 20)) > 20
+        xml.etree.ElementTree.parse(tmp_path / "saved.svg")
+        assert THEMES[theme].background_color.hex in (tmp_path / "saved.html").read_text()
+        assert load_file(tmp_path / "saved.safetensors")
+
+
+def test_someone_elses_png_is_not_replaced(results, tmp_path):
+    Image.new("RGB", (9, 9)).save(tmp_path / "photo.png")
+    with pytest.raises(unembed.InputError, match="wasn't saved by unembed"):
+        results[0].save(tmp_path / "photo.png")
+
+
+# Machado, Oliveira and Fernandes (2009), at full severity, on linear RGB.
+EYES = {
+    "usual": np.eye(3),
+    "protan": [[0.152286, 1.052583, -0.204868], [0.114503, 0.786281, 0.099216], [-0.003882, -0.048116, 1.051998]],
+    "deutan": [[0.367322, 0.860646, -0.227968], [0.280085, 0.672501, 0.047413], [-0.011820, 0.042940, 0.968881]],
+    "tritan": [[1.255528, -0.076749, -0.178779], [-0.078411, 0.930809, 0.147602], [0.004733, 0.691367, 0.303900]],
+}
+TO_XYZ = np.array([[0.4124, 0.3576, 0.1805], [0.2126, 0.7152, 0.0722], [0.0193, 0.1192, 0.9505]])
+
+
+def xyz(colour, eye):
+    channels = np.array(colour) / 255
+    linear = np.where(channels <= 0.04045, channels / 12.92, ((channels + 0.055) / 1.055) ** 2.4)
+    return TO_XYZ @ (np.array(EYES[eye]) @ linear).clip(0, 1) / TO_XYZ.sum(1)
+
+
+def lab(colour, eye):
+    x, y, z = (np.cbrt(part) if part > 0.008856 else 7.787 * part + 4 / 29 for part in xyz(colour, eye))
+    return np.array([116 * y - 16, 500 * (x - y), 200 * (y - z)])
+
+
+@pytest.mark.parametrize("theme", THEMES.values(), ids=THEMES)
+@pytest.mark.parametrize("scale", [colours.tint, colours.shade, colours.signed(1)], ids=["tint", "shade", "signed"])
+def test_steps_are_readable_and_apart_for_colour_blind_readers(scale, theme):
+    steps = []
+    for style, colour, background in map(parsed, scale.styles):
+        colour, background = colour or theme.foreground_color, background or theme.background_color
+        steps.append((blend_rgb(background, colour, DIM) if style.dim else colour, background))
+    for step in steps:
+        darker, lighter = sorted(xyz(colour, "usual")[1] + 0.05 for colour in step)
+        assert lighter / darker > 3.7
+    for eye, (one, other) in itertools.product(EYES, itertools.combinations(steps, 2)):
+        assert max(np.linalg.norm(lab(a, eye) - lab(b, eye)) for a, b in zip(one, other, strict=True)) > 20, eye
+
+
+def test_11_bits_and_22_bits_differ():
+    assert colours.tint(2**-11) != colours.tint(2**-22)
