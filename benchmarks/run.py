@@ -7,6 +7,7 @@ import argparse
 
 import commands
 import engines
+import instrument
 import reuse
 import serving
 from common import RESULTS
@@ -17,6 +18,7 @@ SECTIONS = {
         *(engines.decode, engines.long_decode, engines.prefill, engines.int8, engines.accuracy),
         *(engines.hard_for_drafts, engines.transformers, engines.other_setups),
         *(reuse.second_calls, reuse.shared_contexts, reuse.threads),
+        *(instrument.views, instrument.sweep),
         *(serving.first_token, serving.clients, serving.mixed_requests),
         *(commands.whole_command, commands.start_up, commands.overheads, commands.explore),
         *(commands.scoring, commands.batches, commands.neighbours, commands.footprint, commands.many_rows),
