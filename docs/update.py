@@ -11,7 +11,7 @@ from itertools import groupby
 from pathlib import Path
 
 DOCS = Path(__file__).parent
-PAGES = ["cli.md", "tutorial.md", "usage.md", "batches.md", "chat.md"]
+PAGES = ["cli.md", "tutorial.md", "usage.md", "batches.md", "chat.md", "inside.md", "circuits.md"]
 BLOCK = re.compile(r"```console\n\$ ([^\n]*)\n(.*?)```", re.DOTALL)
 ENV = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}", "TERMINAL_WIDTH": "100"}
 
@@ -39,6 +39,12 @@ def with_settings(page):
     return page
 
 
+def style_of(cell):
+    words = {"bold": cell.bold, "dim": cell.italics}
+    words |= {f"#{cell.fg}": cell.fg != "default", f"on #{cell.bg}": cell.bg != "default"}
+    return " ".join(word for word, applies in words.items() if applies)
+
+
 def picture(path):
     """What a run in a terminal leaves on the screen."""
     sys.path.insert(0, str(DOCS.parent / "tests"))
@@ -53,10 +59,9 @@ def picture(path):
     lines = [[('$ generate "The cat sat on the" --seed 1 -n 37', "bold")]]
     for y in range(terminal.screen.cursor.y):
         cells = (terminal.screen.buffer[y][x] for x in range(78))
-        runs = groupby(cells, lambda c: "bold " * c.bold + "dim " * c.italics + f"#{c.fg}" * (c.fg != "default"))
-        lines.append([("".join(cell.data for cell in run), style.strip()) for style, run in runs])
+        lines.append([("".join(cell.data for cell in run), style) for style, run in groupby(cells, style_of)])
     path.unlink()
-    save(path, "unembed", lambda width: lines, dict)
+    save(path, "unembed", "dark", lambda: lines, dict)
 
 
 if __name__ == "__main__":
