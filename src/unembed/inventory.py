@@ -11,6 +11,7 @@ from unembed.checkpoint import hub, hub_cache
 from unembed.checkpoint.catalog import aliases
 from unembed.checkpoint.families import FAMILIES
 from unembed.checkpoint.locate import CHECKPOINTS, Checkpoint, hub_id, locate
+from unembed.checkpoint.spec import Attention
 from unembed.checkpoint.tensors import missing_tensor, stored_tensors
 from unembed.errors import InputError, UnembedError
 from unembed.records import Record
@@ -46,6 +47,7 @@ class Description(Record):
     head_parameters: int  # what tying saves, or would
     head_bytes: int
     kv_bytes_per_token: int
+    attention_layers: int  # the other sizes are the first one's
 
 
 def _prepared_from(checkpoint: Checkpoint) -> list[Path]:
@@ -91,16 +93,18 @@ def describe(name: str) -> Description:
     if head_name not in tensors:
         raise missing_tensor(head_name)
     head = tensors[head_name]
+    attention = next(iter(spec.attentions.values()), Attention(heads=0, kv_heads=0, head_dim=0, scale=1))
     return Description(
         name=model.name,
         path=str(model.folder),
         family=spec.family,
         layers=len(spec.layers),
         width=spec.width,
-        mlp_width=spec.mlp_width,
-        heads=spec.heads,
-        kv_heads=spec.kv_heads,
-        head_dim=spec.head_dim,
+        attention_layers=len(spec.attentions),
+        mlp_width=spec.mlp_widths[0],
+        heads=attention.heads,
+        kv_heads=attention.kv_heads,
+        head_dim=attention.head_dim,
         context=spec.max_positions,
         vocab_size=spec.vocab,
         dtype={"F32": "float32", "F16": "float16", "BF16": "bfloat16"}[head.dtype],

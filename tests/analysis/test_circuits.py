@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from support.checkpoints import FAMILIES, random_ids, reference, save_random
-from support.hooks import blocks_of, final_norm, hooked, logits_with, projection_of, values_at
+from support.hooks import blocks_of, final_norm, head_count, hooked, logits_with, projection_of, values_at
 from support.running import RUNTIMES, count_rows
 
 import unembed
@@ -35,7 +35,8 @@ def lead(logits, followed):
 
 
 def test_attention_patterns(ours, theirs):
-    expected = torch.cat(theirs(torch.tensor([IDS]), output_attentions=True).attentions).flatten(0, 1)
+    patterns = theirs(torch.tensor([IDS]), output_attentions=True).attentions
+    expected = torch.cat([each for each in patterns if each is not None]).flatten(0, 1)
     found = ours.inspect(IDS, attention="all").attention
     close([head.pattern for head in found], expected)
     assert [(head.layer, head.head) for head in ours.inspect(IDS, attention=["1.2", "1.2"]).attention] == [(1, 2)]
@@ -79,37 +80,51 @@ def test_heads_shares_are_their_own_outputs_through_the_final_norm(ours, theirs,
     result = ours.inspect(IDS, tokens=["a"], versus=versus, heads=True, explain=True)
     rows = theirs.get_output_embeddings().weight
     direction = rows[result.followed.id] - (rows[result.followed.versus_id] if versus else rows.mean(0))
-    blocks, count = blocks_of(theirs), theirs.config.num_attention_heads
-    sites = [f"{block}.{head}" for block in range(len(blocks)) for head in range(count)]
-    values = values_at(theirs, IDS, [*sites, "1"])
-    final = as_linear(final_norm(theirs), values["1"][-1])
+    direction = direction / getattr(theirs.config, "logits_scaling", 1)
+    blocks = blocks_of(theirs)
+    last = str(len(blocks) - 1)
+    values = values_at(theirs, IDS, [*(f"{each.layer}.{each.head}" for each in result.heads), last])
+    final = as_linear(final_norm(theirs), values[last][-1])
     expected = []
     for number, block in enumerate(blocks):
+        if not (count := head_count(theirs, block)):
+            continue
         heads = torch.stack([values[f"{number}.{head}"][-1] for head in range(count)])
         project = projection_of(block)
         has_post_norm = hasattr(block, "post_feedforward_layernorm")
         post = as_linear(block.post_attention_layernorm, project(heads.flatten())) if has_post_norm else lambda y: y
+        scale = getattr(block, "residual_multiplier", 1)
+        scale *= math.prod(float(getattr(later, "layer_scalar", 1)) for later in blocks[number:])
         for mask in torch.eye(count):
             output = project((heads * mask[:, None]).flatten()) - project(torch.zeros(heads.numel()))
-            expected.append(float(final(post(output)) @ direction))
+            expected.append(float(final(post(output) * scale) @ direction))
     close([each.logit for each in result.heads], expected)
 
     [split] = result.explanation.attributions
-    close([each.logit for each in result.attention_shares], [p.logit for p in split.parts if p.name == "attention"])
+    by_block = {part.block: part.logit for part in split.parts if part.name == "attention"}
+    close([each.logit for each in result.attention_shares], [by_block[each.layer] for each in result.attention_shares])
     if projection_of(blocks[0]).bias is None:
         close([each.rest for each in result.attention_shares], 0)
     close(math.fsum(part.logit for part in split.parts), split.logit)
+    if cap := result.explanation.logit_cap:
+        uncapped = theirs.get_output_embeddings()(final_norm(theirs)(values[last][-1]))[None]
+        plain = lead(uncapped, result.followed) if versus else uncapped[0, result.followed.id]
+        close(math.fsum(part.logit for part in split.parts if part.name != "cap"), plain)
+        assert cap == theirs.config.final_logit_softcapping
     if versus:
         close([result.logit_difference, split.logit], lead(logits_with(theirs, IDS), result.followed))
 
 
 def test_shares_still_add_up_under_interventions(ours):
     vector = np.random.default_rng(0).normal(size=72)
-    result = ours.inspect(IDS, **PAIR, heads=True, explain=True, ablate=["0.1", "1.attn"], steer={"0": vector})
+    result = ours.inspect(IDS, **PAIR, heads=True, explain=True, ablate=["1.1", "0.attn"], steer={"0": vector})
     [split] = result.explanation.attributions
     close(math.fsum(part.logit for part in split.parts), result.logit_difference)
     assert [part.block for part in split.parts if part.name == "intervention"] == [0]
-    assert [each.logit == 0 for each in result.heads] == [False, True, *[False] * 4, *[True] * 6]
+    assert all((each.logit == 0) == (each.layer == 0 or (each.layer, each.head) == (1, 1)) for each in result.heads)
+    erased = ours.inspect(IDS, **PAIR, heads=True, explain=True, replace={"0": vector})
+    assert all((each.logit == 0) == (each.layer == 0) for each in erased.heads)
+    close(math.fsum(part.logit for part in erased.explanation.attributions[0].parts), erased.logit_difference)
     close(result.logit_difference_before, ours.inspect(IDS, **PAIR).logit_difference)
 
 
@@ -119,7 +134,7 @@ def test_sweeps(ours, theirs, kind, other):
     result = ours.inspect(IDS, **PAIR, sweep=kind, patch_from=other)
     plain = logits_with(theirs, IDS)
     values = values_at(theirs, OTHER, [each.site for each in result.sweep])
-    assert len(values) == (12 if kind == "heads" else 4)
+    assert len(values) == sum(head_count(theirs, block) if kind == "heads" else 2 for block in blocks_of(theirs))
     for each in result.sweep:
         value = values[each.site] if other else torch.zeros_like(values[each.site])
         logits = logits_with(theirs, IDS, {each.site: lambda x, value=value: value})
@@ -130,15 +145,15 @@ def test_sweeps(ours, theirs, kind, other):
 
 
 def test_generating_scoring_and_exploring_under_an_intervention(ours, theirs):
-    with hooked(theirs, {"0.2": torch.zeros_like}):
-        result = ours.generate(IDS, ablate="0.2", max_tokens=12, ignore_eos=True, seed=1)
+    with hooked(theirs, {"1.2": torch.zeros_like}):
+        result = ours.generate(IDS, ablate="1.2", max_tokens=12, ignore_eos=True, seed=1)
         ids = IDS + [token.id for token in result.tokens]
         after = theirs(torch.tensor([ids])).logits[0].log_softmax(-1)[range(39, 51), ids[40:]]
     before = logits_with(theirs, ids).log_softmax(-1)[range(39, 51), ids[40:]]
     close([token.logprob for token in result.tokens], after)
-    score = ours.score(ids[40:], context=IDS, ablate="0.2")
+    score = ours.score(ids[40:], context=IDS, ablate="1.2")
     close([(token.logprob, token.logprob_before) for token in score.tokens], torch.stack([after, before], 1))
-    tree = ours.explore(IDS, ablate="0.2")
+    tree = ours.explore(IDS, ablate="1.2")
     [first] = [each for each in tree.candidates(331) if each.id == ids[40]]
     close([first.logprob, math.log(first.prob_before)], [after[0], before[0]])
 

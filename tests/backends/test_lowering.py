@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from unembed.backends.cpu.lower import Lowering
+from unembed.backends.cpu.storing import Store
 from unembed.backends.cpu.target import KernelsUnavailable
 from unembed.model.leaves import Linear, Site
 
@@ -19,7 +20,7 @@ def lowered(forward):
         def forward(self, x, state):
             return forward(self, x, state)
 
-    return Lowering(lambda data: 64, lanes=16).program(Module(), width=8)
+    return Lowering(Store(lambda data: 64, lambda weight: [weight], lanes=16)).program(Module(), width=8)
 
 
 @pytest.mark.parametrize(
@@ -31,7 +32,7 @@ def lowered(forward):
         (lambda m, x, state: m.linear(x[1:, :]), "getitem"),
         (lambda m, x, state: m.linear(x + 1), "add"),
         (lambda m, x, state: x + x[:, :1], "add"),
-        (lambda m, x, state: m.linear(x * x), "mul"),
+        (lambda m, x, state: m.linear(x * 2), "mul"),
         (lambda m, x, state: m.linear(x=x), "linear"),
         (lambda m, x, state: x + m.linear.weight, "linear.weight"),
         (lambda m, x, state: m.linear(x)[:, :4], "output"),

@@ -25,11 +25,14 @@ both_backends = pytest.mark.parametrize("backend", ["kernels", "torch"])
     [
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2}}, "rope_type.*dynamic"),
         ({"rope_scaling": {"type": "longrope"}}, "longrope"),
-        ({"model_type": "phi3", "rope_scaling": {"type": "yarn", "factor": 2}}, "LongRoPE"),
+        ({"model_type": "phi3", "rope_scaling": {"type": "linear", "factor": 2}}, "LongRoPE"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_interleaved": True}, "rope_interleaved"),
         ({"hidden_act": "mish"}, "hidden_act.*mish"),
-        ({"model_type": "gemma3_text", "final_logit_softcapping": 30.0}, "final_logit_softcapping"),
+        ({"model_type": "gemma3_text", "attn_logit_softcapping": 30.0}, "attn_logit_softcapping"),
+        ({"model_type": "gemma4_text", "enable_moe_block": True}, "enable_moe_block"),
+        ({"model_type": "granitemoehybrid", "layer_types": ["mamba", "attention"]}, "Mamba"),
+        ({"model_type": "opt", "do_layer_norm_before": False}, "350M"),
         ({"model_type": "mistral", "layer_types": ["chunked_attention"] * 2}, "layer_types"),
         ({"model_type": "mamba"}, "mamba"),
         ({"model_type": "bert"}, "an encoder model"),
@@ -55,6 +58,7 @@ def test_a_config_that_cannot_be_honoured(folder, changes, message):
 
 JUNK = st.sampled_from([None, -1, 0, 3, 10**30, 0.5, math.inf, True, "", "x", [], [1], [[1, 2]], {}, {"a": {}}])
 KEYS = ["rope_scaling", "rope_parameters", "layer_types", "no_rope_layers", "head_dim", "auto_map", "architectures"]
+KEYS += ["per_layer_config", "full_attn_idxs", "num_kv_shared_layers"]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -66,8 +70,9 @@ def test_junk_in_a_config_is_a_clear_error_or_harmless(family, data):
         spec = read_spec(Config(values | junk))
     except unembed.CheckpointError:
         return
-    assert spec.heads % spec.kv_heads == 0
-    assert all(layer.rope is None or 0 < layer.rope.dims <= spec.head_dim for layer in spec.layers)
+    for layer in spec.attentions.values():
+        assert layer.heads % layer.kv_heads == 0
+        assert layer.rope is None or 0 < layer.rope.dims <= layer.head_dim
 
 
 @both_backends

@@ -12,7 +12,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from support.checkpoints import random_ids, reference
+from support.checkpoints import random_ids, reference, save_random
 from support.running import RUNTIMES, count_rows, logits_of
 
 import unembed
@@ -78,10 +78,17 @@ def walk(ids, turns, edits):
             yield Emit((branch, edits, (yield from project(states.hidden))[0].copy()))
 
 
+@pytest.fixture(scope="module", params=["llama", "qwen3_5_text"])
+def of_either_kind(request, tmp_path_factory):
+    return save_random(tmp_path_factory.mktemp(request.param), request.param)
+
+
 @pytest.mark.parametrize("seed", range(12))
-def test_a_random_mix_of_submits_cancels_forks_and_evictions_gives_the_bits_of_lone_runs(tiny, seed):
+def test_a_random_mix_of_submits_cancels_forks_and_evictions_gives_the_bits_of_lone_runs(of_either_kind, seed):
     rng = random.Random(seed)
-    engine, lone = (unembed.load(tiny, prefix_cache=tokens).engine for tokens in (rng.choice([0, 64, 256]), 0))
+    engine, lone = (
+        unembed.load(of_either_kind, prefix_cache=tokens).engine for tokens in (rng.choice([0, 64, 256]), 0)
+    )
     engine._most_tokens = rng.choice([300, 10**6])
     steered = (Edit("0.mlp", np.full(72, 0.5)),)
     jobs, finished = [], 0

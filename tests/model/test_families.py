@@ -13,6 +13,7 @@ from unembed.checkpoint import families
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 100, "rope_theta": 500.0}
 LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LONG_ROPE = {"rope_type": "longrope", "factor": 32.0, "short_factor": [1.0, 1.7, 2.9], "long_factor": [4.0, 8.0, 9.0]}
 VARIANTS = {name: (name, {}) for name in FAMILIES} | {
     "bf16": ("llama", {"dtype": torch.bfloat16}),
     "float16": ("gpt_neox", {"dtype": torch.float16}),
@@ -28,6 +29,14 @@ VARIANTS = {name: (name, {}) for name in FAMILIES} | {
     ),
     "sequential": ("gpt_neox", {"use_parallel_residual": False, "attention_bias": False, "hidden_act": "relu"}),
     "scaled-by-depth": ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "tie_word_embeddings": False}),
+    "longrope": ("phi3", {"original_max_position_embeddings": 340, "rope_parameters": LONG_ROPE}),
+    "phi-qk-norm": ("phi", {"qk_layernorm": True}),
+    "granite-no-rope": ("granitemoehybrid", {"position_embedding_type": None}),
+    "keys-as-values": (
+        "gemma4_text",
+        {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "hidden_size_per_layer_input": 0},
+    ),
+    "convolutions-only": ("lfm2", {"full_attn_idxs": [], "conv_bias": True, "conv_L_cache": 5}),
     "one-wide-group": ("llama", {"num_attention_heads": 72, "num_key_value_heads": 1, "head_dim": 16}),
 }
 IDS = random_ids(330)  # longer than a window, a pass and a segment of attention
@@ -50,7 +59,7 @@ def case(request, tmp_path_factory):
 
 
 def test_every_family_has_a_case():
-    assert set(FAMILIES) == set(families.FAMILIES)
+    assert {*FAMILIES, "qwen3_vl_text"} == set(families.FAMILIES)  # that one exists only inside a multimodal model
 
 
 def assert_matches(model, expected):

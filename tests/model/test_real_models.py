@@ -9,8 +9,9 @@ import unembed
 
 SHORT = "The cat sat on the"
 LONG = (ROOT / "src/unembed/calibration.txt").read_text() + SHORT * 14
-MODELS = ["smollm2", "gpt2", "distilgpt2", "pythia-160m"]
-LARGE = [pytest.param(name, marks=pytest.mark.large) for name in ("smollm2-360m-instruct", "smollm2-1.7b-instruct")]
+MODELS = ["smollm2", "gpt2", "distilgpt2", "pythia-160m", "EleutherAI/gpt-neo-125m"]
+LARGE_NAMES = ["smollm2-360m-instruct", "smollm2-1.7b-instruct", "ibm-granite/granite-4.0-350m", "microsoft/phi-1_5"]
+LARGE = [pytest.param(name, marks=pytest.mark.large) for name in LARGE_NAMES]
 
 
 @pytest.fixture(scope="module", params=MODELS + LARGE)
@@ -33,7 +34,7 @@ def expected(request):
 def assert_matches(name, answers, **runtime):
     model = unembed.load(name, **runtime)
     tolerance = 3e-2 if "pythia" in name else 1e-3  # Pythia in float32 is itself 6e-3 from float64
-    assert 900 < len(answers[LONG][0]) < 1008
+    assert 850 < len(answers[LONG][0]) < 1008
     for prompt, (ids, logprobs, greedy) in answers.items():
         found = model.inspect(prompt, top=20)
         top = found.positions[0].top_logprobs

@@ -14,6 +14,7 @@ VOCAB = 331  # more than either tokenizer has, and no multiple of a tile
 SIZES = {"hidden_size": 72, "intermediate_size": 83, "num_hidden_layers": 2, "num_attention_heads": 6}
 ROTARY = SIZES | {"max_position_embeddings": 400, "num_key_value_heads": 2}
 WINDOWED = {"use_sliding_window": True, "sliding_window": 21}
+MULTIPLIERS = {"embedding_multiplier": 3, "residual_multiplier": 0.3, "attention_multiplier": 0.2, "logits_scaling": 2}
 FAMILIES = {
     "gpt2": {"n_embd": 72, "n_inner": 83, "n_layer": 2, "n_head": 6, "n_positions": 400},
     "llama": ROTARY | {"tie_word_embeddings": True},
@@ -29,6 +30,27 @@ FAMILIES = {
     "phi3": ROTARY | {"sliding_window": 21, "partial_rotary_factor": 0.5},
     "olmo2": ROTARY,
     "smollm3": ROTARY | WINDOWED | {"no_rope_layer_interval": 2},
+    "granite": ROTARY | MULTIPLIERS,
+    "granitemoehybrid": ROTARY
+    | MULTIPLIERS
+    | {"layer_types": ["attention"] * 2, "num_local_experts": 0, "shared_intermediate_size": 61}
+    | {"position_embedding_type": "rope", "mamba_n_heads": 2},
+    "gemma": ROTARY | {"head_dim": 20},
+    "gemma2": ROTARY
+    | {"head_dim": 20, "sliding_window": 21, "query_pre_attn_scalar": 31}
+    | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
+    "gemma4_text": ROTARY
+    | {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2, "num_kv_shared_layers": 2}
+    | {"head_dim": 12, "global_head_dim": 40, "sliding_window": 21, "use_double_wide_mlp": True}
+    | {"hidden_size_per_layer_input": 10, "vocab_size_per_layer_input": VOCAB, "final_logit_softcapping": 5.0},
+    "phi": ROTARY,
+    "opt": {"hidden_size": 72, "ffn_dim": 83, "num_hidden_layers": 2, "num_attention_heads": 6}
+    | {"max_position_embeddings": 400},
+    "lfm2": ROTARY | {"num_hidden_layers": 3, "full_attn_idxs": [1], "block_multiple_of": 7},
+    "qwen3_5_text": ROTARY
+    | {"num_hidden_layers": 3, "layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+    | {"head_dim": 24, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+    | {"linear_key_head_dim": 11, "linear_value_head_dim": 37},
 }
 
 
@@ -67,12 +89,22 @@ def _model(family, **changes):
 
 
 @torch.no_grad()
-def save_random(folder, family="llama", dtype=torch.float32, tokenizer=None, shard="1GB", seed=0, **changes):
+def randomise(model, seed=0, spread=0.15):
     """Norms and biases are random too, and attention is sharp enough for positions to matter."""
-    model, generator = _model(family, **changes), torch.Generator().manual_seed(seed)
+    generator = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():
-        is_gain = parameter.dim() == 1 and name.endswith("weight") and family != "gemma3_text"
-        parameter.copy_(torch.randn(parameter.shape, generator=generator) * 0.15 + is_gain)
+        is_gain = parameter.dim() == 1 and name.endswith("weight") and bool(parameter.all())  # or it is stored less 1
+        parameter.copy_(torch.randn(parameter.shape, generator=generator) * spread + is_gain)
+    for name, buffer in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            buffer.uniform_(0.5, 1.5, generator=generator)
+    return model
+
+
+def save_random(
+    folder, family="llama", dtype=torch.float32, tokenizer=None, shard="1GB", seed=0, spread=0.15, **changes
+):
+    model = randomise(_model(family, **changes), seed, spread)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard)
     (tokenizer or byte_level_tokenizer()).save(str(folder / "tokenizer.json"))
     return folder
@@ -109,7 +141,7 @@ def reference(folder):
 
 
 def reference_logprobs(model, ids):
-    return model(torch.tensor([ids])).logits[0].log_softmax(-1).numpy()
+    return model(torch.tensor([ids]), use_cache=False).logits[0].log_softmax(-1).numpy()
 
 
 def random_ids(count, seed=0, below=300):

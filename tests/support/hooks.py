@@ -6,6 +6,7 @@ import torch
 
 _BLOCKS = ("layers", "h", "decoder.layers")
 _PROJECTIONS = ("self_attn.o_proj", "attn.c_proj", "attention.dense", "attn.attention.out_proj")
+_PROJECTIONS += ("self_attn.out_proj", "self_attn.dense", "conv.out_proj", "linear_attn.out_proj")
 
 
 def _first(module, paths):
@@ -22,7 +23,16 @@ def projection_of(block):
 
 
 def final_norm(model):
-    return _first(model.base_model, ("norm", "ln_f", "final_layer_norm"))
+    return _first(
+        model.base_model,
+        ("norm", "ln_f", "final_layer_norm", "final_layernorm", "embedding_norm", "decoder.final_layer_norm"),
+    )
+
+
+def head_count(model, block):
+    if hasattr(block, "conv"):
+        return 0
+    return model.config.linear_num_value_heads if hasattr(block, "linear_attn") else model.config.num_attention_heads
 
 
 def _module_of(block, part):
@@ -30,7 +40,11 @@ def _module_of(block, part):
     if part == "attn":
         return block.post_attention_layernorm if has_post_norms else projection_of(block)
     if part == "mlp":
-        return block.post_feedforward_layernorm if has_post_norms else block.mlp
+        return (
+            block.post_feedforward_layernorm
+            if has_post_norms
+            else _first(block, ("mlp", "shared_mlp", "feed_forward", "fc2"))
+        )
     return block
 
 
@@ -41,16 +55,18 @@ def _hook(model, site, change):
     if part.isdigit():
 
         def before(_, inputs):
-            heads = inputs[0].clone().unflatten(-1, (model.config.num_attention_heads, -1))
+            heads = inputs[0].clone().unflatten(-1, (head_count(model, block), -1))
             heads[0, :, int(part)] = change(heads[0, :, int(part)].clone())
             return heads.flatten(-2)
 
         return projection_of(block).register_forward_pre_hook(before)
 
+    scale = getattr(block, "residual_multiplier", 1) if part else 1
+
     def after(_, inputs, output):
         if isinstance(output, tuple):
             return change(output[0][0])[None], *output[1:]
-        return change(output.flatten(0, -2)).view(output.shape)
+        return change(output.flatten(0, -2) * scale).view(output.shape) / scale
 
     return _module_of(block, part).register_forward_hook(after)
 

@@ -30,7 +30,8 @@ class Attention(Record):
 
 def chosen_heads(names: Sequence[str], backend: Backend, positions: int) -> list[tuple[int, int]]:
     """A name is a head, a block for all its heads, or `all`."""
-    every = heads_of(backend)
+    attentions = backend.spec.attentions
+    every = [(block, head) for block, head in heads_of(backend) if block in attentions]
     chosen = []
     for name in names:
         block_name = re.sub(r"\.(attn|heads)$", "", name)
@@ -38,6 +39,11 @@ def chosen_heads(names: Sequence[str], backend: Backend, positions: int) -> list
             (block, head) for block, head in every if name in ("all", f"{block}.{head}") or block_name == str(block)
         ]
         if not named:
+            if not attentions.keys() >= {*range(len(backend.spec.layers))}:
+                raise SettingError(
+                    f"`attention` can't show {name[:40]!r}. This model attends only in the blocks "
+                    f"{', '.join(map(str, attentions)) or 'none'}: the others carry a state along, and have no pattern."
+                )
             block, head = every[-1]
             raise SettingError(
                 f"`attention` takes a head from 0.0 to {block}.{head}, a block or all, not {name[:40]!r}."
@@ -58,8 +64,9 @@ def _mean_weight(pattern: Floats, targets: Mask) -> float | None:
 
 
 def attention_patterns(backend: Backend, ids: list[int], heads: list[tuple[int, int]]) -> Work[list[Attention]]:
-    spec = backend.spec
-    sites = tuple(dict.fromkeys(f"{block}.{part}" for block, _ in heads for part in "qk"))
+    layers = backend.spec.attentions
+    key_sites = {block: f"{block if layers[block].source is None else layers[block].source}.k" for block, _ in heads}
+    sites = *(f"{block}.q" for block in key_sites), *key_sites.values()
     states = yield from read(Read(ids, wanted=len(ids), sites=sites))
 
     count = len(ids)
@@ -69,11 +76,16 @@ def attention_patterns(backend: Backend, ids: list[int], heads: list[tuple[int, 
     followers = np.roll(duplicates, 1, axis=1)
 
     def pattern_of(block: int, head: int) -> Floats:
-        layer = spec.layers[block]
-        queries = states.sites[f"{block}.q"].reshape(count, spec.heads, -1)[:, head]
-        keys = states.sites[f"{block}.k"].reshape(count, spec.kv_heads, -1)[:, head * spec.kv_heads // spec.heads]
+        layer = layers[block]
+        queries = states.sites[f"{block}.q"].reshape(count, layer.heads, -1)[:, head]
+        keys = states.sites[key_sites[block]].reshape(count, layer.kv_heads, -1)[
+            :, head * layer.kv_heads // layer.heads
+        ]
         visible = np.triu(causal, 1 - layer.window) if layer.window else causal
-        scores = np.where(visible, queries @ keys.T * layer.scale, -np.inf)
+        scores = queries @ keys.T * layer.scale
+        if layer.cap:
+            scores = np.tanh(scores / layer.cap) * layer.cap
+        scores = np.where(visible, scores, -np.inf)
         weights: Floats = np.exp(scores - scores.max(axis=1, keepdims=True))
         weights /= weights.sum(axis=1, keepdims=True)
         return weights

@@ -1,7 +1,7 @@
 """The arithmetic between the final hidden state and one token's probability, with a prompt's real numbers."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 import numpy as np
@@ -12,13 +12,13 @@ from unembed.backends.base import Backend
 from unembed.backends.edits import Edit
 from unembed.decoding.distribution import Candidate, Distribution
 from unembed.engine.requests import Read, Work, project, read
-from unembed.records import Record
+from unembed.records import OPTIONAL, Record
 from unembed.text.tokenizer import Tokenizer
 
 
 @dataclass(slots=True)
 class Product(Candidate):
-    """logit = |h| × |e| × cosine, and prob = exp / the explanation's exp_sum."""
+    """logit = |h| × |e| × cosine, unless the model goes on from that, and prob = exp / the explanation's exp_sum."""
 
     DERIVED: ClassVar[tuple[str, ...]] = ("prob",)
 
@@ -27,6 +27,7 @@ class Product(Candidate):
     cosine: float
     logit: float
     exp: float  # e ** (logit - max_logit)
+    bias: float | None = field(default=None, metadata=OPTIONAL)  # the head's, which is added to the product
 
 
 @dataclass(slots=True)
@@ -41,6 +42,8 @@ class Explanation(Record):
     input_token: Product
     input_rank_before_blocks: int
     attributions: list[Attribution]
+    logit_scale: float | None = field(default=None, metadata=OPTIONAL)  # then multiplies it
+    logit_cap: float | None = field(default=None, metadata=OPTIONAL)  # and last, logit = cap × tanh(that / cap)
 
 
 def explain(
@@ -52,7 +55,7 @@ def explain(
     followed: list[Followed],
 ) -> Work[Explanation]:
     """For the last position. The tokens in `shown` get a product, and those in `followed` an attribution too."""
-    states = yield from read(Read(ids, sites=stream_sites(backend) + writer_sites(backend), edits=edits))
+    states = yield from read(Read(ids, sites=(*stream_sites(backend), *writer_sites(backend)), edits=edits))
     values = {site: rows[0] for site, rows in states.sites.items()}
     logits = yield from project(np.concatenate([backend.normalize(states.sites["embed"]), states.hidden]))
     before_blocks, output = (Distribution(row, tokenizer) for row in logits)
@@ -67,7 +70,8 @@ def explain(
         norm = float(np.linalg.norm(row))
         cosine = float(row @ hidden) / (norm * hidden_norm or 1.0)
         basics = token, candidate.token, candidate.bytes, candidate.logprob
-        return Product(*basics, output.rank(token), norm, cosine, logit, math.exp(logit - peak))
+        bias = float(backend.vector("head_bias")[token]) if backend.spec.head_bias else None
+        return Product(*basics, output.rank(token), norm, cosine, logit, math.exp(logit - peak), bias)
 
     return Explanation(
         hidden=hidden.tolist(),
@@ -80,4 +84,6 @@ def explain(
         input_token=product(ids[-1]),
         input_rank_before_blocks=before_blocks.rank(ids[-1]),
         attributions=[attribute(backend, values, edits, each, each.value(output.logits)) for each in followed],
+        logit_scale=None if backend.spec.logit_scale == 1 else backend.spec.logit_scale,
+        logit_cap=backend.spec.logit_cap or None,
     )

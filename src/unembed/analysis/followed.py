@@ -24,6 +24,6 @@ class Followed(Record):
     def direction(self, backend: Backend) -> Floats:
         """Softmax ignores what is added to every logit, so a lone token is measured against the average one."""
         row = backend.rows("head", [self.id])[0].astype(np.float64)
-        rival = backend.mean_head_row() if self.versus_id is None else backend.rows("head", [self.versus_id])[0]
+        rival = backend.vector("mean_head_row") if self.versus_id is None else backend.rows("head", [self.versus_id])[0]
         direction: Floats = row - rival
         return direction

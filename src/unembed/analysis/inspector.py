@@ -22,7 +22,7 @@ from unembed.decoding.distribution import Distribution
 from unembed.decoding.rules import Rules
 from unembed.engine.interventions import edited, edits_for
 from unembed.engine.requests import LOGIT_ROWS, Read, Work, next_logits, project, read
-from unembed.engine.sites import place_of
+from unembed.engine.sites import heads_of, place_of
 from unembed.errors import InputError, SettingError
 from unembed.records import Origin
 from unembed.rows import Split
@@ -91,6 +91,8 @@ class Inspector:
                 f"That is {count:,} candidates, and the limit is {MAX_CANDIDATES:,}. "
                 "Lower `top`: the hidden states, saved or projected, give all the logits."
             )
+        if (self._question.heads or self._question.sweep == "heads") and not heads_of(self._backend):
+            raise InputError("This model has no heads.")
         if self._versus is not None and self._versus in self._asked_for:
             raise SettingError(
                 f"The text to find and `versus` both start with the token {self._name(self._versus)!r}, and only "

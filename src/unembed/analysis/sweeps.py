@@ -5,7 +5,6 @@ from typing import Literal
 
 import numpy as np
 
-from unembed.analysis.attribution import writer_sites
 from unembed.analysis.followed import Followed
 from unembed.arrays import Floats
 from unembed.backends.base import MAX_ROWS, Backend
@@ -30,7 +29,7 @@ class Effect(Record):
 def _site_names(kind: SweepKind, backend: Backend) -> list[str]:
     if kind == "heads":
         return [f"{block}.{head}" for block, head in heads_of(backend)]
-    return list(writer_sites(backend))
+    return [f"{block}.{part}" for block in range(len(backend.spec.layers)) for part in ("attn", "mlp")]
 
 
 def sweep(

@@ -1,18 +1,19 @@
 """What every back end offers, and the bookkeeping they share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from unembed.arrays import Floats
 from unembed.backends.edits import Rewrite
-from unembed.backends.pages import KVSequence, PagePool
+from unembed.backends.pages import KVSequence, PagePool, SnapshotPool
 from unembed.checkpoint.spec import Spec
 
 MAX_ROWS = 288  # tokens in one pass, which bounds every working buffer
 MatrixName = Literal["embed", "positions", "head"]
+VectorName = Literal["norm_weight", "norm_bias", "mean_head_row", "head_bias", "stream_gains"]
 
 
 class Feed(NamedTuple):
@@ -20,6 +21,7 @@ class Feed(NamedTuple):
 
     sequence: KVSequence
     tokens: list[int]
+    stops: Collection[int] = ()  # if the model carries a state: lengths to take snapshots at, besides the last
 
 
 class Placed(NamedTuple):
@@ -28,6 +30,8 @@ class Placed(NamedTuple):
     tokens: list[int]
     start: int
     handles: list[int]
+    snapshot: int | None = None  # the handle of the state to go on from, unless that is the blank one
+    new_snapshots: Mapping[int, int] = {}  # handles for the state after some of the tokens, by their place in the feed
 
 
 class Backend(ABC):
@@ -37,11 +41,13 @@ class Backend(ABC):
     has_draft = False
     is_quantized = False
 
-    def __init__(self, spec: Spec, sites: dict[str, int], pool: PagePool) -> None:
+    def __init__(self, spec: Spec, sites: dict[str, int], pool: PagePool, snapshots: SnapshotPool) -> None:
         self.spec = spec
         self.sites = sites  # each with its width, in the order that a pass reaches them
         self.bytes_per_token = spec.kv_bytes_per_token + 4 * spec.width  # in a page
+        self.state_bytes = snapshots.bytes_each  # 0 unless the model carries a state
         self._pool = pool
+        self._snapshots = snapshots
 
     def forward(self, feeds: list[Feed], sites: Collection[str] = (), draft: bool = False) -> dict[str, Floats]:
         """One pass over at most MAX_ROWS tokens, which leaves their hidden states in their sequences.
@@ -52,23 +58,39 @@ class Backend(ABC):
         starts = [len(feed.sequence) for feed in feeds]
         try:
             placed = []
-            for (sequence, tokens), start in zip(feeds, starts, strict=True):
-                self._pool.extend(sequence, tokens)
-                placed.append(Placed(tokens, start, [page.handle for page in sequence.pages]))
+            for feed, start in zip(feeds, starts, strict=True):
+                self._pool.extend(feed.sequence, feed.tokens)
+                handles = [page.handle for page in feed.sequence.pages]
+                placed.append(
+                    self._carrying(feed, start, handles) if self.state_bytes else Placed(feed.tokens, start, handles)
+                )
             hidden, values = self._forward(placed, sites, self._rewrites(feeds, starts), draft)
-            for (sequence, tokens), start in zip(feeds, starts, strict=True):
+            for (sequence, tokens, _), start in zip(feeds, starts, strict=True):
                 sequence.set_hidden(start, hidden[: len(tokens)])
                 hidden = hidden[len(tokens) :]
         except BaseException:
             for feed, start in zip(feeds, starts, strict=True):
                 feed.sequence.truncate(start)
             raise
+        if self.state_bytes and not draft:  # a draft's tokens are taken back, and then the old state is needed
+            for feed, start in zip(feeds, starts, strict=True):
+                held = feed.sequence.snapshots or {}
+                feed.sequence.snapshots = {length: snapshot for length, snapshot in held.items() if length > start}
         return values
+
+    def _carrying(self, feed: Feed, start: int, handles: list[int]) -> Placed:
+        sequence = feed.sequence
+        held = sequence.snapshots or {}
+        lengths = sorted({*(stop for stop in feed.stops if start < stop < len(sequence)), len(sequence)})
+        new = {length: self._snapshots.snapshot() for length in lengths}
+        sequence.snapshots = held | new
+        new_handles = {length - start - 1: snapshot.handle for length, snapshot in new.items()}
+        return Placed(feed.tokens, start, handles, held[start].handle if start else None, new_handles)
 
     def _rewrites(self, feeds: list[Feed], starts: list[int]) -> dict[str, Rewrite]:
         rewrites: dict[str, Rewrite] = {}
         top = 0
-        for (sequence, tokens), start in zip(feeds, starts, strict=True):
+        for (sequence, tokens, _), start in zip(feeds, starts, strict=True):
             for edit in sequence.edits:
                 if edit.site not in rewrites:
                     rewrites[edit.site] = Rewrite.idle(sum(len(feed.tokens) for feed in feeds), self.sites[edit.site])
@@ -97,11 +119,8 @@ class Backend(ABC):
         """Rows of one of the decoder's lookup tables, or of its output projection, as they are stored."""
 
     @abstractmethod
-    def mean_head_row(self) -> Floats: ...
-
-    @abstractmethod
-    def final_norm(self) -> tuple[Floats, Floats]:
-        """The final norm's weight and bias (zeros if it has none)."""
+    def vector(self, name: VectorName) -> Floats:
+        """Of those that lead from the stream to the logits. The head's bias is empty if there is none."""
 
     @abstractmethod
     def after_fork(self) -> None:

@@ -1,6 +1,7 @@
 """The KV cache as pages: it grows with the tokens used, and sequences share their common start."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -43,6 +44,19 @@ class Page:
         self._free.append(self.handle)
 
 
+class Snapshot:
+    """Room for the state that some layers carry from position to position. Once written, it never changes."""
+
+    __slots__ = ("_free", "handle")
+
+    def __init__(self, free: list[int]) -> None:
+        self._free = free
+        self.handle = free.pop()
+
+    def __del__(self) -> None:
+        self._free.append(self.handle)
+
+
 @dataclass(eq=False)
 class KVSequence:
     """The tokens that a back end has run so far under some edits, and the pages that hold what it computed."""
@@ -50,6 +64,8 @@ class KVSequence:
     edits: tuple[Edit, ...] = ()
     tokens: list[int] = field(default_factory=list)
     pages: list[Page] = field(default_factory=list)
+    # If the model carries a state: by the tokens before them. It can go on only from its start or one of these.
+    snapshots: dict[int, Snapshot] | None = None
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -57,6 +73,13 @@ class KVSequence:
     def truncate(self, length: int) -> None:
         del self.tokens[length:]
         del self.pages[math.ceil(length / PAGE) :]
+        if self.snapshots:
+            self.snapshots = {count: snapshot for count, snapshot in self.snapshots.items() if count <= length}
+
+    @property
+    def resumable(self) -> int:
+        """How many of its tokens it can go on from."""
+        return len(self) if self.snapshots is None else max(self.snapshots, default=0)
 
     def hidden(self, start: int) -> Floats:
         """A copy of the hidden states from this position on."""
@@ -85,6 +108,20 @@ class PageMemory(Protocol):
 
     def wipe(self, handle: int) -> None:
         """Keep what a page held before from affecting its next use."""
+
+
+class SnapshotPool:
+    """`grow` gives the handles of some more snapshots."""
+
+    def __init__(self, grow: Callable[[], range], bytes_each: int) -> None:
+        self.bytes_each = bytes_each
+        self._grow = grow
+        self._free: list[int] = []
+
+    def snapshot(self) -> Snapshot:
+        if not self._free:
+            self._free.extend(reversed(self._grow()))
+        return Snapshot(self._free)
 
 
 class PagePool:

@@ -4,11 +4,11 @@ import torch
 from torch import Tensor
 
 from unembed.backends.base import Placed
-from unembed.backends.torch_backend import TorchBackend
+from unembed.backends.torch_backend import UNWANTED, TorchBackend
 from unembed.checkpoint.locate import Checkpoint
-from unembed.model.leaves import Visitor
+from unembed.model.pass_state import Visitor
 
-_PADDING = Placed(tokens=[0], start=0, handles=[0])
+_PADDING = Placed(tokens=[0], start=0, handles=[UNWANTED])
 _LEAST_PAGES = 8
 _MOST_GRAPHS = 256
 
@@ -18,7 +18,9 @@ def bucket(size: int) -> int:
 
 
 class StaticBackend(TorchBackend):
-    first_pages = 127  # the cache's size is part of every graph, so it should seldom grow
+    # The memory's size is part of every graph, so it should seldom grow.
+    first_pages = 126
+    first_states = 14
 
     def __init__(self, checkpoint: Checkpoint, device: str, threads: int) -> None:
         super().__init__(checkpoint, device, threads)
@@ -28,8 +30,8 @@ class StaticBackend(TorchBackend):
     def _decode(self, feeds: list[Placed], visit: Visitor | None) -> Tensor:
         if visit or len(feeds[0].tokens) > 1:
             return super()._decode(feeds, visit)
-        for layer in self._kv_cache.layers:
-            torch._dynamo.mark_static_address(layer)
+        for tensor in (*self._pages.tensors.values(), *self._states.tensors.values()):
+            torch._dynamo.mark_static_address(tensor)
         padded = feeds + [_PADDING] * (bucket(len(feeds)) - len(feeds))
         pages = bucket(max(_LEAST_PAGES, *(len(feed.handles) for feed in feeds)))
         with torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS):

@@ -1,5 +1,6 @@
 """The back end that runs the decoder module as it is, on any torch device."""
 
+import math
 import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -11,16 +12,21 @@ import torch
 from torch import Tensor
 
 from unembed.arrays import Floats
-from unembed.backends.base import Backend, MatrixName, Placed
+from unembed.backends.base import Backend, MatrixName, Placed, VectorName
 from unembed.backends.edits import Rewrite
 from unembed.backends.machine import require_memory
-from unembed.backends.pages import PAGE, PagePool
+from unembed.backends.pages import PAGE, PagePool, SnapshotPool
 from unembed.checkpoint.locate import Checkpoint
-from unembed.checkpoint.spec import Spec
 from unembed.checkpoint.tensors import stored_tensors
 from unembed.errors import InputError, UnembedError
-from unembed.model.leaves import PassState, Site, Visitor
-from unembed.model.load import load_decoder
+from unembed.lazy import lazy
+from unembed.model.leaves import Site
+from unembed.model.load import load_decoder, readout_vectors
+from unembed.model.pass_state import PassState, Visitor
+from unembed.model.remembering import Attend, Convolve, DeltaRule, memory_shapes
+from unembed.model.sources import PIECE_ROWS
+
+BLANK, UNWANTED = 0, 1
 
 
 def check_device(name: str) -> None:
@@ -48,44 +54,57 @@ def _computing(device: str, threads: int) -> Iterator[None]:
         torch.set_num_threads(their_threads)
 
 
-class _KVCache:
-    """A tensor a layer, which doubles when it is full. Page 0 is never handed out: padding rows write there."""
+class _Memory:
+    """Units of some rows in each of several tensors, which double when they are full.
 
-    def __init__(self, spec: Spec, device: str, threads: int, first_pages: int) -> None:
-        self._spec = spec
+    The units BLANK and UNWANTED are never handed out. The second takes what has to be written somewhere.
+    """
+
+    def __init__(
+        self, shapes: dict[str, tuple[int, ...]], rows: int, first_units: int, device: str, threads: int
+    ) -> None:
+        self.bytes_each = 4 * rows * sum(map(math.prod, shapes.values()))
+        self._rows = rows
+        self._first_units = first_units
         self._device = device
         self._threads = threads
-        self._first_pages = first_pages
-        self._pages = 1
-        shape = (2, PAGE, spec.kv_heads, spec.head_dim)
-        self.layers = [torch.zeros(shape, dtype=torch.float32, device=device) for _ in spec.layers]
+        self._units = 2
+        self.tensors = {
+            key: torch.zeros((self._units * rows, *shape), dtype=torch.float32, device=device)
+            for key, shape in shapes.items()
+        }
 
     def grow(self) -> range:
-        have = self._pages
-        more = max(have, self._first_pages)
+        have = self._units
+        more = max(have, self._first_units)
         if self._device == "cpu":
-            require_memory(more * PAGE * self._spec.kv_bytes_per_token, "Growing the KV cache further")
+            require_memory(more * self.bytes_each, "Growing the KV cache further")
         with _computing(self._device, self._threads):
-            for i, layer in enumerate(self.layers):
-                self.layers[i] = torch.nn.functional.pad(layer, (0, 0, 0, 0, 0, (have + more) * PAGE - layer.shape[1]))
-        self._pages += more  # only now, since growing can fail part of the way
+            for key, tensor in self.tensors.items():
+                padding = *[0, 0] * (tensor.dim() - 1), 0, (have + more) * self._rows - len(tensor)
+                self.tensors[key] = torch.nn.functional.pad(tensor, padding)
+        self._units += more  # only now, since growing can fail part of the way
         return range(have, have + more)
+
+    def _unit(self, handle: int) -> slice:
+        return slice(handle * self._rows, (handle + 1) * self._rows)
 
     def wipe(self, handle: int) -> None:
         """Attention weighs unwritten positions by 0, which doesn't get rid of a NaN."""
         with _computing(self._device, self._threads):
-            for layer in self.layers:
-                layer[:, handle * PAGE : (handle + 1) * PAGE] = 0
+            for tensor in self.tensors.values():
+                tensor[self._unit(handle)] = 0
 
     def copy(self, source: int, target: int) -> None:
         with _computing(self._device, self._threads):
-            for layer in self.layers:
-                layer[:, target * PAGE : (target + 1) * PAGE] = layer[:, source * PAGE : (source + 1) * PAGE]
+            for tensor in self.tensors.values():
+                tensor[self._unit(target)] = tensor[self._unit(source)]
 
 
 class TorchBackend(Backend):
     name = "torch"
-    first_pages = 3
+    first_pages = 2
+    first_states = 2
 
     def __init__(self, checkpoint: Checkpoint, device: str, threads: int) -> None:
         check_device(device)
@@ -102,11 +121,15 @@ class TorchBackend(Backend):
         self.device = device
         self._threads = threads
         with _computing(device, threads):
-            self.decoder = load_decoder(checkpoint.spec, tensors, device, widen)
-            self._kv_cache = _KVCache(self.decoder.spec, device, threads, self.first_pages)
+            self.decoder, _ = load_decoder(checkpoint.spec, tensors, device, widen)
+            self._pages = _Memory(memory_shapes(self.decoder, Attend), PAGE, self.first_pages, device, threads)
+            self._states = _Memory(
+                memory_shapes(self.decoder, Convolve, DeltaRule), 1, self.first_states, device, threads
+            )
+        self._modules = {"norm": self.decoder.norm, "head": self.decoder.unembed()}
         sites = {site.name: site.width for site in self.decoder.modules() if isinstance(site, Site)}
-        pool = PagePool(self._kv_cache, checkpoint.spec.width)
-        super().__init__(self.decoder.spec, sites, pool)
+        pool = PagePool(self._pages, checkpoint.spec.width)
+        super().__init__(self.decoder.spec, sites, pool, SnapshotPool(self._states.grow, self._states.bytes_each))
 
     def _forward(
         self, feeds: list[Placed], sites: Collection[str], rewrites: dict[str, Rewrite], draft: bool
@@ -140,31 +163,37 @@ class TorchBackend(Backend):
 
     def _inputs(self, feeds: list[Placed], pages: int, visit: Visitor | None) -> tuple[Tensor, Tensor, PassState]:
         """The decoder's arguments, with each sequence's pages padded to this many."""
-        table = torch.tensor([feed.handles + [0] * (pages - len(feed.handles)) for feed in feeds])
+        table = torch.tensor([feed.handles + [BLANK] * (pages - len(feed.handles)) for feed in feeds])
         cells = (table[:, :, None] * PAGE + torch.arange(PAGE)).flatten(1).to(self.device)
         tokens = torch.tensor([feed.tokens for feed in feeds], device=self.device)
         starts = torch.tensor([feed.start for feed in feeds], device=self.device)
         positions = starts[:, None] + torch.arange(tokens.shape[1], device=self.device)
-        state = PassState(cells.gather(1, positions).flatten(), cells, self._kv_cache.layers, visit)
+        snapshots = torch.tensor([feed.snapshot or BLANK for feed in feeds], device=self.device)
+        new_snapshots = {
+            token: torch.tensor([feed.new_snapshots.get(token, UNWANTED) for feed in feeds], device=self.device)
+            for token in sorted({token for feed in feeds for token in feed.new_snapshots})
+        }
+        memory = self._pages.tensors | self._states.tensors
+        state = PassState(memory, cells.gather(1, positions).flatten(), cells, snapshots, new_snapshots, visit)
         return tokens.flatten(), positions.flatten(), state
 
     def _apply(self, module: str, x: Floats) -> Floats:
         with _computing(self.device, self._threads):
             inputs = torch.tensor(x, dtype=torch.float32, device=self.device)
-            result: Tensor = self.decoder.get_submodule(module)(inputs)
+            result: Tensor = self._modules[module](inputs)
         return result.cpu().numpy()
 
     def rows(self, matrix: MatrixName, ids: list[int]) -> Floats:
         with _computing(self.device, self._threads):
             return self.decoder.get_parameter(f"{matrix}.weight")[ids].float().cpu().numpy()
 
-    def mean_head_row(self) -> Floats:
+    @lazy
+    def _vectors(self) -> dict[str, Tensor]:
         with _computing(self.device, self._threads):
-            return self.decoder.head.mean_row().cpu().numpy()
+            return readout_vectors(self.decoder, self.decoder.head.weight.split(PIECE_ROWS))
 
-    def final_norm(self) -> tuple[Floats, Floats]:
-        weight, bias = self.decoder.norm.weight, self.decoder.norm.bias
-        return weight.cpu().numpy().copy(), (torch.zeros_like(weight) if bias is None else bias).cpu().numpy().copy()
+    def vector(self, name: VectorName) -> Floats:
+        return self._vectors[name].numpy()
 
     def after_fork(self) -> None:
         raise UnembedError("A model on the torch back end can't be used after a fork. Start processes with `spawn`.")

@@ -36,7 +36,10 @@ class Checkpoint:
         weights = files.weight_files(folder, chosen, published=repo is not None) if with_weights else ()
         files.check_settings(folder)
         config = read_json(folder / "config.json")
-        return cls(name, folder, weights, config, read_spec(Config(config)), repo)
+        spec = read_spec(Config(config))
+        of_text_model = Config(config).section("text_config").values  # may have the ids of special tokens
+        config = of_text_model | {key: value for key, value in config.items() if value is not None}
+        return cls(name, folder, weights, config, spec, repo)
 
     def fetch_if_left_out(self, names: Sequence[str]) -> None:
         if self.repo:

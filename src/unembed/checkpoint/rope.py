@@ -16,26 +16,32 @@ def read_rope(config: Config, section: Config, head_dim: int, theta: float, shar
 
     Without a `share`, the family rotates whole heads only.
     """
+    key = "rope_type" if section.get("rope_type") else "type"
+    scaling = section.get(key, "default")
     stated = section.number("partial_rotary_factor", config.number("partial_rotary_factor", share or 1.0))
+    if scaling == "proportional" and head_dim % 2 == 0 and stated <= 1:
+        factor = section.number("factor", 1.0)
+        pairs = int(stated * head_dim // 2)
+        return Rope(head_dim, section.number("rope_theta", theta), scaling, factor, turning_pairs=pairs)
     dims = int(head_dim * stated)
     if share is None and stated != 1:
         Config({"partial_rotary_factor": stated}).unsupported("partial_rotary_factor")
     if dims % 2 or not 0 < dims <= head_dim:
         Config({"head_dim": head_dim}).invalid("head_dim", f"such that the rotated part ({dims}) is even and fits it")
     rope = Rope(dims, section.number("rope_theta", theta))
-    key = "rope_type" if section.get("rope_type") else "type"
-    scaling = section.get(key, "default")
     if scaling == "default":
         if any(isinstance(value, dict) for value in section.values.values()):
             config.unsupported("rope_parameters", "This family takes one set of RoPE settings for all layers.")
         return rope
-    if scaling not in ("linear", "llama3", "yarn"):
-        section.unsupported(key, "The RoPE types implemented are default, linear, llama3 and yarn.")
+    if scaling not in ("linear", "llama3", "yarn", "longrope"):
+        section.unsupported(
+            key, "The RoPE types implemented are default, linear, llama3, yarn, longrope and proportional."
+        )
     positions = config.size("max_position_embeddings")
     trained = config.size(
         "original_max_position_embeddings", section.size("original_max_position_embeddings", positions)
     )
-    factor = section.number("factor", positions / trained if scaling == "yarn" else None)
+    factor = section.number("factor", positions / trained if scaling in ("yarn", "longrope") else None)
     rope = replace(rope, scaling=scaling, factor=factor, trained_positions=trained)
     if scaling == "llama3":
         return replace(
@@ -49,7 +55,20 @@ def read_rope(config: Config, section: Config, head_dim: int, theta: float, shar
             truncate=section.flag("truncate", True),
             amplitude=section.number("attention_factor", _yarn_amplitude(section, factor)),
         )
-    return rope
+    return _long_rope(section, rope) if scaling == "longrope" else rope
+
+
+def _long_rope(section: Config, rope: Rope) -> Rope:
+    """Its short table. Past the trained positions a long one would replace that, for earlier positions too."""
+    divisors = section.get("short_factor")
+    if not isinstance(divisors, list) or len(divisors) != rope.dims // 2:
+        section.invalid("short_factor", f"a list of {rope.dims // 2} numbers, for longrope")
+    growth = math.log(max(rope.factor, 1.0)) / math.log(max(rope.trained_positions, 2))
+    return replace(
+        rope,
+        divisors=tuple(Config({"short_factor": each}).number("short_factor") for each in divisors),
+        amplitude=section.number("attention_factor", math.sqrt(1 + growth)),
+    )
 
 
 def _yarn_amplitude(section: Config, factor: float) -> float:

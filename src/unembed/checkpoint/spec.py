@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-ActivationName = Literal["silu", "gelu", "gelu_tanh", "relu"]
+ActivationName = Literal["silu", "gelu", "gelu_tanh", "relu", "sigmoid"]
 
 
 @dataclass(frozen=True)
@@ -21,15 +21,50 @@ class Rope:
     fast_turns: float = 0.0
     truncate: bool = True
     amplitude: float = 1.0
+    divisors: tuple[float, ...] = ()  # of each frequency, for LongRoPE
+    turning_pairs: int = 0  # for the proportional kind, whose other pairs stand still
 
 
 @dataclass(frozen=True)
-class Layer:
-    """The attention settings that may differ from block to block."""
-
+class Attention:
+    heads: int
+    kv_heads: int
+    head_dim: int
     scale: float
     rope: Rope | None = None
     window: int = 0  # positions visible to a query, its own included; 0 is all of them
+    cap: float = 0.0  # if it isn't 0, scores are squashed to within it
+    gated: bool = False  # the heads' output passes a sigmoid gate
+    source: int | None = None  # an earlier block whose keys and values it reads, having none of its own
+    keys_as_values: bool = False  # one projection makes both
+
+    @property
+    def kv_floats(self) -> int:
+        """That it keeps for each position."""
+        return 2 * self.kv_heads * self.head_dim if self.source is None else 0
+
+
+@dataclass(frozen=True)
+class ShortConv:
+    """A gated convolution over the last few positions."""
+
+    taps: int
+    bias: bool
+    heads = 0
+
+
+@dataclass(frozen=True)
+class DeltaNet:
+    """Each head keeps a matrix that maps keys to values, and corrects it at every position."""
+
+    heads: int
+    head_dim: int
+    key_heads: int
+    key_dim: int
+    taps: int
+
+
+Mixer = Attention | ShortConv | DeltaNet  # the part of a block that lets a position see earlier ones
 
 
 @dataclass(frozen=True)
@@ -38,34 +73,35 @@ class Spec:
     vocab: int
     max_positions: int  # what the docs call the model's context
     width: int
-    mlp_width: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    layers: tuple[Layer, ...]
+    layers: tuple[Mixer, ...]
+    mlp_widths: tuple[int, ...]
     activation: ActivationName
     eps: float
     tied: bool
     layer_norm: bool = False  # LayerNorm with a bias, rather than RMSNorm
     gated: bool = True
     learned_positions: bool = False
-    embed_scale: float = 1.0
     pre_norm: bool = True
     post_norm: bool = False
     qk_norm: Literal["none", "head", "all"] = "none"
+    value_norm: bool = False
     parallel: bool = False  # the attention and the MLP both read the block's input
     qkv_bias: bool = False
     out_bias: bool = False
     mlp_bias: bool = False
+    head_bias: bool = False
+    embed_scale: float = 1.0
+    residual_scale: float = 1.0  # of all that a block adds to the stream
+    logit_scale: float = 1.0
+    logit_cap: float = 0.0  # if it isn't 0, logits are squashed to within it
+    layer_input_width: int = 0  # of a further embedding that each block gets for itself
+    stream_gains: bool = False  # each block multiplies the stream by a number of its own
 
     @property
-    def q_width(self) -> int:
-        return self.heads * self.head_dim
-
-    @property
-    def kv_width(self) -> int:
-        return self.kv_heads * self.head_dim
+    def attentions(self) -> dict[int, Attention]:
+        """By block."""
+        return {block: layer for block, layer in enumerate(self.layers) if isinstance(layer, Attention)}
 
     @property
     def kv_bytes_per_token(self) -> int:
-        return 2 * 4 * self.kv_width * len(self.layers)
+        return 4 * sum(layer.kv_floats for layer in self.attentions.values())

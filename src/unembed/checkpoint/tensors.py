@@ -2,17 +2,20 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
 from unembed.checkpoint.config import check_not_lfs_pointer
-from unembed.checkpoint.families import FAMILIES, Family
+from unembed.checkpoint.families import FAMILIES
+from unembed.checkpoint.families.family import OUTSIDE_BLOCKS, Family
 from unembed.checkpoint.spec import Spec
 from unembed.errors import CheckpointError
 
+_ROWS_COMPARED = 8192
 _ITEM_BYTES = {"F32": 4, "F16": 2, "BF16": 2}
 # Old checkpoints store causal masks and RoPE frequencies, which follow from the config.
 _BUFFERS = (".attn.bias", ".attention.bias", ".masked_bias", ".inv_freq")
@@ -48,24 +51,43 @@ def _read_headers(files: tuple[Path, ...]) -> Iterator[Stored]:
             raise CheckpointError(f"{path} is truncated or damaged ({error}). Fetch or save it again.") from error
 
 
-def _outer_wrapper(names: list[str], family: Family) -> str:
-    """What a module that held the whole model, such as DataParallel, put before every name."""
-    norm = f"{family.names['norm']}.weight"
-    starts = {name.removesuffix(norm) for name in names if f".{name}".endswith(f".{norm}")}
-    return starts.pop().removesuffix(family.prefix) if len(starts) == 1 else ""
+def _prefix(names: Collection[str], family: Family) -> str:
+    """What goes before the names of the text model's own tensors, such as `model.` or `module.language_model.`"""
+    for name in (family.weight_name("embed"), f"{family.blocks}.0.{family.weight_name('down')}"):
+        if starts := [each.removesuffix(name) for each in names if f".{each}".endswith(f".{name}")]:
+            return min(starts, key=lambda start: ("language_model" not in start, len(start)))
+    return ""
+
+
+def plain_names(names: Collection[str], family: Family, prefix: str) -> dict[str, str]:
+    """The family's own name for each of these that belongs to the text model. The head is outside the prefix."""
+    outer = [family.names[name] for name in OUTSIDE_BLOCKS if name in family.names]
+    modules = tuple(f"{module}." for module in (family.blocks, *outer))
+    plain = {}
+    for name in sorted(names, key=len, reverse=True):  # so that of two heads, the outer one counts
+        *_, module, kind = f"..{name}".split(".")
+        if module in ("lm_head", family.names["head"]):
+            plain[f"{family.names['head']}.{kind}"] = name
+        elif name.removeprefix(prefix).startswith(modules) and not name.endswith(_BUFFERS):
+            plain[name.removeprefix(prefix)] = name
+    return plain
 
 
 def _same_values(first: Stored, second: Stored) -> bool:
-    with safe_open(first.file, "pt") as one, safe_open(second.file, "pt") as other:
-        return bool(one.get_tensor(first.name).float().equal(other.get_tensor(second.name).float()))
+    if first.shape != second.shape or len(first.shape) != 2:
+        return False
+    for top in range(0, first.shape[0], _ROWS_COMPARED):
+        rows = slice(top, min(top + _ROWS_COMPARED, first.shape[0]))
+        with safe_open(first.file, "pt") as one, safe_open(second.file, "pt") as other:
+            if not one.get_slice(first.name)[rows].float().equal(other.get_slice(second.name)[rows].float()):
+                return False
+    return True
 
 
 def _settle_head(tensors: dict[str, Stored], spec: Spec) -> None:
     """Leave a head only if it is a matrix of its own. Like Transformers, believe the weights over the config."""
     family = FAMILIES[spec.family]
     embed, head = family.weight_name("embed"), family.weight_name("head")
-    if head not in tensors and "lm_head.weight" in tensors:
-        tensors[head] = tensors.pop("lm_head.weight")
     if spec.tied and head in tensors:
         if embed not in tensors:
             tensors[embed] = tensors.pop(head)
@@ -74,16 +96,17 @@ def _settle_head(tensors: dict[str, Stored], spec: Spec) -> None:
 
 
 def stored_tensors(spec: Spec, files: tuple[Path, ...]) -> dict[str, Stored]:
-    """The decoder's weights. Anything beside it, such as a value head, is left out."""
+    """The decoder's weights. Anything beside it, such as a value head or a vision tower, is left out."""
     family = FAMILIES[spec.family]
     unwrapped = {_INNER_WRAPPERS.sub("", tensor.name): tensor for tensor in _read_headers(files)}
-    wrapper = _outer_wrapper(list(unwrapped), family)
-    tensors = {name.removeprefix(wrapper).removeprefix(family.prefix): tensor for name, tensor in unwrapped.items()}
-    _settle_head(tensors, spec)
-
-    outer = [family.names[name] for name in ("embed", "positions", "norm", "head") if name in family.names]
-    modules = tuple(f"{module}." for module in (family.blocks, *outer))
-    weights = {name: t for name, t in tensors.items() if name.startswith(modules) and not name.endswith(_BUFFERS)}
+    if unmerged := next((name for name in unwrapped if ".base_layer." in name), None):
+        raise CheckpointError(
+            f"These weights have a LoRA adapter in them that was never merged (`{unmerged}`), and its settings aren't "
+            "saved with them. Save the PEFT model itself, and run that folder; or call merge_and_unload() first."
+        )
+    plain = plain_names(unwrapped, family, _prefix(unwrapped, family))
+    weights = {name: unwrapped[full_name] for name, full_name in plain.items()}
+    _settle_head(weights, spec)
     for tensor in weights.values():
         if tensor.dtype not in _ITEM_BYTES:
             raise CheckpointError(
@@ -95,3 +118,8 @@ def stored_tensors(spec: Spec, files: tuple[Path, ...]) -> dict[str, Stored]:
 
 def missing_tensor(name: str) -> CheckpointError:
     return CheckpointError(f"The weights have no tensor `{name}`, which config.json calls for.")
+
+
+def regrouped(rows: Any, heads: int, groups: int) -> Any:
+    """A tensor's or an array's rows, from an order by head to one by group."""
+    return rows.reshape(heads, groups, -1, *rows.shape[1:]).swapaxes(0, 1).reshape(rows.shape)

@@ -19,7 +19,7 @@ from unembed.engine.clock import Clock
 from unembed.engine.job import Job, Reading
 from unembed.engine.job_stream import JobStream
 from unembed.engine.planning import plan_pass
-from unembed.engine.prefixes import PrefixCache
+from unembed.engine.prefixes import TOKENS_PER_SNAPSHOT, PrefixCache
 from unembed.engine.requests import LOGIT_ROWS, Progress, Project, Read, Work
 from unembed.engine.turns import Turns
 from unembed.errors import InputError, NotFinite, UnembedError
@@ -36,9 +36,10 @@ class Engine:
 
     def __init__(self, backend: Backend, cached_tokens: int | None = None) -> None:
         if cached_tokens is None:
-            cached_tokens = min(CACHED_TOKENS, CACHED_BYTES // backend.bytes_per_token)
+            bytes_per_token = backend.bytes_per_token + backend.state_bytes // TOKENS_PER_SNAPSHOT
+            cached_tokens = min(CACHED_TOKENS, CACHED_BYTES // bytes_per_token)
         self.backend = backend
-        self.cache = PrefixCache(cached_tokens)
+        self.cache = PrefixCache(cached_tokens, with_snapshots=backend.state_bytes > 0)
         self.clock = Clock()
         self.steps = 0
         self._turns = Turns()
@@ -162,9 +163,10 @@ class Engine:
         """
         chosen: list[Job[Any]] = []
         held = 0
+        for_state = 2 * self.backend.state_bytes // self.backend.bytes_per_token  # as tokens: the old and the new
         for job in sorted(self._jobs, key=lambda job: job.waits_for_caller):
             is_first = not held
-            held += max((len(reading.ids) for reading in job.readings), default=0)
+            held += max((len(reading.ids) for reading in job.readings), default=0) + for_state * len(job.readings)
             if not is_first and held > self._most_tokens:
                 for reading in job.readings:
                     reading.start_over()
@@ -203,7 +205,8 @@ class Engine:
         feeds = []
         for reading, count in plan.items():
             start = len(reading.sequence)
-            feeds.append(Feed(reading.sequence, reading.ids[start : start + count]))
+            stops = reading.stops() if self.backend.state_bytes else ()
+            feeds.append(Feed(reading.sequence, reading.ids[start : start + count], stops))
         values = self.backend.forward(feeds, {site for reading in plan for site in reading.request.sites})
         top = 0
         for reading, count in plan.items():

@@ -2,6 +2,7 @@
 
 import threading
 from collections import deque
+from collections.abc import Collection
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from unembed.arrays import Floats
 from unembed.backends.pages import KVSequence
 from unembed.engine.requests import Emit, Project, Read, States, Work
+from unembed.engine.snapshots import landmarks
 from unembed.errors import UnembedError
 from unembed.ids import common_length
 
@@ -28,14 +30,29 @@ class Reading:
         self.start_over()
         if earlier is not None and earlier.edits == request.edits:
             earlier.truncate(min(common_length(earlier.tokens, self.ids), self.reusable))
-            self.sequence = earlier
+            self.adopt(earlier)
         self.is_next_token = len(self.sequence) > 0 and self.missing == 1  # as opposed to a prompt
 
     def start_over(self) -> None:
         self.ids = self.request.ids
         self.sequence = KVSequence(self.request.edits)
         self.is_next_token = False
+        self._fork = 0  # how far it is known to agree with some other text
         self._site_rows: dict[str, list[Floats]] = {site: [] for site in self.request.sites}
+
+    def adopt(self, sequence: KVSequence) -> None:
+        """Go on from this start of the ids, if it is further on. A carried state is replayed from its snapshot."""
+        if len(sequence) < len(self.ids):
+            self._fork = max(self._fork, len(sequence))
+            sequence.truncate(sequence.resumable)
+        if len(sequence) > len(self.sequence):
+            self.sequence = sequence
+
+    def stops(self) -> Collection[int]:
+        """The lengths that it, or a later call, is likely to want to go on from."""
+        if self.is_next_token:
+            return range(len(self.request.ids), len(self.ids))  # any guess may be the first that is wrong
+        return {self._fork, *landmarks(len(self.ids))} if self.request.cacheable else ()
 
     @property
     def missing(self) -> int:

@@ -10,9 +10,7 @@ _WORTH_WAITING_FOR = 4  # tokens that another reading is about to compute
 
 def _catch_up(reading: Reading, cache: PrefixCache) -> None:
     if len(reading.sequence) < reading.reusable:
-        cached = cache.find(reading.ids, reading.reusable, reading.request.edits)
-        if len(cached) > len(reading.sequence):
-            reading.sequence = cached
+        reading.adopt(cache.find(reading.ids, reading.reusable, reading.request.edits))
 
 
 def plan_pass(readings: list[Reading], cache: PrefixCache, urgent: bool, oldest_first: bool) -> dict[Reading, int]:

@@ -8,8 +8,10 @@ from typing import TypeAlias
 
 from unembed.backends.edits import Edit
 from unembed.backends.pages import PAGE, KVSequence, Page
+from unembed.engine.snapshots import SnapshotCache
 from unembed.ids import common_length
 
+TOKENS_PER_SNAPSHOT = 256  # of the cache's size
 MAX_PART_FILLED = 8  # pages; every short prompt leaves one, and they mustn't crowd out the whole ones
 
 Tokens: TypeAlias = tuple[int, ...]
@@ -36,8 +38,9 @@ def _nearest(options: dict[Tokens, _Cached], wanted: Tokens) -> _Cached:
 class PrefixCache:
     """Beyond the pages that running jobs hold anyway, it keeps as many as `max_tokens` tokens would fill."""
 
-    def __init__(self, max_tokens: int) -> None:
+    def __init__(self, max_tokens: int, with_snapshots: bool = False) -> None:
         self.max_tokens = max_tokens
+        self._snapshots = SnapshotCache(max(2, max_tokens // TOKENS_PER_SNAPSHOT)) if with_snapshots else None
         self._following: dict[Before, dict[Tokens, _Cached]] = {}
         self._by_age: OrderedDict[_Cached, None] = OrderedDict()  # least recently used first
 
@@ -60,7 +63,10 @@ class PrefixCache:
             if shared < PAGE:
                 break
         self._refresh(path)
-        return KVSequence(edits, ids[:length], [cached.page for cached in path])
+        sequence = KVSequence(edits, ids[:length], [cached.page for cached in path])
+        if self._snapshots:
+            sequence.snapshots = self._snapshots.find(sequence)
+        return sequence
 
     def store(self, sequence: KVSequence) -> None:
         path: list[_Cached] = []
@@ -72,6 +78,8 @@ class PrefixCache:
             sequence.pages[i] = before.page  # if it was computed twice, one copy will do
             path.append(before)
         self._refresh(path)
+        if self._snapshots:
+            self._snapshots.store(sequence)
 
     def _refresh(self, path: list[_Cached]) -> None:
         """From the end back, so that a page is always dropped before those that lead to it."""
@@ -88,6 +96,8 @@ class PrefixCache:
         idle = [cached for cached in idle if cached in self._by_age]
         for cached in idle[: max(0, len(idle) - self.max_tokens // PAGE)]:
             self._drop(cached)
+        if self._snapshots:
+            self._snapshots.trim()
 
     def _drop(self, cached: _Cached) -> None:
         del self._by_age[cached]
@@ -99,3 +109,5 @@ class PrefixCache:
     def clear(self) -> None:
         self._following = {}
         self._by_age = OrderedDict()
+        if self._snapshots:
+            self._snapshots.clear()

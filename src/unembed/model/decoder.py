@@ -3,61 +3,55 @@
 from torch import Tensor, nn
 
 from unembed.checkpoint.spec import Spec
-from unembed.model.leaves import Activation, Attention, Embedding, Linear, Norm, PassState, Rotary, Site
+from unembed.model.layer_inputs import LayerInput, LayerInputs
+from unembed.model.leaves import Activation, Embedding, Gain, Linear, Norm, Scale, Site, norm_if
+from unembed.model.mixers import mixer_for
+from unembed.model.pass_state import PassState
 
 
 class Block(nn.Module):
+    """The mixer, which is usually attention, lets a position see earlier ones. The MLP works on each alone."""
+
     def __init__(self, spec: Spec, index: int) -> None:
         super().__init__()
-        layer = spec.layers[index]
-        per_head = spec.qk_norm == "head"
-        up_widths = (spec.mlp_width, spec.mlp_width) if spec.gated else (spec.mlp_width,)
+        mlp_width = spec.mlp_widths[index]
+        up_widths = (mlp_width, mlp_width) if spec.gated else (mlp_width,)
+        self.parallel = spec.parallel
+        self.scale = Scale(spec.residual_scale)
 
-        def norm(wanted: bool, size: int = spec.width) -> nn.Module:
-            return Norm(spec, size) if wanted else nn.Identity()
-
-        self.spec = spec
-        self.attn_norm = norm(spec.pre_norm)
-        self.qkv = Linear(spec.width, spec.q_width, spec.kv_width, spec.kv_width, bias=spec.qkv_bias)
-        self.q_norm = norm(spec.qk_norm != "none", spec.head_dim if per_head else spec.q_width)
-        self.k_norm = norm(spec.qk_norm != "none", spec.head_dim if per_head else spec.kv_width)
-        self.rotary = Rotary(layer.rope, spec.head_dim) if layer.rope else None
-        self.q_site = Site(f"{index}.q", spec.q_width)
-        self.k_site = Site(f"{index}.k", spec.kv_width)
-        self.attention = Attention(index, layer, spec.head_dim)
-        self.heads_site = Site(f"{index}.heads", spec.q_width)
-        self.out = Linear(spec.q_width, spec.width, bias=spec.out_bias)
+        self.attn_norm = norm_if(spec.pre_norm, spec, spec.width)
+        self.mixer = mixer_for(spec, index)
         self.out_site = Site(f"{index}.out", spec.width)
-        self.attn_post_norm = norm(spec.post_norm)
+        self.attn_post_norm = norm_if(spec.post_norm, spec, spec.width)
         self.attn_site = Site(f"{index}.attn", spec.width)
 
-        self.mlp_norm = norm(spec.pre_norm)
+        self.mlp_norm = norm_if(spec.pre_norm, spec, spec.width)
         self.up = Linear(spec.width, *up_widths, bias=spec.mlp_bias)
         self.activation = Activation(spec.activation, spec.gated)
-        self.down = Linear(spec.mlp_width, spec.width, bias=spec.mlp_bias)
-        self.mlp_post_norm = norm(spec.post_norm)
+        self.down = Linear(mlp_width, spec.width, bias=spec.mlp_bias)
+        self.mlp_post_norm = norm_if(spec.post_norm, spec, spec.width)
         self.mlp_site = Site(f"{index}.mlp", spec.width)
+
+        self.own_input = LayerInput(spec, index) if spec.layer_input_width else None
+        self.gain = Gain() if spec.stream_gains else nn.Identity()
         self.residual_site = Site(f"{index}", spec.width)
 
-    def attend(self, x: Tensor, positions: Tensor, state: PassState) -> Tensor:
-        qkv = self.qkv(self.attn_norm(x))
-        q_end, k_end = self.spec.q_width, self.spec.q_width + self.spec.kv_width
-        q, k, v = self.q_norm(qkv[:, :q_end]), self.k_norm(qkv[:, q_end:k_end]), qkv[:, k_end:]
-        if self.rotary:
-            q, k = self.rotary(q, positions), self.rotary(k, positions)
-        q, k = self.q_site(q, state), self.k_site(k, state)
-        heads = self.heads_site(self.attention(q, k, v, positions, state), state)
-        attended: Tensor = self.attn_post_norm(self.out_site(self.out(heads), state))
-        return attended
+    def mix(self, x: Tensor, positions: Tensor, state: PassState) -> Tensor:
+        mixed = self.out_site(self.mixer(self.attn_norm(x), positions, state), state)
+        written: Tensor = self.attn_site(self.scale(self.attn_post_norm(mixed)), state)
+        return written
 
-    def mlp(self, x: Tensor) -> Tensor:
-        transformed: Tensor = self.mlp_post_norm(self.down(self.activation(self.up(self.mlp_norm(x)))))
-        return transformed
+    def mlp(self, x: Tensor, state: PassState) -> Tensor:
+        transformed = self.down(self.activation(self.up(self.mlp_norm(x))))
+        written: Tensor = self.mlp_site(self.scale(self.mlp_post_norm(transformed)), state)
+        return written
 
-    def forward(self, x: Tensor, positions: Tensor, state: PassState) -> Tensor:
-        attended = x + self.attn_site(self.attend(x, positions, state), state)
-        transformed = attended + self.mlp_site(self.mlp(x if self.spec.parallel else attended), state)
-        output: Tensor = self.residual_site(transformed, state)
+    def forward(self, x: Tensor, layer_inputs: Tensor | None, positions: Tensor, state: PassState) -> Tensor:
+        mixed = x + self.mix(x, positions, state)
+        transformed = mixed + self.mlp(x if self.parallel else mixed, state)
+        if self.own_input:
+            transformed = transformed + self.own_input(transformed, layer_inputs, state)
+        output: Tensor = self.residual_site(self.gain(transformed), state)
         return output
 
 
@@ -68,9 +62,11 @@ class Decoder(nn.Module):
         self.embed = Embedding(spec.vocab, spec.width, spec.embed_scale)
         self.positions = Embedding(spec.max_positions, spec.width) if spec.learned_positions else None
         self.embed_site = Site("embed", spec.width)
+        self.layer_inputs = LayerInputs(spec) if spec.layer_input_width else None
         self.blocks = nn.ModuleList(Block(spec, index) for index in range(len(spec.layers)))
-        self.norm = Norm(spec, spec.width)
-        self.head = Linear(spec.width, spec.vocab)
+        self.norm = Norm(spec.width, spec.eps, centred=spec.layer_norm)
+        self.head = Linear(spec.width, spec.vocab, bias=spec.head_bias)
+        self.logit_scale = Scale(spec.logit_scale, spec.logit_cap)
 
     def forward(self, tokens: Tensor, positions: Tensor, state: PassState) -> Tensor:
         """The final hidden state of each row. The head is applied apart, to the rows that need it."""
@@ -78,7 +74,12 @@ class Decoder(nn.Module):
         if self.positions:
             x = x + self.positions(positions)
         x = self.embed_site(x, state)
+        layer_inputs = self.layer_inputs(tokens, x) if self.layer_inputs else None
         for block in self.blocks:
-            x = block(x, positions, state)
+            x = block(x, layer_inputs, positions, state)
         hidden: Tensor = self.norm(x)
         return hidden
+
+    def unembed(self) -> nn.Module:
+        """From hidden states to logits."""
+        return nn.Sequential(self.head, self.logit_scale)

@@ -10,9 +10,12 @@ from unembed.checkpoint.spec import Rope
 
 def frequencies(rope: Rope) -> Tensor:
     # Models are trained with these in float32, and far into a context even their last bit shows.
-    base: Tensor = 1.0 / rope.theta ** (torch.arange(0, rope.dims, 2, dtype=torch.float32) / rope.dims)
-    if rope.scaling == "default":
+    periods = rope.theta ** (torch.arange(0, rope.dims, 2, dtype=torch.float32) / rope.dims)
+    base: Tensor = 1.0 / (periods * torch.tensor(rope.divisors or [1.0], dtype=torch.float32))
+    if rope.scaling in ("default", "longrope"):
         return base
+    if rope.scaling == "proportional":
+        return base / rope.factor * (torch.arange(len(base)) < rope.turning_pairs)
     if rope.scaling == "linear":
         return base / rope.factor
     kept = _llama3_kept(rope, base) if rope.scaling == "llama3" else _yarn_kept(rope)

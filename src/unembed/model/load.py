@@ -1,93 +1,57 @@
-"""Fill a decoder from a checkpoint. Every family's quirks end here."""
+"""Fill a decoder from a checkpoint."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 import torch
-from safetensors import safe_open
-from torch import Tensor, nn
+from torch import Tensor
 
-from unembed.checkpoint.families import FAMILIES, Family, Quirk
+from unembed.checkpoint.families import FAMILIES
 from unembed.checkpoint.spec import Spec
-from unembed.checkpoint.tensors import Stored, missing_tensor
-from unembed.errors import CheckpointError
+from unembed.checkpoint.tensors import Stored
 from unembed.model.decoder import Decoder
-from unembed.model.leaves import Linear
+from unembed.model.leaves import Gain
+from unembed.model.sources import Source, find_sources
 
 
-@dataclass(frozen=True)
-class _Source:
-    """The stored tensors that, stacked and rid of their quirk, make one of the decoder's."""
-
-    parts: list[Stored]
-    quirk: Quirk | None
-
-
-def _take(unused: dict[str, Stored], name: str, shape: tuple[int, ...]) -> Stored:
-    if name not in unused:
-        raise missing_tensor(name)
-    tensor = unused.pop(name)
-    if tensor.shape != shape:
-        raise CheckpointError(f"Tensor `{tensor.name}` has shape {tensor.shape}, but config.json calls for {shape}.")
-    return tensor
-
-
-def _source(decoder: Decoder, family: Family, name: str, parameter: nn.Parameter, unused: dict[str, Stored]) -> _Source:
-    """`name` is ours, such as norm.weight or blocks.3.qkv.bias."""
-    *block, leaf_name, kind = name.split(".")
-    their_block = f"{family.blocks}.{block[1]}." if block else ""
-    their_leaves = family.names[leaf_name].split()
-    quirk = family.quirks.get(leaf_name)
-    leaf = decoder.get_submodule(name.removesuffix(f".{kind}"))
-    heights = leaf.outputs if isinstance(leaf, Linear) and len(their_leaves) > 1 else parameter.shape[:1]
-    parts = []
-    for their_leaf, height in zip(their_leaves, heights, strict=True):
-        shape = (height, *parameter.shape[1:])
-        parts.append(
-            _take(unused, f"{their_block}{their_leaf}.{kind}", shape[::-1] if quirk == "transposed" else shape)
-        )
-    return _Source(parts, quirk)
-
-
-def _read(stored: Stored) -> Tensor:
-    with safe_open(stored.file, "pt") as file:
-        # A copy, so that nothing done to the file later can change or crash a running model.
-        tensor: Tensor = file.get_tensor(stored.name).clone()
-    if not torch.stack(tensor.aminmax()).isfinite().all():
-        raise CheckpointError(f"Tensor `{stored.name}` holds NaN or infinite values. Use an earlier or intact copy.")
-    return tensor
-
-
-def _assemble(source: _Source, spec: Spec) -> Tensor:
-    parts = [_read(part) for part in source.parts]
-    tensor = torch.cat(parts) if len(parts) > 1 else parts[0]
-    if source.quirk == "transposed":
-        tensor = tensor.t()
-    elif source.quirk == "by_head":  # stored as q, k, v of the first head, then of the second...
-        tensor = tensor.unflatten(0, (spec.heads, 3, -1)).transpose(0, 1).flatten(0, 2)
-    elif source.quirk == "minus_one":
-        tensor = tensor.float() + 1
-    return tensor.float() if tensor.dim() == 1 else tensor
-
-
-def load_decoder(spec: Spec, tensors: dict[str, Stored], device: str = "cpu", widen: bool = False) -> Decoder:
-    """Matrices keep their stored precision unless `widen` asks for float32."""
-    family = FAMILIES[spec.family]
-    tied = spec.tied and family.weight_name("head") not in tensors
-    decoder = Decoder(replace(spec, tied=tied))  # its parameters have shapes, but as yet no memory
-
-    unused = dict(tensors)
-    sources = {
-        name: _source(decoder, family, name, parameter, unused)
-        for name, parameter in decoder.named_parameters()
-        if not (tied and name == "head.weight")
-    }
-    for tensor in unused.values():
-        raise CheckpointError(f"The weights hold `{tensor.name}`, which config.json has no use for: they disagree.")
-
-    dtype = torch.float32 if widen else None
-    state = {name: _assemble(source, spec).to(device=device, dtype=dtype) for name, source in sources.items()}
+def _filled(
+    spec: Spec, tensors: dict[str, Stored], fill: Callable[[Source, Tensor], Tensor]
+) -> tuple[Decoder, dict[str, Source]]:
+    """`fill` is given a parameter's source, and the parameter while it has only a shape."""
+    tied = spec.tied and FAMILIES[spec.family].weight_name("head") not in tensors
+    decoder = Decoder(replace(spec, tied=tied))
+    sources = find_sources(decoder, tensors)
+    state = {name: fill(source, decoder.get_parameter(name)) for name, source in sources.items()}
     state.setdefault("head.weight", state["embed.weight"])
     decoder.load_state_dict(state, assign=True)
     if tied:
         decoder.head.weight = decoder.embed.weight
-    return decoder.to(device)
+    return decoder, sources
+
+
+def load_decoder(spec: Spec, tensors: dict[str, Stored], device: str, widen: bool) -> tuple[Decoder, dict[str, Source]]:
+    """Matrices keep their stored precision unless `widen` asks for float32."""
+    decoder, sources = _filled(
+        spec, tensors, lambda source, _: source.read().to(device, torch.float32 if widen else None)
+    )
+    return decoder.to(device), sources
+
+
+def hollow_decoder(spec: Spec, tensors: dict[str, Stored]) -> tuple[Decoder, dict[str, Source]]:
+    """Its matrices have their shapes and precisions, but stay on disk, for the caller to read one at a time."""
+    return _filled(spec, tensors, lambda source, empty: empty.to(source.dtype) if empty.dim() == 2 else source.read())
+
+
+def readout_vectors(decoder: Decoder, head_pieces: Iterable[Tensor]) -> dict[str, Tensor]:
+    """What the analyses need to follow a vector from the stream to the logits."""
+    spec = decoder.spec
+    sums = [rows.float().sum(0) for rows in head_pieces]  # never the whole matrix in float32
+    gains: list[Tensor] = [leaf.weight for leaf in decoder.modules() if isinstance(leaf, Gain)]
+    vectors = {
+        "norm_weight": decoder.norm.weight,
+        "norm_bias": torch.zeros(spec.width) if decoder.norm.bias is None else decoder.norm.bias,
+        "mean_head_row": torch.stack(sums).sum(0) / spec.vocab,
+        "head_bias": torch.zeros(0) if decoder.head.bias is None else decoder.head.bias,
+        "stream_gains": torch.cat(gains) if gains else torch.ones(len(spec.layers)),
+    }
+    return {name: vector.float().cpu() for name, vector in vectors.items()}

@@ -41,7 +41,7 @@ def _from_json(checkpoint: Checkpoint, config: dict[str, Any]) -> tokenizers.Tok
 
 def _from_merges(checkpoint: Checkpoint, config: dict[str, Any]) -> tokenizers.Tokenizer:
     folder = checkpoint.folder
-    if checkpoint.spec.family not in ("gpt2", "gpt_neo", "gpt_neox"):
+    if checkpoint.spec.family not in ("gpt2", "gpt_neo", "gpt_neox", "opt", "phi"):
         raise ValueError("without tokenizer.json, only the GPT families' way of splitting text is known")
     inner = tokenizers.Tokenizer(tokenizers.models.BPE.from_file(f"{folder}/vocab.json", f"{folder}/merges.txt"))
     inner.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(bool(config.get("add_prefix_space")))

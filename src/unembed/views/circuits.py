@@ -33,11 +33,13 @@ def _head_map(values: dict[str, float], width: int, more: dict[str, Sequence[flo
     """`values` are by head, and `more` are further columns, by their titles."""
     scale: Scale = signed(max(map(abs, values.values())))
     blocks = _by_block(values)
+    most = max(map(len, blocks.values()))
     rows = []
     for i, (block, heads) in enumerate(blocks.items()):
         cells: list[Span] = [(short_number(value), scale(value)) for value in heads]
+        cells += [("", "")] * (most - len(heads))
         rows.append((block, cells + [(short_number(column[i]), "") for column in more.values()]))
-    titles = ["block", *(f".{head}" for head in range(len(next(iter(blocks.values()))))), *more]
+    titles = ["block", *(f".{head}" for head in range(most)), *more]
     return [*heat_map(titles, rows, 4, width), signed_legend(scale, "logit")]
 
 

@@ -13,6 +13,8 @@ from unembed.views.lines import MAX_WIDTH, Column, Line, clip, heading, paragrap
 _LEVELS = "▁▂▃▄▅▆▇█"
 _EXTRAS = {
     "bias": "The final norm's bias adds",
+    "head_bias": "The head's bias adds",
+    "cap": "The soft cap adds",
     "rounding": "Rounding to int8 adds",
     "shift": "Every token's logit is shifted by",
 }
@@ -35,6 +37,22 @@ def _hidden(explanation: Explanation, width: int) -> list[Line]:
     ]
 
 
+def _after_the_product(explanation: Explanation) -> tuple[list[Column], str]:
+    """Columns for what some models do between the product and the logit, and the same in words."""
+    products = explanation.products
+    values = [explanation.hidden_norm * each.embedding_norm * each.cosine for each in products]
+    columns = [Column("= E · h", [f"{value:.2f}" for value in values])]
+    how = ""
+    if products[0].bias is not None:
+        columns.append(Column("+ bias", [f"{each.bias:+.2f}" for each in products]))
+        how += " This model adds a bias for each token."
+    if explanation.logit_scale:
+        how += f" This model multiplies the result by {explanation.logit_scale:g}."
+    if cap := explanation.logit_cap:
+        how += f" A soft cap then keeps it within ±{cap:g}: the logit is {cap:g} × tanh(x / {cap:g})."
+    return columns if how else [], how
+
+
 def _projection(explanation: Explanation, width: int) -> list[Line]:
     rows, columns = explanation.projection_shape
     products = explanation.products
@@ -50,8 +68,9 @@ def _projection(explanation: Explanation, width: int) -> list[Line]:
         Column("|h|", [(f"{explanation.hidden_norm:.2f}", "dim")] * len(products), spare=1),
         Column("× |e|", [f"{product.embedding_norm:.3f}" for product in products]),
         Column("× cosine", [f"{product.cosine:.4f}" for product in products]),
-        Column("= logit", logits),
     ]
+    steps, how = _after_the_product(explanation)
+    factors += [*steps, Column("logit" if steps else "= logit", logits)]
     softmax = [
         Column("token", names, "<"),
         Column("logit", logits, spare=1),
@@ -61,7 +80,7 @@ def _projection(explanation: Explanation, width: int) -> list[Line]:
     ]
     return [
         heading("2. Logits: E · h", width),
-        *paragraph(width, f"E is {rows:,} × {columns}, a row e for each token. It is {kind}."),
+        *paragraph(width, f"E is {rows:,} × {columns}, a row e for each token. It is {kind}.{how}"),
         *table(factors, width),
         [],
         heading("3. Softmax", width),
@@ -99,8 +118,9 @@ def _attribution(split: Attribution, width: int) -> list[Line]:
     for name in ("attention", "mlp"):
         columns.append(Column(name, [f"{share[name, i]:+.2f}" for i in blocks]))
         columns.append(Column("", [signed_bar(share[name, i] / scale, width // 10) for i in blocks], "<", spare=1))
-    if edits := {block: f"{logit:+.2f}" for (name, block), logit in share.items() if name == "intervention"}:
-        columns.append(Column("edit", [edits.get(block, "") for block in blocks]))
+    for wanted, title in (("block_embedding", "embed"), ("intervention", "edit")):
+        if cells := {block: f"{logit:+.2f}" for (name, block), logit in share.items() if name == wanted}:
+            columns.append(Column(title, [cells.get(block, "") for block in blocks]))
     columns.append(Column("so far", [f"{total:.2f}" for total in accumulate(added, initial=start)][1:]))
     intro = "Each share is what a part adds to the first token's lead over the second."
     if split.versus is None:

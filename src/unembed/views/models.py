@@ -40,13 +40,14 @@ def description_lines(model: Description) -> list[Line]:
     untied_parameters = model.parameters + model.head_parameters if model.tied else model.parameters
     share = model.head_parameters / untied_parameters
     head = f"{model.head_parameters:,} parameters ({size(model.head_bytes)}, {share:.0%} of an untied model)"
+    some = f", in {model.attention_layers} of the blocks" if model.attention_layers < model.layers else ""
     rows = {
         "model": one_line(model.name),
         "folder": one_line(model.path),
         "family": model.family,
         "parameters": f"{model.parameters:,} in {model.dtype} ({size(model.bytes)} on disk)",
         "blocks": f"{model.layers}, of width {model.width}, with an MLP of {model.mlp_width}",
-        "attention": f"{model.heads} heads of {model.head_dim}, over {model.kv_heads} KV heads",
+        "attention": f"{model.heads} heads of {model.head_dim}, over {model.kv_heads} KV heads{some}",
         "context": f"{model.context:,} tokens, at {size(model.kv_bytes_per_token)} of KV cache each",
         "projection": f"{model.vocab_size:,} tokens × {model.width}",
         "tied": f"yes, which saves {head}" if model.tied else f"no; tying would save {head}",

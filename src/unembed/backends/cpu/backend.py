@@ -7,14 +7,14 @@ from functools import partial
 
 import numpy as np
 
-from unembed.arrays import Floats
-from unembed.backends.base import Backend, MatrixName, Placed
+from unembed.arrays import Array, Floats
+from unembed.backends.base import Backend, MatrixName, Placed, VectorName
 from unembed.backends.cpu import cache, integrity, layout
-from unembed.backends.cpu.runtime import Array, Team, address, allocate, prefer_huge_pages
+from unembed.backends.cpu.runtime import Team, address, allocate, prefer_huge_pages
 from unembed.backends.edits import Rewrite
 from unembed.backends.machine import require_memory
-from unembed.backends.pages import PAGE, PagePool
-from unembed.checkpoint.spec import Spec
+from unembed.backends.pages import PagePool, SnapshotPool
+from unembed.checkpoint.spec import Attention, DeltaNet, Mixer, Spec
 from unembed.errors import UnembedError
 
 _SLAB_BYTES = 32 << 20
@@ -22,10 +22,10 @@ _PROGRAMS = ("decoder", "norm", "head", "embed_rows", "positions_rows", "head_ro
 
 
 class _Slabs:
-    """Memory for the pages of the KV cache. A page's handle is its address."""
+    """Memory for the pages of the KV cache, or for snapshots. A handle is an address."""
 
     def __init__(self, page_bytes: int) -> None:
-        self._page_bytes = page_bytes
+        self._page_bytes = max(page_bytes, 4096)  # a model with no attention still has pages, for its hidden states
         self._slabs: list[Array] = []
 
     def grow(self) -> range:
@@ -44,6 +44,13 @@ class _Slabs:
         """The kernels never use a position that hasn't been written."""
 
 
+def _scratch_floats(layer: Mixer, queries: int, lanes: int) -> int:
+    """That a thread needs for one task."""
+    if isinstance(layer, Attention):
+        return (queries + 1) * (2 * layout.head_floats(layer.head_dim, lanes) + layout.SEGMENT + 64)
+    return (layer.key_dim + 1) * lanes if isinstance(layer, DeltaNet) else 1
+
+
 class KernelBackend(Backend):
     name = "kernels"
 
@@ -51,10 +58,10 @@ class KernelBackend(Backend):
         manifest = prepared.manifest
         self._prepared = prepared
         self._lanes = manifest["lanes"]
-        head_floats = layout.head_floats(spec.head_dim, self._lanes)
-        slabs = _Slabs(4 * PAGE * head_floats * spec.kv_heads * len(spec.layers))
-        pool = PagePool(slabs, spec.width)
-        super().__init__(replace(spec, tied=manifest["tied"]), manifest["sites"], pool)
+        pool = PagePool(_Slabs(manifest["page_bytes"]), spec.width)
+        snapshots = SnapshotPool(_Slabs(manifest["snapshot_bytes"]).grow, manifest["snapshot_bytes"])
+        super().__init__(replace(spec, tied=manifest["tied"]), manifest["sites"], pool, snapshots)
+        self._blank_state = allocate(max(1, self.state_bytes))
 
         prefer_huge_pages(prepared.data)
         self._weights = np.frombuffer(prepared.data, np.uint8)
@@ -66,9 +73,9 @@ class KernelBackend(Backend):
         self.is_quantized = not self.has_draft  # an int8 copy has no draft
         self._ropes = [(np.array(rates, np.float32), amplitude) for rates, amplitude in manifest["ropes"]]
 
-        group = spec.heads // spec.kv_heads
+        group = max((layer.heads // layer.kv_heads for layer in spec.attentions.values()), default=1)
         self._band_rows = max(1, layout.QUERIES // group)
-        scratch_floats = (max(layout.QUERIES, group) + 1) * (2 * head_floats + layout.SEGMENT + 64)
+        scratch_floats = max(_scratch_floats(layer, max(layout.QUERIES, group), self._lanes) for layer in spec.layers)
         self._new_team = partial(Team, kernels.checked_part("code"), threads, scratch_floats)
         self._team = self._new_team()
 
@@ -113,9 +120,23 @@ class KernelBackend(Backend):
         call["band_count"] = len(band_tops)
         call["turns"] = address(turns), turns.shape[1]
         call["visits"] = 0 if visits is None else address(visits)
+        if self.state_bytes:
+            carries, feed_tops = self._carries(feeds)
+            call["carries"] = address(carries)
+            call["feed_tops"] = address(feed_tops)
+            call["feed_count"] = len(feeds)
         ops = self._programs["draft" if draft else "decoder"]
         self._team.run(ops, count)
         return self._view(ops[-1]["out"], count), values
+
+    def _carries(self, feeds: list[Placed]) -> tuple[Array, Array]:
+        records: list[tuple[int, int, int]] = []
+        tops = []
+        for feed in feeds:
+            tops.append(len(records))
+            source = feed.snapshot or address(self._blank_state)
+            records += [(tops[-1], source, feed.new_snapshots.get(token, 0)) for token in range(len(feed.tokens))]
+        return np.array(records, layout.CARRY), np.array([*tops, len(records)], np.int64)
 
     def _visits(self, copies: dict[str, Floats], rewrites: dict[str, Rewrite]) -> Array:
         visits = np.zeros(len(self.sites), layout.VISIT)
@@ -152,17 +173,8 @@ class KernelBackend(Backend):
         self._team.call["tokens"] = address(tokens)
         return self._result(self._programs[f"{matrix}_rows"], len(ids))
 
-    def mean_head_row(self) -> Floats:
-        return np.frombuffer(self._prepared.checked_part("mean_head_row"), np.float32)
-
-    def final_norm(self) -> tuple[Floats, Floats]:
-        def vector(start: int) -> Floats:
-            if not start:
-                return np.zeros(self.spec.width, np.float32)
-            return np.ndarray(self.spec.width, np.float32, self._weights, start - address(self._weights)).copy()
-
-        op = self._programs["norm"][0]
-        return vector(int(op["weight"])), vector(int(op["bias"]))
+    def vector(self, name: VectorName) -> Floats:
+        return np.frombuffer(self._prepared.checked_part(name), np.float32)
 
     def check_weights(self) -> None:
         if not integrity.check(self._prepared):

@@ -28,7 +28,7 @@ class _Child(NamedTuple):
 
 
 def check_room(checkpoint: Checkpoint, folder: Path) -> None:
-    machine.require_memory(checkpoint.size * 3 // 2, f"Preparing {checkpoint.name}")
+    machine.require_memory(checkpoint.size // 2, f"Preparing {checkpoint.name}")
     if shutil.disk_usage(folder).free < checkpoint.size:
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 

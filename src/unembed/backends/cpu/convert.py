@@ -7,12 +7,15 @@ import torch
 from torch import Tensor, nn
 
 from unembed.backends.cpu import cache
+from unembed.backends.cpu.calibrate import measure_inputs
 from unembed.backends.cpu.lower import Lowering
 from unembed.backends.cpu.orders import ModelOrder
-from unembed.backends.cpu.quantize import Quantized, measure_inputs, quantize
+from unembed.backends.cpu.quantize import Quantized, quantize
+from unembed.backends.cpu.storing import Store
 from unembed.checkpoint.tensors import stored_tensors
 from unembed.model.leaves import Embedding, Linear
-from unembed.model.load import load_decoder
+from unembed.model.load import hollow_decoder, readout_vectors
+from unembed.model.sources import Source
 
 
 class _Lookup(nn.Module):
@@ -30,9 +33,10 @@ class _Lookup(nn.Module):
 
 def convert(writer: cache.Writer, order: ModelOrder, report: Callable[[float], None]) -> None:
     """An int8 copy has no draft, since it is hardly slower than one."""
-    decoder = load_decoder(order.spec, stored_tensors(order.spec, order.weights))
-    report(0.15)
-    inputs = measure_inputs(decoder, order.sample)
+    decoder, by_name = hollow_decoder(order.spec, stored_tensors(order.spec, order.weights))
+    sources: dict[Tensor, Source] = {decoder.get_parameter(name): source for name, source in by_name.items()}
+    report(0.1)
+    inputs = measure_inputs(decoder, sources, order.sample)
     report(0.4)
     left = set(inputs)
 
@@ -41,11 +45,11 @@ def convert(writer: cache.Writer, order: ModelOrder, report: Callable[[float], N
         report(0.95 - 0.45 * len(left) / len(inputs))
         # A draft is about a third of the stored size, but for the head, whose errors go straight into the logits.
         wide = order.int8 or layer is decoder.head or layer.weight.dtype == torch.float32
-        return quantize(layer, inputs[layer], 8 if wide else 5)
+        return quantize(layer, sources[layer.weight].pieces, inputs[layer], 8 if wide else 5)
 
-    lowering = Lowering(writer.write, order.lanes)
+    lowering = Lowering(Store(writer.write, lambda weight: sources[weight].pieces(), order.lanes))
     lower = partial(lowering.program, width=order.spec.width)
-    head = nn.Sequential(decoder.head)
+    head = decoder.unembed()
     for name, matrix in {"embed": decoder.embed, "positions": decoder.positions, "head": decoder.head}.items():
         if matrix:
             writer.write_checked(f"{name}_rows", lower(_Lookup(matrix.weight)))
@@ -55,11 +59,14 @@ def convert(writer: cache.Writer, order: ModelOrder, report: Callable[[float], N
     if not order.int8:
         writer.write_checked("draft", lower(decoder, quantizer=rounded))
         writer.write_checked("draft_head", lower(head, quantizer=rounded))
-    writer.write_checked("mean_head_row", decoder.head.mean_row().numpy().tobytes())
+    for name, vector in readout_vectors(decoder, sources[decoder.head.weight].pieces()).items():
+        writer.write_checked(name, vector.numpy().tobytes())
     writer.manifest |= {
         "weights": [str(path) for path in order.weights],
         "lanes": order.lanes,
         "tied": decoder.spec.tied,
+        "page_bytes": 4 * lowering.page.floats,
+        "snapshot_bytes": 4 * lowering.snapshot.floats,
         "workspace_bytes": lowering.workspace_bytes,
         "ropes": [(rates, rope.amplitude) for rope, (_, rates) in lowering.ropes.items()],
         "sites": lowering.sites,

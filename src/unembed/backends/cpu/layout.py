@@ -14,9 +14,13 @@ class Kind(IntEnum):
     QUANTIZE = auto()
     ACTIVATE = auto()
     ADD = auto()
+    MULTIPLY = auto()
+    SCALE = auto()
     ROTATE = auto()
     STORE = auto()
     ATTEND = auto()
+    CONVOLVE = auto()
+    DELTA = auto()
     SITE = auto()
 
 
@@ -27,6 +31,7 @@ class Function(IntEnum):
     GELU = auto()
     GELU_TANH = auto()
     RELU = auto()
+    SIGMOID = auto()
 
 
 class Format(IntEnum):
@@ -49,11 +54,13 @@ OP = np.dtype(
     [
         ("kind", "i8"),
         ("x", MATRIX),
-        ("y", MATRIX),  # the other term of ADD; the values of STORE, whose keys are x
+        ("y", MATRIX),  # the other operand of ADD and MULTIPLY; STORE's values, after its keys; DELTA's keys
+        ("z", MATRIX),  # DELTA's values, after its queries and keys
+        ("rates", MATRIX),  # DELTA's
         ("out", MATRIX),
         ("inputs", "i8"),  # the width of x
         ("outputs", "i8"),  # the width of out
-        # EMBED, NORM and LINEAR
+        # EMBED, NORM, LINEAR, CONVOLVE and DELTA
         ("weight", "i8"),
         ("bias", "i8"),
         ("format", "i4"),
@@ -63,18 +70,21 @@ OP = np.dtype(
         ("gains", "i8"),
         # EMBED
         ("by_position", "i4"),
-        ("embed_scale", "f4"),
+        # EMBED, SCALE and ATTEND
+        ("factor", "f4"),
+        ("cap", "f4"),  # or 0
         # NORM
         ("norm_size", "i4"),
         ("epsilon", "f4"),
-        # ROTATE, STORE and ATTEND
+        # ROTATE, STORE, ATTEND and DELTA
         ("head_dim", "i8"),
         ("rope_column", "i4"),  # where its table starts in a row of `turns`
         ("rope_pairs", "i4"),
-        ("layer", "i4"),
         ("kv_heads", "i4"),
         ("window", "i4"),  # or 0
-        ("query_scale", "f4"),
+        # STORE, ATTEND, CONVOLVE and DELTA
+        ("memory", "i8"),  # the floats before its own part of a page or a snapshot
+        ("taps", "i4"),
         # ACTIVATE
         ("function", "i4"),
         # SITE
@@ -82,11 +92,13 @@ OP = np.dtype(
     ],
     align=True,
 )
-WORKSPACE_FIELDS = ("x", "y", "out")
+WORKSPACE_FIELDS = ("x", "y", "z", "rates", "out")
 WEIGHT_FIELDS = ("weight", "bias", "means", "gains")
 
 # The token behind a row of activations. `first_page` is where its sequence starts in the page table.
 TOKEN = np.dtype([("id", "i8"), ("position", "i8"), ("first_page", "i8")], align=True)
+# For a model that carries a state: a row's sequence's first row, the snapshot before that, and one for after it or 0.
+CARRY = np.dtype([("top", "i8"), ("source", "i8"), ("target", "i8")], align=True)
 # What to do at a site. Each is the address of a matrix with a row a token, or 0.
 VISIT = np.dtype([("scale", "i8"), ("shift", "i8"), ("copy", "i8")], align=True)
 CALL = np.dtype(
@@ -98,6 +110,9 @@ CALL = np.dtype(
         ("bands", "i8"),  # the first row of each band of rows that attend together, then the row count
         ("band_count", "i8"),
         ("page_table", "i8"),
+        ("carries", "i8"),
+        ("feed_tops", "i8"),  # the first row of each sequence, then the row count
+        ("feed_count", "i8"),
         ("visits", "i8"),  # one a site, or 0 if none is read or edited
         ("turns", MATRIX),  # for each row and RoPE table, its cosines and then its sines
         ("scratch", MATRIX),  # a row for each thread

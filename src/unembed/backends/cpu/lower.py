@@ -3,22 +3,24 @@
 In the result, weights are offsets into the prepared file and activations are offsets into a workspace.
 """
 
+import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 import numpy as np
-import torch
-from torch import Tensor, fx, nn
+from torch import fx, nn
 
 from unembed.backends.base import MAX_ROWS
-from unembed.backends.cpu import layout, pack
+from unembed.backends.cpu import layout
 from unembed.backends.cpu.layout import Format, Function, Kind
 from unembed.backends.cpu.quantize import Quantized
+from unembed.backends.cpu.storing import FORMATS, Store
 from unembed.backends.cpu.target import KernelsUnavailable
+from unembed.backends.pages import PAGE
 from unembed.checkpoint.spec import Rope
-from unembed.model import leaves
+from unembed.model import leaves, remembering
 
 Quantizer = Callable[[leaves.Linear], Quantized]
 # Arguments that the kernels find in the call's own records, rather than in the workspace.
@@ -44,9 +46,23 @@ class Value:
         return self.buffer == other.buffer and begin < end
 
 
+class _Parts:
+    """Shares a page or a snapshot out among the leaves that remember."""
+
+    def __init__(self) -> None:
+        self.floats = 0
+        self._starts: dict[str, int] = {}
+
+    def start_of(self, key: str, floats: int) -> int:
+        if key not in self._starts:
+            self._starts[key] = self.floats
+            self.floats += floats
+        return self._starts[key]
+
+
 class _Tracer(fx.Tracer):
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
-        return type(m).__module__ == leaves.__name__ or type(m) is nn.Identity
+        return isinstance(m, leaves.Leaf | nn.Identity)
 
 
 def _refuse(node: fx.Node) -> NoReturn:
@@ -55,18 +71,16 @@ def _refuse(node: fx.Node) -> NoReturn:
 
 
 class Lowering:
-    """Lowers modules that share weights and a workspace. `write` stores bytes and returns their offset."""
+    """Lowers modules that share weights and a workspace."""
 
-    def __init__(self, write: Callable[[memoryview], int], lanes: int) -> None:
+    def __init__(self, store: Store) -> None:
         self.workspace_bytes = 0
         self.ropes: dict[Rope, tuple[int, list[float]]] = {}  # the column of its table, and its frequencies
         self.sites: dict[str, int] = {}  # each with its width; its number is its place here
-        self._write = write
-        self._lanes = lanes
-        self._offsets: dict[Tensor, int] = {}
-        self._zeros: dict[int, Tensor] = {}
+        self.page = _Parts()
+        self.snapshot = _Parts()
+        self._store = store
         self._buffers: list[Value] = []
-        write(pack.pack_vector(torch.zeros(0)))  # so that no real weight has offset 0
         # Of the program being made:
         self._ops: list[dict[str, Any]] = []
         self._live: dict[fx.Node, Value] = {}  # the values that a later operation still reads
@@ -106,25 +120,38 @@ class Lowering:
         match target, self._arguments(node):
             case operator.add, [Value() as x, Value() as y] if x.width == y.width:
                 return self._emit(Kind.ADD, x, x.width, y=y)
+            case operator.mul, [Value() as x, Value() as y] if x.width == y.width:
+                return self._emit(Kind.MULTIPLY, x, x.width, y=y)
             case operator.getitem, [Value() as x, (slice(start=None, stop=None, step=None), slice(step=None) as part)]:
                 start, stop, _ = part.indices(x.width)
                 return replace(x, column=x.column + start, width=stop - start)
-            case nn.Identity(), [Value() as x]:
+            case nn.Identity() | leaves.Scale(factor=1, cap=0), [Value() as x]:
                 return x
+            case leaves.Scale() as leaf, [Value() as x]:
+                return self._emit(Kind.SCALE, x, x.width, factor=leaf.factor, cap=leaf.cap)
+            case leaves.Gain() as leaf, [Value() as x]:
+                return self._emit(Kind.SCALE, x, x.width, factor=leaf.weight.item())
             case leaves.Embedding() as leaf, ["tokens" | "positions" as index]:
                 return self._embedding(leaf, by_position=index == "positions")
             case leaves.Linear() as leaf, [Value() as x]:
                 return self._linear(leaf, x)
             case leaves.Norm() as leaf, [Value() as x]:
-                weights = {"weight": self._offset(leaf.weight), "bias": self._offset(leaf.bias)}
+                weights = {"weight": self._store.vector(leaf.weight), "bias": self._store.vector(leaf.bias)}
                 return self._emit(Kind.NORM, x, x.width, norm_size=len(leaf.weight), epsilon=leaf.eps, **weights)
             case leaves.Activation() as leaf, [Value() as x]:
                 outputs = x.width // 2 if leaf.gated else x.width
                 return self._emit(Kind.ACTIVATE, x, outputs, function=Function[leaf.name.upper()])
             case leaves.Rotary() as leaf, [Value() as x, "positions"]:
                 return self._rotary(leaf, x)
-            case leaves.Attention() as leaf, [Value() as q, Value() as k, Value() as v, "positions", "state"]:
-                return self._attention(leaf, q, k, v)
+            case remembering.Attend() as leaf, [Value() as q, Value() as k, Value() as v, "positions", "state"]:
+                self._ops.append({"kind": Kind.STORE, "x": k, "y": v, **self._place_in_page(leaf)})
+                return self._attention(leaf, q)
+            case remembering.Attend() as leaf, [Value() as q, None, None, "positions", "state"]:
+                return self._attention(leaf, q)
+            case remembering.Convolve() as leaf, [Value() as x, "state"]:
+                return self._convolution(leaf, x)
+            case remembering.DeltaRule() as leaf, [Value() as q, Value() as k, Value() as v, Value() as rates, "state"]:
+                return self._delta_rule(leaf, q, k, v, rates)
             case leaves.Site() as leaf, [Value() as x, "state"] if self._is_only_reader(node, x):  # it edits in place
                 self.sites[leaf.name] = x.width
                 site = list(self.sites).index(leaf.name)
@@ -147,15 +174,6 @@ class Lowering:
         self.workspace_bytes += 4 * stride * MAX_ROWS
         return self._buffers[-1]
 
-    def _offset(self, tensor: Tensor | None) -> int:
-        """Where a tensor is in the prepared file. It is written there the first time."""
-        if tensor is None:
-            return 0
-        if tensor not in self._offsets:
-            packed = pack.pack_vector(tensor) if tensor.dim() == 1 else pack.pack_floats(tensor, self._lanes)
-            self._offsets[tensor] = self._write(packed)
-        return self._offsets[tensor]
-
     def _emit(self, kind: Kind, x: Value, outputs: int, **fields: Any) -> Value:
         out = self._buffer(outputs, avoid=x)
         self._ops.append({"kind": kind, "x": x, "inputs": x.width, "out": out, "outputs": outputs, **fields})
@@ -163,9 +181,9 @@ class Lowering:
 
     def _embedding(self, leaf: leaves.Embedding, by_position: bool) -> Value:
         width = leaf.weight.shape[1]
-        table = {"weight": self._offset(leaf.weight), "format": pack.FORMATS[leaf.weight.dtype]}
+        table = {"weight": self._store.matrix(leaf.weight), "format": FORMATS[leaf.weight.dtype]}
         no_input = Value(buffer=-1, stride=0, width=width)
-        return self._emit(Kind.EMBED, no_input, width, by_position=by_position, embed_scale=leaf.scale, **table)
+        return self._emit(Kind.EMBED, no_input, width, by_position=by_position, factor=leaf.scale, **table)
 
     def _rotary(self, leaf: leaves.Rotary, x: Value) -> Value:
         columns_used = sum(rope.dims for rope in self.ropes)
@@ -173,24 +191,45 @@ class Lowering:
         pairs = leaf.rope.dims // 2
         return self._emit(Kind.ROTATE, x, x.width, head_dim=leaf.head_dim, rope_pairs=pairs, rope_column=column)
 
-    def _attention(self, leaf: leaves.Attention, q: Value, k: Value, v: Value) -> Value:
-        place = {"layer": leaf.index, "kv_heads": k.width // leaf.head_dim, "head_dim": leaf.head_dim}
-        self._ops.append({"kind": Kind.STORE, "x": k, "y": v, **place})
-        return self._emit(Kind.ATTEND, q, q.width, window=leaf.layer.window, query_scale=leaf.layer.scale, **place)
+    def _place_in_page(self, leaf: remembering.Attend) -> dict[str, int]:
+        layer = leaf.layer
+        floats = PAGE * layer.kv_heads * layout.head_floats(layer.head_dim, self._store.lanes)
+        return {"memory": self.page.start_of(leaf.key, floats), "kv_heads": layer.kv_heads, "head_dim": layer.head_dim}
+
+    def _attention(self, leaf: remembering.Attend, q: Value) -> Value:
+        layer = leaf.layer
+        settings = {"window": layer.window, "factor": layer.scale, "cap": layer.cap}
+        return self._emit(Kind.ATTEND, q, q.width, **settings, **self._place_in_page(leaf))
+
+    def _convolution(self, leaf: remembering.Convolve, x: Value) -> Value:
+        taps = leaf.weight.shape[2]
+        memory = self.snapshot.start_of(leaf.key, (taps - 1) * layout.round_up(x.width, self._store.lanes))
+        weights = {"weight": self._store.vector(leaf.weight[:, 0].t()), "bias": self._store.bias(leaf.bias, x.width)}
+        return self._emit(Kind.CONVOLVE, x, x.width, taps=taps, memory=memory, **weights)
+
+    def _delta_rule(self, leaf: remembering.DeltaRule, q: Value, k: Value, v: Value, rates: Value) -> Value:
+        layer = leaf.layer
+        floats = layer.heads * layer.key_dim * layout.round_up(layer.head_dim, self._store.lanes)
+        place = {
+            "memory": self.snapshot.start_of(leaf.key, floats),
+            "kv_heads": layer.key_heads,
+            "head_dim": layer.head_dim,
+        }
+        weights = {"weight": self._store.vector(-leaf.log_rate.exp()), "bias": self._store.vector(leaf.step_bias)}
+        return self._emit(Kind.DELTA, q, v.width, y=k, z=v, rates=rates, **place, **weights)
 
     def _linear(self, leaf: leaves.Linear, x: Value) -> Value:
         outputs, inputs = leaf.weight.shape
+        store = self._store
         if self._quantizer is None:
-            bias = self._zeros.setdefault(outputs, torch.zeros(outputs)) if leaf.bias is None else leaf.bias
-            weights = {"bias": self._offset(bias), "weight": self._offset(leaf.weight)}
-            return self._emit(Kind.LINEAR, x, outputs, format=pack.FORMATS[leaf.weight.dtype], **weights)
+            weights = {"bias": store.bias(leaf.bias, outputs), "weight": store.matrix(leaf.weight)}
+            return self._emit(Kind.LINEAR, x, outputs, format=FORMATS[leaf.weight.dtype], **weights)
         quantized = self._quantizer(leaf)
         bits = quantized.bits
-        shaping = {"gains": self._offset(quantized.gains), "means": self._offset(quantized.means)}
-        words = quantized.scales.shape[1] * layout.GROUP_WORDS
+        shaping = {"gains": store.vector(quantized.gains), "means": store.vector(quantized.means)}
+        words = math.ceil(inputs / layout.GROUP) * layout.GROUP_WORDS
         rounded = self._emit(Kind.QUANTIZE, x, words, bits=bits, **shaping)
-        weights = {
-            "bias": self._offset(quantized.bias),
-            "weight": self._write(pack.pack_integers(quantized.codes, quantized.scales, bits, self._lanes)),
-        }
-        return self._emit(Kind.LINEAR, rounded, outputs, inputs=inputs, format=Format.INTEGER, bits=bits, **weights)
+        weight, bias = store.integers(quantized, leaf.bias)
+        return self._emit(
+            Kind.LINEAR, rounded, outputs, inputs=inputs, format=Format.INTEGER, bits=bits, weight=weight, bias=bias
+        )

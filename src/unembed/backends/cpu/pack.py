@@ -1,46 +1,48 @@
-"""Lay weights out as the kernels read them (see kernels/matmul.py)."""
+"""Lay weights out as the kernels read them (see kernels/matmul.py). NumPy has no bf16, so uint16 stands for it."""
 
-import torch
-from torch import Tensor
-from torch.nn import functional
+import numpy as np
 
-from unembed.backends.cpu.layout import GROUP, Format
-
-FORMATS = {torch.float32: Format.FLOAT32, torch.float16: Format.FLOAT16, torch.bfloat16: Format.BFLOAT16}
+from unembed.arrays import Array
+from unembed.backends.cpu.layout import GROUP
 
 
-def _panels(matrix: Tensor, lanes: int) -> Tensor:
+def _panels(matrix: Array, lanes: int) -> Array:
     """(outputs, n) -> (panels, n, lanes), with zeros for the outputs that fill the last panel."""
     if len(matrix) % lanes:
-        matrix = functional.pad(matrix, (0, 0, 0, -len(matrix) % lanes))
-    return matrix.reshape(-1, lanes, matrix.shape[1]).transpose(1, 2)
+        matrix = np.pad(matrix, ((0, -len(matrix) % lanes), (0, 0)))
+    return matrix.reshape(-1, lanes, matrix.shape[1]).swapaxes(1, 2)
 
 
-def _bytes(tensor: Tensor) -> memoryview:
-    return tensor.contiguous().flatten().view(torch.uint8).numpy().data
+def _bfloat_panels(matrix: Array, lanes: int) -> Array:
+    """Lanes i and i + lanes / 2 share a word, which is how bf16 vectors are stored."""
+    panels = _panels(matrix, lanes)
+    words = panels[..., lanes // 2 :].astype(np.uint32, order="C")
+    words <<= 16
+    words |= panels[..., : lanes // 2]
+    return words
 
 
-def _pair_lanes(panels: Tensor) -> Tensor:
-    """Put lanes i and i + lanes / 2 side by side, which is how bf16 vectors are stored."""
-    return torch.stack(panels.chunk(2, dim=-1), dim=-1).flatten(-2)
+def _bytes(array: Array) -> memoryview:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 
-def pack_vector(vector: Tensor) -> memoryview:
-    return _bytes(functional.pad(vector.float(), (0, 2 * GROUP)))
+def pack_vector(vector: Array) -> memoryview:
+    return _bytes(np.pad(vector.reshape(-1).astype(np.float32), (0, 2 * GROUP)))
 
 
-def pack_floats(weight: Tensor, lanes: int) -> memoryview:
-    panels = _panels(weight, lanes)
-    return _bytes(_pair_lanes(panels) if weight.dtype == torch.bfloat16 else panels)
+def pack_floats(weight: Array, lanes: int) -> memoryview:
+    return _bytes(_bfloat_panels(weight, lanes) if weight.dtype == np.uint16 else _panels(weight, lanes))
 
 
-def pack_integers(codes: Tensor, scales: Tensor, bits: int, lanes: int) -> memoryview:
+def pack_integers(codes: Array, scales: Array, bits: int, lanes: int) -> memoryview:
     """`codes` is (outputs, groups × GROUP) of uint8, and `scales` is (outputs, groups) of bf16."""
-    quads = codes.contiguous().view(torch.int32).unflatten(1, (-1, GROUP // 4))
+    quads = np.ascontiguousarray(codes).view(np.uint32).reshape(len(codes), -1, GROUP // 4)
     if bits == 5:
         nibbles = quads & 0x0F0F0F0F
-        top_bits = ((quads >> 4) & 0x01010101) << torch.arange(8, dtype=torch.int32)
-        paired_nibbles = nibbles[..., 0::2] | (nibbles[..., 1::2] << 4)
-        quads = torch.cat([paired_nibbles, top_bits.sum(-1, keepdim=True, dtype=torch.int32)], dim=-1)
-    groups = _panels(quads.flatten(1), lanes).unflatten(1, (-1, bits)).flatten(2)
-    return _bytes(torch.cat([groups, _pair_lanes(_panels(scales, lanes)).view(torch.int32)], dim=-1))
+        top_bits = np.zeros(quads.shape[:2], np.uint32)
+        for quad in range(GROUP // 4):
+            top_bits |= ((quads[..., quad] >> 4) & 0x01010101) << quad
+        quads = np.concatenate([nibbles[..., 0::2] | (nibbles[..., 1::2] << 4), top_bits[..., None]], axis=-1)
+    panels = _panels(quads.reshape(len(codes), -1), lanes)
+    groups = panels.reshape(len(panels), -1, bits * lanes)
+    return _bytes(np.concatenate([groups, _bfloat_panels(scales, lanes)], axis=-1))

@@ -11,10 +11,9 @@ from typing import Any
 import numpy as np
 from llvmlite import binding as llvm
 
+from unembed.arrays import Array
 from unembed.backends.cpu import layout
 from unembed.backends.cpu.compile import ENTRY
-
-Array = np.ndarray[Any, Any]
 
 
 def address(array: Array) -> int:

@@ -9,7 +9,7 @@ import numpy as np
 
 from unembed.backends.cpu import layout
 from unembed.backends.cpu.kernels.matmul import Matrix, float_product
-from unembed.backends.cpu.kernels.rowwise import exp_negative, first, row_of
+from unembed.backends.cpu.kernels.rowwise import exp_negative, first, row_of, soft_cap
 from unembed.backends.cpu.kernels.vector import (
     LANES,
     Pointer,
@@ -39,7 +39,7 @@ Segment = tuple[int, int]  # the first position, and the one after the last
 
 @kernel
 def _history(op: Record, call: Record, token: Record, kv_head: int) -> History:
-    offset = (op.layer * op.kv_heads + kv_head) * head_floats(op.head_dim, LANES) * PAGE
+    offset = op.memory + kv_head * head_floats(op.head_dim, LANES) * PAGE
     return longs(call.page_table) + token.first_page, offset
 
 
@@ -145,7 +145,7 @@ def attend(op: Record, call: Record, task: int, thread: int) -> None:
     for j in range(count):
         q = row_of(op.x, top + j // group) + (kv_head * group + j % group) * head_dim
         for i in range(0, width, LANES):
-            store(queries + (j * stride + i), load(q + i) * op.query_scale)
+            store(queries + (j * stride + i), load(q + i) * op.factor)
             store(states + (j * stride + i), zeros())
         states[j * stride + width] = _NOTHING
         states[j * stride + width + 1] = 0
@@ -160,6 +160,9 @@ def attend(op: Record, call: Record, task: int, thread: int) -> None:
         for j in range(count):
             seen = token.position + j // group + 1 - begin
             state = states + j * stride
+            if op.cap:
+                for i in range(j * score_stride, j * score_stride + stop - begin, LANES):
+                    store(scores + i, soft_cap(load(scores + i), op.cap))
             _soften(scores + j * score_stride, stop - begin, seen - window, min(seen, stop - begin), state, width)
         _mix(history, segment, head_dim, count, (states, stride), (scores, score_stride))
         begin = stop

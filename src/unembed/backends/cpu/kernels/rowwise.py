@@ -68,6 +68,20 @@ def exp_negative(x: Tile) -> Tile:
 
 
 @kernel
+def sigmoid(x: Tile) -> Tile:
+    small = exp_negative(0.0 - absolute(x))
+    return where(x < 0.0, small, zeros() + 1.0) / (small + 1.0)
+
+
+@kernel
+def soft_cap(x: Tile, cap: float) -> Tile:
+    """cap × tanh(x / cap)"""
+    small = exp_negative(absolute(x) * (np.float32(-2) / cap))
+    size = (1.0 - small) / (small + 1.0) * cap
+    return where(x < 0.0, 0.0 - size, size)
+
+
+@kernel
 def _activated(x: Tile, function: int) -> Tile:
     if function == Function.SILU or function == Function.GELU_TANH:
         z = x if function == Function.SILU else x * fma(x * x, 0.044715 * _TANH_GELU, zeros() + _TANH_GELU)
@@ -80,7 +94,7 @@ def _activated(x: Tile, function: int) -> Tile:
             series = fma(series, t, zeros() + coefficient)
         tail = series * t * exp_negative(x * x * -0.5) * 0.5
         return x * where(x < 0.0, tail, 1.0 - tail)
-    return maximum(zeros(), x)
+    return sigmoid(x) if function == Function.SIGMOID else maximum(zeros(), x)
 
 
 @kernel
@@ -99,6 +113,21 @@ def add(op: Record, row: int) -> None:
     x, y, out = row_of(op.x, row), row_of(op.y, row), row_of(op.out, row)
     for i in range(0, op.outputs, LANES):
         store(out + i, load(x + i) + load(y + i))
+
+
+@kernel
+def multiply(op: Record, row: int) -> None:
+    x, y, out = row_of(op.x, row), row_of(op.y, row), row_of(op.out, row)
+    for i in range(0, op.outputs, LANES):
+        store(out + i, load(x + i) * load(y + i))
+
+
+@kernel
+def scale_row(op: Record, row: int) -> None:
+    x, out = row_of(op.x, row), row_of(op.out, row)
+    for i in range(0, op.outputs, LANES):
+        scaled = load(x + i) * op.factor
+        store(out + i, soft_cap(scaled, op.cap) if op.cap else scaled)
 
 
 @kernel
@@ -137,7 +166,7 @@ def embed(op: Record, call: Record, row: int) -> None:
             values = load(halves(panel) + k * LANES)
         else:
             values = load(floats(panel) + k * LANES)
-        out[k] = lane(values, index % LANES) * op.embed_scale
+        out[k] = lane(values, index % LANES) * op.factor
 
 
 @kernel

@@ -10,6 +10,7 @@ import numpy as np
 from unembed.backends.cpu.kernels import rowwise
 from unembed.backends.cpu.kernels.attention import attend, store_kv
 from unembed.backends.cpu.kernels.matmul import linear
+from unembed.backends.cpu.kernels.recurrence import convolve, delta_rule
 from unembed.backends.cpu.kernels.vector import (
     LANES,
     Pointer,
@@ -63,6 +64,8 @@ def _task_count(op: Record, call: Record) -> int:
         return int(-(-op.outputs // LANES))
     if op.kind == Kind.ATTEND:
         return int(call.band_count * op.kv_heads)
+    if op.kind == Kind.DELTA:
+        return int(call.feed_count * (op.outputs // op.head_dim))
     if op.kind == Kind.SITE and not _is_visited(op, call):
         return 0
     return int(-(-call.row_count // ROWS_PER_TASK))
@@ -75,6 +78,8 @@ def _run_task(call: Record, index: int, task: int, thread: int) -> None:
         linear(op, call.row_count, task)
     elif op.kind == Kind.ATTEND:
         attend(op, call, task, thread)
+    elif op.kind == Kind.DELTA:
+        delta_rule(op, call, task, thread)
     else:
         for row in range(task * ROWS_PER_TASK, min(call.row_count, (task + 1) * ROWS_PER_TASK)):
             if op.kind == Kind.NORM:
@@ -91,6 +96,12 @@ def _run_task(call: Record, index: int, task: int, thread: int) -> None:
                 store_kv(op, call, row)
             elif op.kind == Kind.EMBED:
                 rowwise.embed(op, call, row)
+            elif op.kind == Kind.MULTIPLY:
+                rowwise.multiply(op, row)
+            elif op.kind == Kind.SCALE:
+                rowwise.scale_row(op, row)
+            elif op.kind == Kind.CONVOLVE:
+                convolve(op, call, row)
             else:
                 rowwise.visit_site(op, call, row)
 

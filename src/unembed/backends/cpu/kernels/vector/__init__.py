@@ -185,6 +185,7 @@ def _record(dtype: Any) -> Any:
 floats, words, longs, octets = map(_pointer, (types.float32, types.int32, types.int64, types.int8))
 bfloats, halves = _pointer(_BFLOAT16), _pointer(_FLOAT16)
 op_at, token_at, visit_at, call_at = map(_record, (layout.OP, layout.TOKEN, layout.VISIT, layout.CALL))
+carry_at = _record(layout.CARRY)
 _advance = _word(lambda pointer, count: (pointer, lambda builder, p, n: builder.gep(p, [n])))
 overload(operator.add)(lambda a, b: (lambda a, b: _advance(a, b)) if isinstance(a, types.CPointer) else None)
 

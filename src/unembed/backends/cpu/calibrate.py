@@ -1,0 +1,82 @@
+"""Measure what each linear layer is given on a sample of text, with only one matrix in memory at a time."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from unembed.model.decoder import Decoder
+from unembed.model.leaves import Embedding, Linear
+from unembed.model.pass_state import PassState
+from unembed.model.remembering import Attend, Convolve, DeltaRule, memory_shapes
+from unembed.model.sources import Source
+
+# The first position's activations are huge and unlike the rest. They would spoil the means, but need precision too.
+_FIRST_WEIGHT = 0.1
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """The mean and the standard deviation of each input of a layer."""
+
+    means: Tensor
+    spreads: Tensor
+
+
+def _summary(x: Tensor) -> Inputs:
+    means = x[min(1, len(x) - 1) :].mean(0)
+    squares = (x - means).square_()
+    spreads = (squares.mean(0) + _FIRST_WEIGHT * squares[0]).sqrt()
+    return Inputs(means.nan_to_num(0, 0, 0), spreads.nan_to_num(0, 0, 0))
+
+
+def _rows_of(source: Source, ids: Tensor) -> Tensor:
+    rows = {}
+    top = 0
+    for piece in source.pieces():
+        for token in ids[(ids >= top) & (ids < top + len(piece))].tolist():
+            rows[token] = piece[token - top].clone()
+        top += len(piece)
+    return torch.stack([rows[token] for token in ids.tolist()])
+
+
+def _fresh_state(decoder: Decoder, count: int) -> PassState:
+    """Blocks run one after the other, so unless one reads another's keys, all of one shape can have the same memory."""
+    positions = torch.arange(count)
+    shares_keys = any(layer.source is not None for layer in decoder.spec.attentions.values())
+    reused: dict[object, Tensor] = {}
+    memory = {}
+    for key, shape in memory_shapes(decoder, Attend).items():
+        memory[key] = reused.setdefault(key if shares_keys else shape, torch.empty(count, *shape, dtype=torch.float32))
+    for key, shape in memory_shapes(decoder, Convolve, DeltaRule).items():
+        memory[key] = torch.zeros(1, *shape, dtype=torch.float32)
+    return PassState(memory, positions, positions[None], snapshots=torch.zeros(1, dtype=torch.long), new_snapshots={})
+
+
+def measure_inputs(decoder: Decoder, sources: Mapping[Tensor, Source], sample: list[int]) -> dict[Linear, Inputs]:
+    """The decoder is a hollow one, and `sources` has each of its matrices."""
+    measured = {}
+    hollow = {leaf: leaf.weight for leaf in decoder.modules() if isinstance(leaf, Linear | Embedding)}
+
+    def fill(leaf: Linear | Embedding, arguments: tuple[Tensor]) -> Tensor:
+        [x] = arguments
+        source = sources[hollow[leaf]]
+        if isinstance(leaf, Embedding):
+            leaf.weight = nn.Parameter(_rows_of(source, x), requires_grad=False)
+            return torch.arange(len(x))
+        leaf.weight = nn.Parameter(source.read(), requires_grad=False)
+        measured[leaf] = _summary(x)
+        return x
+
+    def empty(leaf: Linear | Embedding, arguments: object, output: object) -> None:
+        leaf.weight = hollow[leaf]
+
+    hooks = [
+        hook for leaf in hollow for hook in (leaf.register_forward_pre_hook(fill), leaf.register_forward_hook(empty))
+    ]
+    tokens = torch.tensor(sample[: decoder.spec.max_positions] or [0])
+    measured[decoder.head] = _summary(decoder(tokens, torch.arange(len(tokens)), _fresh_state(decoder, len(tokens))))
+    for hook in hooks:
+        hook.remove()
+    return measured

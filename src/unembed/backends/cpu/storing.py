@@ -1,0 +1,64 @@
+"""Writes a decoder's tensors to the prepared file, each once and a piece at a time."""
+
+from collections.abc import Callable, Iterable, Iterator
+
+import torch
+from torch import Tensor
+
+from unembed.arrays import Array
+from unembed.backends.cpu import pack
+from unembed.backends.cpu.layout import Format
+from unembed.backends.cpu.quantize import Quantized
+
+FORMATS = {torch.float32: Format.FLOAT32, torch.float16: Format.FLOAT16, torch.bfloat16: Format.BFLOAT16}
+
+
+def _array(tensor: Tensor) -> Array:
+    return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
+
+
+class Store:
+    """Its methods return offsets. `write` appends bytes, and `pieces` reads a matrix."""
+
+    def __init__(
+        self, write: Callable[[memoryview], int], pieces: Callable[[Tensor], Iterator[Tensor]], lanes: int
+    ) -> None:
+        self.lanes = lanes
+        self._write = write
+        self._pieces = pieces
+        self._offsets: dict[Tensor, int] = {}
+        self._zeros: dict[int, Tensor] = {}
+        self.vector(torch.zeros(0))  # so that no real weight has offset 0
+
+    def _write_all(self, parts: Iterable[memoryview]) -> int:
+        """All but the last are whole cache lines, so they follow each other without a gap."""
+        offsets = [self._write(part) for part in parts]
+        return offsets[0]
+
+    def vector(self, tensor: Tensor | None) -> int:
+        if tensor is None:
+            return 0
+        if tensor not in self._offsets:
+            self._offsets[tensor] = self._write(pack.pack_vector(_array(tensor.float())))
+        return self._offsets[tensor]
+
+    def bias(self, tensor: Tensor | None, size: int) -> int:
+        return self.vector(self._zeros.setdefault(size, torch.zeros(size)) if tensor is None else tensor)
+
+    def matrix(self, weight: Tensor) -> int:
+        if weight not in self._offsets:
+            packed = (pack.pack_floats(_array(piece), self.lanes) for piece in self._pieces(weight))
+            self._offsets[weight] = self._write_all(packed)
+        return self._offsets[weight]
+
+    def integers(self, quantized: Quantized, bias: Tensor | None) -> tuple[int, int]:
+        """The weights, and their bias."""
+        shifts = []
+
+        def packed() -> Iterator[memoryview]:
+            for rows in quantized.rows:
+                shifts.append(rows.shifts)
+                yield pack.pack_integers(_array(rows.codes), _array(rows.scales), quantized.bits, self.lanes)
+
+        weight = self._write_all(packed())
+        return weight, self.vector(torch.cat(shifts) + (0 if bias is None else bias))

@@ -1,0 +1,134 @@
+"""What a family is, and the parts that the families' translations share."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+from unembed.checkpoint.config import Config
+from unembed.checkpoint.rope import read_rope, rope_section
+from unembed.checkpoint.spec import ActivationName, Attention, Spec
+
+MAX_LAYERS = 1024
+# How a stored weight differs from ours.
+Quirk = Literal[
+    "transposed",
+    "minus_one",
+    "qkv_by_head",  # the rows of q, k and v for the first head, then for the second...
+    "gate_by_head",  # the same for the queries and their gates
+    "after_two",  # the first two rows are never used
+]
+_ACTIVATIONS: dict[str, ActivationName] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "relu": "relu",
+}
+LLAMA_NAMES = {
+    "embed": "embed_tokens",
+    "norm": "norm",
+    "head": "lm_head",
+    "attn_norm": "input_layernorm",
+    "qkv": "self_attn.q_proj self_attn.k_proj self_attn.v_proj",
+    "q_norm": "self_attn.q_norm",
+    "k_norm": "self_attn.k_norm",
+    "out": "self_attn.o_proj",
+    "mlp_norm": "post_attention_layernorm",
+    "up": "mlp.gate_proj mlp.up_proj",
+    "down": "mlp.down_proj",
+}
+POST_NORM_NAMES = LLAMA_NAMES | {
+    "attn_post_norm": "post_attention_layernorm",
+    "mlp_norm": "pre_feedforward_layernorm",
+    "mlp_post_norm": "post_feedforward_layernorm",
+}
+OUTSIDE_BLOCKS = ("embed", "positions", "layer_embed", "layer_project", "layer_norm", "norm", "head")
+
+
+@dataclass(frozen=True)
+class Family:
+    translate: Callable[[Config], Spec]
+    # Our module or parameter -> theirs. Several of theirs, with spaces between, are stacked.
+    names: dict[str, str]
+    quirks: dict[str, Quirk] = field(default_factory=dict)
+    blocks: str = "layers"
+
+    def weight_name(self, module: str) -> str:
+        return f"{self.names[module]}.weight"
+
+
+def norms_minus_one(names: dict[str, str]) -> dict[str, Quirk]:
+    return {name: "minus_one" for name in names if "norm" in name}
+
+
+def activation(config: Config, key: str, default: str) -> ActivationName:
+    return _ACTIVATIONS.get(str(config.get(key, default))) or config.unsupported(key)
+
+
+def even_share(config: Config, whole: str, parts: str) -> int:
+    if config.size(whole) % config.size(parts):
+        config.invalid(parts, f"a divisor of `{whole}`")
+    return config.size(whole) // config.size(parts)
+
+
+def with_defaults(config: Config, **defaults: Any) -> Config:
+    return Config(
+        defaults | {key: value for key, value in config.values.items() if value is not None or key not in defaults}
+    )
+
+
+def rotary(
+    config: Config,
+    *,
+    eps: float = 1e-6,
+    theta: float = 1e4,
+    tied: bool = False,
+    head_dim: int | None = None,
+    share: float | None = None,
+) -> Spec:
+    """The Llama shape, which most families vary. The keywords are a family's defaults."""
+    config.forbid("rope_interleaved", "use_bidirectional_attention")
+    heads = config.size("num_attention_heads")
+    config = with_defaults(config, num_key_value_heads=heads)
+    even_share(config, "num_attention_heads", "num_key_value_heads")
+    if not config.get("head_dim", head_dim):
+        head_dim = even_share(config, "hidden_size", "num_attention_heads")
+    head_dim = config.size("head_dim", head_dim)
+    rope = read_rope(config, rope_section(config), head_dim, config.number("rope_theta", theta), share)
+    max_positions = config.size("max_position_embeddings")
+    count = config.size("num_hidden_layers", most=MAX_LAYERS)
+    return Spec(
+        family=config.get("model_type"),
+        vocab=config.size("vocab_size"),
+        max_positions=min(max_positions, rope.trained_positions) if rope.scaling == "longrope" else max_positions,
+        width=config.size("hidden_size"),
+        layers=(Attention(heads, config.size("num_key_value_heads"), head_dim, head_dim**-0.5, rope),) * count,
+        mlp_widths=(config.size("intermediate_size"),) * count,
+        activation=activation(config, "hidden_act", "silu"),
+        eps=config.number("rms_norm_eps", eps),
+        tied=config.flag("tie_word_embeddings", tied),
+    )
+
+
+def in_layers(spec: Spec, chosen: Sequence[bool] | None = None, **changes: Any) -> Spec:
+    """Change the attention of the layers chosen, or of all."""
+    marks = [True] * len(spec.layers) if chosen is None else chosen
+    layers = (replace(layer, **changes) if mark else layer for layer, mark in zip(spec.layers, marks, strict=True))
+    return replace(spec, layers=tuple(layers))
+
+
+def attention_bias(config: Config, spec: Spec, default: bool = False) -> Spec:
+    bias = config.flag("attention_bias", default)
+    return replace(spec, qkv_bias=bias, out_bias=bias)
+
+
+def sliding(config: Config, spec: Spec, default: list[bool], window: int | None = 4096) -> Spec:
+    """Give a window to the layers that `layer_types`, or else `default`, marks. A null window is none."""
+    if config.values.get("sliding_window", window) is None:
+        return spec
+    size = config.size("sliding_window", window)
+    return in_layers(
+        spec, config.per_layer("layer_types", ("full_attention", "sliding_attention"), default), window=size
+    )

@@ -1,0 +1,156 @@
+"""The four generations of Gemma."""
+
+from dataclasses import replace
+
+from unembed.checkpoint.config import Config
+from unembed.checkpoint.families.family import (
+    LLAMA_NAMES,
+    POST_NORM_NAMES,
+    Family,
+    activation,
+    attention_bias,
+    even_share,
+    in_layers,
+    norms_minus_one,
+    rotary,
+    sliding,
+    with_defaults,
+)
+from unembed.checkpoint.rope import read_rope
+from unembed.checkpoint.spec import Attention, Spec
+
+_KINDS = ("full_attention", "sliding_attention")
+_GEMMA4_ROPES = {
+    "sliding_attention": {"rope_theta": 1e4},
+    "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
+}
+
+
+def _cap(config: Config, key: str, default: float | None = None) -> float:
+    """A null one is none."""
+    return 0.0 if config.values.get(key, default) is None else config.number(key, default)
+
+
+def _common(config: Config, activation_key: str, theta: float = 1e4) -> Spec:
+    spec = rotary(Config(config.values | {"hidden_act": None}), theta=theta, tied=True, head_dim=256)
+    return replace(
+        attention_bias(config, spec),
+        activation=activation(config, activation_key, "gelu_pytorch_tanh"),
+        embed_scale=spec.width**0.5,
+    )
+
+
+def _gemma(config: Config) -> Spec:
+    spec = _common(config, "hidden_act")
+    return replace(spec, activation="gelu_tanh") if spec.activation == "gelu" else spec  # which its config meant
+
+
+def _gemma2(config: Config) -> Spec:
+    spec = _common(config, "hidden_activation")
+    spec = sliding(config, spec, [i % 2 == 0 for i in range(len(spec.layers))])
+    scale = config.number("query_pre_attn_scalar", 256) ** -0.5
+    spec = in_layers(spec, scale=scale, cap=_cap(config, "attn_logit_softcapping", 50.0))
+    return replace(spec, post_norm=True, logit_cap=_cap(config, "final_logit_softcapping", 30.0))
+
+
+def _gemma3(config: Config) -> Spec:
+    config.forbid("attn_logit_softcapping")
+    # Inside a multimodal config, the text model's leaves out whatever has its usual value.
+    config = with_defaults(
+        config, vocab_size=262_208, num_attention_heads=8, num_key_value_heads=4, max_position_embeddings=131_072
+    )
+    ropes = config.section("rope_parameters")
+    full = ropes.section("full_attention").values | config.section("rope_scaling").values
+    spec = _common(Config(config.values | {"rope_scaling": None, "rope_parameters": full}), "hidden_activation", 1e6)
+    local_theta = config.number("rope_local_base_freq", 1e4)
+    local = read_rope(config, ropes.section("sliding_attention"), spec.attentions[0].head_dim, local_theta)
+    pattern = config.size("sliding_window_pattern", 6)
+    spec = sliding(config, spec, [(i + 1) % pattern != 0 for i in range(len(spec.layers))])
+    spec = in_layers(spec, [layer.window > 0 for layer in spec.attentions.values()], rope=local)
+    spec = in_layers(spec, scale=config.number("query_pre_attn_scalar", 256) ** -0.5)
+    return replace(spec, post_norm=True, qk_norm="head", logit_cap=_cap(config, "final_logit_softcapping"))
+
+
+def _gemma4_sizes(config: Config, block: int, slides: bool) -> Config:
+    """The config with one block's own sizes, which older files give for all the full-attention blocks at once."""
+    if "per_layer_config" in config.values:
+        by_block = config.section("per_layer_config")
+        own = next((by_block.section(key).values for key in by_block.values if key.lstrip("0") == str(block or "")), {})
+        if own.keys() - {"head_dim", "num_key_value_heads"}:
+            config.unsupported("per_layer_config", "Only `head_dim` and `num_key_value_heads` may differ by layer.")
+        return Config(config.values | own)
+    if slides:
+        return config
+    own = {"head_dim": config.size("global_head_dim", 512)}
+    if config.flag("attention_k_eq_v") and config.get("num_global_key_value_heads"):
+        own["num_key_value_heads"] = config.size("num_global_key_value_heads")
+    return Config(config.values | own)
+
+
+def _gemma4_attention(config: Config, block: int, slides: bool) -> Attention:
+    sizes = _gemma4_sizes(config, block, slides)
+    even_share(sizes, "num_attention_heads", "num_key_value_heads")
+    head_dim = sizes.size("head_dim", 256)
+    return Attention(
+        heads=sizes.size("num_attention_heads"),
+        kv_heads=sizes.size("num_key_value_heads"),
+        head_dim=head_dim,
+        scale=1.0,
+        rope=read_rope(config, config.section("rope_parameters").section(_KINDS[slides]), head_dim, 1e4),
+        window=config.size("sliding_window", 512) if slides else 0,
+        keys_as_values=config.flag("attention_k_eq_v") and not slides,
+    )
+
+
+def _sharing(config: Config, layers: list[Attention], first_shared: int) -> list[Attention]:
+    """Each of the last blocks reads the keys and values of the last block of its kind that makes any."""
+    last_of_kind = {layer: block for block, layer in enumerate(layers[:first_shared])}
+    if any(layer not in last_of_kind for layer in layers):
+        config.invalid("num_kv_shared_layers", "small enough to leave a layer of each kind with keys of its own")
+    return layers[:first_shared] + [replace(layer, source=last_of_kind[layer]) for layer in layers[first_shared:]]
+
+
+def _gemma4(config: Config) -> Spec:
+    config.forbid("enable_moe_block")
+    if config.get("use_bidirectional_attention") == "vision":  # only among an image's tokens
+        config = Config(config.values | {"use_bidirectional_attention": None})
+    config = with_defaults(config, rope_parameters=_GEMMA4_ROPES, num_key_value_heads=4)
+    spec = _common(Config(config.values | {"rope_parameters": None}), "hidden_activation")
+    count = len(spec.layers)
+    slides = config.per_layer("layer_types", _KINDS, [(i + 1) % 6 != 0 for i in range(count)])
+    slides[-1] = False  # whatever the config says, as in Transformers
+    layers = [_gemma4_attention(config, block, slides[block]) for block in range(count)]
+    first_shared = count - config.size("num_kv_shared_layers", 0, least=0, most=count)
+    mlp_width = spec.mlp_widths[0]
+    shared_mlp_width = 2 * mlp_width if config.flag("use_double_wide_mlp") else mlp_width
+    layer_input_width = config.size("hidden_size_per_layer_input", 256, least=0)
+    if layer_input_width and config.size("vocab_size_per_layer_input", 262_144) != spec.vocab:
+        config.invalid("vocab_size_per_layer_input", "the same as `vocab_size`")
+    return replace(
+        spec,
+        layers=tuple(_sharing(config, layers, first_shared)),
+        mlp_widths=tuple(mlp_width if block < first_shared else shared_mlp_width for block in range(count)),
+        post_norm=True,
+        qk_norm="head",
+        value_norm=True,
+        logit_cap=_cap(config, "final_logit_softcapping"),
+        layer_input_width=layer_input_width,
+        stream_gains=True,
+    )
+
+
+_GEMMA4_NAMES = POST_NORM_NAMES | {
+    "layer_embed": "embed_tokens_per_layer",
+    "layer_project": "per_layer_model_projection",
+    "layer_norm": "per_layer_projection_norm",
+    "input_gate": "per_layer_input_gate",
+    "input_out": "per_layer_projection",
+    "input_post_norm": "post_per_layer_input_norm",
+    "gain.weight": "layer_scalar",
+}
+FAMILIES = {
+    "gemma": Family(_gemma, LLAMA_NAMES, norms_minus_one(LLAMA_NAMES)),
+    "gemma2": Family(_gemma2, POST_NORM_NAMES, norms_minus_one(POST_NORM_NAMES)),
+    "gemma3_text": Family(_gemma3, POST_NORM_NAMES, norms_minus_one(POST_NORM_NAMES)),
+    "gemma4_text": Family(_gemma4, _GEMMA4_NAMES),
+}

@@ -1,0 +1,110 @@
+"""The three ways in which a block lets a position see earlier ones."""
+
+from itertools import accumulate, pairwise
+
+from torch import Tensor, nn
+
+from unembed.checkpoint.spec import Attention, DeltaNet, ShortConv, Spec
+from unembed.model.leaves import Activation, Linear, Norm, Rotary, Site, norm_if
+from unembed.model.pass_state import PassState
+from unembed.model.remembering import Attend, Convolve, DeltaRule
+
+
+def _split(x: Tensor, widths: list[int]) -> list[Tensor]:
+    return [x[:, start:end] for start, end in pairwise(accumulate(widths, initial=0))]
+
+
+class AttentionMixer(nn.Module):
+    def __init__(self, spec: Spec, index: int, layer: Attention) -> None:
+        super().__init__()
+        q_width = layer.heads * layer.head_dim
+        kv_width = layer.kv_heads * layer.head_dim
+        gate_width = q_width if layer.gated else 0
+        per_head = spec.qk_norm == "head"
+        kv_widths = [kv_width] if layer.keys_as_values else [kv_width, kv_width]
+        if layer.source is not None:
+            kv_widths = []
+
+        self.widths = [q_width, gate_width, *kv_widths]
+        self.qkv = Linear(spec.width, q_width + gate_width, *kv_widths, bias=spec.qkv_bias)
+        self.rotary = Rotary(layer.rope, layer.head_dim) if layer.rope else None
+        self.q_norm = norm_if(spec.qk_norm != "none", spec, layer.head_dim if per_head else q_width)
+        self.q_site = Site(f"{index}.q", q_width)
+        if kv_widths:
+            self.k_norm = norm_if(spec.qk_norm != "none", spec, layer.head_dim if per_head else kv_width)
+            self.k_site = Site(f"{index}.k", kv_width)
+            self.v_norm = Norm(layer.head_dim, spec.eps, fixed=1.0) if spec.value_norm else nn.Identity()
+        self.attend = Attend(index, layer)
+        self.gate = Activation("sigmoid") if layer.gated else None
+        self.heads_site = Site(f"{index}.heads", q_width)
+        self.out = Linear(q_width, spec.width, bias=spec.out_bias)
+
+    def _turned(self, x: Tensor, positions: Tensor) -> Tensor:
+        turned: Tensor = self.rotary(x, positions) if self.rotary else x
+        return turned
+
+    def forward(self, x: Tensor, positions: Tensor, state: PassState) -> Tensor:
+        q, gate, *kv = _split(self.qkv(x), self.widths)
+        q = self.q_site(self._turned(self.q_norm(q), positions), state)
+        k = v = None
+        if kv:
+            v = self.v_norm(kv[-1])
+            k = self.k_site(self._turned(self.k_norm(kv[0]), positions), state)
+        heads = self.attend(q, k, v, positions, state)
+        if self.gate:
+            heads = heads * self.gate(gate)
+        mixed: Tensor = self.out(self.heads_site(heads, state))
+        return mixed
+
+
+class ConvMixer(nn.Module):
+    """LFM2's: a convolution between two gates."""
+
+    def __init__(self, spec: Spec, index: int, layer: ShortConv) -> None:
+        super().__init__()
+        self.widths = [spec.width] * 3
+        self.conv_in = Linear(spec.width, 3 * spec.width, bias=layer.bias)
+        self.conv = Convolve(index, spec.width, layer.taps, layer.bias)
+        self.conv_out = Linear(spec.width, spec.width, bias=layer.bias)
+
+    def forward(self, x: Tensor, positions: Tensor, state: PassState) -> Tensor:
+        gate_in, gate_out, value = _split(self.conv_in(x), self.widths)
+        mixed: Tensor = self.conv_out(gate_out * self.conv(gate_in * value, state))
+        return mixed
+
+
+class DeltaMixer(nn.Module):
+    """Qwen3.5's gated delta rule."""
+
+    def __init__(self, spec: Spec, index: int, layer: DeltaNet) -> None:
+        super().__init__()
+        key_width = layer.key_heads * layer.key_dim
+        value_width = layer.heads * layer.head_dim
+        self.qkv_widths = [key_width, key_width, value_width]
+        self.widths = [sum(self.qkv_widths), value_width, 2 * layer.heads]
+        self.delta_in = Linear(spec.width, sum(self.qkv_widths), value_width, layer.heads, layer.heads)
+        self.conv = Convolve(index, sum(self.qkv_widths), layer.taps, bias=False)
+        self.silu = Activation("silu")
+        # A key gets the length 1, and a query 1 / √key_dim.
+        self.q_length = Norm(layer.key_dim, 1e-6 / layer.key_dim, fixed=1 / layer.key_dim)
+        self.k_length = Norm(layer.key_dim, 1e-6 / layer.key_dim, fixed=layer.key_dim**-0.5)
+        self.delta = DeltaRule(index, layer)
+        self.delta_norm = Norm(layer.head_dim, spec.eps)
+        self.heads_site = Site(f"{index}.heads", value_width)
+        self.delta_out = Linear(value_width, spec.width)
+
+    def forward(self, x: Tensor, positions: Tensor, state: PassState) -> Tensor:
+        qkv, gate, rates = _split(self.delta_in(x), self.widths)
+        q, k, v = _split(self.silu(self.conv(qkv, state)), self.qkv_widths)
+        recalled = self.delta(self.q_length(q), self.k_length(k), v, rates, state)
+        mixed: Tensor = self.delta_out(self.heads_site(self.delta_norm(recalled) * self.silu(gate), state))
+        return mixed
+
+
+def mixer_for(spec: Spec, index: int) -> nn.Module:
+    layer = spec.layers[index]
+    if isinstance(layer, ShortConv):
+        return ConvMixer(spec, index, layer)
+    if isinstance(layer, DeltaNet):
+        return DeltaMixer(spec, index, layer)
+    return AttentionMixer(spec, index, layer)
