@@ -139,7 +139,7 @@ class Model:
         A row is a prompt, or a mapping with a prompt, settings of its own and any other keys. Row i uses seed + i.
         If rows arrive slowly, `ready` should say whether the next has, so that earlier ones needn't wait for it.
         """
-        batch = Rows(rows, RowReader(SETTINGS, column, template), ready, first_row)
+        batch = Rows(rows, RowReader(SETTINGS, column, template, settings.get("choice")), ready, first_row)
         given = checked(settings)
         shared = self.defaults.settings(given)
         first_seed = shared.seed_or_random()
@@ -282,7 +282,7 @@ class Model:
         """
         from unembed.analysis.score_requests import ROW_SETTINGS
 
-        batch = Rows(rows, RowReader(ROW_SETTINGS, column, template), ready, first_row)
+        batch = Rows(rows, RowReader(ROW_SETTINGS, column, template, choice), ready, first_row)
         options = self.scoring.options(window, stride, settings, by=by, normalize=normalize)
         start = self.scoring.row_starter(context, choice, options)
         return batch.run(self.engine, start)

@@ -42,10 +42,16 @@ class Result(Record):
         return results.notebook_html(self)
 
     def rows(self, kind: str | None = None) -> list[dict[str, Any]]:
-        """A flat table for `pandas.DataFrame`: by default the one that the command writes as CSV."""
+        """A flat table for `pandas.DataFrame`: by default the command's CSV, after any fields of a batch's row."""
         from unembed.views.rows import rows_of
 
-        return list(rows_of(self, kind))
+        own = dict(getattr(self, "fields", None) or {})
+        if (row := getattr(self, "row", None)) is not None:
+            own["result_row" if "row" in own else "row"] = row
+        return [
+            own | {f"result_{name}" if name in own else name: cell for name, cell in cells.items()}
+            for cells in rows_of(self, kind)
+        ]
 
     def save(self, path: str | os.PathLike[str], theme: ThemeName = "dark") -> None:
         """As --save does: a picture (.png, .svg, .html) or the arrays (.safetensors)."""

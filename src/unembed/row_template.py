@@ -12,6 +12,10 @@ from unembed.tables import folded
 _PLACE = re.compile(r'\{\{([^{}"\n]+)\}\}|\{([^{}"\n]+)\}')
 
 
+def has_names(text: str) -> bool:
+    return any(match[2] for match in _PLACE.finditer(text))
+
+
 class RowTemplate:
     def __init__(self, text: str) -> None:
         self._text = text

@@ -1,10 +1,12 @@
 """The rows of a batch: which part of one is its text, which its settings, and which the user's own."""
 
+import ast
 import difflib
 import json
 import re
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
 from functools import lru_cache, partial
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
@@ -12,7 +14,7 @@ from unembed.engine.batch import run_in_order
 from unembed.engine.engine import Engine
 from unembed.engine.requests import Work
 from unembed.errors import InputError, SettingError, UnembedError
-from unembed.row_template import RowTemplate
+from unembed.row_template import RowTemplate, has_names
 from unembed.settings.call import SETTINGS
 from unembed.settings.declaring import SITES, SWITCH, TEXTS
 from unembed.tables import TEXT_COLUMNS, TableRow, folded
@@ -25,6 +27,7 @@ Finish: TypeAlias = Callable[[Iterator[Task | UnembedError], Callable[[], bool]]
 # An error in a row's place comes back as its result, so a reader can pass on what it couldn't parse.
 Row: TypeAlias = Prompt | Mapping[str, Any] | UnembedError
 _PROMPT_KEYS = (*TEXT_COLUMNS, "messages", "ids")
+_QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _OTHER_NAMES = {
     "temp": "temperature",
     "maxnewtokens": "max_tokens",
@@ -39,6 +42,7 @@ class Split(NamedTuple):
     prompt: object
     own: dict[str, Any]  # settings
     fields: dict[str, Any]  # the user's other keys
+    is_table: bool = False  # then a number can't be told from a text
 
 
 def _bare(name: str) -> str:
@@ -54,13 +58,26 @@ def _nearly(key: str, settings: tuple[str, ...]) -> str | None:
     return by_bare_name[close[0]] if close else None
 
 
+def _listed(cell: str) -> list[Any] | None:
+    """A list as JSON, pandas or NumPy writes one."""
+    if not cell.startswith("["):
+        return None
+    with suppress(ValueError, RecursionError):
+        items: list[Any] = json.loads(cell)
+        return items
+    if re.fullmatch(rf"\[\s*(({_QUOTED})[\s,]*)+\]\s*", cell):
+        with suppress(ValueError, SyntaxError):
+            return [ast.literal_eval(item) for item in re.findall(_QUOTED, cell)]
+    return None
+
+
 def _from_cell(name: str, cell: str) -> object:
     """A setting as a table holds it: text as it is, and anything else as JSON."""
     kind = SETTINGS[name].kind if name in SETTINGS else None
     if kind is None or (kind.on_command_line is str and name != "json_schema"):
         return cell
-    if kind in (TEXTS, SITES) and cell[0] != "[":
-        return cell
+    if kind in (TEXTS, SITES):
+        return _listed(cell) or cell
     try:
         return json.loads(cell.lower() if kind is SWITCH else cell)
     except (ValueError, RecursionError):
@@ -68,9 +85,11 @@ def _from_cell(name: str, cell: str) -> object:
 
 
 class RowReader:
-    """`settings` are the keys that a row may set for itself."""
+    """`settings` are the keys that a row may set for itself. With a template, the `choices` may name its keys too."""
 
-    def __init__(self, settings: Collection[str], column: str | None, template: str | None) -> None:
+    def __init__(
+        self, settings: Collection[str], column: str | None, template: str | None, choices: object = None
+    ) -> None:
         if not all(isinstance(value, str | None) for value in (column, template)):
             raise SettingError("`column` and `template` must be strings.")
         if column is not None and template is not None:
@@ -78,6 +97,8 @@ class RowReader:
         self._settings = tuple(settings)
         self._column = column
         self._template = None if template is None else RowTemplate(template)
+        texts = SETTINGS["choice"].check(choices) if choices is not None and template is not None else ()
+        self._choices = [RowTemplate(text) if has_names(text) else text for text in texts]
 
     def _text_keys(self, row: Mapping[Any, Any]) -> list[str]:
         if self._template:
@@ -94,11 +115,36 @@ class RowReader:
         taken = self._template.names if self._template else [self._column]
         return tuple(name for name in self._settings if name not in taken)
 
+    def _choice_key(self, row: Mapping[Any, Any]) -> str | None:
+        """A list of choices counts even where other columns are data, and under the name that benchmarks give it."""
+        for key in ("choice", "choices") if "choice" in self._settings else ():
+            value = row.get(key)
+            if _listed(value) if isinstance(row, TableRow) and value else isinstance(value, list | tuple):
+                return key
+        return None
+
+    def _own_settings(self, row: Mapping[Any, Any]) -> dict[str, Any]:
+        own = {key: row[key] for key in self._setting_keys(row) if row.get(key) is not None}
+        if key := self._choice_key(row):
+            own["choice"] = row[key]
+        if isinstance(row, TableRow):
+            own = {key: _from_cell(key, cell) for key, cell in own.items() if cell}
+        if "choice" not in own and any(isinstance(each, RowTemplate) for each in self._choices):
+            own["choice"] = [each if isinstance(each, str) else each.filled(row) for each in self._choices]
+        return own
+
+    def settings_in(self, row: object) -> set[str]:
+        """The names of those that a row has a key for, even with no value."""
+        if not isinstance(row, Mapping):
+            return set()
+        names = {key for key in self._setting_keys(row) if key in row}
+        return names | {"choice"} if self._choice_key(row) else names
+
     def fields(self, row: object) -> dict[str, Any]:
         """What a row holds besides its text and settings."""
         if not isinstance(row, Mapping):
             return {}
-        used = {*self._text_keys(row), *self._setting_keys(row)}
+        used = {*self._text_keys(row), *self._setting_keys(row), self._choice_key(row)}
         return {
             key: value for key, value in row.items() if key not in used and not (key in _PROMPT_KEYS and value is None)
         }
@@ -123,10 +169,8 @@ class RowReader:
                 raise InputError(
                     f"{key!r} is no setting. Spell it {meant!r}, or if it is data, call it something else."
                 )
-        own = {key: row[key] for key in settings if row.get(key) is not None}
-        if isinstance(row, TableRow):
-            own = {key: _from_cell(key, cell) for key, cell in own.items() if cell}
-        return Split(self._template.filled(row) if self._template else self._prompt(row), own, fields)
+        prompt = self._template.filled(row) if self._template else self._prompt(row)
+        return Split(prompt, self._own_settings(row), fields, isinstance(row, TableRow))
 
     def _prompt(self, row: Mapping[str, Any]) -> object:
         keys = self._text_keys(row)

@@ -203,6 +203,16 @@ def test_rows_for_the_prompt_leave_later_positions_alone_across_passes(model):
     assert model.generate(long, replace=own, **steady).tokens == model.generate(long, **steady).tokens
 
 
+def test_a_single_row_steers_everywhere_and_replaces_a_prompt_of_one_token(model):
+    steady = {"max_tokens": 5, "seed": 1, "ignore_eos": True}
+    own = model.inspect([5], sites="0").sites["0"]
+    assert model.generate([5], replace={"0": own}, **steady).tokens == model.generate([5], **steady).tokens
+    assert (
+        model.generate([5], steer={"0": own}, **steady).tokens
+        == model.generate([5], steer={"0": own[0]}, **steady).tokens
+    )
+
+
 def test_heads_of_a_model_with_fewer_positions_than_heads(tmp_path):
     model = unembed.load(save_random(tmp_path, max_position_embeddings=4))
     close([each.rest for each in model.inspect([5, 6], heads=True).attention_shares], 0)
@@ -215,7 +225,7 @@ def test_heads_of_a_model_with_fewer_positions_than_heads(tmp_path):
         ({"ablate": 1.1}, "in a string"),
         ({"sites": ["0.nope"]}, "no site '0.nope'"),
         ({"steer": {"0.1": [1.0] * 72}}, "12 wide"),
-        ({"steer": {"0": [math.nan] * 72}}, "finite"),
+        ({"steer": {"0": [math.nan] * 72}}, "within"),
         ({"replace": {"0": np.ones((39, 72))}}, "each of the prompt's 40 tokens"),
         ({"attention": "0.mlp"}, "a head from 0.0 to 1.5"),
         ({"sweep": "heads", "patch_from": OTHER[1:]}, "40 tokens and `patch_from` has 39"),

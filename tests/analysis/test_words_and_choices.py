@@ -86,6 +86,8 @@ def test_choices_are_ranked_by_length(smollm, normalize, lengths):
         (42, [" 41", " 42"], " 42"),
         (True, [" False", " True"], " True"),
         (1, ["1", "2"], None),
+        (1.0, ["1", "2"], None),
+        (0, ["only"], None),
         (2, [" Yes", " No"], None),
         (True, [" Yes", " No"], None),
         ("Maybe", [" Yes", " No"], None),
@@ -95,5 +97,5 @@ def test_an_answer_is_a_choices_text_number_or_letter(answer, choices, right):
     if right:
         assert right_choice(answer, choices) == right
     else:
-        with pytest.raises(unembed.InputError, match="The answer"):
+        with pytest.raises(unembed.InputError, match="answer"):
             right_choice(answer, choices)

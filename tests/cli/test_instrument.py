@@ -100,6 +100,33 @@ def test_answers_give_accuracy(smollm):
     assert "accuracy 0.6667 (2 of 3); 1 more failed or had no answer" in done.err
 
 
+@pytest.mark.parametrize(
+    ("rows", "options"),
+    [
+        ("text,choice,answer\nGrass is,\"[' blue', ' green']\",0\n", []),
+        ("q,choices,answer\nGrass is,[' blue' ' green'],0\n", ["--column", "q"]),
+        ('{"q": "Grass is", "choices": [" blue", " green"], "answer": 0}', ["--column", "q"]),
+        ("q,A,B,answer\nGrass is,blue,green,A\n", ["--template", "{q}", "--choice", " {A}", "--choice", " {B}"]),
+    ],
+    ids=["pandas", "numpy", "json", "columns"],
+)
+def test_choices_come_as_benchmarks_hold_them(smollm, rows, options):
+    [line] = table(run("unembed", "score", "--batch", *options, "--format", "csv", stdin=rows).out)
+    assert (line["best"], line["correct"]) == (" green", "false")
+
+
+def test_a_cell_that_could_be_a_choice_or_its_number_is_refused(tiny):
+    done = run("unembed", "score", "--batch", "-m", tiny, stdin="text,choice,answer\na,\"['1', '2']\",1\n", status=1)
+    assert "could be the choice" in done.err
+
+
+def test_a_column_named_like_an_option_is_only_data(tiny):
+    rows = "attention,by,choice,sentence\nhigh,me,left,The cat\n"
+    options = ["--batch", "--column", "sentence", "-m", tiny, "--format", "csv"]
+    assert table(run("inspect-logits", *options, stdin=rows).out)[0]["prob"]
+    assert table(run("unembed", "score", *options, stdin=rows).out)[0]["perplexity"]
+
+
 def test_rows_are_inspected_with_tokens_of_their_own(tiny, model):
     rows = "prompt,token,versus,ablate\nThe cat,a,b,\nThe mat,b,c,1.1\n"
     command = ["inspect-logits", "--batch", "-m", tiny, "--top", 1]

@@ -73,3 +73,8 @@ def test_there_is_exactly_one_bos(sentencepiece):
         assert (ids[0], ids.count(1)) == (1, 1)
     for text in ("The cat", "<s>The cat"):
         assert [token.token for token in sentencepiece.score(text).tokens] == [" The", " cat"]
+
+
+def test_an_accent_that_the_normaliser_joins_to_its_letter_is_not_lost():
+    pythia = unembed.load("pythia-160m")
+    assert pythia.score("cafe\u0301").logprob == pythia.score("caf\u00e9").logprob

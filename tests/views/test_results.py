@@ -61,6 +61,14 @@ def test_rows_make_flat_data_frames(results):
         results[4].rows("heads")
 
 
+def test_a_batchs_rows_keep_their_own_fields(model):
+    [result] = model.score_batch([{"text": "a b", "item": 3, "word": "mine"}], by="word")
+    assert [(row["item"], row["word"], row["row"], row["result_word"]) for row in result.rows()] == [
+        (3, "mine", 0, "a"),
+        (3, "mine", 0, "b"),
+    ]
+
+
 def test_every_result_saves_in_every_form(results, tmp_path):
     for result, theme in zip(results, itertools.cycle(THEMES)):
         for suffix in ("png", "svg", "html", "safetensors"):

@@ -44,6 +44,10 @@ class _Text:
     context: str
     tokens: list[ComparedToken] = field(default_factory=list)  # so far
 
+    @property
+    def is_one_window(self) -> bool:
+        return self.windowing.holds(self.passage)
+
 
 class _Place(NamedTuple):
     text: _Text
@@ -144,14 +148,14 @@ class Comparer:
 
     def _compare_group(self, group: list[_Text | UnembedError]) -> Iterator[Comparison | UnembedError]:
         """Texts of one window share their passes."""
-        texts = [each for each in group if isinstance(each, _Text) and each.windowing.holds(each.passage)]
-        if texts:
-            self._run([(text, window) for text in texts for window in text.windowing.windows(text.passage)])
+        short = [each for each in group if isinstance(each, _Text) and each.is_one_window]
+        if short:
+            self._run([(text, window) for text in short for window in text.windowing.windows(text.passage)])
         for each in group:
             if isinstance(each, UnembedError):
                 yield each
             else:
-                yield self._result(each) if each.tokens else self.compare(each)
+                yield self._result(each) if each.is_one_window else self.compare(each)
 
     def compare_rows(
         self, texts: Iterator[_Text | UnembedError], ready: Callable[[], bool]

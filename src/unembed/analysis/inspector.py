@@ -1,5 +1,6 @@
 """Answers a question about a prompt, as work for the engine."""
 
+import logging
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -29,6 +30,7 @@ from unembed.rows import Split
 from unembed.settings.call import RESHAPING, UNFILTERED, Settings, checked, overridden
 from unembed.text.prompts import Prompts
 
+log = logging.getLogger(__name__)
 MAX_CANDIDATES = 1_000_000
 _PRODUCTS_SHOWN = 5
 
@@ -71,11 +73,12 @@ class Inspector:
         self._heads_to_show = chosen_heads(question.attention, backend, len(self._ids))
         self._other = None if question.patch_from is None else prompts.to_inspect(question.patch_from, settings).ids
 
-        texts = [*question.tokens, question.versus] if question.versus else question.tokens
-        self._named = [(text, prompts.following(encoded, text)) for text in texts]
+        asked = [(text, prompts.following(encoded, text)) for text in question.tokens]
+        rivals = [(question.versus, prompts.following(encoded, question.versus))] if question.versus else []
+        self._named = asked + rivals
         self._first_pieces = list(dict.fromkeys(ids[0] for _, ids in self._named))
-        self._asked_for = list(dict.fromkeys(ids[0] for _, ids in self._named[: len(question.tokens)]))
-        self._versus = self._named[-1][1][0] if question.versus else None
+        self._asked_for = list(dict.fromkeys(ids[0] for _, ids in asked))
+        self._versus = next((ids[0] for _, ids in rivals), None)
         self._check()
 
     def _check(self) -> None:
@@ -212,6 +215,9 @@ class Inspector:
         question = self._question
         logits = yield from edited(next_logits(self._ids), self._edits)
         every_followed = self._followed(logits)
+        for text, ids in self._named:
+            if len(ids) > 1:
+                log.warning("%r is %d tokens, and only the first, %r, is followed.", text, len(ids), self._name(ids[0]))
         result.followed = followed = every_followed[0]
         if question.versus:
             result.logit_difference = followed.value(logits)

@@ -101,6 +101,8 @@ class ScoreRequests:
         windowing = Windowing.choose(options.window, options.stride, self._max_positions, [passage])
         edits = self._edits(settings)
         spans = word_spans(self._prompts.tokenizer, passage.text, passage.own_ids) if options.by == "word" else None
+        if spans == []:
+            raise InputError("The text has no words.")
 
         def work() -> Work[Score]:
             result = yield from edited(self._scorer.score(passage, windowing, settings.top, progress), edits)
@@ -117,13 +119,20 @@ class ScoreRequests:
 
         return work()
 
-    def rank(self, context: object, choices: object, options: ScoreOptions, answer: object = None) -> Work[Ranking]:
+    def rank(
+        self,
+        context: object,
+        choices: object,
+        options: ScoreOptions,
+        answer: object = None,
+        digits_may_count: bool = False,
+    ) -> Work[Ranking]:
         if options.by == "word":
             raise SettingError("`by` word splits a text's score, so it doesn't go with `choice`.")
         texts = () if isinstance(choices, str) else SETTINGS["choice"].check(choices)
         if not texts:
             raise InputError("The choices must be a list of strings.")
-        right = None if answer is None else right_choice(answer, texts)
+        right = None if answer is None else right_choice(answer, texts, digits_may_count)
         settings = options.settings
         passages = self._passages.of_choices(texts, context, settings)
         windowing = Windowing.choose(options.window, options.stride, self._max_positions, passages)
@@ -159,12 +168,13 @@ class ScoreRequests:
 
         def start(index: int, row: Split) -> Work[Score | Ranking]:
             own = row.own
+            digits_may_count = row.is_table and "choice" in own
             row_context = own.pop("context", context)
             choices = SETTINGS["choice"].check(own.pop("choice", shared_choices))
             row_options = replace(options, given=overridden(options.given, checked(own)))
             if choices:
                 question = context_for_choices(row_context, row.prompt)
-                return self.rank(question, choices, row_options, _answer_in(row.fields))
+                return self.rank(question, choices, row_options, _answer_in(row.fields), digits_may_count)
             return self.score(row.prompt, row_context, row_options)
 
         return start

@@ -78,12 +78,12 @@ def similar(
     distribution = Distribution((yield from next_logits(context.ids)), tokenizer) if context else None
 
     def neighbor(other: int) -> Neighbor:
-        found = Neighbor(other, *tokenizer.piece(other), float(cosines[other]), float(rises[other]))
+        near = Neighbor(other, *tokenizer.piece(other), float(cosines[other]), float(rises[other]))
         if distribution:
-            found.logit = float(distribution.logits[other])
-            found.rank = distribution.rank(other)
-            found.prob = distribution.candidate(other).prob
-        return found
+            near.logit = float(distribution.logits[other])
+            near.rank = distribution.rank(other)
+            near.prob = distribution.candidate(other).prob
+        return near
 
     count = top or tokenizer.size
     nearest = [other for other in Ranked(cosines).best_first(count + 1).tolist() if other != token][:count]

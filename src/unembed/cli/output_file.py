@@ -37,8 +37,10 @@ def stdout_to(path: Path | None) -> Iterator[None]:
         yield
 
 
-def check_saving(save: Path | None, theme: str | None) -> None:
+def check_saving(save: Path | None, theme: str | None, output: Path | None) -> None:
     """Before the model runs."""
+    if save and output and save.resolve() == output.resolve():
+        raise InputError("--save and -o name the same file.")
     if save:
         from unembed.views.saving import check_destination
 
@@ -47,15 +49,15 @@ def check_saving(save: Path | None, theme: str | None) -> None:
         raise InputError("--theme is for a saved picture, so add --save.")
 
 
-def refuse_saving_rows(save: Path | None) -> None:
-    if save:
-        raise InputError("--batch writes a line a row, so it doesn't go with --save. Use -o.")
+def refuse_saving_rows(output: ResultOutput) -> None:
+    if output.save or output.theme:
+        raise InputError("--batch writes a line a row, so it doesn't go with --save or --theme. Use -o.")
 
 
 @contextmanager
 def one_result(output: ResultOutput) -> Iterator[None]:
     """Settle the format, and send stdout where -o says."""
     output.format = format_for(output.format, output.output, ("json", "jsonl", "csv", "tsv"))
-    check_saving(output.save, output.theme)
+    check_saving(output.save, output.theme, output.output)
     with stdout_to(output.output):
         yield

@@ -1,6 +1,5 @@
 """--steer and --replace: sites, with the files that hold their values."""
 
-import math
 from pathlib import Path
 from typing import Any
 
@@ -51,7 +50,7 @@ def _read(site: str, name: str) -> Floats:
 
 def _scale_of(text: str) -> float | None:
     try:
-        return float(text) if math.isfinite(float(text)) else None
+        return float(text) if abs(float(text)) < 1e30 else None
     except ValueError:
         return None
 
@@ -67,7 +66,7 @@ def steering_vectors(typed: list[str]) -> dict[str, Floats]:
             name, scale = rest, 1.0
         if scale is None or not name:
             raise InputError(f"--steer takes SITE:FILE:SCALE, such as 6:happy.npy:4, not {text!r}.")
-        vector = _read(site, name) * scale
+        vector = np.atleast_2d(_read(site, name).squeeze()) * scale
         if site in vectors and vectors[site].shape != vector.shape:
             raise InputError(f"--steer has arrays of different shapes for the site {site}.")
         vectors[site] = vectors.get(site, 0) + vector

@@ -34,7 +34,9 @@ class Distribution:
         self.ranked = Ranked(logits)
         peak = self.ranked.peak
         if not math.isfinite(peak):
-            raise NotFinite("The model's logits are not finite, so its weights overflow or are damaged.")
+            raise NotFinite(
+                "The model's logits are not finite: its weights overflow or are damaged, or any steering is too strong."
+            )
         self._shifted = logits - peak
         self._weights = np.exp(self._shifted)
         self._total = float(self._weights.sum())

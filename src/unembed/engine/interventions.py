@@ -25,6 +25,8 @@ def _edit(setting: str, name: str, values: Floats, backend: Backend, length: int
     place = place_of(name, backend)
     if values.shape[-1] != place.width:
         raise SettingError(f"The site {name} is {place.width} wide, but `{setting}` has {values.shape[-1]} numbers.")
+    if values.ndim == 2 and len(values) == 1 and (setting == "steer" or length != 1):
+        values = values[0]  # a vector as a batch of one, unless it replaces a whole prompt of one token
     if values.ndim == 2 and length not in (None, len(values)):
         raise SettingError(
             f"`{setting}` has {len(values)} rows for the site {name}. "

@@ -126,7 +126,7 @@ def _site_values(value: Any) -> dict[str, Any]:
     arrays = {}
     for site, given in value.items():
         array = np.asarray(given.tolist() if hasattr(given, "detach") else given)  # torch's may be bf16, or in a graph
-        while array.ndim > 1 and len(array) == 1:
+        while array.ndim > 2 and len(array) == 1:
             array = array[0]
         _require(
             array.ndim in (1, 2) and array.size and array.dtype.kind in "fiu" and np.abs(array).max() < np.float64(1e30)
@@ -136,7 +136,9 @@ def _site_values(value: Any) -> dict[str, Any]:
 
 
 SITES = Kind("a site's name in a string, or a list of them", _site_names, list[str], "SITE")
-SITE_VALUES = Kind("sites, each with a vector or a matrix of finite numbers", _site_values, list[str], "SITE:FILE")
+SITE_VALUES = Kind(
+    "sites, each with a vector or a matrix of numbers within ±1e30", _site_values, list[str], "SITE:FILE"
+)
 SWITCH = Kind("true or false", _instance(bool), bool)
 TEXTS = Kind("text that isn't empty, or a list of it", _texts, list[str], "TEXT")
 BIASES = Kind("tokens with numbers from -1e6 to 1e6, or -inf", _biases, list[str], "TOKEN=X")

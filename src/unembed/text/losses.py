@@ -43,13 +43,13 @@ def _lost_in(tokenizer: Tokenizer, text: str) -> Iterator[str]:
     # Added tokens are never normalised, so a character has to be missing with and without the normaliser.
     missing = Counter(spelling.normalized(text)) - Counter(spelled)
     missing_as_written = Counter(text) - Counter(spelled)
-    around = len(spelling.normalized("aa"))
+    around = spelling.normalized("aa")
     for character in missing_as_written:
         if character.isspace():
             if not _parts_words(tokenizer, character):
                 yield character
         elif (
-            len(spelling.normalized(f"a{character}a")) == around
+            spelling.normalized(f"a{character}a") == around
             or character in missing
             or any(part in missing for part in spelling.normalized(character).lstrip("▁ "))
         ):

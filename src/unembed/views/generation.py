@@ -14,10 +14,11 @@ _LEAST_LIKELY = 8
 
 
 def _alternatives(result: Generation, width: int) -> list[Line]:
-    title = "Each token, and the model's own favourites"
+    whose = "the changed model's" if result.interventions else "the model's own"
+    title = f"Each token, and {whose} favourites"
     shown = list(enumerate(result.tokens, 1))
     if len(shown) > _EVERY_TOKEN_UP_TO:
-        title = "The least likely tokens, and the model's own favourites"
+        title = f"The least likely tokens, and {whose} favourites"
         shown = sorted(heapq.nsmallest(_LEAST_LIKELY, shown, lambda pair: pair[1].logprob))
     tokens = [token for _, token in shown]
     columns = [

@@ -9,11 +9,13 @@ from unembed.views.lines import Line, Span, clip
 
 
 def short_number(value: float) -> str:
-    """Signed, in four characters if it is under 1,000."""
+    """Signed, in four characters if it is under 100,000."""
     if abs(value) < 0.005:
         return "·"
     if abs(value) < 0.995:
         return f"{value:+.2f}".replace("0.", ".")
+    if abs(value) >= 999.5:
+        return f"{value / 1000:+.0f}k"
     return f"{value:+.1f}" if abs(value) < 9.95 else f"{value:+.0f}"
 
 

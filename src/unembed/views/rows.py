@@ -137,6 +137,6 @@ _TABLES: dict[str, dict[str, tuple[str, Callable[[Any, Spell], Iterator[Cells]]]
 def rows_of(result: "Result", kind: str | None = None, spell: Spell = lambda name, data: name) -> Iterator[Cells]:
     tables = _TABLES[type(result).__name__]
     at_hand = {name: make for name, (field, make) in tables.items() if getattr(result, field) is not None}
-    if kind is not None and kind not in at_hand:
+    if kind is not None and kind not in list(at_hand):
         raise InputError(f"This result has no table {kind!r}. It has {', '.join(at_hand)}.")
     return at_hand[kind or next(iter(at_hand))](result, spell)

@@ -3,7 +3,7 @@
 import csv
 import io
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from unembed.cli.batch.inputs import Placed
@@ -24,9 +24,10 @@ class ResultView(NamedTuple):
     """What a command shows of each of its results."""
 
     text: Callable[[Any], str]
-    columns: Callable[[set[str]], list[str]]  # given the names of the options and of the first row's keys
+    columns: Callable[[set[str]], list[str]]  # given the names of the options, and of the first row's settings
     lines: Callable[[Any], Iterable[dict[str, Any]]]  # of a table
     shortfall: Callable[[Any], str | None] = lambda result: None  # what makes a result a failure
+    row_settings: Collection[str] = ()  # that a row may have
 
 
 Layout = Callable[[Outcome], str]
@@ -57,7 +58,7 @@ class _Table:
         self._start = start
         self._own = list(self._own_cells(first))
         self._has_overflow = first.may_differ
-        columns = view.columns(options | {folded(str(key)) for key in self._own})
+        columns = view.columns(options | {"answer"} & {folded(str(key)) for key in self._own})
         self._added = ["row", *columns, "error", *(["other_keys"] if self._has_overflow else [])]
 
     @staticmethod

@@ -18,6 +18,7 @@ from unembed.cli.setting_options import unescaped
 from unembed.cli.setup import Setup
 from unembed.cli.stderr import tell
 from unembed.errors import InputError, UnembedError
+from unembed.rows import RowReader
 from unembed.views.progress import ProgressBar
 
 if TYPE_CHECKING:
@@ -84,6 +85,10 @@ class BatchRun:
             self._unanswered.append(placed)
             yield placed.row
 
+    def _layout(self, view: ResultView, first: Placed) -> Layout:
+        reader = RowReader(view.row_settings, self.keywords["column"], self.keywords["template"])
+        return layout_for(self._format, view, first, self._options | reader.settings_in(first.row), bool(self._file))
+
     def _write(self, outcome: Outcome, layout: Layout) -> None:
         text = layout(outcome)
         if self._file:
@@ -111,9 +116,7 @@ class BatchRun:
                 failed = failed or bool(problem)
                 if sys.stdout.isatty() and not self._file:
                     bar.clear()
-                layout = layout or layout_for(
-                    self._format, view, self._inputs.first or placed, self._options, bool(self._file)
-                )
+                layout = layout or self._layout(view, self._inputs.first or placed)
                 self._write(Outcome(placed, result, problem), layout)
                 if not self._inputs.is_typed:
                     rate = count / (time.monotonic() - started)

@@ -53,14 +53,14 @@ def compare(
     if name_a is None and not quantize:
         raise InputError("Name two models, as in -m smollm2 -m smollm2-instruct, or one with --quantize int8.")
     first, second = (
-        Setup(ModelChoice(name, config), typed | {"quantize": precision or "none"}, COMPARING)
+        Setup(ModelChoice(name, config), typed | {"quantize": precision or "none"} if quantize else typed, COMPARING)
         for name, precision in zip((name_a or name_b, name_b), _for_each_model(quantize, "--quantize"), strict=True)
     )
 
     from unembed.cli.runs.comparing import compare_one, compare_rows
 
     if batching.batch:
-        refuse_saving_rows(output.save)
+        refuse_saving_rows(output)
         compare_rows(first, second, source, batching, windows, output)
     else:
         with one_result(output):

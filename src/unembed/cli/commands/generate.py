@@ -31,7 +31,7 @@ def _check(output: GenerateOutput, batch: bool, samples: int | None) -> None:
         raise InputError("--live, --step and --delay follow one text, so they don't go with --batch or --samples.")
     if (batch or (samples or 1) > 1) and output.save:
         raise InputError("--save is for one text, so it doesn't go with --batch or --samples. Use -o.")
-    check_saving(output.save, output.theme)
+    check_saving(output.save, output.theme, output.output)
 
 
 @command

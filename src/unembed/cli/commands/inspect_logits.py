@@ -55,7 +55,7 @@ def inspect_logits(
     if batching.batch:
         from unembed.cli.runs.many_inspections import inspect_rows
 
-        refuse_saving_rows(output.save)
+        refuse_saving_rows(output)
         inspect_rows(setup, source, batching, _question(flags), output)
     else:
         from unembed.cli.runs.one_inspection import inspect_one

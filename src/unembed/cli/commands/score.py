@@ -6,6 +6,7 @@ from unembed.cli.command import command
 from unembed.cli.options import BatchOptions, Input, ModelChoice, ResultOutput, ScoreFlags, Windows
 from unembed.cli.output_file import one_result, refuse_saving_rows
 from unembed.cli.setting_options import SettingOptions
+from unembed.errors import InputError
 from unembed.settings.call import SCORING
 from unembed.settings.runtime import RUNTIME
 
@@ -38,10 +39,14 @@ def score(
     from unembed.cli.setup import Setup
 
     setup = Setup(model_choice, typed, _SETTINGS)
+    if flags.by == "word" and "choice" in setup.settings:
+        raise InputError("--by word splits a text's score, so it doesn't go with --choice.")
+    if flags.normalize and "choice" not in setup.settings and not batching.batch:
+        raise InputError("--normalize ranks choices, so it needs --choice.")
     if batching.batch:
         from unembed.cli.runs.many_scores import score_rows
 
-        refuse_saving_rows(output.save)
+        refuse_saving_rows(output)
         score_rows(setup, source, batching, windows, flags, output)
     else:
         from unembed.cli.runs.one_score import score_one

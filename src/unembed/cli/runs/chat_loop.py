@@ -9,12 +9,13 @@ from contextlib import ExitStack, closing, suppress
 from unembed.cli.options import ChatOptions
 from unembed.cli.reading import check_utf8
 from unembed.cli.runs.endings import cut_short, unmet_constraint
+from unembed.cli.setting_options import SettingOptions
 from unembed.cli.stderr import notices_held, tell
 from unembed.conversation import Conversation
 from unembed.decoding.events import Generation, Stream
 from unembed.errors import InputError, UnembedError
 from unembed.limits import MAX_TEXT
-from unembed.settings.call import SETTINGS
+from unembed.settings.call import INTERVENTIONS, SETTINGS
 from unembed.text.transcript import transcript
 from unembed.views.escape import write_text
 from unembed.views.json_output import write_json
@@ -99,6 +100,9 @@ class ChatLoop:
         name = name.replace("-", "_")
         value = typed.strip() or None
         is_text = name in ("system", "regex", "grammar")
+        if value and name in INTERVENTIONS:
+            self._conversation.set(**SettingOptions.parse(**{name: value.split()}))
+            return
         if value and not is_text and (name not in ("stop", "choice") or value[0] in '["'):
             with suppress(ValueError):  # then it is text
                 value = json.loads(value)
@@ -120,7 +124,7 @@ class ChatLoop:
         tell(f"The template's markup will be {'shown' if self._options.markup else 'hidden'}.")
 
     def _show(self, stream: Stream) -> None:
-        before = stream.prompt.text if self._options.markup else ""
+        prompt = stream.prompt.text if self._options.markup else ""
         as_text = self._options.format != "json"
         screen = Screen(sys.stdout)
         result = None
@@ -129,11 +133,11 @@ class ChatLoop:
             stack.enter_context(notices_held())
             stack.enter_context(closing(stream))
             if as_text and self._options.live is not False and screen.can_redraw:
-                view = LiveView(screen, before, stream.before)
+                view = LiveView(screen, prompt, stream.before)
                 stack.enter_context(keyboard(on_resume=view.redraw_below))
                 stack.callback(view.close_briefly)
             elif as_text:
-                write_text(sys.stdout, before)
+                write_text(sys.stdout, prompt)
                 stack.callback(write_text, sys.stdout, "\n")
             for event in stream:
                 if isinstance(event, Generation):

@@ -3,10 +3,12 @@
 from typing import Any
 
 from unembed.analysis.inspection import Inspection
+from unembed.analysis.questions import ROW_SETTINGS
 from unembed.cli.batch.layouts import ResultView
 from unembed.cli.batch.running import BatchRun
 from unembed.cli.options import BatchOptions, Input, ResultOutput
 from unembed.cli.setup import Setup
+from unembed.errors import InputError
 from unembed.settings.call import INTERVENTIONS, RESHAPING
 from unembed.views.csv_output import csv_rows
 
@@ -45,6 +47,8 @@ def _columns(given: set[str]) -> list[str]:
 def inspect_rows(
     setup: Setup, source: Input, rows: BatchOptions, question: dict[str, Any], output: ResultOutput
 ) -> None:
+    if output.format == "text" and (asked := [name for name in (*_COLUMNS, "layers") if name in question]):
+        raise InputError(f"--format text has one value a row, so it can't show --{asked[0]}. Use csv or jsonl.")
     run = BatchRun(setup, source, rows, output.output, output.format, question | {"command": "inspect-logits"})
     results = run.model.inspect_batch(run.rows(), **question, **run.keywords)
-    run.write(results, ResultView(_text, _columns, csv_rows))
+    run.write(results, ResultView(_text, _columns, csv_rows, row_settings=ROW_SETTINGS))

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from typing import Any
 
+from unembed.analysis.score_requests import ROW_SETTINGS
 from unembed.analysis.scores import Ranking, Score
 from unembed.cli.batch.layouts import ResultView
 from unembed.cli.batch.running import BatchRun
@@ -77,4 +78,7 @@ def score_rows(
         more["by"] = flags.by
     run = BatchRun(setup, source, rows, output.output, output.format, more | {"command": "score"})
     results = run.model.score_batch(run.rows(), **more, **run.keywords)
-    run.write(_with_accuracy(results, run.keywords.get("first_row", 0)), ResultView(_text, _columns, _lines))
+    run.write(
+        _with_accuracy(results, run.keywords.get("first_row", 0)),
+        ResultView(_text, _columns, _lines, row_settings=ROW_SETTINGS),
+    )

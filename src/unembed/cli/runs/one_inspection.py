@@ -20,7 +20,4 @@ def inspect_one(setup: Setup, source: Input, question: dict[str, Any], output: R
         result = model.inspect(prompt, progress=progress, logits=output.saves_arrays, **question, **setup.settings)
     if isinstance(prompt, str) and prompt.endswith(" ") and not setup.is_chat and sys.stderr.isatty():
         tell("The prompt ends in a space, which models expect at the start of the next token instead.")
-    if result.followed:
-        for named in (named for named in result.named if len(named.pieces) > 1):
-            tell(f"{named.text!r} is {len(named.pieces)} tokens, and only {named.pieces[0].token!r} has a logit here.")
     show(result, output, "positions", lambda screen: screen.show(inspection_lines(result, screen.size[0])))

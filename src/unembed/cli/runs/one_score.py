@@ -8,7 +8,6 @@ from unembed.cli.options import Input, ResultOutput, ScoreFlags, Windows
 from unembed.cli.reading import read_prompt
 from unembed.cli.runs.showing import show
 from unembed.cli.setup import Setup
-from unembed.errors import InputError
 from unembed.views.progress import ProgressBar
 from unembed.views.scores import ranking_fields, ranking_lines, score_lines
 from unembed.views.screen import Screen
@@ -24,10 +23,6 @@ def _show_ranking(result: Ranking, screen: Screen) -> None:
 def score_one(setup: Setup, source: Input, windows: Windows, flags: ScoreFlags, output: ResultOutput) -> None:
     settings: dict[str, Any] = setup.settings | {"window": windows.window, "stride": windows.stride}
     choices = settings.pop("choice", None)
-    if flags.normalize and not choices:
-        raise InputError("--normalize ranks choices, so it needs --choice.")
-    if flags.by == "word" and choices:
-        raise InputError("--by word splits a text's score, so it doesn't go with --choice.")
     text = read_prompt(source, setup.is_chat)
     model = setup.open_model()
     if choices:
