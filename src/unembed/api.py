@@ -17,6 +17,7 @@ from unembed.decoding.distribution import Distribution
 from unembed.decoding.events import Generation, Stream
 from unembed.decoding.generation import Writer
 from unembed.decoding.rules import Rules
+from unembed.decoding.sliding import Sliding
 from unembed.engine.batch import run_in_order
 from unembed.engine.engine import Engine
 from unembed.engine.interventions import edited, edits_for
@@ -58,7 +59,10 @@ class Model:
 
     def __init__(self, name: str | os.PathLike[str] | None = None, runtime: Runtime | None = None) -> None:
         self.runtime = runtime or Runtime()
-        self.checkpoint = locate(default_model() if name is None else name)
+        adapter = self.runtime.adapter
+        if name is None:  # an adapter then names its own base
+            name, adapter = adapter or default_model(), None
+        self.checkpoint = locate(name, adapter, self.runtime.tokenizer)
         self.name = self.checkpoint.name
         self.tokenizer = Tokenizer(self.checkpoint)
         self.prompts = Prompts(self.checkpoint, self.tokenizer)
@@ -97,7 +101,8 @@ class Model:
         work = self.writing(rules, rules.settings.seed_or_random(), streaming=True)
 
         def before(written: list[int]) -> Distribution:
-            return Distribution(self.engine.run(next_logits(rules.prompt.ids + written)), self.tokenizer)
+            ids = Sliding.of(rules, self.max_positions).window(rules.prompt.ids + written)
+            return Distribution(self.engine.run(next_logits(ids)), self.tokenizer)
 
         return Stream(rules.prompt, self.engine.stream(work), before if rules.settings.interventions else None)
 

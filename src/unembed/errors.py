@@ -32,3 +32,7 @@ class PromptTooLong(InputError):
 
 class CheckpointError(InputError):
     """A model's files are damaged, or describe something that isn't implemented."""
+
+
+class MissingPart(CheckpointError, SettingError):
+    """A setting can supply what the files lack."""

@@ -2,6 +2,7 @@
 
 import shutil
 from collections import Counter
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,11 +11,15 @@ from unembed.backends.cpu import cache
 from unembed.checkpoint import hub, hub_cache
 from unembed.checkpoint.catalog import aliases
 from unembed.checkpoint.families import FAMILIES
-from unembed.checkpoint.locate import CHECKPOINTS, Checkpoint, hub_id, locate
+from unembed.checkpoint.files import ADAPTER_WEIGHTS, Parts
+from unembed.checkpoint.locate import Checkpoint, locate
+from unembed.checkpoint.places import CHECKPOINTS, hub_id
 from unembed.checkpoint.spec import Attention
 from unembed.checkpoint.tensors import missing_tensor, stored_tensors
 from unembed.errors import InputError, UnembedError
 from unembed.records import Record
+
+_DEEPEST = 4  # folders under checkpoints/
 
 
 @dataclass(frozen=True)
@@ -25,6 +30,7 @@ class Listed(Record):
     bytes: int
     prepared_bytes: int
     path: str
+    base: str  # of an adapter
 
 
 @dataclass(frozen=True)
@@ -50,8 +56,22 @@ class Description(Record):
     attention_layers: int  # the other sizes are the first one's
 
 
+def _on_disk(name: str) -> Checkpoint:
+    """With or without a tokenizer."""
+    return locate(name, parts=Parts.CONFIG | Parts.WEIGHTS, download=False)
+
+
+def _saved_under(folder: Path, depth: int = _DEEPEST) -> Iterator[Path]:
+    """The folders with weights in them."""
+    for child in sorted(folder.glob("[!.]*/")) if depth else ():
+        if any(child.glob("*.safetensors")):
+            yield child
+        yield from _saved_under(child, depth - 1)
+
+
 def _prepared_from(checkpoint: Checkpoint) -> list[Path]:
-    return [entry.path for entry in cache.readable_entries() if checkpoint.weights[0] in entry.weights]
+    own = checkpoint.adapter.file if checkpoint.adapter else checkpoint.weights[0]
+    return [entry.path for entry in cache.readable_entries() if own in entry.weights]
 
 
 def list_models() -> list[Listed]:
@@ -60,18 +80,22 @@ def list_models() -> list[Listed]:
     prepared_bytes = Counter[Path]()
     for entry in cache.readable_entries():
         if entry.weights:
-            prepared_bytes[entry.weights[0]] += len(entry.data)
+            is_adapted = entry.weights[-1].name == ADAPTER_WEIGHTS
+            prepared_bytes[entry.weights[-1 if is_adapted else 0]] += len(entry.data)
     alias_of = {repo: alias for alias, repo in aliases().items()}
     listed: dict[Path, Listed] = {}
 
     def add(name: str) -> None:
         with suppress(UnembedError, OSError):
-            model = locate(name, download=False)
-            first = model.weights[0]
-            alias = alias_of.get(name, "")
-            listed[first] = Listed(name, alias, model.spec.family, model.size, prepared_bytes[first], str(model.folder))
+            model = _on_disk(name)
+            adapter = model.adapter
+            first = adapter.file if adapter else model.weights[0]
+            size = first.stat().st_size if adapter else model.size
+            base = model.name.removesuffix(f" + {adapter.name}") if adapter else ""
+            about = model.spec.family, size, prepared_bytes[first], str(first.parent), base
+            listed[first] = Listed(name, alias_of.get(name, ""), *about)
 
-    for name in [*map(str, sorted(CHECKPOINTS.glob("*/"))), *hub_cache.repos()]:
+    for name in [*map(str, _saved_under(CHECKPOINTS)), *hub_cache.repos()]:
         add(name)
     for first in sorted(prepared_bytes.keys() - listed.keys()):
         add(str(first))
@@ -84,10 +108,10 @@ def cache_use() -> tuple[Path, int]:
 
 
 def describe(name: str) -> Description:
-    model = locate(name, download=False)
+    model = _on_disk(name)
     spec = model.spec
     family = FAMILIES[spec.family]
-    tensors = stored_tensors(spec, model.weights)
+    tensors = stored_tensors(spec, model.weights, model.changes)
     tied = spec.tied and family.weight_name("head") not in tensors
     head_name = family.weight_name("embed" if tied else "head")
     if head_name not in tensors:
@@ -136,5 +160,5 @@ def pull(name: str, to_checkpoints: bool = False) -> Path:
 
 def clear(name: str | None = None) -> int:
     """Delete the prepared copies of one model or all, and return the bytes freed. Weights are never touched."""
-    paths = cache.entries() if name is None else _prepared_from(locate(name, download=False))
+    paths = cache.entries() if name is None else _prepared_from(_on_disk(name))
     return sum(map(cache.remove, paths))

@@ -8,8 +8,12 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+import numpy as np
 import pytest
+from safetensors.numpy import save
 from support.running import refusal, run, run_json
+
+CONVERTED, WHEN = "e" * 40, "2024-01-01T00:00:00.000Z"
 
 
 @pytest.fixture
@@ -27,16 +31,27 @@ def hub(tiny, tmp_path):
                 return 404, {"X-Error-Code": "RepoNotFound"}, b""
             if "/v9" in path:
                 return 404, {"X-Error-Code": "RevisionNotFound"}, b""
+            if path.endswith("/discussions"):
+                return (
+                    200,
+                    {},
+                    json.dumps({"discussions": server.pulls, "count": len(server.pulls), "start": 0}).encode(),
+                )
+            if "/commits/" in path:
+                about = {"authors": [], "date": WHEN, "title": "", "message": ""}
+                return 200, {}, json.dumps([about | {"id": commit} for commit in server.history]).encode()
+            commit = CONVERTED if CONVERTED in path else server.commit
+            files = server.files | server.converted if CONVERTED in path else server.files
             if path.startswith("/api/models/"):
                 if server.faults:
                     return server.faults.pop(), {}, b""
-                listing = {"id": "own/model", "sha": server.commit, "siblings": [{"rfilename": name} for name in files]}
+                listing = {"id": "own/model", "sha": commit, "siblings": [{"rfilename": name} for name in files]}
                 return 200, {}, json.dumps(listing).encode()
             if "/gated/" in path:
                 return 403, {"X-Error-Code": "GatedRepo"}, b""
             if not files.get(name):
                 return 404, {}, b""
-            return 200, {"ETag": hashlib.sha1(files[name]).hexdigest(), "X-Repo-Commit": server.commit}, files[name]
+            return 200, {"ETag": hashlib.sha1(files[name]).hexdigest(), "X-Repo-Commit": commit}, files[name]
 
         def do_GET(self):
             requests.append(f"{self.command} {self.path}")
@@ -55,6 +70,7 @@ def hub(tiny, tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         server.requests, server.files, server.commit, server.faults = requests, files, "c" * 40, []
+        server.pulls, server.history, server.converted = [], [CONVERTED, server.commit], {}
         server.env = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HUB_CACHE": str(tmp_path / "hub")}
         server.env |= {"HF_HUB_OFFLINE": "0", "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1", "NO_PROXY": "127.0.0.1"}
         yield server
@@ -177,3 +193,41 @@ def test_pull_list_show_and_clear(hub, fresh_cache, tmp_path):
 def test_show_counts_a_real_model(smollm):
     shown = run_json("unembed", "models", "show", "smollm2")
     assert (shown["parameters"], shown["tied"], shown["dtype"]) == (134_515_008, True, "bfloat16")
+
+
+@pytest.mark.parametrize("fault", [None, "stranger", "outdated", "none"])
+def test_a_repository_of_pickles_uses_the_hubs_own_conversion(hub, tiny, fault):
+    hub.converted = {"model.safetensors": hub.files.pop("model.safetensors")}
+    request = {"num": 3, "title": "Adding `safetensors` variant of this model", "status": "open", "isPullRequest": True}
+    request |= {"author": {"name": "someone" if fault == "stranger" else "SFconvertbot"}, "createdAt": WHEN}
+    hub.pulls = [] if fault == "none" else [request | {"repo": {"name": "own/model", "type": "model"}}]
+    if fault == "outdated":
+        hub.history[1] = "b" * 40
+    options = ("generate", "The cat", "--seed", 1, "-n", 5, "-m")
+    if fault:
+        assert "pickle" in refusal(*options, "own/model", env=hub.env)
+        return
+    first = run(*options, "own/model", env=hub.env)
+    assert "own conversion" in first.err
+    assert not any("pytorch_model" in request for request in hub.requests)
+    hub.requests.clear()
+    assert first.out == run(*options, "own/model", env=hub.env).out == run(*options, tiny).out
+    assert hub.requests == []
+
+
+def test_tokenizing_fetches_no_weights_and_a_later_run_does(hub):
+    run("unembed", "tokenize", "The cat", "-m", "own/model", env=hub.env)
+    assert not any("safetensors" in request for request in hub.requests)
+    run("generate", "The cat", "-n", 1, "-m", "own/model", env=hub.env)
+
+
+def test_an_adapter_comes_from_the_hub(hub, tiny):
+    name = "base_model.model.model.layers.0.mlp.up_proj.lora_{}.weight".format
+    weights = save({name("A"): np.ones((8, 72), np.float32), name("B"): np.ones((83, 8), np.float32)})
+    config = json.dumps({"base_model_name_or_path": str(tiny)}).encode()
+    hub.files.clear()
+    hub.files |= {"adapter_config.json": config, "adapter_model.safetensors": weights, "training_args.bin": b"pickle"}
+    assert run_json("unembed", "score", "hi", "-m", "own/lora", env=hub.env)["model"] == f"{tiny} + own/lora"
+    hub.requests.clear()
+    run("unembed", "score", "hi", "-m", tiny, "--adapter", "own/lora", env=hub.env)
+    assert hub.requests == []

@@ -16,15 +16,16 @@ from unembed.backends.base import Backend, MatrixName, Placed, VectorName
 from unembed.backends.edits import Rewrite
 from unembed.backends.machine import require_memory
 from unembed.backends.pages import PAGE, PagePool, SnapshotPool
+from unembed.backends.side_paths import side_paths
 from unembed.checkpoint.locate import Checkpoint
 from unembed.checkpoint.tensors import stored_tensors
 from unembed.errors import InputError, UnembedError
 from unembed.lazy import lazy
-from unembed.model.leaves import Site
+from unembed.model.leaves import Linear, Site
 from unembed.model.load import load_decoder, readout_vectors
 from unembed.model.pass_state import PassState, Visitor
 from unembed.model.remembering import Attend, Convolve, DeltaRule, memory_shapes
-from unembed.model.sources import PIECE_ROWS
+from unembed.model.sources import PIECE_ROWS, projections
 
 BLANK, UNWANTED = 0, 1
 
@@ -110,7 +111,7 @@ class TorchBackend(Backend):
         check_device(device)
         if device == "cpu":
             require_memory(checkpoint.size, f"Loading {checkpoint.name}")
-        tensors = stored_tensors(checkpoint.spec, checkpoint.weights)
+        tensors = stored_tensors(checkpoint.spec, checkpoint.weights, checkpoint.changes)
         # On a CPU, widening a matrix at each use would cost more than the product itself.
         widen = device == "cpu"
         if widen:
@@ -121,7 +122,12 @@ class TorchBackend(Backend):
         self.device = device
         self._threads = threads
         with _computing(device, threads):
-            self.decoder, _ = load_decoder(checkpoint.spec, tensors, device, widen)
+            self.decoder, sources = load_decoder(checkpoint.spec, tensors, device, widen)
+            if checkpoint.adapter:
+                for layer, (down, up) in side_paths(checkpoint.adapter, projections(self.decoder, sources)).items():
+                    leaf = self.decoder.get_submodule(layer)
+                    assert isinstance(leaf, Linear)
+                    leaf.side_path = torch.tensor(down, device=device), torch.tensor(up, device=device)
             self._pages = _Memory(memory_shapes(self.decoder, Attend), PAGE, self.first_pages, device, threads)
             self._states = _Memory(
                 memory_shapes(self.decoder, Convolve, DeltaRule), 1, self.first_states, device, threads

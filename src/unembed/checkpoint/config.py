@@ -34,10 +34,11 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 class Config:
-    """A section of config.json. A getter's default stands in for a missing or null setting."""
+    """A section of a settings file. A getter's default stands in for a missing or null setting."""
 
-    def __init__(self, values: dict[str, Any]) -> None:
+    def __init__(self, values: dict[str, Any], file: str = "config.json") -> None:
         self.values = values
+        self._file = file
 
     def get(self, key: str, default: Any = None) -> Any:
         value = self.values.get(key)
@@ -45,11 +46,11 @@ class Config:
 
     def invalid(self, key: str, wanted: str) -> NoReturn:
         state = f"is {json.dumps(self.values[key])[:60]}" if key in self.values else "is missing"
-        raise CheckpointError(f"In config.json, `{key}` {state}; it must be {wanted}.")
+        raise CheckpointError(f"In {self._file}, `{key}` {state}; it must be {wanted}.")
 
     def unsupported(self, key: str, hint: str = "") -> NoReturn:
         value = json.dumps(self.values.get(key))[:60]
-        raise CheckpointError(f"config.json sets `{key}` to {value}, which is not implemented. {hint}".strip())
+        raise CheckpointError(f"{self._file} sets `{key}` to {value}, which is not implemented. {hint}".strip())
 
     def forbid(self, *keys: str) -> None:
         for key in keys:
@@ -78,7 +79,7 @@ class Config:
         value = self.get(key, {})
         if not isinstance(value, dict):
             self.invalid(key, "an object")
-        return Config(value)
+        return Config(value, self._file)
 
     def per_layer(self, key: str, choices: tuple[Any, Any], default: list[bool]) -> list[bool]:
         """For a list with one of two choices a layer, whether each is the second."""

@@ -1,13 +1,16 @@
 """Which of a folder's or repository's files make up a model."""
 
 from collections.abc import Collection
+from enum import Flag, auto
 from pathlib import Path
 
 from unembed.checkpoint.config import read_json
-from unembed.errors import CheckpointError
+from unembed.errors import CheckpointError, MissingPart
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 TEMPLATES = ("chat_template.jinja", "chat_template.json")
 SETTINGS = (
     "config.json",
@@ -20,12 +23,26 @@ SETTINGS = (
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 
 
+class Parts(Flag):
+    """Of a model, that a job needs. An adapter is small, and is always taken whole."""
+
+    CONFIG = auto()
+    TOKENIZER = auto()
+    WEIGHTS = auto()
+    ALL = CONFIG | TOKENIZER | WEIGHTS
+
+
+def names_in(folder: Path) -> list[str]:
+    return [path.name for path in folder.iterdir() if path.is_file()]
+
+
+def has_only_pickles(names: Collection[str]) -> bool:
+    is_pickled = any(name.startswith("pytorch_model") and name.endswith(".bin") for name in names)
+    return is_pickled and not any(name.endswith(".safetensors") for name in names)
+
+
 def refuse_other_formats(where: str, names: Collection[str]) -> None:
     """Name what these files are, if they are weights of a kind that isn't loaded."""
-    if any(name.startswith("adapter_") for name in names):
-        raise CheckpointError(
-            f"{where} is an adapter (LoRA), not a whole model. Merge it with PEFT's merge_and_unload() and save that."
-        )
     if any(name.endswith(".gguf") for name in names):
         raise CheckpointError(f"{where} is in llama.cpp's GGUF format. Use the safetensors model it was made from.")
     if any(name.endswith(_PICKLES) for name in names):
@@ -65,14 +82,35 @@ def main_weights(where: str, names: Collection[str], published: bool = False) ->
     return others[0]
 
 
-def tokenizer_files(where: str, names: Collection[str]) -> list[str]:
-    for files in (["tokenizer.json"], ["vocab.json", "merges.txt"]):
-        if all(name in names for name in files):
-            return files
-    raise CheckpointError(
-        f"{where} has neither tokenizer.json nor vocab.json and merges.txt. "
-        "Save the tokenizer beside the weights with Transformers' save_pretrained()."
+def tokenizer_files(names: Collection[str]) -> list[str]:
+    """Empty if there is no tokenizer."""
+    kinds = ["tokenizer.json"], ["vocab.json", "merges.txt"]
+    return next((files for files in kinds if all(name in names for name in files)), [])
+
+
+def no_tokenizer(where: str) -> MissingPart:
+    return MissingPart(
+        f"{where} has neither tokenizer.json nor vocab.json and merges.txt. Give `tokenizer` the model that it was "
+        "tuned from, or save the tokenizer beside the weights."
     )
+
+
+def is_adapter(where: str, names: Collection[str], published: bool) -> bool:
+    """Where a repository has a merged model too, that is the same model. In a folder, it may be an older one."""
+    is_whole = "config.json" in names and (WEIGHTS in names or INDEX in names)
+    if is_whole and ADAPTER_WEIGHTS in names and not published:
+        raise CheckpointError(
+            f"{where} has both a whole model and an adapter. Give the path of {WEIGHTS} or of {ADAPTER_WEIGHTS}."
+        )
+    return not is_whole and (ADAPTER_CONFIG in names or ADAPTER_WEIGHTS in names)
+
+
+def check_adapter(where: str, names: Collection[str]) -> None:
+    if ADAPTER_WEIGHTS not in names:
+        refuse_other_formats(where, [name for name in names if name.startswith("adapter_")])
+    for name in (ADAPTER_WEIGHTS, ADAPTER_CONFIG):
+        if name not in names:
+            raise CheckpointError(f"{where} is an adapter without its {name}. Save it with PEFT's save_pretrained().")
 
 
 def shard_names(index: Path) -> list[str]:
@@ -82,16 +120,9 @@ def shard_names(index: Path) -> list[str]:
     return sorted(set(table.values()))
 
 
-def check_settings(folder: Path) -> None:
-    names = [path.name for path in folder.iterdir() if path.is_file()]
-    if "config.json" not in names:
-        raise CheckpointError(f"{folder} has no config.json. Put the model's config beside its weights.")
-    tokenizer_files(str(folder), names)
-
-
 def weight_files(folder: Path, chosen: str | None = None, published: bool = False) -> tuple[Path, ...]:
     """`chosen` is a file the user pointed at."""
-    names = [path.name for path in folder.iterdir() if path.is_file()]
+    names = names_in(folder)
     if chosen is None:
         main = main_weights(str(folder), names, published)
     elif _is_shard(chosen):

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http import HTTPStatus
 from pathlib import Path
 from typing import NamedTuple
@@ -14,12 +14,15 @@ from unembed.checkpoint import files, hub_cache
 from unembed.checkpoint.catalog import aliases
 from unembed.checkpoint.config import Config, read_json
 from unembed.checkpoint.families import read_spec
+from unembed.checkpoint.files import Parts
 from unembed.errors import InputError, UnembedError
 
 log = logging.getLogger(__name__)
 _PATIENCE = 30  # seconds for the Hub to answer at all
 _PATIENCE_FOR_EXTRAS = 5  # the same, when the model can run without what is asked for
 _WAITS = (0.5, 1, 2)  # seconds before each further try
+_CONVERTER = "SFconvertbot"
+_CONVERSION_TITLE = "Adding `safetensors` variant of this model"
 _PASSING_FAULTS = (408, 429, 500, 502, 503, 504)
 
 
@@ -95,7 +98,35 @@ def _listing(repo: str, revision: str, patience: float) -> _Listing:
             return _Listing(info.sha or revision, names)
 
 
-def download(repo: str, revision: str = "main", into: Path | None = None, with_weights: bool = True) -> Path:
+def _conversion(repo: str, commit: str) -> str | None:
+    """The pull request in which the Hub's own bot converted this commit's pickles. None is ever asked for."""
+    from huggingface_hub import errors, get_repo_discussions, list_repo_commits
+
+    with suppress(errors.HfHubHTTPError):  # a mirror may have no discussions
+        for request in get_repo_discussions(
+            repo, author=_CONVERTER, discussion_type="pull_request", discussion_status="open"
+        ):
+            if request.author == _CONVERTER and request.title == _CONVERSION_TITLE and request.git_reference:
+                history = [each.commit_id for each in list_repo_commits(repo, revision=request.git_reference)]
+                if history[1:2] == [commit]:
+                    return history[0]
+    return None
+
+
+def _wanted(repo: str, names: list[str], parts: Parts) -> list[str]:
+    """Weights come last, so a snapshot that has them has everything."""
+    tokenizer = files.tokenizer_files(names)
+    settings = [name for name in files.SETTINGS if name in names]
+    if parts != Parts.TOKENIZER and files.is_adapter(repo, names, published=True):
+        files.check_adapter(repo, names)
+        return [*settings, *tokenizer, files.ADAPTER_CONFIG, files.ADAPTER_WEIGHTS]
+    weights = [files.main_weights(repo, names, published=True)] if Parts.WEIGHTS in parts else []
+    if Parts.TOKENIZER in parts and not tokenizer:
+        raise files.no_tokenizer(repo)
+    return [*settings, *tokenizer, *weights]
+
+
+def download(repo: str, revision: str = "main", into: Path | None = None, parts: Parts = Parts.ALL) -> Path:
     """Fetch only what running the model needs, into the Hub's cache or a folder."""
     if offline():
         raise UnembedError(f"{repo} is not on disk, and HF_HUB_OFFLINE forbids downloading it. Unset that once.")
@@ -108,21 +139,22 @@ def download(repo: str, revision: str = "main", into: Path | None = None, with_w
             # Asked for by branch, the first file would already turn the branch away from the snapshot that works.
             return Path(hf_hub_download(repo, name, revision=commit, local_dir=into))
 
-        if "config.json" in names:
+        if "config.json" in names and Parts.CONFIG in parts:
             read_spec(Config(read_json(fetch("config.json"))))  # refuse before fetching gigabytes
-        main = files.main_weights(repo, names, published=True) if with_weights else None
-        log.info("Downloading %s", repo if with_weights else f"the tokenizer of {repo}")
-        # Weights come last, so a snapshot that has them has everything.
-        for name in (*(name for name in files.SETTINGS if name in names), *files.tokenizer_files(repo, names)):
-            folder = fetch(name).parent
-        if main:
-            fetch(main)
-        if main == files.INDEX:
-            for name in files.shard_names(folder / main):
+        ref = revision
+        if Parts.WEIGHTS in parts and files.has_only_pickles(names) and (converted := _conversion(repo, commit)):
+            log.info("%s has only pickles, so the Hub's own conversion to safetensors is used.", repo)
+            commit, names = _listing(repo, converted, _PATIENCE)
+            ref = hub_cache.conversion_ref(revision)
+        wanted = _wanted(repo, names, parts)
+        log.info("Downloading %s", repo if Parts.WEIGHTS in parts else f"the tokenizer of {repo}")
+        folder = [fetch(name) for name in wanted][-1].parent
+        if files.INDEX in wanted:
+            for name in files.shard_names(folder / files.INDEX):
                 fetch(name)
         if into is None:
             hub_cache.mark_absent(folder, (name for name in files.SETTINGS if name not in names))
-            hub_cache.point(repo, revision, commit)
+            hub_cache.point(repo, ref, commit)
     return folder
 
 

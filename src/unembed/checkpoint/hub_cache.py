@@ -7,6 +7,7 @@ from pathlib import Path
 from huggingface_hub import constants
 
 from unembed.checkpoint import files
+from unembed.checkpoint.files import Parts
 from unembed.errors import CheckpointError
 
 
@@ -14,18 +15,33 @@ def _root(repo: str) -> Path:
     return Path(constants.HF_HUB_CACHE) / f"models--{repo.replace('/', '--')}"
 
 
-def snapshot(repo: str, revision: str = "main", with_weights: bool = True) -> Path | None:
-    """The folder of a model, if its weights, config and tokenizer are on disk."""
-    ref = _root(repo) / "refs" / revision
-    commit = ref.read_text().strip() if ref.is_file() else revision
-    folder = _root(repo) / "snapshots" / commit
+def conversion_ref(revision: str) -> str:
+    """Ours, for the commit in which the Hub converted a revision's pickles. Other tools keep the revision's own ref."""
+    return f"{revision}-as-safetensors"
+
+
+def _holds(folder: Path, parts: Parts) -> bool:
     try:
-        files.check_settings(folder)
-        if with_weights:
+        names = files.names_in(folder)
+        if parts != Parts.TOKENIZER and files.is_adapter(str(folder), names, published=True):
+            files.check_adapter(str(folder), names)
+            return True
+        if Parts.WEIGHTS in parts:
             files.weight_files(folder, published=True)
     except (CheckpointError, FileNotFoundError):
-        return None
-    return folder
+        return False
+    lacks_config = Parts.CONFIG in parts and "config.json" not in names
+    return not (lacks_config or (Parts.TOKENIZER in parts and not files.tokenizer_files(names)))
+
+
+def snapshot(repo: str, revision: str = "main", parts: Parts = Parts.ALL) -> Path | None:
+    """The folder of a model, if these parts of it are on disk."""
+    for name in (revision, conversion_ref(revision)):
+        ref = _root(repo) / "refs" / name
+        folder = _root(repo) / "snapshots" / (ref.read_text().strip() if ref.is_file() else name)
+        if _holds(folder, parts):
+            return folder
+    return None
 
 
 def repos() -> list[str]:

@@ -1,22 +1,22 @@
-"""From what a user calls a model to its files."""
+"""A model as it is run: its weights, with any adapter, and its tokenizer."""
 
 import os
-import re
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from unembed.checkpoint import files, hub, hub_cache
-from unembed.checkpoint.catalog import aliases
+from unembed.checkpoint import files
+from unembed.checkpoint.adapters import Adapter, adapter_config, read_adapter
 from unembed.checkpoint.config import Config, read_json
 from unembed.checkpoint.families import read_spec
+from unembed.checkpoint.files import Parts
+from unembed.checkpoint.places import Place, find
 from unembed.checkpoint.spec import Spec
-from unembed.errors import CheckpointError, InputError
+from unembed.checkpoint.tensors import Changes
+from unembed.errors import CheckpointError, InputError, MissingPart
 from unembed.lazy import lazy
 
-CHECKPOINTS = Path("checkpoints")
-_HUB_ID = re.compile(r"((?:\w[\w.-]*/)?\w[\w.-]*)(?:@(\w[\w./-]*))?", re.ASCII)
+Name = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
@@ -26,90 +26,84 @@ class Checkpoint:
     weights: tuple[Path, ...]
     config: dict[str, Any]
     spec: Spec
-    repo: str | None = None  # if the folder is a snapshot in the Hub's cache
-
-    @classmethod
-    def read(
-        cls, name: str, folder: Path, with_weights: bool, chosen: str | None = None, repo: str | None = None
-    ) -> "Checkpoint":
-        folder = folder.resolve()
-        weights = files.weight_files(folder, chosen, published=repo is not None) if with_weights else ()
-        files.check_settings(folder)
-        config = read_json(folder / "config.json")
-        spec = read_spec(Config(config))
-        of_text_model = Config(config).section("text_config").values  # may have the ids of special tokens
-        config = of_text_model | {key: value for key, value in config.items() if value is not None}
-        return cls(name, folder, weights, config, spec, repo)
-
-    def fetch_if_left_out(self, names: Sequence[str]) -> None:
-        if self.repo:
-            hub.complete(self.repo, self.folder, names)
+    tokenizer: Place
+    adapter: Adapter | None
 
     @lazy
     def generation_config(self) -> dict[str, Any]:
-        return read_json(self.folder / "generation_config.json")
+        own = read_json(self.adapter.file.with_name("generation_config.json")) if self.adapter else {}
+        return own or read_json(self.folder / "generation_config.json")
+
+    @property
+    def changes(self) -> Changes:
+        return self.adapter.changes if self.adapter else Changes()
 
     @property
     def size(self) -> int:
         return sum(path.stat().st_size for path in self.weights)
 
 
-def hub_id(name: str) -> tuple[str, str]:
-    """The repository and revision that an alias or Hub id stands for."""
-    base, at, revision = name.partition("@")
-    match = _HUB_ID.fullmatch(aliases().get(base.lower(), base) + at + revision)
-    if not match or name.startswith(f"{CHECKPOINTS}/"):
-        raise hub.no_such_model(name)
-    return match[1], match[2] or "main"
+def _base_of(adapter: Place, parts: Parts, download: bool) -> Place:
+    config = adapter_config(adapter.folder)
+    name, revision = config.get("base_model_name_or_path"), config.get("revision")
+    remedy = f"Name the base as the model, with `adapter` {adapter.name}."
+    if not isinstance(name, str) or not name:
+        raise MissingPart(f"{adapter.name} is an adapter that doesn't say which model it is for. {remedy}")
+    try:
+        base = find(f"{name}@{revision}" if revision and not Path(name).exists() else name, parts, download)
+    except InputError as error:
+        raise MissingPart(f"{adapter.name} is an adapter for {name}. {str(error).split('. ')[0]}. {remedy}") from error
+    if base.is_adapter:
+        raise MissingPart(f"{adapter.name} is an adapter for {name}, which is an adapter too. {remedy}")
+    return base
 
 
-def _local(name: str, with_weights: bool) -> Checkpoint | None:
-    if not name:
-        return None
-    path = Path(name).expanduser()
-    places = [path, CHECKPOINTS / name]
-    if name.lower() in aliases() and not (path / "config.json").is_file():
-        places.remove(path)  # a stray file or folder that happens to be called like an alias doesn't hide the alias
-    for place in places:
-        if place.is_dir():
-            return Checkpoint.read(name, place, with_weights)
-        if place.is_file():
-            is_weights = place.suffix == ".safetensors" or place.name == files.INDEX
-            if not is_weights or place.name.startswith("adapter_"):
-                files.refuse_other_formats(name, [place.name])
-                raise CheckpointError(f"{name} is not a model. Give its folder or its .safetensors file.")
-            return Checkpoint.read(name, place.parent, with_weights, place.name)
+def _own_tokenizer(place: Place) -> Place | None:
+    """A Trainer's checkpoint may leave it in the folder above."""
+    for each in (place, place._replace(folder=place.run or place.folder)):
+        if files.tokenizer_files(files.names_in(each.folder)):
+            return each
     return None
 
 
-def _cached(repo: str, revision: str, name: str, with_weights: bool) -> Checkpoint | None:
-    """Other tools keep a model that they fetched by its old name with no owner, such as gpt2, under that name."""
-    cache_names = [repo]
-    if repo.partition("/")[2] == name.partition("@")[0]:
-        cache_names.append(repo.partition("/")[2])
-    for cache_name in cache_names:
-        if folder := hub_cache.snapshot(cache_name, revision, with_weights):
-            return Checkpoint.read(_label(repo, revision), folder, with_weights, repo=cache_name)
-    return None
+def locate(
+    name: Name,
+    adapter: Name | None = None,
+    tokenizer: Name | None = None,
+    parts: Parts = Parts.ALL,
+    download: bool = True,
+) -> Checkpoint:
+    """Find a model on disk, or else fetch it. The name may be an adapter's, which then names its base."""
+    words = None if tokenizer is None else find(tokenizer, Parts.TOKENIZER, download)
+    tuning = None if adapter is None else find(adapter, Parts.CONFIG | Parts.WEIGHTS, download)
+    if tuning and not tuning.is_adapter:
+        raise CheckpointError(f"{tuning.name} is no adapter: it has no {files.ADAPTER_CONFIG}. Give it as the model.")
+    if words or (tuning and _own_tokenizer(tuning)):
+        parts &= ~Parts.TOKENIZER
+    place = find(name, parts, download)
+    if place.is_adapter:
+        if tuning:
+            raise InputError(f"{place.name} is an adapter itself, and a model takes only one. Name its base instead.")
+        tuning = place
+        place = _base_of(tuning, parts & ~Parts.TOKENIZER if _own_tokenizer(tuning) else parts, download)
 
+    weights: tuple[Path, ...] = ()
+    if Parts.WEIGHTS in parts:
+        weights = files.weight_files(place.folder, place.chosen, published=place.repo is not None)
+    if not (place.folder / "config.json").is_file():
+        raise CheckpointError(f"{place.folder} has no config.json. Put the model's config beside its weights.")
+    config = read_json(place.folder / "config.json")
+    spec = read_spec(Config(config))
+    of_text_model = Config(config).section("text_config").values  # may have the ids of special tokens
+    config = of_text_model | {key: value for key, value in config.items() if value is not None}
 
-def _label(repo: str, revision: str) -> str:
-    return repo if revision == "main" else f"{repo}@{revision}"
-
-
-def locate(name: str | os.PathLike[str], download: bool = True, with_weights: bool = True) -> Checkpoint:
-    """Find a model on disk, or else fetch it."""
-    if not isinstance(name, str | os.PathLike):
-        raise InputError(f"A model's name must be a string or a path, not {type(name).__name__}.")
-    name = os.fspath(name)
-    if checkpoint := _local(name, with_weights):
-        return checkpoint
-    repo, revision = hub_id(name)
-    if checkpoint := _cached(repo, revision, name, with_weights):
-        if download:
-            checkpoint.fetch_if_left_out(["generation_config.json", "tokenizer_config.json"])
-        return checkpoint
-    if not download:
-        raise InputError(f"{repo} is not on disk. Fetch it with `unembed models pull {name}`.")
-    folder = hub.download(repo, revision, with_weights=with_weights)
-    return Checkpoint.read(_label(repo, revision), folder, with_weights, repo=repo)
+    words = _own_tokenizer(words) if words else (tuning and _own_tokenizer(tuning)) or _own_tokenizer(place)
+    if words is None and (tokenizer is not None or Parts.TOKENIZER in parts):
+        raise files.no_tokenizer(os.fspath(tokenizer or place.name))
+    if tuning is None:
+        return Checkpoint(place.name, place.folder, weights, config, spec, words or place, None)
+    files.check_adapter(str(tuning.folder), files.names_in(tuning.folder))
+    lora = read_adapter(tuning.name, tuning.folder, spec)
+    return Checkpoint(
+        f"{place.name} + {lora.name}", place.folder, weights, config, lora.resized(spec), words or place, lora
+    )

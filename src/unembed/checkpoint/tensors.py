@@ -3,9 +3,9 @@
 import math
 import re
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, NoReturn
 
 from safetensors import SafetensorError, safe_open
 
@@ -29,6 +29,7 @@ class Stored:
     file: Path
     shape: tuple[int, ...]
     dtype: str
+    update: "LowRank | None" = None  # to add when it is read
 
     @property
     def parameters(self) -> int:
@@ -39,7 +40,59 @@ class Stored:
         return self.parameters * _ITEM_BYTES[self.dtype]
 
 
-def _read_headers(files: tuple[Path, ...]) -> Iterator[Stored]:
+@dataclass(frozen=True)
+class LowRank:
+    """LoRA's change to a matrix: scale × up · down, which for an embedding is transposed."""
+
+    down: Stored
+    up: Stored
+    scale: float
+    is_transposed: bool
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        shape = self.up.shape[0], self.down.shape[1]
+        return shape[::-1] if self.is_transposed else shape
+
+
+@dataclass(frozen=True)
+class Changes:
+    """What an adapter does to a model's own tensors, by their plain names."""
+
+    shared: dict[str, Stored] = field(default_factory=dict)  # replace a tensor, and one that is tied to it
+    own: dict[str, Stored] = field(default_factory=dict)  # replace just that one
+    updates: dict[str, LowRank] = field(default_factory=dict)
+
+    def __bool__(self) -> bool:
+        return bool(self.shared or self.own or self.updates)
+
+
+class Projection(NamedTuple):
+    """Where one of the checkpoint's matrices is in the decoder."""
+
+    layer: str
+    layer_outputs: int
+    first_output: int
+    outputs: int
+    inputs: int
+    interleaving: tuple[int, int] | None
+
+
+def fits_nothing(tensor: Stored) -> NoReturn:
+    raise CheckpointError(
+        f"The adapter's `{tensor.name}`, of shape {tensor.shape}, fits nothing in the base model. "
+        "Use the model that it was tuned on."
+    )
+
+
+def check_precision(tensor: Stored) -> None:
+    if tensor.dtype not in _ITEM_BYTES:
+        raise CheckpointError(
+            f"Tensor `{tensor.name}` is {tensor.dtype}: pre-quantised or unusual. Use float32, float16 or bf16 weights."
+        )
+
+
+def read_headers(files: tuple[Path, ...]) -> Iterator[Stored]:
     for path in files:
         check_not_lfs_pointer(path)
         try:
@@ -74,7 +127,9 @@ def plain_names(names: Collection[str], family: Family, prefix: str) -> dict[str
 
 
 def _same_values(first: Stored, second: Stored) -> bool:
-    if first.shape != second.shape or len(first.shape) != 2:
+    if first == second:
+        return True
+    if first.update or second.update or first.shape != second.shape or len(first.shape) != 2:
         return False
     for top in range(0, first.shape[0], _ROWS_COMPARED):
         rows = slice(top, min(top + _ROWS_COMPARED, first.shape[0]))
@@ -95,10 +150,28 @@ def _settle_head(tensors: dict[str, Stored], spec: Spec) -> None:
             del tensors[head]
 
 
-def stored_tensors(spec: Spec, files: tuple[Path, ...]) -> dict[str, Stored]:
+def _apply(changes: Changes, tensors: dict[str, Stored], spec: Spec) -> None:
+    """A change to the embedding or the head alone unties them."""
+    family = FAMILIES[spec.family]
+    embed, head = family.weight_name("embed"), family.weight_name("head")
+    tied = [embed, head] if spec.tied and embed in tensors and head not in tensors else []
+    if tied:
+        tensors[head] = tensors[embed]
+    for name, tensor in [*changes.shared.items(), *changes.own.items()]:
+        if name not in tensors or tensor.shape[1:] != tensors[name].shape[1:]:
+            fits_nothing(tensor)
+        tensors |= dict.fromkeys(tied if name in tied and name in changes.shared else [name], tensor)
+    for name, update in changes.updates.items():
+        if name not in tensors or tensors[name].shape != update.shape:
+            fits_nothing(update.down)
+        tensors[name] = replace(tensors[name], dtype="F32", update=update)
+    _settle_head(tensors, spec)
+
+
+def stored_tensors(spec: Spec, files: tuple[Path, ...], changes: Changes | None = None) -> dict[str, Stored]:
     """The decoder's weights. Anything beside it, such as a value head or a vision tower, is left out."""
     family = FAMILIES[spec.family]
-    unwrapped = {_INNER_WRAPPERS.sub("", tensor.name): tensor for tensor in _read_headers(files)}
+    unwrapped = {_INNER_WRAPPERS.sub("", tensor.name): tensor for tensor in read_headers(files)}
     if unmerged := next((name for name in unwrapped if ".base_layer." in name), None):
         raise CheckpointError(
             f"These weights have a LoRA adapter in them that was never merged (`{unmerged}`), and its settings aren't "
@@ -108,11 +181,9 @@ def stored_tensors(spec: Spec, files: tuple[Path, ...]) -> dict[str, Stored]:
     weights = {name: unwrapped[full_name] for name, full_name in plain.items()}
     _settle_head(weights, spec)
     for tensor in weights.values():
-        if tensor.dtype not in _ITEM_BYTES:
-            raise CheckpointError(
-                f"Tensor `{tensor.name}` is {tensor.dtype}: pre-quantised or unusual. "
-                "Use float32, float16 or bf16 weights."
-            )
+        check_precision(tensor)
+    if changes:
+        _apply(changes, weights, spec)
     return weights
 
 

@@ -1,6 +1,7 @@
 """What a command runs with: options and environment variables first, then the preset."""
 
 from collections.abc import Collection
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from unembed.checkpoint.catalog import default_model
@@ -24,10 +25,13 @@ class Setup:
             checked({name: value for name, value in typed.items() if name not in RUNTIME}),
         )
         self.is_chat = Settings(**self.settings).is_chat
-        self._runtime = Runtime(**{name: value for name, value in (preset | typed).items() if name in RUNTIME})
+        self.runtime = Runtime(**{name: value for name, value in (preset | typed).items() if name in RUNTIME})
         self.model_name: str = preset.get("model", default_model(self.is_chat))
         if choice.model is not None:
             self.model_name = choice.model
+        elif "model" not in preset and self.runtime.adapter:  # which then names its own base
+            self.model_name = self.runtime.adapter
+            self.runtime = replace(self.runtime, adapter=None)
         if self.is_chat:
             from unembed.text import sandbox
 
@@ -36,4 +40,4 @@ class Setup:
     def open_model(self) -> "Model":
         from unembed.api import Model
 
-        return Model(self.model_name, self._runtime)
+        return Model(self.model_name, self.runtime)

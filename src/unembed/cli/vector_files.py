@@ -1,33 +1,29 @@
 """--steer and --replace: sites, with the files that hold their values."""
 
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import safetensors
 
 from unembed.arrays import Floats
+from unembed.checkpoint.numbers import read_arrays
 from unembed.errors import InputError
 
 _MAX_BYTES = 1 << 30
-_TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2"}
 
 
 def _tensor_for(site: str, path: Path) -> Floats:
     """The only one, or the one that --save wrote for this site."""
-    tensors: list[tuple[str, dict[str, Any]]] = safetensors.deserialize(path.read_bytes())
-    tensors = [pair for pair in tensors if pair[0] == f"site.{site}"] or tensors
+    tensors = dict(read_arrays(path))
+    if f"site.{site}" in tensors:
+        tensors = {"own": tensors[f"site.{site}"]}
     if len(tensors) != 1:
-        names = ", ".join(sorted(name for name, _ in tensors)[:4])
+        names = ", ".join(sorted(tensors)[:4])
         raise InputError(f"{path} must hold one tensor, or one called site.{site}, but has {len(tensors)} ({names}).")
-    [(_, tensor)] = tensors
-    if tensor["dtype"] == "BF16":  # which NumPy lacks: it is the upper half of a float32
-        values = (np.frombuffer(tensor["data"], "<u2").astype(np.uint32) << 16).view(np.float32)
-    elif tensor["dtype"] in _TYPES:
-        values = np.frombuffer(tensor["data"], _TYPES[tensor["dtype"]])
-    else:
-        raise InputError(f"{path} holds {tensor['dtype']} values. Save them as float32.")
-    return values.reshape(tensor["shape"])
+    [values] = tensors.values()
+    if values is None:
+        raise InputError(f"{path} doesn't hold floats. Save it as float32.")
+    return values
 
 
 def _read(site: str, name: str) -> Floats:

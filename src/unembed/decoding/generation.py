@@ -1,11 +1,14 @@
 """Continuing a prompt, as work for the engine."""
 
+import sys
+
 from unembed.arrays import Floats
 from unembed.decoding.choices import Choices
 from unembed.decoding.distribution import Distribution
 from unembed.decoding.events import FinishReason, Generation, Step, Timings, Token, Usage
 from unembed.decoding.rules import Rules
 from unembed.decoding.sampler import Shaped
+from unembed.decoding.sliding import Sliding
 from unembed.decoding.speculation import Speculator
 from unembed.engine.clock import Clock
 from unembed.engine.requests import Emit, Read, Work, project, read
@@ -29,9 +32,10 @@ class Writer:
         if self._max_tokens is None and not (prompt.is_chat or settings.choice):
             self._max_tokens = PLAIN_MAX_TOKENS
         self._max_positions = max_positions
-        self._max_length = max_positions
+        self._max_length = sys.maxsize if settings.slide else max_positions
+        self._sliding = Sliding.of(rules, max_positions)
         if self._max_tokens is not None:
-            self._max_length = min(max_positions, len(prompt.ids) + self._max_tokens)
+            self._max_length = min(self._max_length, len(prompt.ids) + self._max_tokens)
 
         self._tokens = list(prompt.ids)
         self._records: list[Token] = []
@@ -55,9 +59,12 @@ class Writer:
         return self._result()
 
     def _sample(self, speculate: bool) -> Work[None]:
-        speculator = Speculator(self._rules, self._seed, self._tokens, self._max_length)
+        speculator = Speculator(self._rules, self._seed, self._tokens)
         while self._finish_reason is None:
-            states = yield from read(Read(list(self._tokens), guess=speculator.propose if speculate else None))
+            speculator.limit = min(self._max_length, self._sliding.next_move(len(self._tokens)) + 1)
+            states = yield from read(
+                Read(self._sliding.window(self._tokens), guess=speculator.propose if speculate else None)
+            )
             logits = yield from project(states.hidden)
             yield from self._accept(logits, states.guesses, speculator)
             del logits  # or every job of a batch would keep its own until the next were made

@@ -52,13 +52,13 @@ class _Round:
 
 
 class Speculator:
-    """For one text, whose `tokens` it watches grow up to the `limit`."""
+    """For one text, whose `tokens` it watches grow. A round of guesses can take them to the `limit` at most."""
 
-    def __init__(self, rules: Rules, seed: int, tokens: list[int], limit: int) -> None:
+    def __init__(self, rules: Rules, seed: int, tokens: list[int]) -> None:
         self._rules = rules
         self._seed = seed
         self._tokens = tokens
-        self._limit = limit
+        self.limit = 0
         self._hit_rate = _Average(9, 10, 0.98)
         self._hit_rates = [_Average(8 * rate, 8, 0.98) for rate in _FIRST_HIT_RATES]  # by the guess's margin
         self._plain_seconds = _Average(memory=0.5)  # for an exact pass over one token
@@ -92,7 +92,7 @@ class Speculator:
     def _guess(self, draft: Draft, current: _Round) -> None:
         tokens = list(self._tokens)
         all_right = 1.0  # the chance of that
-        end = min(self._limit - 1, len(tokens) + self._most_guesses())
+        end = min(self.limit - 1, len(tokens) + self._most_guesses())
         while len(tokens) < end:
             token, _, margin = self._rules.shape(Ranked(draft(tokens[-1])), tokens).draw(self._seed, len(tokens))
             tokens.append(token)

@@ -41,9 +41,14 @@ class Linear(Leaf):
         self.outputs = outputs
         self.weight = parameter(sum(outputs), inputs)
         self.bias = parameter(sum(outputs)) if bias else None
+        self.side_path: tuple[Tensor, Tensor] | None = None  # an adapter's two thin matrices
 
     def forward(self, x: Tensor) -> Tensor:
-        return functional.linear(x, self.weight.float(), self.bias)
+        y = functional.linear(x, self.weight.float(), self.bias)
+        if self.side_path:
+            down, up = self.side_path
+            y = y + functional.linear(functional.linear(x, down), up)
+        return y
 
 
 class Norm(Leaf):

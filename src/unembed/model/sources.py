@@ -10,7 +10,7 @@ from torch import Tensor
 
 from unembed.checkpoint.families import FAMILIES
 from unembed.checkpoint.families.family import OUTSIDE_BLOCKS, Quirk
-from unembed.checkpoint.tensors import Stored, missing_tensor, regrouped
+from unembed.checkpoint.tensors import Projection, Stored, missing_tensor, regrouped
 from unembed.errors import CheckpointError
 from unembed.model.decoder import Decoder
 from unembed.model.leaves import Linear
@@ -26,6 +26,9 @@ def _read(stored: Stored, rows: slice = slice(None)) -> Tensor:
         tensor: Tensor = file.get_slice(stored.name)[rows].clone()
     if not torch.stack(tensor.aminmax()).isfinite().all():
         raise CheckpointError(f"Tensor `{stored.name}` holds NaN or infinite values. Use an earlier or intact copy.")
+    if update := stored.update:
+        down, up = _read(update.down).float(), _read(update.up).float()
+        return tensor.float() + (down.t()[rows] @ up.t() if update.is_transposed else up[rows] @ down) * update.scale
     return tensor
 
 
@@ -110,3 +113,17 @@ def find_sources(decoder: Decoder, tensors: dict[str, Stored]) -> dict[str, Sour
         if name not in used and not _is_spare(decoder, name):
             raise CheckpointError(f"The weights hold `{tensor.name}`, which config.json has no use for: they disagree.")
     return sources
+
+
+def projections(decoder: Decoder, sources: dict[str, Source]) -> dict[str, Projection]:
+    """Where each of the blocks' matrices has gone, by its plain name."""
+    places = {}
+    for layer, leaf in decoder.blocks.named_modules(prefix="blocks"):
+        if isinstance(leaf, Linear):
+            source = sources[f"{layer}.weight"]
+            outputs, inputs = leaf.weight.shape
+            top = 0
+            for name, height in zip(source.parts, leaf.outputs if len(source.parts) > 1 else [outputs], strict=True):
+                places[name] = Projection(layer, outputs, top, height, inputs, None if top else source.interleaving)
+                top += height
+    return places

@@ -68,6 +68,13 @@ class Settings:
     )
     stop: tuple[str, ...] = setting((), TEXTS, "length", "End before this text.")
     ignore_eos: bool = setting(False, SWITCH, "length", "Go on past the model's end-of-text token.", "--ignore-eos")
+    slide: bool = setting(
+        False,
+        SWITCH,
+        "length",
+        "Go on past the model's context, by forgetting its older half when it is full.",
+        "--slide",
+    )
 
     # What the text may be.
     choice: tuple[str, ...] = setting(
@@ -127,6 +134,13 @@ class Settings:
             raise SettingError(
                 "A constraint decides where the text ends, so it doesn't go with `stop` or `ignore_eos`."
             )
+
+        if self.slide and self.choice:
+            raise SettingError("`choice` is judged in one context, so it doesn't go with `slide`.")
+        if self.slide and any(
+            len(values) > 1 and values.ndim > 1 for values in {**self.steer, **self.replace}.values()
+        ):
+            raise SettingError("`slide` moves positions, so with it `replace` and `steer` take only vectors.")
 
     @property
     def constraints(self) -> list[str]:

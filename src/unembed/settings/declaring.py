@@ -1,6 +1,7 @@
 """How a setting is declared: as a dataclass field that knows its kind of value, its help and its option."""
 
 import math
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import Field, field, fields
 from numbers import Integral, Real
@@ -76,6 +77,10 @@ def _instance(kind: Any) -> Callable[[Any], Any]:
 
 def text(metavar: str) -> Kind:
     return Kind("a string", _instance(str), str, metavar)
+
+
+def place(metavar: str) -> Kind:
+    return Kind("a name or a path", lambda value: os.fspath(_instance(str | os.PathLike)(value)), str, metavar)
 
 
 def one_of(*names: str) -> Kind:

@@ -3,13 +3,15 @@
 from dataclasses import dataclass
 
 from unembed.errors import SettingError
-from unembed.settings.declaring import SWITCH, declarations, one_of, setting, text, whole
+from unembed.settings.declaring import SWITCH, declarations, one_of, place, setting, text, whole
 
 MAX_THREADS = 256
 
 
 @dataclass(frozen=True)
 class Runtime:
+    adapter: str | None = setting(None, place("PATH"), "model", "A PEFT LoRA adapter: a folder or Hub id.")
+    tokenizer: str | None = setting(None, place("MODEL"), "model", "Take the tokenizer from this model or folder.")
     backend: str = setting("auto", one_of("auto", "kernels", "torch"), "model", "auto, kernels or torch.", env=True)
     device: str = setting("cpu", text("NAME"), "model", "cpu, cuda, cuda:N or mps.", env=True)
     threads: int | None = setting(

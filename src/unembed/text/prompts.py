@@ -75,7 +75,7 @@ class Prompts:
     @lazy
     def chat(self) -> "Chat":
         if not self.tokenizer.config.get("chat_template"):
-            self._checkpoint.fetch_if_left_out(TEMPLATES)
+            self._checkpoint.tokenizer.fetch_if_left_out(TEMPLATES)
         if chat := self._chat_if_any():
             return chat
         name = self._checkpoint.name
@@ -83,7 +83,7 @@ class Prompts:
 
     @property
     def has_chat_template(self) -> bool:
-        has_files = any((self._checkpoint.folder / name).is_file() for name in TEMPLATES)
+        has_files = any((self._checkpoint.tokenizer.folder / name).is_file() for name in TEMPLATES)
         return bool(has_files or self.tokenizer.config.get("chat_template"))
 
     def _turn_markers(self) -> list[int]:
@@ -197,6 +197,8 @@ class Prompts:
     def _fitting(self, prompt: object, settings: Settings, inspecting: bool) -> Encoded:
         limit = self._checkpoint.spec.max_positions
         parsed = self.understood(prompt, settings)
+        if settings.slide:
+            return self._encode(parsed, settings, inspecting)
         if not isinstance(parsed, IdPrompt):
             characters = len(parsed) if isinstance(parsed, str) else sum(len(each["content"]) for each in parsed)
             if characters > max(1 << 20, _SURELY_TOO_LONG * limit):

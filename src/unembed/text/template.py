@@ -20,10 +20,10 @@ THINKING = ("enable_thinking", "thinking")  # the variables that templates switc
 
 def template_source(checkpoint: Checkpoint, tokenizer: Tokenizer) -> str | None:
     try:
-        if (path := checkpoint.folder / "chat_template.jinja").is_file():
+        if (path := checkpoint.tokenizer.folder / "chat_template.jinja").is_file():
             return path.read_text("utf-8-sig")
         source = tokenizer.config.get("chat_template")
-        source = source or read_json(checkpoint.folder / "chat_template.json").get("chat_template")
+        source = source or read_json(checkpoint.tokenizer.folder / "chat_template.json").get("chat_template")
         if isinstance(source, list):
             source = {entry["name"]: entry["template"] for entry in source}
     except (UnicodeError, KeyError, TypeError) as error:

@@ -1,11 +1,11 @@
 """A text as the tokens that a model reads."""
 
-import os
 from dataclasses import dataclass, field
 from typing import Any
 
 from unembed.checkpoint.catalog import default_model
-from unembed.checkpoint.locate import locate
+from unembed.checkpoint.files import Parts
+from unembed.checkpoint.locate import Name, locate
 from unembed.results import Result
 from unembed.settings.call import TOKENIZING, Settings, checked
 from unembed.text.prompts import Prompt, Prompts
@@ -28,7 +28,14 @@ def tokenization(prompts: Prompts, model_name: str, prompt: object, settings: di
     return Tokenization(model_name, encoded.text, encoded.ids, tokens, [piece.bytes for piece in pieces])
 
 
-def tokenize(prompt: Prompt, model: str | os.PathLike[str] | None = None, **settings: Any) -> Tokenization:
+def tokenize(
+    prompt: Prompt,
+    model: Name | None = None,
+    *,
+    adapter: Name | None = None,
+    tokenizer: Name | None = None,
+    **settings: Any,
+) -> Tokenization:
     """The tokens that a model would read, or the text of some ids. Its weights are neither fetched nor loaded."""
-    checkpoint = locate(default_model() if model is None else model, with_weights=False)
+    checkpoint = locate(default_model() if model is None else model, adapter, tokenizer, Parts.CONFIG | Parts.TOKENIZER)
     return tokenization(Prompts(checkpoint, Tokenizer(checkpoint)), checkpoint.name, prompt, settings)

@@ -16,7 +16,7 @@ def _content(token: Any) -> str | None:
 
 
 def read_config(checkpoint: Checkpoint) -> dict[str, Any]:
-    folder = checkpoint.folder
+    folder = checkpoint.tokenizer.folder
     return read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
 
 
@@ -26,7 +26,9 @@ def special_names(config: dict[str, Any]) -> dict[str, str]:
 
 
 def _from_json(checkpoint: Checkpoint, config: dict[str, Any]) -> tokenizers.Tokenizer:
-    data = (checkpoint.folder / "tokenizer.json").read_bytes()  # decoding it in Python would add 4% to a short run
+    data = (
+        checkpoint.tokenizer.folder / "tokenizer.json"
+    ).read_bytes()  # decoding it in Python would add 4% to a short run
     inner = tokenizers.Tokenizer.from_buffer(data.removeprefix(codecs.BOM_UTF8))
     # Llama 2's file puts a space after every special token. Transformers follows the config beside it instead.
     is_llama = checkpoint.spec.family == "llama" and "Llama" in str(config.get("tokenizer_class"))
@@ -40,7 +42,7 @@ def _from_json(checkpoint: Checkpoint, config: dict[str, Any]) -> tokenizers.Tok
 
 
 def _from_merges(checkpoint: Checkpoint, config: dict[str, Any]) -> tokenizers.Tokenizer:
-    folder = checkpoint.folder
+    folder = checkpoint.tokenizer.folder
     if checkpoint.spec.family not in ("gpt2", "gpt_neo", "gpt_neox", "opt", "phi"):
         raise ValueError("without tokenizer.json, only the GPT families' way of splitting text is known")
     inner = tokenizers.Tokenizer(tokenizers.models.BPE.from_file(f"{folder}/vocab.json", f"{folder}/merges.txt"))
@@ -58,8 +60,8 @@ def _from_merges(checkpoint: Checkpoint, config: dict[str, Any]) -> tokenizers.T
 
 
 def read_tokenizer(checkpoint: Checkpoint, config: dict[str, Any]) -> tokenizers.Tokenizer:
-    has_json = (checkpoint.folder / "tokenizer.json").is_file()
-    path = checkpoint.folder / ("tokenizer.json" if has_json else "vocab.json")
+    has_json = (checkpoint.tokenizer.folder / "tokenizer.json").is_file()
+    path = checkpoint.tokenizer.folder / ("tokenizer.json" if has_json else "vocab.json")
     check_not_lfs_pointer(path)
     try:
         inner = _from_json(checkpoint, config) if has_json else _from_merges(checkpoint, config)

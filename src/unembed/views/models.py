@@ -25,10 +25,11 @@ def list_lines(models: list[Listed], width: int) -> list[Line]:
         Column("model", [(_tail(one_line(model.name), width - 9), "bold") for model in models], "<"),
         Column("alias", [model.alias for model in models], "<", spare=2),
         Column("family", [model.family for model in models], "<", spare=3),
+        Column("adapter for", [_tail(one_line(model.base), 30) for model in models], "<", spare=1),
         Column("weights", [size(model.bytes) for model in models]),
         Column("prepared", [size(model.prepared_bytes) if model.prepared_bytes else "" for model in models], spare=1),
     ]
-    return table(columns, width)
+    return table([column for column in columns if any(column.cells[1:])], width)
 
 
 def cache_lines(folder: Path, used: int, width: int) -> list[Line]:

@@ -1,6 +1,7 @@
 """The back end that runs a prepared model on the compiled kernels."""
 
 import ctypes
+import json
 from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
@@ -14,7 +15,9 @@ from unembed.backends.cpu.runtime import Team, address, allocate, prefer_huge_pa
 from unembed.backends.edits import Rewrite
 from unembed.backends.machine import require_memory
 from unembed.backends.pages import PagePool, SnapshotPool
+from unembed.checkpoint.adapters import Adapter
 from unembed.checkpoint.spec import Attention, DeltaNet, Mixer, Spec
+from unembed.checkpoint.tensors import Projection
 from unembed.errors import UnembedError
 
 _SLAB_BYTES = 32 << 20
@@ -78,6 +81,18 @@ class KernelBackend(Backend):
         scratch_floats = max(_scratch_floats(layer, max(layout.QUERIES, group), self._lanes) for layer in spec.layers)
         self._new_team = partial(Team, kernels.checked_part("code"), threads, scratch_floats)
         self._team = self._new_team()
+
+    def adapt(self, adapter: Adapter) -> None:
+        from unembed.backends.cpu.adapting import AdaptedProgram
+        from unembed.backends.side_paths import side_paths
+
+        about = json.loads(self._prepared.checked_part("for_adapters"))
+        paths = side_paths(adapter, {name: Projection(*place) for name, place in about["projections"].items()})
+        self._adapted = {
+            name: AdaptedProgram(self._programs[name], places, paths, self._lanes, is_draft=name == "draft")
+            for name, places in about["linears"].items()
+        }
+        self._programs |= {name: program.ops for name, program in self._adapted.items()}
 
     def _link(self, program: bytes) -> Array:
         """Turn a program's offsets into addresses."""

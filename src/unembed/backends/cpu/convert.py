@@ -1,5 +1,6 @@
 """Turn a checkpoint into programs and packed weights for the kernels."""
 
+import json
 from collections.abc import Callable
 from functools import partial
 
@@ -15,7 +16,7 @@ from unembed.backends.cpu.storing import Store
 from unembed.checkpoint.tensors import stored_tensors
 from unembed.model.leaves import Embedding, Linear
 from unembed.model.load import hollow_decoder, readout_vectors
-from unembed.model.sources import Source
+from unembed.model.sources import Source, projections
 
 
 class _Lookup(nn.Module):
@@ -33,7 +34,7 @@ class _Lookup(nn.Module):
 
 def convert(writer: cache.Writer, order: ModelOrder, report: Callable[[float], None]) -> None:
     """An int8 copy has no draft, since it is hardly slower than one."""
-    decoder, by_name = hollow_decoder(order.spec, stored_tensors(order.spec, order.weights))
+    decoder, by_name = hollow_decoder(order.spec, stored_tensors(order.spec, order.weights, order.changes))
     sources: dict[Tensor, Source] = {decoder.get_parameter(name): source for name, source in by_name.items()}
     report(0.1)
     inputs = measure_inputs(decoder, sources, order.sample)
@@ -55,14 +56,18 @@ def convert(writer: cache.Writer, order: ModelOrder, report: Callable[[float], N
             writer.write_checked(f"{name}_rows", lower(_Lookup(matrix.weight)))
     writer.write_checked("norm", lower(nn.Sequential(decoder.norm)))
     writer.write_checked("decoder", lower(decoder, quantizer=rounded if order.int8 else None))
+    linears = {"decoder": lowering.linears}
     writer.write_checked("head", lower(head, quantizer=rounded if order.int8 else None))
     if not order.int8:
         writer.write_checked("draft", lower(decoder, quantizer=rounded))
+        linears["draft"] = lowering.linears
         writer.write_checked("draft_head", lower(head, quantizer=rounded))
     for name, vector in readout_vectors(decoder, sources[decoder.head.weight].pieces()).items():
         writer.write_checked(name, vector.numpy().tobytes())
+    for_adapters = {"projections": projections(decoder, by_name), "linears": linears}
+    writer.write_checked("for_adapters", json.dumps(for_adapters).encode())
     writer.manifest |= {
-        "weights": [str(path) for path in order.weights],
+        "weights": [str(path) for path in order.files],
         "lanes": order.lanes,
         "tied": decoder.spec.tied,
         "page_bytes": 4 * lowering.page.floats,

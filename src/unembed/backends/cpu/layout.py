@@ -65,6 +65,11 @@ OP = np.dtype(
         ("bias", "i8"),
         ("format", "i4"),
         ("bits", "i4"),  # of a weight in the integer format, which QUANTIZE must know too
+        # LINEAR with an adapter, which adds y · side_weight
+        ("side_weight", "i8"),
+        ("side_spans", "i8"),  # for each panel, the first of y's columns that it uses, and their count
+        ("side_rank", "i4"),  # the width of y
+        ("side_format", "i4"),
         # QUANTIZE
         ("means", "i8"),
         ("gains", "i8"),

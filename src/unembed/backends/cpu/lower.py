@@ -82,12 +82,14 @@ class Lowering:
         self._store = store
         self._buffers: list[Value] = []
         # Of the program being made:
+        self.linears: dict[str, int] = {}  # each layer's operation
         self._ops: list[dict[str, Any]] = []
         self._live: dict[fx.Node, Value] = {}  # the values that a later operation still reads
         self._quantizer: Quantizer | None = None
 
     def program(self, module: nn.Module, width: int, quantizer: Quantizer | None = None) -> memoryview:
         """The first operation reads the module's input, of this width, and the last writes its result."""
+        self.linears = {}
         self._ops = []
         self._live = {}
         self._quantizer = quantizer
@@ -134,7 +136,9 @@ class Lowering:
             case leaves.Embedding() as leaf, ["tokens" | "positions" as index]:
                 return self._embedding(leaf, by_position=index == "positions")
             case leaves.Linear() as leaf, [Value() as x]:
-                return self._linear(leaf, x)
+                result = self._linear(leaf, x)
+                self.linears[str(node.target)] = len(self._ops) - 1
+                return result
             case leaves.Norm() as leaf, [Value() as x]:
                 weights = {"weight": self._store.vector(leaf.weight), "bias": self._store.vector(leaf.bias)}
                 return self._emit(Kind.NORM, x, x.width, norm_size=len(leaf.weight), epsilon=leaf.eps, **weights)

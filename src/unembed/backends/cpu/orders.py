@@ -5,6 +5,7 @@ from pathlib import Path
 
 from unembed.backends.cpu.target import Target
 from unembed.checkpoint.spec import Spec
+from unembed.checkpoint.tensors import Changes
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,8 @@ class ModelOrder:
     stamp: str
     spec: Spec
     weights: tuple[Path, ...]
+    changes: Changes  # by an adapter
+    files: tuple[Path, ...]  # the weights, and that adapter's if it makes any changes
     lanes: int
     int8: bool
     sample: list[int]  # the tokens of some ordinary text, which quantising measures the activations on

@@ -26,11 +26,15 @@ def open_kernels(checkpoint: Checkpoint, threads: int, int8: bool, sample: Calla
     """`sample` gives the tokens of some ordinary text, which quantising measures the activations on."""
     target = host_target()
     code_stamp = cache.code_stamp()
-    model_stamp = cache.digest(code_stamp, checkpoint.config, [cache.file_state(path) for path in checkpoint.weights])
+    changed_by = (checkpoint.adapter.file,) if checkpoint.adapter and checkpoint.changes else ()
+    files = checkpoint.weights + changed_by
+    states = [cache.file_state(path) for path in files]
+    # Only an int8 copy's results depend on the sample, and so on the tokenizer.
+    model_stamp = cache.digest(code_stamp, checkpoint.config, checkpoint.changes, states, sample() if int8 else None)
     try:
         folder = cache.private_folder()
         kernels_path = folder / f"kernels-{cache.digest(astuple(target))}"
-        model_path = folder / f"model-{cache.digest(str(checkpoint.weights[0]), target.lanes, int8)}"
+        model_path = folder / f"model-{cache.digest(*map(str, (files[0], *changed_by)), target.lanes, int8)}"
         kernels = _open(kernels_path, code_stamp)
         prepared = _open(model_path, model_stamp)
         if not (kernels and prepared):
@@ -43,9 +47,8 @@ def open_kernels(checkpoint: Checkpoint, threads: int, int8: bool, sample: Calla
                 orders.append(KernelsOrder(kernels_path, code_stamp, target))
             if not prepared:
                 building.check_room(checkpoint, folder)
-                spec = checkpoint.spec
-                weights = checkpoint.weights
-                orders.append(ModelOrder(model_path, model_stamp, spec, weights, target.lanes, int8, sample()))
+                what = checkpoint.spec, checkpoint.weights, checkpoint.changes, files
+                orders.append(ModelOrder(model_path, model_stamp, *what, target.lanes, int8, sample()))
             building.build(orders, checkpoint.name)
             kernels = cache.read(kernels_path, code_stamp)
             prepared = cache.read(model_path, model_stamp)
@@ -55,4 +58,7 @@ def open_kernels(checkpoint: Checkpoint, threads: int, int8: bool, sample: Calla
         ) from error
     if not (kernels and prepared):
         raise UnembedError(f"The prepared copy of {checkpoint.name} changed as it was opened. Try again.")
-    return KernelBackend(checkpoint.spec, kernels, prepared, threads)
+    backend = KernelBackend(checkpoint.spec, kernels, prepared, threads)
+    if checkpoint.adapter and checkpoint.adapter.side_paths:
+        backend.adapt(checkpoint.adapter)
+    return backend

@@ -28,8 +28,10 @@ if TYPE_CHECKING:
 
 def fingerprint(model: "Model") -> dict[str, Any]:
     """What tells a resumed run that it has the same model."""
-    weights = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in model.checkpoint.weights]
-    return {"model": weights, "quantize": model.runtime.quantize}
+    checkpoint = model.checkpoint
+    files = [*checkpoint.weights, checkpoint.adapter.file] if checkpoint.adapter else checkpoint.weights
+    weights = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
+    return {"model": weights, "quantize": model.runtime.quantize, "tokenizer": model.runtime.tokenizer}
 
 
 class BatchRun:

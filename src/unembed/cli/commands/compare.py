@@ -12,11 +12,12 @@ from unembed.settings.runtime import RUNTIME
 
 EXAMPLES = (
     'unembed compare -m smollm2 -m smollm2-instruct "Sure! Here is a list of three fruits."',
+    "unembed compare -m smollm2 --adapter my-lora -f essay.txt",
     "unembed compare -m gpt2 --quantize int8 -f essay.txt",
     "unembed compare -m gpt2 -m distilgpt2 --batch sentences.csv -o out.csv",
 )
 _OPTIONS = SettingOptions(
-    [*COMPARING, *(name for name in RUNTIME if name != "quantize")],
+    [*COMPARING, *(name for name in RUNTIME if name not in ("quantize", "adapter"))],
     {"top": "Each model's candidates at a position. Default: 3."},
 )
 
@@ -40,6 +41,9 @@ def compare(
     quantize: Annotated[
         list[str] | None, option("Model", "none or int8. Given once it is for B, and twice for each.", metavar="NAME")
     ] = None,
+    adapter: Annotated[
+        list[str] | None, option("Model", "A LoRA adapter. Given once it is for B, and twice for each.", metavar="PATH")
+    ] = None,
     config: Config = None,
     typed: Annotated[dict[str, Any], _OPTIONS],
     windows: Windows,
@@ -50,12 +54,22 @@ def compare(
     from unembed.cli.setup import Setup
 
     name_a, name_b = _for_each_model(model, "--model")
-    if name_a is None and not quantize:
-        raise InputError("Name two models, as in -m smollm2 -m smollm2-instruct, or one with --quantize int8.")
-    first, second = (
-        Setup(ModelChoice(name, config), typed | {"quantize": precision or "none"} if quantize else typed, COMPARING)
-        for name, precision in zip((name_a or name_b, name_b), _for_each_model(quantize, "--quantize"), strict=True)
-    )
+    if name_a is None and not (quantize or adapter):
+        raise InputError("Name two models, as in -m smollm2 -m smollm2-instruct, or one with --adapter or --quantize.")
+    if name_b is None and adapter:
+        raise InputError("Name the adapter's base too, with -m.")
+    setups = []
+    for name, precision, own_adapter in zip(
+        (name_a or name_b, name_b),
+        _for_each_model(quantize, "--quantize"),
+        _for_each_model(adapter, "--adapter"),
+        strict=True,
+    ):
+        own = {"quantize": precision or "none"} if quantize else {}
+        if own_adapter:
+            own["adapter"] = own_adapter
+        setups.append(Setup(ModelChoice(name, config), typed | own, COMPARING))
+    first, second = setups
 
     from unembed.cli.runs.comparing import compare_one, compare_rows
 

@@ -19,7 +19,7 @@ EXAMPLES = (
 def tokenize(
     source: Input,
     model_choice: ModelChoice,
-    typed: Annotated[dict[str, Any], SettingOptions(TOKENIZING)],
+    typed: Annotated[dict[str, Any], SettingOptions([*TOKENIZING, "tokenizer"])],
     output: ResultOutput,
 ) -> None:
     """Cut a text into the tokens that a model reads, or turn --ids back into text. No weights are needed."""

@@ -15,7 +15,7 @@ def cut_short(result: Generation) -> str | None:
     if result.matched is False:
         return None
     if result.finish_reason == "context":
-        return f"Stopped at the end of the model's context of {result.usage.total_tokens:,} tokens."
+        return f"Stopped at the end of the model's context of {result.usage.total_tokens:,} tokens. --slide goes on."
     if result.finish_reason == "length" and result.is_answer:
         return f"The answer was cut at the limit of {result.usage.completion_tokens:,} tokens. Raise -n for the rest."
     return None

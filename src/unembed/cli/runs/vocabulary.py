@@ -12,7 +12,9 @@ from unembed.views.vocabulary import similarity_lines, tokenization_lines
 
 
 def tokenize_one(setup: Setup, source: Input, output: ResultOutput) -> None:
-    result = tokenize(read_prompt(source, setup.is_chat), setup.model_name, **setup.settings)
+    text = read_prompt(source, setup.is_chat)
+    parts = {"adapter": setup.runtime.adapter, "tokenizer": setup.runtime.tokenizer}
+    result = tokenize(text, setup.model_name, **parts, **setup.settings)
 
     def as_text(screen: Screen) -> None:
         if source.ids is not None:

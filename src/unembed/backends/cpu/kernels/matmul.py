@@ -151,6 +151,20 @@ def panel_bytes(op: Record) -> int:
 
 
 @kernel
+def _add_side_path(op: Record, rows: int, panel: int, out: Matrix) -> None:
+    first, depth = np.int64(words(op.side_spans)[2 * panel]), np.int64(words(op.side_spans)[2 * panel + 1])
+    y = floats(op.y.address) + first, op.y.stride
+    start = (panel * op.side_rank + first) * LANES
+    following = start + op.side_rank * LANES
+    if op.side_format == Format.BFLOAT16:
+        short = bfloats(op.side_weight)
+        float_product(rows, out, out, y, short + start, depth, short + following, short + following)
+    else:
+        wide = floats(op.side_weight)
+        float_product(rows, out, out, y, wide + start, depth, wide + following, wide + following)
+
+
+@kernel
 def linear(op: Record, rows: int, panel: int) -> None:
     """One panel of out = x · w + bias."""
     size = panel_bytes(op)
@@ -170,3 +184,5 @@ def linear(op: Record, rows: int, panel: int) -> None:
         _product5(rows, out, bias, x, words(w), groups, words(near), words(far))
     else:
         _product8(rows, out, bias, x, words(w), groups, words(near), words(far))
+    if op.side_weight:
+        _add_side_path(op, rows, panel, out)

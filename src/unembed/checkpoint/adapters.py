@@ -1,0 +1,110 @@
+"""A PEFT LoRA adapter, as changes to a base model's tensors. Only the files' headers are read here."""
+
+import math
+import re
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from unembed.checkpoint.config import Config, read_json
+from unembed.checkpoint.families import FAMILIES
+from unembed.checkpoint.families.family import OUTSIDE_BLOCKS, Family
+from unembed.checkpoint.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from unembed.checkpoint.spec import Spec
+from unembed.checkpoint.tensors import Changes, LowRank, Stored, check_precision, read_headers
+from unembed.errors import CheckpointError
+
+_NOT_IMPLEMENTED = (
+    *("use_dora", "lora_bias", "use_qalora", "use_bdlora", "layer_replication", "target_parameters"),
+    *("trainable_token_indices", "alora_invocation_tokens", "arrow_config", "kasa_config", "monteclora_config"),
+)
+_STARTS_THAT_LEAVE_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
+_WRAPPERS = re.compile(r"((model|transformer|gpt_neox|decoder|language_model|text_model|module|_orig_mod)\.)*")
+_TOWERS = re.compile(r"\b((vision|audio)_(tower|model)|visual|multi_modal_projector|connector|embed_(vision|audio))\.")
+_FACTOR = re.compile(r"(.+)\.lora_(embedding_)?([AB])(\.default)?(\.weight)?")
+
+
+@dataclass(frozen=True)
+class Adapter:
+    name: str
+    file: Path
+    # LoRA in the blocks runs beside the base's own weights, by their plain names.
+    side_paths: dict[str, LowRank] = field(default_factory=dict)
+    # All else makes other weights.
+    changes: Changes = field(default_factory=Changes)
+
+    def resized(self, spec: Spec) -> Spec:
+        """An adapter that adds tokens brings a longer embedding."""
+        family = FAMILIES[spec.family]
+        whole = self.changes.shared | self.changes.own
+        matrices = [whole[name] for name in map(family.weight_name, ("embed", "head")) if name in whole]
+        return replace(spec, vocab=matrices[0].shape[0]) if matrices and matrices[0].shape else spec
+
+
+def adapter_config(folder: Path) -> Config:
+    config = Config(read_json(folder / ADAPTER_CONFIG), ADAPTER_CONFIG)
+    if str(config.get("peft_type", "LORA")).upper() != "LORA":
+        config.unsupported(
+            "peft_type", "Only LoRA is. Merge the adapter with PEFT's merge_and_unload(), and save that."
+        )
+    for key in _NOT_IMPLEMENTED:
+        if config.get(key):
+            config.unsupported(key, "Merge the adapter with PEFT's merge_and_unload(), and save that.")
+    if config.get("init_lora_weights", True) not in _STARTS_THAT_LEAVE_THE_BASE:
+        config.unsupported("init_lora_weights", "It changes the base's weights too: have PEFT convert or merge it.")
+    if config.get("task_type", "CAUSAL_LM") not in ("CAUSAL_LM", "FEATURE_EXTRACTION"):
+        config.unsupported("task_type", "This adapter wasn't tuned to predict tokens.")
+    return config
+
+
+def _by_pattern(config: Config, patterns: str, module: str, usual: str) -> float:
+    """As in PEFT, the first pattern that matches the end of the module's name decides."""
+    section = config.section(patterns)
+    try:
+        key = next((key for key in section.values if re.fullmatch(rf"(.*\.)?({key})", module)), None)
+    except re.error:
+        config.invalid(patterns, "an object with regular expressions as keys")
+    return config.number(usual, 8) if key is None else section.number(key)
+
+
+def _low_rank(config: Config, module: str, factors: dict[str, Stored], is_embedding: bool) -> LowRank:
+    rank = _by_pattern(config, "rank_pattern", module, "r")
+    down, up = factors.get("A"), factors.get("B")
+    if not (down and up and len(down.shape) == len(up.shape) == 2 and down.shape[0] == up.shape[1] == rank):
+        raise CheckpointError(
+            f"The adapter's `{module}` is not a pair of matrices of rank {rank:g}, which {ADAPTER_CONFIG} calls for."
+        )
+    alpha = _by_pattern(config, "alpha_pattern", module, "lora_alpha")
+    return LowRank(down, up, alpha / (math.sqrt(rank) if config.flag("use_rslora") else rank), is_embedding)
+
+
+def _plain(name: str, family: Family) -> str:
+    """Without what the model's class puts before it."""
+    plain = _WRAPPERS.sub("", name, count=1)
+    return f"{family.names['head']}{plain.removeprefix('lm_head')}" if plain.startswith("lm_head") else plain
+
+
+def read_adapter(name: str, folder: Path, spec: Spec) -> Adapter:
+    config = adapter_config(folder)
+    family = FAMILIES[spec.family]
+    adapter = Adapter(name, folder / ADAPTER_WEIGHTS)
+    factors: dict[tuple[str, bool], dict[str, Stored]] = {}
+    for tensor in read_headers((adapter.file,)):
+        key = tensor.name.removeprefix("base_model.model.")
+        if _TOWERS.search(key) or ".original_module." in key:  # text never passes through these
+            continue
+        check_precision(tensor)
+        if match := _FACTOR.fullmatch(key):
+            factors.setdefault((match[1], bool(match[2])), {})[match[3]] = tensor
+        elif ".base_layer." in key:
+            adapter.changes.shared[_plain(key.replace(".base_layer.", "."), family)] = tensor
+        else:
+            adapter.changes.own[_plain(key.replace(".modules_to_save.", "."), family)] = tensor
+
+    outside = {family.weight_name(module) for module in OUTSIDE_BLOCKS if module in family.names}
+    for (module, is_embedding), pair in factors.items():
+        weight = _plain(f"{module}.weight", family)
+        updates = adapter.changes.updates if weight in outside else adapter.side_paths
+        updates[weight] = _low_rank(config, module, pair, is_embedding)
+    if not (adapter.side_paths or adapter.changes):
+        raise CheckpointError(f"The adapter {name} has no tensors for the text model, so it would change nothing.")
+    return adapter
