@@ -80,12 +80,10 @@ def footprint():
     for name, limit in ((SMOL, 30), (GPT2, 30), (MEDIUM, 30), (LARGE, 90)):
         weights = unembed.Model(name).checkpoint.size / 1e6
         with scratch() as cache:
-            first, peak = measure(argv("generate", CAT, "-n", 1, "-m", name), UNEMBED_CACHE=cache)
+            first, _ = measure(argv("generate", CAT, "-n", 1, "-m", name), UNEMBED_CACHE=cache)
             _, warm = measure(argv("generate", CAT, "-m", name, *STEADY), UNEMBED_CACHE=cache)
             disk = sum(path.stat().st_size for path in Path(cache).glob("*/*")) / 1e6
         report("Very first run", name, first, limit, "s", "≤ 1", "allowed")
-        if name == LARGE:
-            report("Peak memory, preparing", name, peak, 2.5 * weights, "MB", "≤ 1", "allowed")
         report("Peak memory, warm", name, warm, 1.5 * weights + 150, "MB", "≤ 1", "allowed")
         report("Prepared copy", name, disk, 1.5 * weights + 150, "MB", "≤ 1", "allowed")
 

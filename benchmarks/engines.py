@@ -36,7 +36,7 @@ def prefill_share(name, rate, count, int8):
     """An 8-bit dot product does four times the work of a float32 multiply-add."""
     model = describe(name)
     products = 2 * (model.parameters - model.head_parameters) / (4 if int8 else 1)
-    attention = 2 * count * model.layers * model.heads * model.head_dim
+    attention = 2 * count * model.attention_layers * model.heads * model.head_dim
     most = limit("flops")
     return f"{rate * (products + attention) / most:.0%} of {most / 1e9:.0f} GFLOP/s"
 

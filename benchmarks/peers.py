@@ -4,7 +4,7 @@ from contextlib import contextmanager
 
 from common import THREADS, WORK, seconds
 
-from unembed.checkpoint.locate import hub_id
+from unembed.checkpoint.places import hub_id
 
 
 def gguf(name, kind=None):

@@ -8,6 +8,7 @@ import argparse
 import commands
 import engines
 import instrument
+import newer
 import reuse
 import serving
 from common import RESULTS
@@ -19,6 +20,7 @@ SECTIONS = {
         *(engines.hard_for_drafts, engines.transformers, engines.other_setups),
         *(reuse.second_calls, reuse.shared_contexts, reuse.threads),
         *(instrument.views, instrument.sweep),
+        *(newer.large_vocabularies, newer.preparing, newer.adapters),
         *(serving.first_token, serving.clients, serving.mixed_requests),
         *(commands.whole_command, commands.start_up, commands.overheads, commands.explore),
         *(commands.scoring, commands.batches, commands.neighbours, commands.footprint, commands.many_rows),
