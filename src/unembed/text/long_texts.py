@@ -6,14 +6,14 @@ stretch where both cut the text alike.
 
 from bisect import bisect_left
 
-import tokenizers
+from unembed.text.spelling import Inner
 
 PART = 1 << 16  # characters
 _OVERLAP = 1 << 10
 
 
 class _Part:
-    def __init__(self, inner: tokenizers.Tokenizer, text: str, start: int, size: int) -> None:
+    def __init__(self, inner: Inner, text: str, start: int, size: int) -> None:
         self.start = start
         self.end = min(len(text), start + size)
         self._encoding = inner.encode(text[start : self.end], add_special_tokens=False)
@@ -32,7 +32,7 @@ class _Part:
         return [(self.offset(i), self.ids[i]) for i in range(self.index(start), self.index(end))]
 
 
-def encode_in_parts(inner: tokenizers.Tokenizer, text: str) -> list[int]:
+def encode_in_parts(inner: Inner, text: str) -> list[int]:
     part = _Part(inner, text, 0, PART)
     if part.end == len(text):
         return part.ids

@@ -2,12 +2,17 @@
 
 import json
 import re
-from collections.abc import Collection, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterable
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import tokenizers
 
 from unembed.lazy import lazy
+
+if TYPE_CHECKING:
+    from unembed.text.excerpts import Excerpting
+
+Inner: TypeAlias = "tokenizers.Tokenizer | Excerpting"
 
 # Byte-level BPE writes printable bytes as themselves, and numbers the rest from U+0100.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -32,9 +37,10 @@ def _steps(component: Any) -> list[dict[str, Any]]:
 
 
 class Spelling:
-    def __init__(self, inner: tokenizers.Tokenizer, size: int) -> None:
-        self._inner = inner
-        self._size = size
+    def __init__(self, inner: Inner, size: int, known_table: Callable[[], list[bytes]] | None = None) -> None:
+        self.inner = inner
+        self.size = size
+        self._known_table = known_table
         self._decoder = inner.decoder
         steps = _steps(inner.decoder) + _steps(inner.pre_tokenizer)
         self._byte_level = any(step["type"] == "ByteLevel" for step in steps)
@@ -43,12 +49,12 @@ class Spelling:
         self._pieces: dict[int, Piece] = {}
 
     def normalized(self, text: str) -> str:
-        return text if self._inner.normalizer is None else str(self._inner.normalizer.normalize_str(text))
+        return text if self.inner.normalizer is None else str(self.inner.normalizer.normalize_str(text))
 
     @lazy
     def implies_spaces(self) -> bool:
         """Whether the tokenizer throws spaces away, and its decoder puts them between words."""
-        splitter = self._inner.pre_tokenizer
+        splitter = self.inner.pre_tokenizer
         if splitter is None or "".join(word for word, _ in splitter.pre_tokenize_str(self.normalized("a b"))) != "ab":
             return False
         return self._decoder is None or self.marks_word_ends or " " in self._decoder.decode(["a", "b"])
@@ -72,7 +78,7 @@ class Spelling:
 
     def piece(self, token: int) -> Piece:
         if token not in self._pieces:
-            name = self._inner.id_to_token(token)
+            name = self.inner.id_to_token(token)
             if name is None:
                 self._pieces[token] = Piece(f"<unused {token}>", b"")
             else:
@@ -83,7 +89,7 @@ class Spelling:
     def bytes_after(self, previous: int | None, token: int) -> bytes:
         """What a token adds to a text that ends in the previous one."""
         if self._word_end and previous is not None:
-            name = self._inner.id_to_token(previous) or ""
+            name = self.inner.id_to_token(previous) or ""
             if name.endswith(self._word_end):
                 return b" " + self.piece(token).bytes
         return self.piece(token).bytes
@@ -98,15 +104,19 @@ class Spelling:
     @lazy
     def table(self) -> list[bytes]:
         """Every token's bytes."""
-        names = map(self._inner.id_to_token, range(self._size))
+        if self._known_table:
+            return self._known_table()
+        names = map(self.inner.id_to_token, range(self.size))
         return [b"" if name is None else self._spell(token, name) for token, name in enumerate(names)]
 
     @lazy
     def space_ids(self) -> list[int]:
         """The tokens that begin with a space."""
+        if self._known_table:
+            return [token for token, data in enumerate(self.table) if data[:1] == b" "]
         by_start: dict[str, bool] = {}  # the first characters of a name decide it, which saves spelling them all
         ids = []
-        for token, name in enumerate(map(self._inner.id_to_token, range(self._size))):
+        for token, name in enumerate(map(self.inner.id_to_token, range(self.size))):
             start = name if name is None or name.startswith("<0x") else name[:2]
             if start and start not in by_start:
                 by_start[start] = self._spell(token, name or "").startswith(b" ")

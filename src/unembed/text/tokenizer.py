@@ -11,8 +11,8 @@ from unembed.checkpoint.locate import Checkpoint
 from unembed.errors import CheckpointError, InputError
 from unembed.lazy import lazy
 from unembed.text.long_texts import encode_in_parts
-from unembed.text.spelling import Spelling
-from unembed.text.tokenizer_files import read_config, read_tokenizer, special_names
+from unembed.text.quick_start import open_spelling
+from unembed.text.tokenizer_files import read_config, special_names
 
 
 class Tokenizer:
@@ -20,11 +20,9 @@ class Tokenizer:
         self._checkpoint = checkpoint
         self.config = read_config(checkpoint)
         self.special_names = special_names(self.config)
-        self.inner = read_tokenizer(checkpoint, self.config)
-        # How many of the model's ids are real tokens. Any above only pad the embedding.
-        counts = range(checkpoint.spec.vocab, 0, -1)
-        self.size = next((count for count in counts if self.inner.id_to_token(count - 1) is not None), 0)
-        self.spelling = Spelling(self.inner, self.size)
+        self.spelling = open_spelling(checkpoint, self.config)
+        self.inner = self.spelling.inner
+        self.size = self.spelling.size  # how many of the model's ids are real tokens
         self.piece = self.spelling.piece
 
     def _ids_of_role(self, role: str) -> list[int]:

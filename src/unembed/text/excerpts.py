@@ -1,0 +1,116 @@
+"""Starts a large BPE tokenizer in a fraction of the time that loading it takes.
+
+A text can only ever use tokens that are spelled somewhere in it. So the library is given just those and their merges,
+in their own order, and does all the rest as usual. Once that has cost as much as loading would, the whole is loaded.
+"""
+
+import json
+import threading
+from collections.abc import Callable
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+import tokenizers
+
+from unembed.lazy import lazy
+
+_BUDGET = 30_000  # characters
+_COST_OF_A_CALL = 300  # in characters
+_BPE_OPTIONS = ("unk_token", "fuse_unk", "byte_fallback", "ignore_merges")
+
+
+def joined(items: list[bytes]) -> bytes:
+    """Their count, their ends and then themselves."""
+    return np.array([len(items), *accumulate(map(len, items))], np.uint32).tobytes() + b"".join(items)
+
+
+def parted(data: bytes) -> list[bytes]:
+    count = int.from_bytes(data[:4], "little")
+    body = data[4 * (count + 1) :]
+    return [body[start:end] for start, end in pairwise([0, *np.frombuffer(data, np.uint32, count, 4).tolist()])]
+
+
+def take_apart(whole: tokenizers.Tokenizer) -> dict[str, bytes] | None:
+    """What an Excerpting is made from. None if a token's name might not be spelled in a text that uses it."""
+    settings = json.loads(whole.to_str())
+    model = settings["model"]
+    if model["type"] != "BPE" or model["continuing_subword_prefix"] or model["end_of_word_suffix"]:
+        return None
+    vocab: dict[str, int] = model["vocab"]
+    added = {token["content"]: token["id"] for token in settings["added_tokens"]}
+    names = list(vocab | added)
+    alphabet = {name: token for name, token in vocab.items() if len(name) == 1 or name.startswith("<0x")}
+    is_numbered_in_order = list((vocab | added).values()) == list(range(len(names)))
+    if not is_numbered_in_order or (model["ignore_merges"] and set("".join(vocab.keys() - added)) - alphabet.keys()):
+        return None
+    merges = [(vocab[left], vocab[right], vocab[left + right]) for left, right in model["merges"]]
+    if model["unk_token"] in vocab:
+        alphabet[model["unk_token"]] = vocab[model["unk_token"]]
+    settings["model"] = model | {"vocab": alphabet | added, "merges": []}
+    about = {"size": len(vocab), "longest": max(map(len, vocab)), "options": {key: model[key] for key in _BPE_OPTIONS}}
+    return {
+        "letters": json.dumps(settings).encode(),
+        "names": json.dumps(names, ensure_ascii=False).encode(),
+        "merges": np.array(merges, np.int32).reshape(-1, 3).T.tobytes(),
+        "about": json.dumps(about).encode(),
+    }
+
+
+class Excerpting:
+    """As much of the library's Tokenizer as is used here. `part` gives what `take_apart` made."""
+
+    def __init__(self, part: Callable[[str], bytes], load_whole: Callable[[], tokenizers.Tokenizer]) -> None:
+        self._load_whole = load_whole
+        self._names: list[str] = json.loads(part("names"))
+        self._ids = dict(zip(self._names, range(len(self._names)), strict=True))
+        self._merges = np.frombuffer(part("merges"), np.int32).reshape(3, -1)  # left, right and result
+        self._about: dict[str, Any] = json.loads(part("about"))
+        self._budget = _BUDGET
+        self._in_use = threading.Lock()
+
+        # With no merges, it cuts a text into the symbols that merging would start from.
+        self._small = tokenizers.Tokenizer.from_buffer(part("letters"))
+        self.model = self._small.model
+        self.normalizer = self._small.normalizer
+        self.pre_tokenizer = self._small.pre_tokenizer
+        self.decoder = self._small.decoder
+        self.get_added_tokens_decoder = self._small.get_added_tokens_decoder
+
+    @lazy
+    def _whole(self) -> tokenizers.Tokenizer:
+        return self._load_whole()
+
+    def to_str(self) -> str:
+        return self._whole.to_str()
+
+    def id_to_token(self, token: int) -> str | None:
+        return self._names[token] if 0 <= token < len(self._names) else None
+
+    def token_to_id(self, name: str) -> int | None:
+        return self._ids.get(name)
+
+    def _model_for(self, symbols: str) -> tokenizers.models.BPE:
+        lengths = range(1, self._about["longest"] + 1)
+        spelled = {symbols[start : start + length] for start in range(len(symbols)) for length in lengths}
+        vocab = {
+            name: self._ids[name] for name in spelled if self._ids.get(name, len(self._names)) < self._about["size"]
+        }
+        is_spelled = np.zeros(len(self._names), bool)
+        is_spelled[list(vocab.values())] = True
+        left, right, result = self._merges
+        needed = is_spelled[result].nonzero()[0]
+        merges = [(self._names[a], self._names[b]) for a, b in zip(left[needed], right[needed], strict=True)]
+        options = {key: value for key, value in self._about["options"].items() if value is not None}
+        return tokenizers.models.BPE(vocab, merges, **options)
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> tokenizers.Encoding:
+        self._budget -= len(text) + _COST_OF_A_CALL
+        if self._budget < 0 or not self._in_use.acquire(blocking=False):
+            return self._whole.encode(text, add_special_tokens=add_special_tokens)
+        try:
+            self._small.model = self._model_for("".join(self._small.encode(text, add_special_tokens=False).tokens))
+            return self._small.encode(text, add_special_tokens=add_special_tokens)
+        finally:
+            self._small.model = self.model
+            self._in_use.release()

@@ -1,0 +1,77 @@
+"""A large tokenizer that starts from the cache gives the tokens of the whole."""
+
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support.checkpoints import save_random, sentencepiece_tokenizer
+from tokenizers import Tokenizer, models
+
+import unembed
+from unembed.text import excerpts, quick_start
+
+PIECES = [
+    *"The cat sat é日🙂\n\t09",
+    " the",
+    "tion",
+    "    ",
+    "=====",
+    "<|endoftext|>",
+    "<s>",
+    "</s>",
+    "<0x41>",
+    "\u0301",
+]
+
+
+def opened(name):
+    """The whole, and then from the cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        whole = unembed.Model(name).tokenizer
+        patch.setattr(quick_start, "LARGE", 0)
+        unembed.Model(name)
+        return whole, unembed.Model(name).tokenizer
+
+
+@pytest.fixture(scope="module", params=["gpt2", "smollm2", "pythia-160m", "bytes-as-fallback", "whole-words-first"])
+def pair(request, tmp_path_factory):
+    name = request.param
+    if name == "bytes-as-fallback":
+        name = save_random(tmp_path_factory.mktemp("fallback"), tokenizer=sentencepiece_tokenizer())
+    elif name == "whole-words-first":
+        name = save_random(tmp_path_factory.mktemp("words"))
+        settings = json.loads((name / "tokenizer.json").read_text())
+        settings["model"] |= {"ignore_merges": True, "merges": settings["model"]["merges"][:9]}
+        (name / "tokenizer.json").write_text(json.dumps(settings))
+    return opened(name)
+
+
+@given(st.lists(st.sampled_from(PIECES) | st.text(st.characters(codec="utf-8"), max_size=3), max_size=30).map("".join))
+def test_any_text_has_the_same_tokens_and_offsets(pair, text):
+    whole, quick = pair
+    quick.inner._budget = excerpts._BUDGET
+    expected, found = whole.inner.encode(text), quick.inner.encode(text)
+    assert (found.ids, found.offsets) == (expected.ids, expected.offsets)
+    assert quick.encode_continuation(text) == whole.encode_continuation(text)
+    assert "_whole" not in vars(quick.inner)
+
+
+def test_all_else_is_the_same_and_a_long_text_loads_the_whole(pair):
+    whole, quick = pair
+    for name in ("size", "special_ids", "eos_ids", "added_start", "unknown_id"):
+        assert getattr(quick, name) == getattr(whole, name)
+    assert (quick.spelling.table, quick.spelling.space_ids) == (whole.spelling.table, whole.spelling.space_ids)
+    assert quick.encode("The cat sat. " * 9000) == whole.encode("The cat sat. " * 9000)
+
+
+def test_other_kinds_are_loaded_whole(tmp_path):
+    _, again = opened(save_random(tmp_path, tokenizer=Tokenizer(models.WordLevel({"a": 0}, "a"))))
+    assert isinstance(again.inner, Tokenizer)
+
+
+def test_a_changed_file_is_read_again(tmp_path, monkeypatch):
+    opened(save_random(tmp_path))
+    sentencepiece_tokenizer().save(str(tmp_path / "tokenizer.json"))
+    monkeypatch.setattr(quick_start, "LARGE", 0)
+    assert unembed.tokenize("The cat", tmp_path).ids == sentencepiece_tokenizer().encode("The cat").ids
