@@ -225,7 +225,7 @@ class Model:
         width = self.checkpoint.spec.width
         if hidden.ndim != 2 or hidden.shape[1] != width or not len(hidden) or hidden.dtype.kind not in "fi":
             raise InputError(f"Hidden states must be numbers in the shape (rows, {width}), not {hidden.shape}.")
-        return self.engine.run(project(hidden))
+        return np.stack([row.values for row in self.engine.run(project(hidden))])
 
     @lazy
     def scoring(self) -> "ScoreRequests":

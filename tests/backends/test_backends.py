@@ -5,12 +5,13 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support.checkpoints import FAMILIES, random_ids, reference, reference_logprobs, save_random
-from support.running import logits_of, refusal
+from support.checkpoints import FAMILIES, edit_weights, random_ids, reference, reference_logprobs, save_random
+from support.running import logits_of, projected, refusal
 
 import unembed
 from unembed.backends import machine
 from unembed.backends.base import Feed
+from unembed.backends.logits import BEST, Logits
 from unembed.backends.pages import PAGE, KVSequence
 
 IDS = random_ids(390)
@@ -30,7 +31,7 @@ def test_bits_do_not_depend_on_threads_chunks_or_company(by_threads, threads, cu
     for start, end in itertools.pairwise(sorted({0, 200, *cuts, len(IDS)})):
         others = [Feed(KVSequence(), random_ids(company, start))] if company else []
         backend.forward([*others, Feed(sequence, IDS[start:end])])
-        assert np.array_equal(backend.project(sequence.hidden(start)), expected[start:end])
+        assert np.array_equal(projected(backend, sequence.hidden(start)), expected[start:end])
 
 
 def test_the_kv_cache_holds_only_the_tokens_in_use(tiny):
@@ -61,7 +62,7 @@ def test_the_static_step_is_one_graph_and_matches_transformers(tmp_path, family,
     backend.forward([Feed(sequence, IDS[:length]) for sequence, length in zip(sequences, lengths, strict=True)])
     for step in range(5):
         backend.forward([Feed(sequence, [IDS[len(sequence)]]) for sequence in sequences])
-        logits = backend.project(np.concatenate([sequence.hidden(len(sequence) - 1) for sequence in sequences]))
+        logits = projected(backend, np.concatenate([sequence.hidden(len(sequence) - 1) for sequence in sequences]))
         np.testing.assert_allclose(torch.tensor(logits).log_softmax(-1), expected[lengths + step], atol=1e-3, rtol=0)
     assert len(graphs) == 1
 
@@ -96,3 +97,13 @@ def test_threads_follow_physical_cores_affinity_and_quotas(tmp_path, monkeypatch
     monkeypatch.setattr(machine.os, "sched_getaffinity", lambda pid: set(range(12)), raising=False)
     monkeypatch.setattr(machine, "_core_of", lambda cpu: str(cpu // 2))
     assert machine.usable_cores() == cores
+
+
+@pytest.mark.parametrize("vocab", [27, 331, 5000])
+def test_the_kernels_summary_of_a_row_is_numpys(tmp_path, vocab):
+    folder = save_random(tmp_path, vocab_size=vocab)
+    edit_weights(folder, lambda tensors: tensors["model.embed_tokens.weight"][5::3].fill_(0.1) is None)  # ties
+    hidden = np.random.default_rng(0).normal(size=(9, 72)).astype(np.float32) * np.arange(9)[:, None] ** 2
+    for row in unembed.load(folder, backend="kernels").backend.project(hidden):
+        assert row[1:4] == pytest.approx(Logits.of(row.values)[1:4], rel=1e-5, abs=1e-12)
+        assert row.best.tolist() == (-row.values).argsort(kind="stable")[:BEST].tolist()

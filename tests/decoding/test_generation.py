@@ -12,6 +12,7 @@ from support.checkpoints import edit_json, save_random
 from support.running import RUNTIMES, count_rows
 
 import unembed
+from unembed.backends.logits import Logits
 from unembed.decoding import speculation
 from unembed.decoding.events import Timings
 from unembed.decoding.rules import Rules
@@ -85,11 +86,12 @@ def test_drafting_backs_off_where_it_does_not_pay(model, monkeypatch, draft_seco
     clock, tokens, timings = [0.0], 0, Timings()
     monkeypatch.setattr(speculation, "perf_counter", lambda: clock[0])
     rules = Rules(model.prompts.to_continue("The", Settings()), Settings(ignore_eos=True), model.tokenizer)
-    speculator = speculation.Speculator(rules, seed=0, tokens=rules.prompt.ids, limit=400)
+    speculator = speculation.Speculator(rules, seed=0, tokens=rules.prompt.ids)
+    speculator.limit = 400
 
     def draft(token):
         clock[0] += draft_seconds
-        return np.arange(model.tokenizer.size, dtype=np.float32) * 9
+        return Logits.of(np.arange(model.tokenizer.size, dtype=np.float32) * 9)
 
     while tokens < 1000:
         guesses = speculator.propose(draft)

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from support.checkpoints import save_random
 
 import unembed
+from unembed.backends.logits import Logits
 from unembed.decoding.distribution import Distribution
 from unembed.decoding.ranked import Ranked
 from unembed.decoding.sampler import Sampler
@@ -145,7 +146,7 @@ def test_top_candidates_and_ranks_agree_with_a_full_sort_despite_ties(tokenizer,
     for wanted in (3, count, 7):
         assert ranked.best_first(wanted)[:wanted].tolist() == order[:wanted].tolist()
     assert ranked.peak == logits.max()
-    assert Distribution(logits, tokenizer).rank(order[count % size]) == count % size + 1
+    assert Distribution(Logits.of(logits), tokenizer).rank(order[count % size]) == count % size + 1
 
 
 def test_padding_ids_are_never_sampled_but_can_be_shown(model):

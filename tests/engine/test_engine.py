@@ -75,7 +75,7 @@ def walk(ids, turns, edits):
         for branch, states in zip(
             branches, (yield from read_together([Read(b, edits=edits) for b in branches])), strict=True
         ):
-            yield Emit((branch, edits, (yield from project(states.hidden))[0].copy()))
+            yield Emit((branch, edits, (yield from project(states.hidden))[0].values.copy()))
 
 
 @pytest.fixture(scope="module", params=["llama", "qwen3_5_text"])
@@ -116,7 +116,7 @@ def test_a_random_mix_of_submits_cancels_forks_and_evictions_gives_the_bits_of_l
         finished += job.error is None
         for ids, edits, logits in job.events:
             lone.cache.clear()
-            assert np.array_equal(logits, lone.run(project(lone.run(read(Read(ids, edits=edits))).hidden))[0])
+            assert np.array_equal(logits, lone.run(project(lone.run(read(Read(ids, edits=edits))).hidden))[0].values)
     assert finished > 20
     engine.run(read(Read([1], cacheable=False)))
     assert len(engine.cache) <= engine.cache.max_tokens // PAGE

@@ -12,6 +12,7 @@ import termios
 import time
 from pathlib import Path
 
+import numpy as np
 import pyte
 import pytest
 import torch
@@ -30,12 +31,16 @@ RUNTIMES = [
 ]
 
 
+def projected(backend, hidden, draft=False):
+    return np.stack([row.values for row in backend.project(hidden, draft)])
+
+
 def feed(backend, sequence, ids, draft=False):
     """The logits after each of these further tokens of a sequence."""
     start = len(sequence)
     for i in range(0, len(ids), MAX_ROWS):
         backend.forward([Feed(sequence, ids[i : i + MAX_ROWS])], draft=draft)
-    return backend.project(sequence.hidden(start), draft)
+    return projected(backend, sequence.hidden(start), draft)
 
 
 def logits_of(model, ids, draft=False):

@@ -19,6 +19,7 @@ from unembed.analysis.questions import Question
 from unembed.analysis.sweeps import sweep
 from unembed.arrays import Floats
 from unembed.backends.base import Backend
+from unembed.backends.logits import Logits
 from unembed.decoding.distribution import Distribution
 from unembed.decoding.rules import Rules
 from unembed.engine.interventions import edited, edits_for
@@ -202,7 +203,7 @@ class Inspector:
         states = yield from read(request)
         return [Distribution(row, self._tokenizer) for row in (yield from project(states.hidden))]
 
-    def _followed(self, logits: Floats) -> list[Followed]:
+    def _followed(self, logits: Logits) -> list[Followed]:
         """Unless tokens were asked for, the likeliest other than `versus`."""
         best = Distribution(logits, self._tokenizer).top(2)
         tokens = self._asked_for or [each.id for each in best if each.id != self._versus][:1]
@@ -220,9 +221,9 @@ class Inspector:
                 log.warning("%r is %d tokens, and only the first, %r, is followed.", text, len(ids), self._name(ids[0]))
         result.followed = followed = every_followed[0]
         if question.versus:
-            result.logit_difference = followed.value(logits)
+            result.logit_difference = followed.value(logits.values)
             if self._edits:
-                result.logit_difference_before = followed.value((yield from next_logits(self._ids)))
+                result.logit_difference_before = followed.value((yield from next_logits(self._ids)).values)
         if question.explain:
             shown = [each.id for each in result.positions[-1].top_logprobs[:_PRODUCTS_SHOWN]] + self._first_pieces
             work = explain(backend, self._tokenizer, self._ids, self._edits, shown, every_followed)
@@ -234,7 +235,9 @@ class Inspector:
             result.sweep = yield from edited(effects, self._edits)
         if self._other:
             other_logits = yield from edited(next_logits(self._other), self._edits)
-            result.patch_from = Patching(self._other, list(map(self._name, self._other)), followed.value(other_logits))
+            result.patch_from = Patching(
+                self._other, list(map(self._name, self._other)), followed.value(other_logits.values)
+            )
 
 
 def row_starter(

@@ -64,7 +64,7 @@ def sweep(
         states = yield from read_together([variant(name) for name in some])
         logits = yield from project(np.concatenate([each.hidden for each in states]))
         for name, row in zip(some, logits, strict=True):
-            change = followed.value(row) - followed.value(baseline.logits)
+            change = followed.value(row.values) - followed.value(baseline.logits)
             logprob = Distribution(row, tokenizer).logprob(followed.id)
             effects.append(Effect(name, change, logprob - baseline.logprob(followed.id)))
         if progress:

@@ -8,6 +8,7 @@ import numpy as np
 
 from unembed.arrays import Floats
 from unembed.backends.edits import Rewrite
+from unembed.backends.logits import Logits
 from unembed.backends.pages import KVSequence, PagePool, SnapshotPool
 from unembed.checkpoint.spec import Spec
 
@@ -98,18 +99,15 @@ class Backend(ABC):
             top += len(tokens)
         return rewrites
 
-    def project(self, hidden: Floats, draft: bool = False) -> Floats:
-        """Logits, as (rows, vocab)."""
-        return self._apply_in_parts("draft_head" if draft else "head", hidden)
+    def project(self, hidden: Floats, draft: bool = False) -> list[Logits]:
+        """A draft's have no sums."""
+        if len(hidden) <= MAX_ROWS:
+            return self._project(hidden, draft)
+        return [row for i in range(0, len(hidden), MAX_ROWS) for row in self._project(hidden[i : i + MAX_ROWS], draft)]
 
     def normalize(self, residual: Floats) -> Floats:
         """The final norm, which turns rows of the residual stream into hidden states."""
-        return self._apply_in_parts("norm", residual)
-
-    def _apply_in_parts(self, module: str, x: Floats) -> Floats:
-        if len(x) <= MAX_ROWS:
-            return self._apply(module, x)
-        return np.concatenate([self._apply(module, x[i : i + MAX_ROWS]) for i in range(0, len(x), MAX_ROWS)])
+        return np.concatenate([self._normalize(residual[i : i + MAX_ROWS]) for i in range(0, len(residual), MAX_ROWS)])
 
     def check_weights(self) -> None:  # noqa: B027 (only a back end with a copy on disk has anything to check)
         """Raise an error if the weights have been damaged since they were read from the checkpoint."""
@@ -133,4 +131,7 @@ class Backend(ABC):
         """The hidden states, which need last only until the next call, and the sites' values."""
 
     @abstractmethod
-    def _apply(self, module: str, x: Floats) -> Floats: ...
+    def _project(self, hidden: Floats, draft: bool) -> list[Logits]: ...
+
+    @abstractmethod
+    def _normalize(self, residual: Floats) -> Floats: ...

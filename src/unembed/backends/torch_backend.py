@@ -14,6 +14,7 @@ from torch import Tensor
 from unembed.arrays import Floats
 from unembed.backends.base import Backend, MatrixName, Placed, VectorName
 from unembed.backends.edits import Rewrite
+from unembed.backends.logits import Logits
 from unembed.backends.machine import require_memory
 from unembed.backends.pages import PAGE, PagePool, SnapshotPool
 from unembed.backends.side_paths import side_paths
@@ -132,7 +133,7 @@ class TorchBackend(Backend):
             self._states = _Memory(
                 memory_shapes(self.decoder, Convolve, DeltaRule), 1, self.first_states, device, threads
             )
-        self._modules = {"norm": self.decoder.norm, "head": self.decoder.unembed()}
+        self._unembed = self.decoder.unembed()
         sites = {site.name: site.width for site in self.decoder.modules() if isinstance(site, Site)}
         pool = PagePool(self._pages, checkpoint.spec.width)
         super().__init__(self.decoder.spec, sites, pool, SnapshotPool(self._states.grow, self._states.bytes_each))
@@ -183,11 +184,17 @@ class TorchBackend(Backend):
         state = PassState(memory, cells.gather(1, positions).flatten(), cells, snapshots, new_snapshots, visit)
         return tokens.flatten(), positions.flatten(), state
 
-    def _apply(self, module: str, x: Floats) -> Floats:
+    def _apply(self, module: torch.nn.Module, x: Floats) -> Floats:
         with _computing(self.device, self._threads):
             inputs = torch.tensor(x, dtype=torch.float32, device=self.device)
-            result: Tensor = self._modules[module](inputs)
+            result: Tensor = module(inputs)
         return result.cpu().numpy()
+
+    def _project(self, hidden: Floats, draft: bool) -> list[Logits]:
+        return [Logits.of(row) for row in self._apply(self._unembed, hidden)]
+
+    def _normalize(self, residual: Floats) -> Floats:
+        return self._apply(self.decoder.norm, residual)
 
     def rows(self, matrix: MatrixName, ids: list[int]) -> Floats:
         with _computing(self.device, self._threads):

@@ -5,10 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from unembed.arrays import Floats
+from unembed.backends.logits import Logits
 from unembed.decoding.ranked import Ranked
 from unembed.errors import NotFinite
-from unembed.lazy import lazy
 from unembed.records import Record
 from unembed.text.tokenizer import Tokenizer
 
@@ -28,31 +27,24 @@ class Candidate(Record):
 
 
 class Distribution:
-    def __init__(self, logits: Floats, tokenizer: Tokenizer) -> None:
-        self.logits = logits
-        self._tokenizer = tokenizer
-        self.ranked = Ranked(logits)
-        peak = self.ranked.peak
-        if not math.isfinite(peak):
+    def __init__(self, logits: Logits, tokenizer: Tokenizer) -> None:
+        if not math.isfinite(logits.peak + logits.total) or not logits.total:
             raise NotFinite(
                 "The model's logits are not finite: its weights overflow or are damaged, or any steering is too strong."
             )
-        self._shifted = logits - peak
-        self._weights = np.exp(self._shifted)
-        self._total = float(self._weights.sum())
-        self.log_total = peak + math.log(self._total)
-
-    @lazy
-    def entropy(self) -> float:
-        """In nats."""
-        return max(0.0, math.log(self._total) - float((self._weights * self._shifted).sum()) / self._total)
+        self.logits = logits.values
+        self._tokenizer = tokenizer
+        self.ranked = Ranked(logits.values, logits.best)
+        self.log_total = logits.peak + math.log(logits.total)  # so a log-probability is the logit less this
+        self.entropy = max(0.0, math.log(logits.total) - logits.weighted / logits.total)  # in nats
 
     def divergence(self, other: "Distribution") -> float:
         """KL(self ‖ other), in nats. Rows that only pad the longer embedding are left out."""
         size = min(len(self.logits), len(other.logits))
-        gaps = self._shifted[:size] - other._shifted[:size]
-        mean_gap = float((self._weights[:size] * gaps).sum()) / self._total
-        return max(0.0, mean_gap + math.log(other._total / self._total))
+        own, theirs = (each.logits[:size] - each.ranked.peak for each in (self, other))
+        own_log_total, their_log_total = (each.log_total - each.ranked.peak for each in (self, other))
+        mean_gap = float((np.exp(own) * (own - theirs)).sum()) / math.exp(own_log_total)
+        return max(0.0, mean_gap + their_log_total - own_log_total)
 
     def logprob(self, token: int) -> float:
         return float(self.logits[token]) - self.log_total

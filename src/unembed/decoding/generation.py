@@ -2,7 +2,7 @@
 
 import sys
 
-from unembed.arrays import Floats
+from unembed.backends.logits import Logits
 from unembed.decoding.choices import Choices
 from unembed.decoding.distribution import Distribution
 from unembed.decoding.events import FinishReason, Generation, Step, Timings, Token, Usage
@@ -69,13 +69,13 @@ class Writer:
             yield from self._accept(logits, states.guesses, speculator)
             del logits  # or every job of a batch would keep its own until the next were made
 
-    def _accept(self, logits: Floats, guesses: list[int], speculator: Speculator) -> Work[None]:
+    def _accept(self, logits: list[Logits], guesses: list[int], speculator: Speculator) -> Work[None]:
         """A token from each row. The row after a guess counts only if the guess is the very token that was drawn."""
         speculator.stop_the_clock(guesses)
         before = len(self._tokens)
         for row, guess in zip(logits, [*guesses, None], strict=True):
             # A Step holds its logits, and mustn't hold those of every job that shared the pass.
-            distribution = Distribution(row.copy() if self._streaming else row, self._rules.tokenizer)
+            distribution = Distribution(row.alone() if self._streaming else row, self._rules.tokenizer)
             step = self._draw_token(distribution, self._rules.shape(distribution.ranked, self._tokens))
             if self._streaming:
                 yield Emit(step)

@@ -4,32 +4,52 @@ import math
 
 import numpy as np
 
-from unembed.arrays import Floats, Ints
+from unembed.arrays import Floats, Ints, Mask
 
 _COLUMNS = 1024
 
 
 class Ranked:
-    """It reads a long row once, for the peak of each column, and then only compares it with a floor."""
+    """`known` are the ids of the highest few, best first, if the back end has picked them out."""
 
-    def __init__(self, scores: Floats) -> None:
+    def __init__(self, scores: Floats, known: Ints | None = None) -> None:
         self.scores = scores
-        whole = len(scores) // _COLUMNS * _COLUMNS
-        self._column_peaks = scores[:whole].reshape(-1, _COLUMNS).max(axis=0) if whole else scores[:0]
-        rest = self._column_peaks if whole == len(scores) else np.concatenate([self._column_peaks, scores[whole:]])
-        self.peak = float(rest.max())
-        self._best: Ints = np.zeros(0, int)
-        self._best_count = 0
+        self._best: Ints = np.zeros(0, int) if known is None else known
+        self._is_complete = False
+        self._column_peaks: Floats | None = None
+        self.peak = float(scores[self._best[0]] if len(self._best) else self._peaks().max())
+
+    def _peaks(self) -> Floats:
+        """A long row is read once, for the peak of each column, and then only compared with a floor."""
+        if self._column_peaks is None:
+            whole = len(self.scores) // _COLUMNS * _COLUMNS
+            peaks = self.scores[:whole].reshape(-1, _COLUMNS).max(axis=0) if whole else self.scores[:0]
+            self._column_peaks = np.concatenate([peaks, self.scores[whole:]])
+        return self._column_peaks
+
+    def first(self, count: int) -> "Ranked":
+        """Of the tokens with the lowest ids."""
+        return Ranked(self.scores[:count], self._best[self._best < count])
+
+    def only(self, allowed: Mask) -> "Ranked":
+        """With the others at -inf. Adding is far quicker than choosing, where the mask has no pattern."""
+        with np.errstate(divide="ignore"):
+            masked = self.scores + (np.float32(1) - np.reciprocal(allowed, dtype=np.float32))
+        return Ranked(masked, self._best[allowed[self._best]])
+
+    def _holds(self, count: int) -> bool:
+        best = self._best
+        return self._is_complete or (count < len(best) and self.scores[best[count - 1]] > self.scores[best[-1]])
 
     def best_first(self, count: int) -> Ints:
         """The ids of at least the `count` highest scores and all that tie with them, best first. None scores -inf."""
-        if count > self._best_count:
+        if count and not self._holds(count):
+            peaks = self._peaks()
             floor = -math.inf
-            if count * 4 <= len(self._column_peaks):
-                # `count` columns each hold a score this high, so nothing lower can be wanted.
-                self._column_peaks.partition(-count)
-                floor = self._column_peaks[-count]
+            if (count + 1) * 4 <= len(peaks):
+                peaks.partition(-count - 1)  # that many columns each hold a score this high, so no lower one is wanted
+                floor = peaks[-count - 1]
             ids = (self.scores >= floor if floor > -math.inf else self.scores > floor).nonzero()[0]
             self._best = ids[(-self.scores[ids]).argsort(kind="stable")]
-            self._best_count = count
+            self._is_complete = floor == -math.inf
         return self._best

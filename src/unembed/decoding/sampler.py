@@ -86,13 +86,17 @@ class Sampler:
 
     def shape(self, logits: Ranked, tokens: list[int], allowed: Mask | None = None) -> Shaped:
         """The distribution of the token after `tokens`, which begin with the prompt."""
-        scores = logits.scores.copy() if self._penalties else logits.scores
-        lowered = {penalty.name: penalty.apply(scores, tokens) for penalty in self._penalties}
-        if len(scores) > self._size:
-            scores = scores[: self._size]
+        lowered = {}
+        ranked = logits
+        if self._penalties:
+            scores = logits.scores.copy()
+            lowered = {penalty.name: penalty.apply(scores, tokens) for penalty in self._penalties}
+            ranked = Ranked(scores[: self._size])
+        elif len(logits.scores) > self._size:
+            ranked = logits.first(self._size)
         if allowed is not None:
-            scores = np.where(allowed, scores, -math.inf)
-        ranked = logits if scores is logits.scores else Ranked(scores)
+            ranked = ranked.only(allowed)
+        scores = ranked.scores
         if not math.isfinite(ranked.peak):
             raise UnembedError("No token is left to draw: the penalties and the constraint rule out all of them.")
 

@@ -94,7 +94,10 @@ class Speculator:
         all_right = 1.0  # the chance of that
         end = min(self.limit - 1, len(tokens) + self._most_guesses())
         while len(tokens) < end:
-            token, _, margin = self._rules.shape(Ranked(draft(tokens[-1])), tokens).draw(self._seed, len(tokens))
+            logits = draft(tokens[-1])
+            token, _, margin = self._rules.shape(Ranked(logits.values, logits.best), tokens).draw(
+                self._seed, len(tokens)
+            )
             tokens.append(token)
             current.guesses.append(token)
             current.odds.append(self._hit_rates[bisect(_MARGINS, margin)])

@@ -13,6 +13,7 @@ import numpy as np
 
 from unembed.arrays import Floats
 from unembed.backends.base import MAX_ROWS, Backend, Feed
+from unembed.backends.logits import Logits
 from unembed.backends.machine import free_memory
 from unembed.backends.pages import KVSequence
 from unembed.engine.clock import Clock
@@ -224,10 +225,9 @@ class Engine:
         finally:
             reading.sequence.truncate(exact)
 
-    def _draft(self, sequence: KVSequence, token: int) -> Floats:
+    def _draft(self, sequence: KVSequence, token: int) -> Logits:
         self.backend.forward([Feed(sequence, [token])], draft=True)
-        logits: Floats = self.backend.project(sequence.hidden(len(sequence) - 1), draft=True)[0]
-        return logits
+        return self.backend.project(sequence.hidden(len(sequence) - 1), draft=True)[0]
 
     def _project(self) -> None:
         """What is over a pass's worth of rows waits for the next step."""

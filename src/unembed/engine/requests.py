@@ -10,11 +10,12 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from unembed.arrays import Floats
 from unembed.backends.edits import Edit
+from unembed.backends.logits import Logits
 
 T = TypeVar("T")
 LOGIT_ROWS = 36  # the most that work should ask for at once, since each is as long as the vocabulary
 # Runs the draft model on one more token, and returns its logits for the next.
-Draft: TypeAlias = Callable[[int], Floats]
+Draft: TypeAlias = Callable[[int], Logits]
 
 
 @dataclass(slots=True)
@@ -71,12 +72,12 @@ def read_together(requests: list[Read]) -> Work[list[States]]:
     return replies
 
 
-def project(hidden: Floats) -> Work[Floats]:
-    logits: Floats = yield Project(hidden)
+def project(hidden: Floats) -> Work[list[Logits]]:
+    logits: list[Logits] = yield Project(hidden)
     return logits
 
 
-def next_logits(ids: list[int]) -> Work[Floats]:
+def next_logits(ids: list[int]) -> Work[Logits]:
     states = yield from read(Read(ids))
-    logits: Floats = (yield from project(states.hidden))[0]
-    return logits.copy()  # and not a view that holds other jobs' logits too
+    [logits] = yield from project(states.hidden)
+    return logits.alone()

@@ -9,10 +9,12 @@ from functools import partial
 import numpy as np
 
 from unembed.arrays import Array, Floats
-from unembed.backends.base import Backend, MatrixName, Placed, VectorName
+from unembed.backends.base import MAX_ROWS, Backend, MatrixName, Placed, VectorName
 from unembed.backends.cpu import cache, integrity, layout
+from unembed.backends.cpu.head import Head
 from unembed.backends.cpu.runtime import Team, address, allocate, prefer_huge_pages
 from unembed.backends.edits import Rewrite
+from unembed.backends.logits import Logits
 from unembed.backends.machine import require_memory
 from unembed.backends.pages import PagePool, SnapshotPool
 from unembed.checkpoint.adapters import Adapter
@@ -74,6 +76,11 @@ class KernelBackend(Backend):
         }
         self.has_draft = "draft" in self._programs
         self.is_quantized = not self.has_draft  # an int8 copy has no draft
+        self._heads = [
+            Head(self._programs[name], self._view(self._programs[name][0]["x"], MAX_ROWS), self._lanes, name == "head")
+            for name in ("head", "draft_head")
+            if name in self._programs
+        ]
         self._ropes = [(np.array(rates, np.float32), amplitude) for rates, amplitude in manifest["ropes"]]
 
         group = max((layer.heads // layer.kv_heads for layer in spec.attentions.values()), default=1)
@@ -177,10 +184,13 @@ class KernelBackend(Backend):
         self._team.run(ops, count)
         return result[:, :width]
 
-    def _apply(self, module: str, x: Floats) -> Floats:
-        ops = self._programs[module]
-        self._view(ops[0]["x"], len(x))[:] = x
-        return self._result(ops, len(x))
+    def _normalize(self, residual: Floats) -> Floats:
+        ops = self._programs["norm"]
+        self._view(ops[0]["x"], len(residual))[:] = residual
+        return self._result(ops, len(residual))
+
+    def _project(self, hidden: Floats, draft: bool) -> list[Logits]:
+        return self._heads[draft].project(self._team, hidden)
 
     def rows(self, matrix: MatrixName, ids: list[int]) -> Floats:
         tokens = np.zeros(len(ids), layout.TOKEN)

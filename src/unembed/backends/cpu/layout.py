@@ -4,6 +4,8 @@ from enum import IntEnum, auto
 
 import numpy as np
 
+from unembed.backends.logits import BEST
+
 
 class Kind(IntEnum):
     """Of an operation."""
@@ -21,6 +23,7 @@ class Kind(IntEnum):
     ATTEND = auto()
     CONVOLVE = auto()
     DELTA = auto()
+    SUMMARISE = auto()
     SITE = auto()
 
 
@@ -48,6 +51,10 @@ GROUP_WORDS = GROUP // 4 + 2  # quantised activations: the bytes, their offset s
 QUERIES = 48  # query vectors in one attention task, or one token's if that is more
 SEGMENT = 256  # positions whose attention scores are held at once
 LINE = 16  # words between counters that different threads write, to keep them on separate cache lines
+# A row's summary is the peak, the total and the weighted sum of `Logits`, then its best values and then their ids.
+SUMMARY_VALUES = 4
+SUMMARY_IDS = SUMMARY_VALUES + BEST
+SUMMARY_WORDS = SUMMARY_IDS + BEST
 
 MATRIX = np.dtype([("address", "i8"), ("stride", "i8")], align=True)  # float32 rows, `stride` floats apart
 OP = np.dtype(
@@ -92,6 +99,8 @@ OP = np.dtype(
         ("taps", "i4"),
         # ACTIVATE
         ("function", "i4"),
+        # SUMMARISE
+        ("with_softmax", "i4"),
         # SITE
         ("site", "i4"),
     ],

@@ -11,6 +11,7 @@ from unembed.backends.cpu.kernels import rowwise
 from unembed.backends.cpu.kernels.attention import attend, store_kv
 from unembed.backends.cpu.kernels.matmul import linear
 from unembed.backends.cpu.kernels.recurrence import convolve, delta_rule
+from unembed.backends.cpu.kernels.summary import summarise
 from unembed.backends.cpu.kernels.vector import (
     LANES,
     Pointer,
@@ -66,6 +67,8 @@ def _task_count(op: Record, call: Record) -> int:
         return int(call.band_count * op.kv_heads)
     if op.kind == Kind.DELTA:
         return int(call.feed_count * (op.outputs // op.head_dim))
+    if op.kind == Kind.SUMMARISE:
+        return int(call.row_count)
     if op.kind == Kind.SITE and not _is_visited(op, call):
         return 0
     return int(-(-call.row_count // ROWS_PER_TASK))
@@ -78,6 +81,8 @@ def _run_task(call: Record, index: int, task: int, thread: int) -> None:
         linear(op, call.row_count, task)
     elif op.kind == Kind.ATTEND:
         attend(op, call, task, thread)
+    elif op.kind == Kind.SUMMARISE:
+        summarise(op, task)
     elif op.kind == Kind.DELTA:
         delta_rule(op, call, task, thread)
     else:
