@@ -45,12 +45,14 @@ def hollow_decoder(spec: Spec, tensors: dict[str, Stored]) -> tuple[Decoder, dic
 def readout_vectors(decoder: Decoder, head_pieces: Iterable[Tensor]) -> dict[str, Tensor]:
     """What the analyses need to follow a vector from the stream to the logits."""
     spec = decoder.spec
-    sums = [rows.float().sum(0) for rows in head_pieces]  # never the whole matrix in float32
+    total = torch.zeros(spec.width)
+    for rows in head_pieces:  # in place, since a small tensor kept from each piece would pin the piece's memory
+        total += rows.float().sum(0).cpu()
     gains: list[Tensor] = [leaf.weight for leaf in decoder.modules() if isinstance(leaf, Gain)]
     vectors = {
         "norm_weight": decoder.norm.weight,
         "norm_bias": torch.zeros(spec.width) if decoder.norm.bias is None else decoder.norm.bias,
-        "mean_head_row": torch.stack(sums).sum(0) / spec.vocab,
+        "mean_head_row": total / spec.vocab,
         "head_bias": torch.zeros(0) if decoder.head.bias is None else decoder.head.bias,
         "stream_gains": torch.cat(gains) if gains else torch.ones(len(spec.layers)),
     }
