@@ -22,6 +22,7 @@ def test_a_trainers_folder_runs_its_latest_whole_checkpoint_and_says_which(tiny,
     assert "Using checkpoint-1000, the latest" in done.err
     assert repr(model.score("The cat").logprob) in done.out
     assert unembed.Model(tmp_path).name == str(tmp_path / "checkpoint-1000")
+    assert unembed.tokenize("The cat", tmp_path / "checkpoint-1000").ids == model.tokenize("The cat").ids
     save_random(tmp_path, seed=2)  # training has ended
     assert unembed.Model(tmp_path).name == str(tmp_path)
 
@@ -54,6 +55,11 @@ def test_it_takes_choices(letters, settings):
         result = letters.generate("to ", choice=choices, **settings)
         assert (result.text in choices, result.matched, result.finish_reason) == (True, True, "stop")
     assert letters.generate("to", choice=["be", "go"]).text == letters.rank("to", ["be", "go"]).best
+
+
+def test_a_choice_that_outgrows_the_context_blames_the_context(letters):
+    choices = ["--choice", " a long thing", "--choice", " a longer thing"]
+    assert "context of 16" in run("generate", "to be or", "-m", letters.checkpoint.folder, *choices, status=1).err
 
 
 def test_it_writes_past_its_context_only_when_asked_to(letters):

@@ -75,3 +75,10 @@ def test_a_changed_file_is_read_again(tmp_path, monkeypatch):
     sentencepiece_tokenizer().save(str(tmp_path / "tokenizer.json"))
     monkeypatch.setattr(quick_start, "LARGE", 0)
     assert unembed.tokenize("The cat", tmp_path).ids == sentencepiece_tokenizer().encode("The cat").ids
+
+
+def test_an_added_letter_is_spelled_in_bytes_where_it_does_not_count_as_added(tmp_path):
+    tokenizer = sentencepiece_tokenizer()
+    tokenizer.add_tokens(["€"])
+    whole, again = opened(save_random(tmp_path, tokenizer=tokenizer))
+    assert again.encode("at€") == whole.encode("at€") == tokenizer.encode("at€").ids

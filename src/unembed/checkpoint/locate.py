@@ -13,7 +13,7 @@ from unembed.checkpoint.files import Parts
 from unembed.checkpoint.places import Place, find
 from unembed.checkpoint.spec import Spec
 from unembed.checkpoint.tensors import Changes
-from unembed.errors import CheckpointError, InputError, MissingPart
+from unembed.errors import CheckpointError, InputError, MissingPart, UnembedError
 from unembed.lazy import lazy
 
 Name = str | os.PathLike[str]
@@ -51,7 +51,7 @@ def _base_of(adapter: Place, parts: Parts, download: bool) -> Place:
         raise MissingPart(f"{adapter.name} is an adapter that doesn't say which model it is for. {remedy}")
     try:
         base = find(f"{name}@{revision}" if revision and not Path(name).exists() else name, parts, download)
-    except InputError as error:
+    except UnembedError as error:
         raise MissingPart(f"{adapter.name} is an adapter for {name}. {str(error).split('. ')[0]}. {remedy}") from error
     if base.is_adapter:
         raise MissingPart(f"{adapter.name} is an adapter for {name}, which is an adapter too. {remedy}")

@@ -14,6 +14,7 @@ from unembed.errors import CheckpointError, InputError
 log = logging.getLogger(__name__)
 CHECKPOINTS = Path("checkpoints")
 _HUB_ID = re.compile(r"((?:\w[\w.-]*/)?\w[\w.-]*)(?:@(\w[\w./-]*))?", re.ASCII)
+_STEP = re.compile(r"checkpoint-\d+")
 
 
 class Place(NamedTuple):
@@ -21,7 +22,7 @@ class Place(NamedTuple):
     folder: Path
     chosen: str | None = None  # a file in it that the user pointed at
     repo: str | None = None  # if the folder is a snapshot in the Hub's cache
-    run: Path | None = None  # the Trainer's folder, if this is its latest checkpoint
+    run: Path | None = None  # the Trainer's folder, if this is one of its checkpoints
 
     @property
     def is_adapter(self) -> bool:
@@ -49,10 +50,11 @@ def _has_weights(folder: Path) -> bool:
 
 def _in_folder(name: str, folder: Path, parts: Parts) -> Place:
     """A Trainer's folder has weights of its own only once training has ended. Until then, its latest save counts."""
-    steps = [path for path in folder.glob("checkpoint-*/") if path.name.removeprefix("checkpoint-").isdecimal()]
+    steps = [path for path in folder.glob("checkpoint-*/") if _STEP.fullmatch(path.name)]
     is_enough = files.tokenizer_files(files.names_in(folder)) if parts == Parts.TOKENIZER else _has_weights(folder)
     if is_enough or not steps:
-        return Place(name, folder.resolve())
+        folder = folder.resolve()
+        return Place(name, folder, run=folder.parent if _STEP.fullmatch(folder.name) else None)
     latest = max(steps, key=lambda path: (_has_weights(path), int(path.name.removeprefix("checkpoint-"))))
     log.info("Using %s, the latest checkpoint in %s.", latest.name, name)
     return Place(str(Path(name, latest.name)), latest.resolve(), run=folder.resolve())

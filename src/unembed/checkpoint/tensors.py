@@ -81,7 +81,7 @@ class Projection(NamedTuple):
 def fits_nothing(tensor: Stored) -> NoReturn:
     raise CheckpointError(
         f"The adapter's `{tensor.name}`, of shape {tensor.shape}, fits nothing in the base model. "
-        "Use the model that it was tuned on."
+        "Use the model that it was tuned on. If that is this one, merge it with PEFT's merge_and_unload()."
     )
 
 

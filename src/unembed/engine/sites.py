@@ -37,7 +37,11 @@ def place_of(name: str, backend: Backend) -> Place:
     which = f"Its blocks are 0 to {last}, and their heads 0 to {layers[0].heads - 1}."
     if len({layer.heads for layer in layers}) > 1:
         which = f"Its blocks have {', '.join(str(layer.heads) for layer in layers)} heads, all counted from 0."
+    block_name = name.partition(".")[0]
+    if parts := [site for site in backend.sites if site.startswith(f"{block_name}.")]:
+        which += f" Block {block_name} has {', '.join(parts)}."
+    a_head = f"a head as {heads[-1][0]}.0, or else " if heads else ""
     raise InputError(
-        f"This model has no site {name[:40]!r}. {which} Name a head as {last}.0, or else {last}.attn, {last}.mlp, "
+        f"This model has no site {name[:40]!r}. {which} Name {a_head}{last}.attn, {last}.mlp, "
         f"{last} (the stream after that block) or embed."
     )

@@ -44,6 +44,10 @@ def take_apart(whole: tokenizers.Tokenizer) -> dict[str, bytes] | None:
     is_numbered_in_order = list((vocab | added).values()) == list(range(len(names)))
     if not is_numbered_in_order or (model["ignore_merges"] and set("".join(vocab.keys() - added)) - alphabet.keys()):
         return None
+    # Added tokens keep their ids only in the vocabulary, where none may pass for a letter or a word that it lacks.
+    spells_out_words = model["ignore_merges"] and (model["byte_fallback"] or model["unk_token"])
+    if any(len(name) == 1 or name.startswith("<0x") or spells_out_words for name in added.keys() - vocab):
+        return None
     merges = [(vocab[left], vocab[right], vocab[left + right]) for left, right in model["merges"]]
     if model["unk_token"] in vocab:
         alphabet[model["unk_token"]] = vocab[model["unk_token"]]

@@ -5,6 +5,9 @@ from unembed.decoding.events import Generation
 
 def unmet_constraint(result: Generation) -> str | None:
     """An error, since the text is not what was asked for."""
+    if result.matched is False and result.finish_reason == "context":
+        context = f"The model's context of {result.usage.total_tokens:,} tokens"
+        return f"{context} ended before the constraint was met. Shorten the prompt, or what must follow it."
     if result.matched is False:
         return "The output reached its limit before the constraint was met. Raise -n, or bound the pattern."
     return None
