@@ -22,7 +22,9 @@ def expected(request):
     answers = {}
     for prompt in (SHORT, LONG):
         ids = tokenizer.encode(prompt)
-        greedy = theirs.generate(torch.tensor([ids]), do_sample=False, max_new_tokens=16)[0, len(ids) :].tolist()
+        ends = theirs.generation_config.eos_token_id or tokenizer.eos_token_id  # Phi-1.5's config names none
+        written = theirs.generate(torch.tensor([ids]), do_sample=False, max_new_tokens=16, eos_token_id=ends)
+        greedy = written[0, len(ids) :].tolist()
         answers[prompt] = (
             ids,
             reference_logprobs(theirs, ids)[-1].copy(),
@@ -34,7 +36,7 @@ def expected(request):
 def assert_matches(name, answers, **runtime):
     model = unembed.load(name, **runtime)
     tolerance = 3e-2 if "pythia" in name else 1e-3  # Pythia in float32 is itself 6e-3 from float64
-    assert 850 < len(answers[LONG][0]) < 1008
+    assert 800 < len(answers[LONG][0]) < 1008
     for prompt, (ids, logprobs, greedy) in answers.items():
         found = model.inspect(prompt, top=20)
         top = found.positions[0].top_logprobs

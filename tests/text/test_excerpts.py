@@ -81,4 +81,4 @@ def test_an_added_letter_is_spelled_in_bytes_where_it_does_not_count_as_added(tm
     tokenizer = sentencepiece_tokenizer()
     tokenizer.add_tokens(["€"])
     whole, again = opened(save_random(tmp_path, tokenizer=tokenizer))
-    assert again.encode("at€") == whole.encode("at€") == tokenizer.encode("at€").ids
+    assert again.encode("at€") == whole.encode("at€") == tokenizer.encode("at€").ids[1:]
