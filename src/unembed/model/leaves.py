@@ -13,6 +13,8 @@ from unembed.checkpoint.spec import ActivationName, Rope, Spec
 from unembed.model.frequencies import frequencies
 from unembed.model.pass_state import PassState
 
+_FEW_ROWS = 16
+
 
 class Leaf(nn.Module):
     """What the kernels take as one operation."""
@@ -42,9 +44,17 @@ class Linear(Leaf):
         self.weight = parameter(sum(outputs), inputs)
         self.bias = parameter(sum(outputs)) if bias else None
         self.side_path: tuple[Tensor, Tensor] | None = None  # an adapter's two thin matrices
+        self._parts = max(count for count in range(1, 33) if sum(outputs) % count == 0)
+
+    def _product_in_parts(self, x: Tensor) -> Tensor:
+        """The BLAS may run a thin product on one thread, but torch shares a batch of them out."""
+        parts = self.weight.float().unflatten(0, (self._parts, -1))
+        return torch.bmm(parts, x.T.expand(self._parts, -1, -1)).flatten(0, 1).T.contiguous()
 
     def forward(self, x: Tensor) -> Tensor:
-        y = functional.linear(x, self.weight.float(), self.bias)
+        y = self._product_in_parts(x) if x.is_cpu and len(x) <= _FEW_ROWS else functional.linear(x, self.weight.float())
+        if self.bias is not None:
+            y = y + self.bias
         if self.side_path:
             down, up = self.side_path
             y = y + functional.linear(functional.linear(x, down), up)

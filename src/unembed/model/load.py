@@ -32,7 +32,7 @@ def _filled(
 def load_decoder(spec: Spec, tensors: dict[str, Stored], device: str, widen: bool) -> tuple[Decoder, dict[str, Source]]:
     """Matrices keep their stored precision unless `widen` asks for float32."""
     decoder, sources = _filled(
-        spec, tensors, lambda source, _: source.read().to(device, torch.float32 if widen else None)
+        spec, tensors, lambda source, _: source.read().to(device, torch.float32 if widen else None).contiguous()
     )
     return decoder.to(device), sources
 
