@@ -47,11 +47,10 @@ class Distribution:
         return max(0.0, mean_gap + their_log_total - own_log_total)
 
     def logprob(self, token: int) -> float:
-        return float(self.logits[token]) - self.log_total
+        return self.logits.item(token) - self.log_total
 
     def candidate(self, token: int) -> Candidate:
-        piece = self._tokenizer.piece(token)
-        return Candidate(token, piece.text, piece.bytes, self.logprob(token))
+        return Candidate(token, *self._tokenizer.piece(token), self.logprob(token))
 
     def top_ids(self, count: int) -> list[int]:
         ids: list[int] = self.ranked.best_first(count)[:count].tolist()
@@ -62,5 +61,7 @@ class Distribution:
 
     def rank(self, token: int) -> int:
         """From 1. Equal logits rank in the order of their ids."""
+        if token in (best := self.ranked.best_first(0).tolist()):
+            return 1 + int(best.index(token))
         logit = self.logits[token]
         return 1 + int(np.count_nonzero(self.logits[:token] >= logit) + np.count_nonzero(self.logits[token:] > logit))

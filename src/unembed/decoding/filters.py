@@ -61,8 +61,9 @@ def greedy(pool: Pool) -> Pool:
 def top_k(count: int, pool: Pool) -> Pool:
     """With any that tie with the last. It looks at all tokens, so it has to come first."""
     ids = pool.ranked.best_first(count)
-    lowest = pool.scores[ids[:count][-1]]
-    return pool.of(ids[pool.scores[ids] >= lowest], is_sorted=True)
+    if count < len(ids) and pool.scores[ids[count]] == pool.scores[ids[count - 1]]:
+        count = int(np.count_nonzero(pool.scores[ids] >= pool.scores[ids[count]]))
+    return pool.of(ids[:count], is_sorted=True)
 
 
 def top_p(mass: float, pool: Pool) -> Pool:

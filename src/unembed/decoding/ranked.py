@@ -17,7 +17,7 @@ class Ranked:
         self._best: Ints = np.zeros(0, int) if known is None else known
         self._is_complete = False
         self._column_peaks: Floats | None = None
-        self.peak = float(scores[self._best[0]] if len(self._best) else self._peaks().max())
+        self.peak = scores.item(self._best[0]) if len(self._best) else float(self._peaks().max())
 
     def _peaks(self) -> Floats:
         """A long row is read once, for the peak of each column, and then only compared with a floor."""

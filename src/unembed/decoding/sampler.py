@@ -74,7 +74,7 @@ class Shaped:
         winner = noisy.argmax()
         best = noisy[winner]
         noisy[winner] = -math.inf
-        return Draw(int(self.ids[winner]), float(self.logprobs[winner]), float(best - noisy.max()))
+        return Draw(int(self.ids[winner]), float(self.logprobs[winner]), float(best - noisy[noisy.argmax()]))
 
 
 class Sampler:
