@@ -40,6 +40,7 @@ class Backend(ABC):
 
     name: str
     has_draft = False
+    has_steady_bits = False  # whether a row's result is the same whatever shares its pass
     is_quantized = False
 
     def __init__(self, spec: Spec, sites: dict[str, int], pool: PagePool, snapshots: SnapshotPool) -> None:
@@ -66,9 +67,10 @@ class Backend(ABC):
                     self._carrying(feed, start, handles) if self.state_bytes else Placed(feed.tokens, start, handles)
                 )
             hidden, values = self._forward(placed, sites, self._rewrites(feeds, starts), draft)
+            top = 0
             for (sequence, tokens, _), start in zip(feeds, starts, strict=True):
-                sequence.set_hidden(start, hidden[: len(tokens)])
-                hidden = hidden[len(tokens) :]
+                sequence.set_hidden(start, hidden[top : top + len(tokens)])
+                top += len(tokens)
         except BaseException:
             for feed, start in zip(feeds, starts, strict=True):
                 feed.sequence.truncate(start)

@@ -81,6 +81,11 @@ class KVSequence:
         """How many of its tokens it can go on from."""
         return len(self) if self.snapshots is None else max(self.snapshots, default=0)
 
+    @property
+    def last_hidden(self) -> Floats:
+        row: Floats = self.pages[-1].hidden[(len(self.tokens) - 1) % PAGE]
+        return row
+
     def hidden(self, start: int) -> Floats:
         """A copy of the hidden states from this position on."""
         first_page = start // PAGE
@@ -90,12 +95,11 @@ class KVSequence:
         return np.concatenate(parts)
 
     def set_hidden(self, start: int, rows: Floats) -> None:
-        while len(rows):
-            page, offset = divmod(start, PAGE)
-            count = min(len(rows), PAGE - offset)
-            self.pages[page].hidden[offset : offset + count] = rows[:count]
-            start = start + count
-            rows = rows[count:]
+        page, offset = divmod(start, PAGE)
+        while len(rows) > (count := PAGE - offset):
+            self.pages[page].hidden[offset:] = rows[:count]
+            page, offset, rows = page + 1, 0, rows[count:]
+        self.pages[page].hidden[offset : offset + len(rows)] = rows
 
 
 class PageMemory(Protocol):

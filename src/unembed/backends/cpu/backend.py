@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+from array import array
 from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
@@ -12,7 +13,8 @@ from unembed.arrays import Array, Floats
 from unembed.backends.base import MAX_ROWS, Backend, MatrixName, Placed, VectorName
 from unembed.backends.cpu import cache, integrity, layout
 from unembed.backends.cpu.head import Head
-from unembed.backends.cpu.runtime import Team, address, allocate, prefer_huge_pages
+from unembed.backends.cpu.runtime import Program, Team, address, allocate, prefer_huge_pages
+from unembed.backends.cpu.turns import Turns
 from unembed.backends.edits import Rewrite
 from unembed.backends.logits import Logits
 from unembed.backends.machine import require_memory
@@ -58,6 +60,7 @@ def _scratch_floats(layer: Mixer, queries: int, lanes: int) -> int:
 
 class KernelBackend(Backend):
     name = "kernels"
+    has_steady_bits = True
 
     def __init__(self, spec: Spec, kernels: cache.Entry, prepared: cache.Entry, threads: int) -> None:
         manifest = prepared.manifest
@@ -76,17 +79,19 @@ class KernelBackend(Backend):
         }
         self.has_draft = "draft" in self._programs
         self.is_quantized = not self.has_draft  # an int8 copy has no draft
-        self._heads = [
-            Head(self._programs[name], self._view(self._programs[name][0]["x"], MAX_ROWS), self._lanes, name == "head")
-            for name in ("head", "draft_head")
-            if name in self._programs
-        ]
-        self._ropes = [(np.array(rates, np.float32), amplitude) for rates, amplitude in manifest["ropes"]]
+        self._outputs = {
+            name: self._view(program.ops[-1]["out"])
+            for name, program in self._programs.items()
+            if name in ("decoder", "draft")
+        }
+        heads = {name: self._programs[name].ops for name in ("head", "draft_head") if name in self._programs}
+        self._heads = [Head(ops, self._view(ops[0]["x"]), self._lanes, name == "head") for name, ops in heads.items()]
+        self._turns = Turns(manifest["ropes"], self._lanes)
 
         group = max((layer.heads // layer.kv_heads for layer in spec.attentions.values()), default=1)
         self._band_rows = max(1, layout.QUERIES // group)
         scratch_floats = max(_scratch_floats(layer, max(layout.QUERIES, group), self._lanes) for layer in spec.layers)
-        self._new_team = partial(Team, kernels.checked_part("code"), threads, scratch_floats)
+        self._new_team = partial(Team, kernels.checked_part("code"), threads, max(scratch_floats, layout.BLOCK))
         self._team = self._new_team()
 
     def adapt(self, adapter: Adapter) -> None:
@@ -96,60 +101,57 @@ class KernelBackend(Backend):
         about = json.loads(self._prepared.checked_part("for_adapters"))
         paths = side_paths(adapter, {name: Projection(*place) for name, place in about["projections"].items()})
         self._adapted = {
-            name: AdaptedProgram(self._programs[name], places, paths, self._lanes, is_draft=name == "draft")
+            name: AdaptedProgram(self._programs[name].ops, places, paths, self._lanes, is_draft=name == "draft")
             for name, places in about["linears"].items()
         }
-        self._programs |= {name: program.ops for name, program in self._adapted.items()}
+        self._programs |= {name: Program(program.ops) for name, program in self._adapted.items()}
 
-    def _link(self, program: bytes) -> Array:
+    def _link(self, program: bytes) -> Program:
         """Turn a program's offsets into addresses."""
         ops = np.frombuffer(bytearray(program), layout.OP)
         for field in layout.WORKSPACE_FIELDS:
             ops[field]["address"] += address(self._workspace)
         for field in layout.WEIGHT_FIELDS:
             ops[field] += np.where(ops[field], address(self._weights), 0)
-        return ops
+        return Program(ops)
 
-    def _view(self, operand: np.void, count: int) -> Floats:
+    def _view(self, operand: np.void) -> Floats:
         start = int(operand["address"]) - address(self._workspace)
         strides = 4 * int(operand["stride"]), 4
-        return np.ndarray((count, self.spec.width), np.float32, self._workspace, start, strides)
+        return np.ndarray((MAX_ROWS, self.spec.width), np.float32, self._workspace, start, strides)
 
     def _forward(
         self, feeds: list[Placed], sites: Collection[str], rewrites: dict[str, Rewrite], draft: bool
     ) -> tuple[Floats, dict[str, Floats]]:
-        records: list[tuple[int, int, int]] = []
-        handles: list[int] = []
-        band_tops: list[int] = []
-        for feed in feeds:
-            band_tops += range(len(records), len(records) + len(feed.tokens), self._band_rows)
-            records += [(token, position, len(handles)) for position, token in enumerate(feed.tokens, feed.start)]
-            handles += feed.handles
-        count = len(records)
-
         # The call holds bare addresses, so each array needs a name that keeps it alive until the call ends.
-        tokens = np.array(records, layout.TOKEN)
-        page_table = np.array(handles, np.int64)
-        bands = np.array([*band_tops, count])
-        turns = self._turns(tokens["position"])
+        tokens, page_table, bands = array("q"), array("q"), array("q")
+        count = positions = 0
+        for feed in feeds:
+            bands.extend(range(count, count + len(feed.tokens), self._band_rows))
+            for position, token in enumerate(feed.tokens, feed.start):
+                tokens.extend((token, position, len(page_table)))  # as in layout.TOKEN
+            page_table.extend(feed.handles)
+            count += len(feed.tokens)
+            positions = max(positions, feed.start + len(feed.tokens))
+        bands.append(count)
         values: dict[str, Floats] = {site: np.empty((count, self.sites[site]), np.float32) for site in sites}
         visits = self._visits(values, rewrites) if values or rewrites else None
 
         call = self._team.call
-        call["tokens"] = address(tokens)
-        call["page_table"] = address(page_table)
-        call["bands"] = address(bands)
-        call["band_count"] = len(band_tops)
-        call["turns"] = address(turns), turns.shape[1]
-        call["visits"] = 0 if visits is None else address(visits)
+        call.tokens = tokens.buffer_info()[0]
+        call.page_table = page_table.buffer_info()[0]
+        call.bands = bands.buffer_info()[0]
+        call.band_count = len(bands) - 1
+        call.turns = self._turns.covering(positions)
+        call.visits = 0 if visits is None else address(visits)
         if self.state_bytes:
             carries, feed_tops = self._carries(feeds)
-            call["carries"] = address(carries)
-            call["feed_tops"] = address(feed_tops)
-            call["feed_count"] = len(feeds)
-        ops = self._programs["draft" if draft else "decoder"]
-        self._team.run(ops, count)
-        return self._view(ops[-1]["out"], count), values
+            call.carries = address(carries)
+            call.feed_tops = address(feed_tops)
+            call.feed_count = len(feeds)
+        name = "draft" if draft else "decoder"
+        self._team.run(self._programs[name], count)
+        return self._outputs[name][:count], values
 
     def _carries(self, feeds: list[Placed]) -> tuple[Array, Array]:
         records: list[tuple[int, int, int]] = []
@@ -169,25 +171,18 @@ class KernelBackend(Backend):
                 visit["scale"], visit["shift"] = map(address, rewrites[site])
         return visits
 
-    def _turns(self, positions: Array) -> Array:
-        tables = []
-        for frequencies, amplitude in self._ropes:
-            angles = (positions[:, None].astype(np.float32) * frequencies).astype(np.float64)
-            tables += [np.cos(angles) * amplitude, np.sin(angles) * amplitude]
-        return np.concatenate([*tables, np.zeros((len(positions), self._lanes))], axis=1, dtype=np.float32)
-
-    def _result(self, ops: Array, count: int) -> Floats:
+    def _result(self, program: Program, count: int) -> Floats:
         """Run a program, with its last operation writing straight into a new array."""
-        width = int(ops[-1]["outputs"])
+        width = int(program.ops[-1]["outputs"])
         result = np.empty((count, layout.round_up(width, self._lanes)), np.float32)
-        ops[-1]["out"] = address(result), result.shape[1]
-        self._team.run(ops, count)
+        program.ops[-1]["out"] = address(result), result.shape[1]
+        self._team.run(program, count)
         return result[:, :width]
 
     def _normalize(self, residual: Floats) -> Floats:
-        ops = self._programs["norm"]
-        self._view(ops[0]["x"], len(residual))[:] = residual
-        return self._result(ops, len(residual))
+        program = self._programs["norm"]
+        self._view(program.ops[0]["x"])[: len(residual)] = residual
+        return self._result(program, len(residual))
 
     def _project(self, hidden: Floats, draft: bool) -> list[Logits]:
         return self._heads[draft].project(self._team, hidden)
@@ -195,7 +190,7 @@ class KernelBackend(Backend):
     def rows(self, matrix: MatrixName, ids: list[int]) -> Floats:
         tokens = np.zeros(len(ids), layout.TOKEN)
         tokens["id"] = ids
-        self._team.call["tokens"] = address(tokens)
+        self._team.call.tokens = address(tokens)
         return self._result(self._programs[f"{matrix}_rows"], len(ids))
 
     def vector(self, name: VectorName) -> Floats:

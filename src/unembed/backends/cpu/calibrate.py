@@ -23,12 +23,12 @@ class Inputs:
     means: Tensor
     spreads: Tensor
 
-
-def _summary(x: Tensor) -> Inputs:
-    means = x[min(1, len(x) - 1) :].mean(0)
-    squares = (x - means).square_()
-    spreads = (squares.mean(0) + _FIRST_WEIGHT * squares[0]).sqrt()
-    return Inputs(means.nan_to_num(0, 0, 0), spreads.nan_to_num(0, 0, 0))
+    @classmethod
+    def of(cls, x: Tensor) -> "Inputs":
+        means = x[min(1, len(x) - 1) :].mean(0)
+        squares = (x - means).square_()
+        spreads = (squares.mean(0) + _FIRST_WEIGHT * squares[0]).sqrt()
+        return cls(means.nan_to_num(0, 0, 0), spreads.nan_to_num(0, 0, 0))
 
 
 def _rows_of(source: Source, ids: Tensor) -> Tensor:
@@ -54,8 +54,10 @@ def _fresh_state(decoder: Decoder, count: int) -> PassState:
     return PassState(memory, positions, positions[None], snapshots=torch.zeros(1, dtype=torch.long), new_snapshots={})
 
 
-def measure_inputs(decoder: Decoder, sources: Mapping[Tensor, Source], sample: list[int]) -> dict[Linear, Inputs]:
-    """The decoder is a hollow one, and `sources` has each of its matrices."""
+def measure_inputs(
+    decoder: Decoder, sources: Mapping[Tensor, Source], sample: list[int]
+) -> tuple[dict[Linear, Inputs], Tensor]:
+    """With the sample's hidden states. The decoder is a hollow one, and `sources` has each of its matrices."""
     measured = {}
     hollow = {leaf: leaf.weight for leaf in decoder.modules() if isinstance(leaf, Linear | Embedding)}
 
@@ -66,7 +68,7 @@ def measure_inputs(decoder: Decoder, sources: Mapping[Tensor, Source], sample: l
             leaf.weight = nn.Parameter(_rows_of(source, x), requires_grad=False)
             return torch.arange(len(x))
         leaf.weight = nn.Parameter(source.read(), requires_grad=False)
-        measured[leaf] = _summary(x)
+        measured[leaf] = Inputs.of(x)
         return x
 
     def empty(leaf: Linear | Embedding, arguments: object, output: object) -> None:
@@ -76,7 +78,8 @@ def measure_inputs(decoder: Decoder, sources: Mapping[Tensor, Source], sample: l
         hook for leaf in hollow for hook in (leaf.register_forward_pre_hook(fill), leaf.register_forward_hook(empty))
     ]
     tokens = torch.tensor(sample[: decoder.spec.max_positions] or [0])
-    measured[decoder.head] = _summary(decoder(tokens, torch.arange(len(tokens)), _fresh_state(decoder, len(tokens))))
+    hidden = decoder(tokens, torch.arange(len(tokens)), _fresh_state(decoder, len(tokens)))
+    measured[decoder.head] = Inputs.of(hidden)
     for hook in hooks:
         hook.remove()
-    return measured
+    return measured, hidden

@@ -12,6 +12,7 @@ from unembed.backends.cpu.calibrate import measure_inputs
 from unembed.backends.cpu.lower import Lowering
 from unembed.backends.cpu.orders import ModelOrder
 from unembed.backends.cpu.quantize import Quantized, quantize
+from unembed.backends.cpu.shortlist import Shortlisting
 from unembed.backends.cpu.storing import Store
 from unembed.checkpoint.tensors import stored_tensors
 from unembed.model.leaves import Embedding, Linear
@@ -37,13 +38,15 @@ def convert(writer: cache.Writer, order: ModelOrder, report: Callable[[float], N
     decoder, by_name = hollow_decoder(order.spec, stored_tensors(order.spec, order.weights, order.changes))
     sources: dict[Tensor, Source] = {decoder.get_parameter(name): source for name, source in by_name.items()}
     report(0.1)
-    inputs = measure_inputs(decoder, sources, order.sample)
+    inputs, hidden = measure_inputs(decoder, sources, order.sample)
     report(0.4)
     left = set(inputs)
 
     def rounded(layer: Linear) -> Quantized:
         left.discard(layer)
         report(0.95 - 0.45 * len(left) / len(inputs))
+        if layer.weight not in sources:
+            return quantize(layer, lambda: iter([layer.weight]), inputs[layer], 8)
         # A draft is about a third of the stored size, but for the head, whose errors go straight into the logits.
         wide = order.int8 or layer is decoder.head or layer.weight.dtype == torch.float32
         return quantize(layer, sources[layer.weight].pieces, inputs[layer], 8 if wide else 5)
@@ -61,7 +64,9 @@ def convert(writer: cache.Writer, order: ModelOrder, report: Callable[[float], N
     if not order.int8:
         writer.write_checked("draft", lower(decoder, quantizer=rounded))
         linears["draft"] = lowering.linears
-        writer.write_checked("draft_head", lower(head, quantizer=rounded))
+        shortlisting = Shortlisting(decoder, sources[decoder.head.weight].pieces, hidden)
+        inputs |= shortlisting.inputs
+        writer.write_checked("draft_head", lower(shortlisting, quantizer=rounded))
     for name, vector in readout_vectors(decoder, sources[decoder.head.weight].pieces()).items():
         writer.write_checked(name, vector.numpy().tobytes())
     for_adapters = {"projections": projections(decoder, by_name), "linears": linears}

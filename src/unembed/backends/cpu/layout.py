@@ -8,11 +8,10 @@ from unembed.backends.logits import BEST
 
 
 class Kind(IntEnum):
-    """Of an operation."""
+    """Of an operation. Those before LINEAR work on each row alone."""
 
     EMBED = auto()
     NORM = auto()
-    LINEAR = auto()
     QUANTIZE = auto()
     ACTIVATE = auto()
     ADD = auto()
@@ -20,11 +19,13 @@ class Kind(IntEnum):
     SCALE = auto()
     ROTATE = auto()
     STORE = auto()
+    SITE = auto()
+    LINEAR = auto()
     ATTEND = auto()
     CONVOLVE = auto()
     DELTA = auto()
+    REFINE = auto()
     SUMMARISE = auto()
-    SITE = auto()
 
 
 class Function(IntEnum):
@@ -50,24 +51,25 @@ GROUP = 32  # inputs that share a scale in the integer format
 GROUP_WORDS = GROUP // 4 + 2  # quantised activations: the bytes, their offset sum and their scale
 QUERIES = 48  # query vectors in one attention task, or one token's if that is more
 SEGMENT = 256  # positions whose attention scores are held at once
+BLOCK = 1024  # tokens whose estimated logits a thread refines at once
 LINE = 16  # words between counters that different threads write, to keep them on separate cache lines
-# A row's summary is the peak, the total and the weighted sum of `Logits`, then its best values and then their ids.
+# A row's summary is the peak, the total and the weighted sum of `Logits`, then its best values and their 64-bit ids.
 SUMMARY_VALUES = 4
 SUMMARY_IDS = SUMMARY_VALUES + BEST
-SUMMARY_WORDS = SUMMARY_IDS + BEST
+SUMMARY_WORDS = SUMMARY_IDS + 2 * BEST
 
 MATRIX = np.dtype([("address", "i8"), ("stride", "i8")], align=True)  # float32 rows, `stride` floats apart
 OP = np.dtype(
     [
         ("kind", "i8"),
         ("x", MATRIX),
-        ("y", MATRIX),  # the other operand of ADD and MULTIPLY; STORE's values, after its keys; DELTA's keys
+        ("y", MATRIX),  # ADD's and MULTIPLY's other operand, STORE's values, DELTA's keys or REFINE's estimates
         ("z", MATRIX),  # DELTA's values, after its queries and keys
         ("rates", MATRIX),  # DELTA's
         ("out", MATRIX),
         ("inputs", "i8"),  # the width of x
         ("outputs", "i8"),  # the width of out
-        # EMBED, NORM, LINEAR, CONVOLVE and DELTA
+        # EMBED, NORM, LINEAR, CONVOLVE, DELTA and REFINE
         ("weight", "i8"),
         ("bias", "i8"),
         ("format", "i4"),
@@ -77,7 +79,7 @@ OP = np.dtype(
         ("side_spans", "i8"),  # for each panel, the first of y's columns that it uses, and their count
         ("side_rank", "i4"),  # the width of y
         ("side_format", "i4"),
-        # QUANTIZE
+        # QUANTIZE and REFINE
         ("means", "i8"),
         ("gains", "i8"),
         # EMBED
@@ -128,7 +130,7 @@ CALL = np.dtype(
         ("feed_tops", "i8"),  # the first row of each sequence, then the row count
         ("feed_count", "i8"),
         ("visits", "i8"),  # one a site, or 0 if none is read or edited
-        ("turns", MATRIX),  # for each row and RoPE table, its cosines and then its sines
+        ("turns", MATRIX),  # for each position and RoPE table, its cosines and then its sines
         ("scratch", MATRIX),  # a row for each thread
         ("threads", "i8"),
         ("counters", "i8"),

@@ -16,6 +16,7 @@ from unembed.backends.base import MAX_ROWS
 from unembed.backends.cpu import layout
 from unembed.backends.cpu.layout import Format, Function, Kind
 from unembed.backends.cpu.quantize import Quantized
+from unembed.backends.cpu.shortlist import Refine
 from unembed.backends.cpu.storing import FORMATS, Store
 from unembed.backends.cpu.target import KernelsUnavailable
 from unembed.backends.pages import PAGE
@@ -139,6 +140,8 @@ class Lowering:
                 result = self._linear(leaf, x)
                 self.linears[str(node.target)] = len(self._ops) - 1
                 return result
+            case Refine() as leaf, [Value() as estimates, Value() as x]:
+                return self._refinement(leaf.head, estimates, x)
             case leaves.Norm() as leaf, [Value() as x]:
                 weights = {"weight": self._store.vector(leaf.weight), "bias": self._store.vector(leaf.bias)}
                 return self._emit(Kind.NORM, x, x.width, norm_size=len(leaf.weight), epsilon=leaf.eps, **weights)
@@ -221,6 +224,13 @@ class Lowering:
         }
         weights = {"weight": self._store.vector(-leaf.log_rate.exp()), "bias": self._store.vector(leaf.step_bias)}
         return self._emit(Kind.DELTA, q, v.width, y=k, z=v, rates=rates, **place, **weights)
+
+    def _refinement(self, head: leaves.Linear, estimates: Value, x: Value) -> Value:
+        assert self._quantizer
+        quantized = self._quantizer(head)
+        shaping = {"gains": self._store.vector(quantized.gains), "means": self._store.vector(quantized.means)}
+        weight, bias = self._store.integers(quantized, head.bias, in_panels=False)
+        return self._emit(Kind.REFINE, x, estimates.width, y=estimates, weight=weight, bias=bias, **shaping)
 
     def _linear(self, leaf: leaves.Linear, x: Value) -> Value:
         outputs, inputs = leaf.weight.shape

@@ -46,3 +46,8 @@ def pack_integers(codes: Array, scales: Array, bits: int, lanes: int) -> memoryv
     panels = _panels(quads.reshape(len(codes), -1), lanes)
     groups = panels.reshape(len(panels), -1, bits * lanes)
     return _bytes(np.concatenate([groups, _bfloat_panels(scales, lanes)], axis=-1))
+
+
+def pack_rows(codes: Array, scales: Array) -> memoryview:
+    """Each row's 8-bit codes as signed bytes and then its float32 scales, for a kernel that reads only some rows."""
+    return _bytes(np.concatenate([codes ^ 128, scales.view(np.uint8)], axis=1))

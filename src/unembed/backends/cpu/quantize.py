@@ -39,9 +39,9 @@ def _relative(sizes: Tensor) -> Tensor:
     return (sizes / (sizes.median() + 1e-30) + 0.05).clamp(max=1e4)
 
 
-def _some_rows(pieces: Pieces, count: int) -> Tensor:
-    """About a thousand, evenly spaced."""
-    step = max(1, count // 1024)
+def some_rows(pieces: Pieces, count: int, wanted: int) -> Tensor:
+    """Of all `count`, about as many as are wanted, evenly spaced."""
+    step = max(1, count // wanted)
     some = []
     top = 0
     for piece in pieces():
@@ -63,7 +63,7 @@ def _rounded(rows: Tensor, means: Tensor, gains: Tensor, bits: int) -> Rounded:
 
 def quantize(layer: Linear, pieces: Pieces, inputs: Inputs, bits: int) -> Quantized:
     """The inputs' mean goes through the exact weights, as a bias, and large inputs get finer weights."""
-    sizes = _some_rows(pieces, len(layer.weight)).square().mean(0).sqrt()
+    sizes = some_rows(pieces, len(layer.weight), 1024).square().mean(0).sqrt()
     gains = (_relative(sizes) / _relative(inputs.spreads)) ** _BALANCE
     rows = (_rounded(part, inputs.means, gains, bits) for piece in pieces() for part in piece.split(_ROWS_AT_ONCE))
     return Quantized(bits, inputs.means, gains, rows)

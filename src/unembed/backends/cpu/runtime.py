@@ -20,6 +20,19 @@ def address(array: Array) -> int:
     return array.ctypes.data
 
 
+def fields_of(records: Array) -> Any:
+    """The same memory, with fields that are ten times quicker to set than NumPy's."""
+    return (np.ctypeslib.as_ctypes_type(records.dtype) * len(records)).from_buffer(records.data)
+
+
+class Program:
+    """Linked operations."""
+
+    def __init__(self, ops: Array) -> None:
+        self.ops = ops
+        self.address = address(ops)
+
+
 def allocate(size: int) -> Array:
     """Zeroed, page-aligned bytes that cost nothing until they are touched, and that a forked child doesn't share."""
     memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
@@ -52,11 +65,11 @@ class _Crew:
         self._counters = allocate(8 * (layout.SHARES + threads * layout.LINE))
         record = allocate(layout.CALL.itemsize)
         self.address = address(record)
-        self.call = record.view(layout.CALL)[0]
-        self.call["threads"] = threads
-        self.call["counters"] = address(self._counters)
-        self.call["scratch"] = address(self._scratch), stride
-        self.call["give_way"] = ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p).value
+        self.call = fields_of(record.view(layout.CALL))[0]
+        self.call.threads = threads
+        self.call.counters = address(self._counters)
+        self.call.scratch = address(self._scratch), stride
+        self.call.give_way = ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p).value
         self.gates = [threading.Lock() for _ in range(threads - 1)]
         self.dismissed = False
 
@@ -84,9 +97,9 @@ class Team:
             threading.Thread(target=self._crew.help, args=(thread,), name="unembed-kernels", daemon=True).start()
         weakref.finalize(self, self._crew.dismiss)
 
-    def run(self, ops: Array, rows: int) -> None:
-        self.call["ops"] = address(ops)
-        self.call["op_count"] = len(ops)
-        self.call["row_count"] = rows
+    def run(self, program: Program, rows: int) -> None:
+        self.call.ops = program.address
+        self.call.op_count = len(program.ops)
+        self.call.row_count = rows
         self._crew.wake()
         self._crew.entry(self._crew.address, 0)

@@ -51,14 +51,17 @@ class Store:
             self._offsets[weight] = self._write_all(packed)
         return self._offsets[weight]
 
-    def integers(self, quantized: Quantized, bias: Tensor | None) -> tuple[int, int]:
+    def integers(self, quantized: Quantized, bias: Tensor | None, in_panels: bool = True) -> tuple[int, int]:
         """The weights, and their bias."""
         shifts = []
 
         def packed() -> Iterator[memoryview]:
             for rows in quantized.rows:
                 shifts.append(rows.shifts)
-                yield pack.pack_integers(_array(rows.codes), _array(rows.scales), quantized.bits, self.lanes)
+                if in_panels:
+                    yield pack.pack_integers(_array(rows.codes), _array(rows.scales), quantized.bits, self.lanes)
+                else:
+                    yield pack.pack_rows(_array(rows.codes), _array(rows.scales.float()))
 
         weight = self._write_all(packed())
         return weight, self.vector(torch.cat(shifts) + (0 if bias is None else bias))

@@ -28,7 +28,7 @@ class Target:
     @property
     def float_heights(self) -> tuple[int, ...]:
         """Rows in a tile of sums. The tallest fills the registers."""
-        return (12, 8, 7, 6, 5, 4, 3, 2, 1) if self.isa == "avx512" else (6, 5, 4, 3, 2, 1)
+        return tuple(range(12 if self.isa == "avx512" else 6, 0, -1))
 
     @property
     def integer_heights(self) -> tuple[int, ...]:

@@ -129,10 +129,14 @@ def _product(make: Callable[[int], Kernel], heights: tuple[int, ...]) -> Kernel:
     def product(
         rows: int, out: Matrix, start: Matrix, x: Matrix, w: Pointer, depth: int, near: Pointer, far: Pointer
     ) -> None:
-        """out = start + x · w for one panel. The first tile prefetches from `near`, and later ones from `far`."""
+        """out = start + x · w for one panel. Tiles prefetch from `far`, but the first from `near`.
+
+        Unless there is only a short second tile, which would be left to wait for all the memory.
+        """
+        has_short_tail = rows < 2 * heights[0] and rows not in heights
         row = 0
         while row < rows:
-            coming = far if row else near
+            coming = far if row or has_short_tail else near
             row += tallest(rows - row, below(out, row), below(start, row), below(x, row), w, depth, coming)
 
     return product

@@ -173,7 +173,7 @@ def embed(op: Record, call: Record, row: int) -> None:
 def rotate(op: Record, call: Record, row: int) -> None:
     half = np.int64(op.rope_pairs)
     size = op.head_dim
-    cos = row_of(call.turns, row) + np.int64(op.rope_column)
+    cos = row_of(call.turns, token_at(call.tokens, row).position) + np.int64(op.rope_column)
     sin = cos + half
     for run in range(op.inputs // size):
         x, out = row_of(op.x, row) + run * size, row_of(op.out, row) + run * size

@@ -14,8 +14,8 @@ from unembed.backends.cpu.kernels.vector import (
     lane_numbers,
     lane_sum,
     load,
+    longs,
     where,
-    words,
     zeros,
 )
 from unembed.backends.cpu.layout import SUMMARY_IDS, SUMMARY_VALUES
@@ -52,7 +52,7 @@ def _pick_best(x: Pointer, size: int, values: Pointer, ids: Pointer) -> None:
 def summarise(op: Record, row: int) -> None:
     x, out = row_of(op.x, row), row_of(op.out, row)
     size = op.inputs
-    _pick_best(x, size, out + SUMMARY_VALUES, words(out + SUMMARY_IDS))
+    _pick_best(x, size, out + SUMMARY_VALUES, longs(out + SUMMARY_IDS))
     peak = out[SUMMARY_VALUES]
     totals, weighted = zeros(), zeros()
     for block in range(0, size if op.with_softmax else 0, _BLOCK):

@@ -1,6 +1,6 @@
 """Runs a program on any number of threads.
 
-The caller leads: it cuts each operation into tasks, gives every thread a share, and waits until the tasks are
+The caller leads: it cuts each stage into tasks, gives every thread a share, and waits until the tasks are
 done, never for a particular thread. A thread that finishes its share takes from the far end of the others'.
 So a helper that is asleep or has lost its core delays nobody, unless it is in the middle of a task.
 """
@@ -11,6 +11,7 @@ from unembed.backends.cpu.kernels import rowwise
 from unembed.backends.cpu.kernels.attention import attend, store_kv
 from unembed.backends.cpu.kernels.matmul import linear
 from unembed.backends.cpu.kernels.recurrence import convolve, delta_rule
+from unembed.backends.cpu.kernels.refine import refine
 from unembed.backends.cpu.kernels.summary import summarise
 from unembed.backends.cpu.kernels.vector import (
     LANES,
@@ -25,7 +26,6 @@ from unembed.backends.cpu.kernels.vector import (
     longs,
     op_at,
     pause,
-    visit_at,
 )
 from unembed.backends.cpu.layout import BUSY, DONE, LINE, SHARES, Kind
 
@@ -52,11 +52,8 @@ def _unpack_share(share: int) -> tuple[int, int, int]:
 
 
 @kernel
-def _is_visited(op: Record, call: Record) -> bool:
-    if not call.visits:
-        return False
-    visit = visit_at(call.visits, np.int64(op.site))
-    return bool(visit.scale or visit.copy)
+def _is_row_wise(op: Record) -> bool:
+    return bool(op.kind < Kind.LINEAR)
 
 
 @kernel
@@ -67,11 +64,46 @@ def _task_count(op: Record, call: Record) -> int:
         return int(call.band_count * op.kv_heads)
     if op.kind == Kind.DELTA:
         return int(call.feed_count * (op.outputs // op.head_dim))
-    if op.kind == Kind.SUMMARISE:
+    if op.kind == Kind.REFINE:
+        return int(call.row_count * call.threads)
+    if op.kind == Kind.SUMMARISE or op.kind == Kind.CONVOLVE:
         return int(call.row_count)
-    if op.kind == Kind.SITE and not _is_visited(op, call):
-        return 0
     return int(-(-call.row_count // ROWS_PER_TASK))
+
+
+@kernel
+def _run_row(op: Record, call: Record, row: int) -> None:
+    if op.kind == Kind.SITE:
+        if call.visits:
+            rowwise.visit_site(op, call, row)
+    elif op.kind == Kind.NORM:
+        rowwise.norm(op, row)
+    elif op.kind == Kind.QUANTIZE:
+        rowwise.quantize(op, row)
+    elif op.kind == Kind.ADD:
+        rowwise.add(op, row)
+    elif op.kind == Kind.ACTIVATE:
+        rowwise.activate(op, row)
+    elif op.kind == Kind.ROTATE:
+        rowwise.rotate(op, call, row)
+    elif op.kind == Kind.STORE:
+        store_kv(op, call, row)
+    elif op.kind == Kind.EMBED:
+        rowwise.embed(op, call, row)
+    elif op.kind == Kind.MULTIPLY:
+        rowwise.multiply(op, row)
+    else:
+        rowwise.scale_row(op, row)
+
+
+@kernel
+def _stage_end(call: Record, index: int) -> int:
+    """Row-wise operations in a run are one stage, since a row needs no other row to be done."""
+    end = index + 1
+    if _is_row_wise(op_at(call.ops, index)):
+        while end < call.op_count and _is_row_wise(op_at(call.ops, end)):
+            end += 1
+    return end
 
 
 @kernel
@@ -81,34 +113,18 @@ def _run_task(call: Record, index: int, task: int, thread: int) -> None:
         linear(op, call.row_count, task)
     elif op.kind == Kind.ATTEND:
         attend(op, call, task, thread)
+    elif op.kind == Kind.REFINE:
+        refine(op, call, task, thread)
     elif op.kind == Kind.SUMMARISE:
         summarise(op, task)
     elif op.kind == Kind.DELTA:
         delta_rule(op, call, task, thread)
+    elif op.kind == Kind.CONVOLVE:
+        convolve(op, call, task)
     else:
-        for row in range(task * ROWS_PER_TASK, min(call.row_count, (task + 1) * ROWS_PER_TASK)):
-            if op.kind == Kind.NORM:
-                rowwise.norm(op, row)
-            elif op.kind == Kind.QUANTIZE:
-                rowwise.quantize(op, row)
-            elif op.kind == Kind.ADD:
-                rowwise.add(op, row)
-            elif op.kind == Kind.ACTIVATE:
-                rowwise.activate(op, row)
-            elif op.kind == Kind.ROTATE:
-                rowwise.rotate(op, call, row)
-            elif op.kind == Kind.STORE:
-                store_kv(op, call, row)
-            elif op.kind == Kind.EMBED:
-                rowwise.embed(op, call, row)
-            elif op.kind == Kind.MULTIPLY:
-                rowwise.multiply(op, row)
-            elif op.kind == Kind.SCALE:
-                rowwise.scale_row(op, row)
-            elif op.kind == Kind.CONVOLVE:
-                convolve(op, call, row)
-            else:
-                rowwise.visit_site(op, call, row)
+        for each in range(index, _stage_end(call, index)):
+            for row in range(task * ROWS_PER_TASK, min(call.row_count, (task + 1) * ROWS_PER_TASK)):
+                _run_row(op_at(call.ops, each), call, row)
 
 
 @kernel
@@ -152,11 +168,12 @@ def _lead(call: Record, thread: int) -> None:
     counters = longs(call.counters)
     atomic_write(counters + BUSY, np.int64(1))
     goal = atomic_read(counters + DONE)
-    for index in range(call.op_count):
+    index = np.int64(0)
+    while index < call.op_count:
         tasks = _task_count(op_at(call.ops, index), call)
         if tasks == 1:
             _run_task(call, index, np.int64(0), thread)
-        elif tasks:
+        else:
             for other in range(call.threads - 1, -1, -1):
                 begin, end = -(-tasks * other // call.threads), -(-tasks * (other + 1) // call.threads)
                 atomic_write(_share(call, other), _pack_share(index, begin, end))
@@ -165,6 +182,7 @@ def _lead(call: Record, thread: int) -> None:
             waits = np.int64(0)
             while atomic_read(counters + DONE) != goal:
                 waits = _wait(call, waits)
+        index = _stage_end(call, index)
     atomic_write(counters + BUSY, np.int64(0))
 
 

@@ -204,9 +204,11 @@ def _row_starts(builder: Any, pointer: Any, stride: Any, height: int) -> list[An
 
 @_word
 def load(pointer: Any) -> tuple[Any, Emit]:
-    """A vector, widened to float32 if it is stored in 16 bits."""
+    """A vector, widened to float32 if it is stored in 8 or 16 bits."""
 
     def emit(builder: Any, p: Any) -> Any:
+        if pointer.dtype == types.int8:
+            return builder.sitofp(_read(builder, p, lanes_of(I8)), lanes_of(F32))
         if pointer.dtype == _FLOAT16:
             return builder.fpext(_read(builder, p, lanes_of(ir.HalfType())), lanes_of(F32))
         if pointer.dtype == _BFLOAT16:  # lanes i and i + LANES / 2 share a word, so a shift and a mask widen them
@@ -261,12 +263,12 @@ def column(pointer: Any, stride: Any, height: Any) -> tuple[Any, Emit]:
 
 @_word
 def prefetch(pointer: Any) -> tuple[Any, Emit]:
-    """Start fetching the vector here. A bad address does no harm."""
+    """Start fetching the vector here, as one that needn't stay in the caches. A bad address does no harm."""
 
     def emit(builder: Any, p: Any) -> None:
         start = builder.bitcast(p, I8.as_pointer())
         for offset in range(0, LANES * pointer.dtype.bitwidth // 8, 64):
-            call(builder, "llvm.prefetch.p0", ir.VoidType(), builder.gep(start, [I64(offset)]), I32(0), I32(2), I32(1))
+            call(builder, "llvm.prefetch.p0", ir.VoidType(), builder.gep(start, [I64(offset)]), I32(0), I32(0), I32(1))
 
     return types.void, emit
 
