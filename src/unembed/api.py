@@ -93,7 +93,7 @@ class Model:
         """The work of one text. This and `rules` are for callers that drive the engine, as the server does."""
         writer = Writer(rules, seed, self.max_positions, self.origin)
         edits = edits_for(rules.settings, self.backend, len(rules.prompt.ids))
-        return edited(writer.work(self.engine.clock, self.backend.has_draft, streaming), edits)
+        return edited(writer.work(self.engine.clock, self.backend, streaming), edits)
 
     def stream(self, prompt: Prompt, *, sampling: bool = False, **settings: Any) -> Stream:
         """A Step for each token as it is drawn, then the Generation. With `sampling`, it draws as `samples` does."""

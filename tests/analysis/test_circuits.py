@@ -7,7 +7,7 @@ import pytest
 import torch
 from support.checkpoints import FAMILIES, random_ids, reference, save_random
 from support.hooks import blocks_of, final_norm, head_count, hooked, logits_with, projection_of, values_at
-from support.running import RUNTIMES, count_rows
+from support.running import RUNTIMES, always_guess, count_rows
 
 import unembed
 
@@ -171,7 +171,7 @@ def test_a_sweep_shares_its_passes(model, monkeypatch):
     assert passes == [20, 12 * 20]
 
 
-def test_an_intervention_reaches_no_other_row_and_no_later_call(model):
+def test_an_intervention_reaches_no_other_row_and_no_later_call(model, monkeypatch):
     steady = {"max_tokens": 20, "seed": 3, "ignore_eos": True}
     vector = np.linspace(-2, 2, 72)
     settings = [{}, {"ablate": ["0.1"]}, {"steer": {"0": vector}}, {"steer": {"0": -vector}}, {"ablate": "1.mlp"}, {}]
@@ -182,6 +182,7 @@ def test_an_intervention_reaches_no_other_row_and_no_later_call(model):
     together = model.generate_batch([{"ids": IDS} | steady | each for each in settings])
     assert [result.tokens for result in together] == alone
     assert len({tokens[0].logprob for tokens in alone}) == 5
+    always_guess(monkeypatch)
     again = [model.generate(IDS, **steady | each) for each in settings]
     assert [result.tokens for result in again] == alone
     assert all(result.timings.drafted for result in again)

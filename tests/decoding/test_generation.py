@@ -3,20 +3,16 @@
 import itertools
 from dataclasses import replace
 
-import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.checkpoints import edit_json, save_random
-from support.running import RUNTIMES, count_rows
+from support.running import RUNTIMES, always_guess, count_rows, projected
 
 import unembed
-from unembed.backends.logits import Logits
 from unembed.decoding import speculation
-from unembed.decoding.events import Timings
-from unembed.decoding.rules import Rules
-from unembed.settings.call import Settings
+from unembed.engine.requests import Read, read
 
 OPTIONS = st.fixed_dictionaries(
     {"seed": st.integers(0, 2**63), "max_tokens": st.integers(0, 40)},
@@ -62,9 +58,9 @@ def by_threads(tmp_path_factory):
 @given(prompt=PROMPTS, options=OPTIONS, ending=ENDINGS, threads=st.integers(1, 3), guesses=st.integers(1, 11))
 def test_speculation_is_bit_identical(by_threads, prompt, options, ending, threads, guesses):
     plain = by_threads[1].generate(prompt, speculate=False, **options, **ending)
-    with pytest.MonkeyPatch.context() as patch:  # so small a model never gains from a draft, and must be made to use it
-        patch.setattr(speculation.Speculator, "_most_guesses", lambda self: guesses)
-        patch.setattr(speculation.Speculator, "_worth_another", lambda self, all_right: True)
+    with pytest.MonkeyPatch.context() as patch:
+        always_guess(patch)
+        patch.setattr(speculation, "MAX_GUESSES", guesses)
         drafted = by_threads[threads].generate(prompt, **options, **ending)
     assert timeless(drafted) == timeless(plain)
     assert plain.timings.drafted == 0
@@ -78,29 +74,40 @@ def test_speculation_is_on_by_default_and_identical_on_a_real_model(smollm, prom
     assert drafted.timings.accepted > 0
 
 
-@pytest.mark.parametrize(
-    ("draft_seconds", "hits", "least", "most"), [(0.2, True, 0.8, 1), (1.2, True, 0, 0.03), (0.4, False, 0, 0.1)]
-)
-def test_drafting_backs_off_where_it_does_not_pay(model, monkeypatch, draft_seconds, hits, least, most):
-    """On a clock of our own, where an exact pass takes one second."""
-    clock, tokens, timings = [0.0], 0, Timings()
-    monkeypatch.setattr(speculation, "perf_counter", lambda: clock[0])
-    rules = Rules(model.prompts.to_continue("The", Settings()), Settings(ignore_eos=True), model.tokenizer)
-    speculator = speculation.Speculator(rules, seed=0, tokens=rules.prompt.ids)
-    speculator.limit = 400
+@settings(max_examples=40)
+@given(rows=st.lists(st.tuples(PROMPTS, OPTIONS, ENDINGS), min_size=2, max_size=9))
+def test_rows_that_guess_together_equal_the_same_prompts_alone(by_threads, rows):
+    alone = [by_threads[1].generate(prompt, speculate=False, **options, **ending) for prompt, options, ending in rows]
+    with pytest.MonkeyPatch.context() as patch:
+        always_guess(patch)
+        together = by_threads[2].generate_batch({"prompt": text} | options | ending for text, options, ending in rows)
+        assert list(map(timeless, together)) == list(map(timeless, alone))
 
-    def draft(token):
-        clock[0] += draft_seconds
-        return Logits.of(np.arange(model.tokenizer.size, dtype=np.float32) * 9)
 
-    while tokens < 1000:
-        guesses = speculator.propose(draft)
-        clock[0] += 1
-        speculator.stop_the_clock(guesses)
-        drawn = [*guesses, -1] if hits else [-1]
-        speculator.learn(drawn, timings)
-        tokens += len(drawn)
-    assert least <= timings.drafted / tokens <= most
+def test_int8_has_no_draft_but_guesses_forced_tokens_and_repeats(tiny, monkeypatch):
+    always_guess(monkeypatch)
+    model = unembed.load(tiny, quantize="int8")
+    passes = count_rows(model, monkeypatch)
+    forced = model.generate("The", regex="q1z2x3j4k5", seed=0)
+    assert passes[1:] == [len(forced.tokens)]
+    options = {"seed": 0, "max_tokens": 50, "logit_bias": {" the": 50}}
+    repeated = model.generate("The", **options)
+    assert repeated.timings.accepted > 40
+    assert timeless(repeated) == timeless(model.generate("The", speculate=False, **options))
+
+
+def test_torch_never_guesses_since_its_bits_depend_on_the_rows(tiny, monkeypatch):
+    always_guess(monkeypatch)
+    assert unembed.load(tiny, backend="torch").generate("The", regex="q1z2x3j4k5").timings.drafted == 0
+
+
+@pytest.mark.parametrize("name", ["smollm2", "gpt2"])
+def test_the_drafts_shortlist_holds_nearly_all_of_the_probability(name):
+    model = unembed.load(name, backend="kernels")
+    ids = model.tokenize("Rivers carry sand to the sea, where the tide builds it into long bars. def add(a, b):").ids
+    hidden = model.engine.run(read(Read(ids, len(ids)))).hidden
+    exact, draft = (torch.tensor(projected(model.backend, hidden, each)).softmax(-1) for each in (False, True))
+    assert ((exact - draft).abs().sum(-1) / 2).mean() < 0.05
 
 
 @settings(max_examples=25)

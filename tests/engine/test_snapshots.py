@@ -4,7 +4,7 @@ import random
 
 import pytest
 from support.checkpoints import random_ids, save_random
-from support.running import count_rows
+from support.running import always_guess, count_rows
 
 import unembed
 from unembed.backends.pages import PAGE
@@ -29,7 +29,8 @@ def alone(model, call):
     return call()
 
 
-def test_speculation_threads_and_batches_change_no_bit(hybrid, folder):
+def test_speculation_threads_and_batches_change_no_bit(hybrid, folder, monkeypatch):
+    always_guess(monkeypatch)
     prompts = [PREFIX[:length] for length in (1, 31, 32, 33, 290)]
     plain = unembed.load(folder, threads=1, prefix_cache=0)
     expected = [plain.generate(prompt, max_tokens=70, speculate=False, **STEADY).tokens for prompt in prompts]
@@ -44,12 +45,14 @@ def test_a_wrong_guess_is_taken_back_without_a_replay(hybrid, monkeypatch):
     expected = hybrid.generate(PREFIX[:40], max_tokens=20, speculate=False, **STEADY).tokens
     ids = PREFIX[:40] + [token.id for token in expected]
 
-    def two_right_then_wrong(speculator, draft):
+    def two_right_then_wrong(speculator, pace):
         done = len(speculator._tokens)
-        draft(speculator._tokens[-1])
+        yield []
+        yield ids[done : done + 2]
         return [*ids[done : done + 2], 330, 330]
 
-    monkeypatch.setattr("unembed.decoding.speculation.Speculator.propose", two_right_then_wrong)
+    monkeypatch.setattr("unembed.decoding.speculation.Speculator.guess", two_right_then_wrong)
+    always_guess(monkeypatch)
     passes = count_rows(hybrid, monkeypatch)
     assert hybrid.generate(PREFIX[:40], max_tokens=19, **STEADY).tokens == expected[:19]
     assert passes == [40, *[5] * 6]

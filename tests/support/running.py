@@ -19,6 +19,7 @@ import torch
 
 from unembed.backends.base import MAX_ROWS, Feed
 from unembed.backends.pages import KVSequence
+from unembed.engine.pace import Pace
 
 BIN = Path(sys.executable).parent
 ROOT = Path(__file__).parents[2]
@@ -178,3 +179,10 @@ class Terminal:
         assert termios.tcgetattr(self.slave) == self.mode_before
         assert not self.screen.cursor.hidden
         return self.process.returncode
+
+
+def always_guess(patch):
+    """A tiny model never gains from guesses, and has to be made to use them."""
+    patch.setattr(Pace, "is_worth", lambda self, chance: chance > 0)
+    patch.setattr(Pace, "asks_for_draft", lambda self, chance: True)
+    patch.setattr(Pace, "is_draft_worth", True)

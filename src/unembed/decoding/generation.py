@@ -2,6 +2,7 @@
 
 import sys
 
+from unembed.backends.base import Backend
 from unembed.backends.logits import Logits
 from unembed.decoding.choices import Choices
 from unembed.decoding.distribution import Distribution
@@ -44,7 +45,7 @@ class Writer:
         self._timings = Timings()
         self._finish_reason: FinishReason | None = "stop" if rules.is_over(self._tokens) else self._limit_reached()
 
-    def work(self, clock: Clock, has_draft: bool, streaming: bool) -> Work[Generation]:
+    def work(self, clock: Clock, backend: Backend, streaming: bool) -> Work[Generation]:
         """With `streaming`, it emits a Step for each token."""
         self._clock = clock
         self._began = clock.now()
@@ -55,33 +56,31 @@ class Writer:
             choice = yield from constraint.likeliest(room=self._max_positions - len(self._tokens))
             yield from self._write_out(choice)
         else:
-            yield from self._sample(speculate=has_draft and self._rules.settings.speculate)
+            yield from self._sample(backend)
         return self._result()
 
-    def _sample(self, speculate: bool) -> Work[None]:
-        speculator = Speculator(self._rules, self._seed, self._tokens)
+    def _sample(self, backend: Backend) -> Work[None]:
+        speculator = Speculator(self._rules, self._seed, self._tokens, backend.has_draft)
+        guess = speculator.guess if self._rules.settings.speculate and backend.has_steady_bits else None
         while self._finish_reason is None:
             speculator.limit = min(self._max_length, self._sliding.next_move(len(self._tokens)) + 1)
-            states = yield from read(
-                Read(self._sliding.window(self._tokens), guess=speculator.propose if speculate else None)
-            )
+            states = yield from read(Read(self._sliding.window(self._tokens), guess=guess))
             logits = yield from project(states.hidden)
-            yield from self._accept(logits, states.guesses, speculator)
+            yield from self._accept(logits, states.guesses)
             del logits  # or every job of a batch would keep its own until the next were made
 
-    def _accept(self, logits: list[Logits], guesses: list[int], speculator: Speculator) -> Work[None]:
+    def _accept(self, logits: list[Logits], guesses: list[int]) -> Work[None]:
         """A token from each row. The row after a guess counts only if the guess is the very token that was drawn."""
-        speculator.stop_the_clock(guesses)
-        before = len(self._tokens)
+        self._timings.drafted += len(guesses)
         for row, guess in zip(logits, [*guesses, None], strict=True):
             # A Step holds its logits, and mustn't hold those of every job that shared the pass.
             distribution = Distribution(row.alone() if self._streaming else row, self._rules.tokenizer)
             step = self._draw_token(distribution, self._rules.shape(distribution.ranked, self._tokens))
+            self._timings.accepted += step.token.id == guess
             if self._streaming:
                 yield Emit(step)
             if self._finish_reason or step.token.id != guess:
                 break
-        speculator.learn(self._tokens[before:], self._timings)
 
     def _write_out(self, choice: list[int]) -> Work[None]:
         """The search has left the hidden states along it in the prefix cache."""

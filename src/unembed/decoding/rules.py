@@ -52,7 +52,8 @@ class Rules:
             return True
         return self.constraint is not None and self.constraint.allowed(tokens[start:]) is None
 
-    def _allowed(self, tokens: list[int]) -> Mask | None:
+    def allowed(self, tokens: list[int]) -> Mask | None:
+        """What may follow a text that isn't over, unless that is anything."""
         start = len(self.prompt.ids)
         if self.constraint and len(tokens) >= start:
             return self.constraint.allowed(tokens[start:])
@@ -67,4 +68,4 @@ class Rules:
         if self.constraint and len(tokens) >= len(self.prompt.ids) and self.is_over(tokens):
             size = self.tokenizer.size
             return Shaped(np.zeros(0, int), np.zeros(0), np.full(size, -math.inf), allowed=np.zeros(size, bool))
-        return self._sampler.shape(logits, tokens, self._allowed(tokens))
+        return self._sampler.shape(logits, tokens, self.allowed(tokens))

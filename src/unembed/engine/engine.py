@@ -7,18 +7,19 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import closing
 from functools import partial
+from time import perf_counter
 from typing import Any, TypeVar
 
 import numpy as np
 
 from unembed.arrays import Floats
 from unembed.backends.base import MAX_ROWS, Backend, Feed
-from unembed.backends.logits import Logits
 from unembed.backends.machine import free_memory
-from unembed.backends.pages import KVSequence
 from unembed.engine.clock import Clock
+from unembed.engine.guessing import MOST_TEXTS, add_guesses
 from unembed.engine.job import Job, Reading
 from unembed.engine.job_stream import JobStream
+from unembed.engine.pace import Pace
 from unembed.engine.planning import plan_pass
 from unembed.engine.prefixes import TOKENS_PER_SNAPSHOT, PrefixCache
 from unembed.engine.requests import LOGIT_ROWS, Progress, Project, Read, Work
@@ -46,6 +47,9 @@ class Engine:
         self._turns = Turns()
         self._arrivals: deque[Job[Any]] = deque()
         self._jobs: list[Job[Any]] = []  # oldest first
+        self._paces = [Pace(texts + 1) for texts in range(MOST_TEXTS)]
+        self._pace: Pace | None = None  # if this step is a round of guessing, until its head has been timed
+        self._pass_seconds = 0.0
         self._cache_needs_trimming = False
         self._backend_is_inherited = False  # through a fork
         _ENGINES.add(self)
@@ -90,6 +94,7 @@ class Engine:
     def _step(self) -> None:
         """At most one pass of the model, and then the logits that are asked for."""
         self.clock.start()
+        self._pace = None
         try:
             self._adopt_backend()
             self._admit()
@@ -198,36 +203,24 @@ class Engine:
                 self._resume(job, [reading.reply() for reading in job.readings])
 
     def _run_pass(self, plan: dict[Reading, int]) -> None:
-        if len(plan) == 1:
-            [alone] = plan
-            if alone.is_next_token and alone.request.guess:
-                self._add_guesses(alone)
-                plan = {alone: alone.missing}
+        if len(plan) <= MOST_TEXTS and all(reading.is_next_token for reading in plan):
+            self._pace = self._paces[len(plan) - 1]
+            add_guesses(self.backend, list(plan), self._pace)
+            plan = {reading: reading.missing for reading in plan}
         feeds = []
         for reading, count in plan.items():
             start = len(reading.sequence)
             stops = reading.stops() if self.backend.state_bytes else ()
             feeds.append(Feed(reading.sequence, reading.ids[start : start + count], stops))
+        began = perf_counter()
         values = self.backend.forward(feeds, {site for reading in plan for site in reading.request.sites})
+        self._pass_seconds = perf_counter() - began
         top = 0
         for reading, count in plan.items():
             reading.keep_sites(values, top, count)
             top += count
             if not reading.is_next_token:
                 self._offer_to_cache(reading)
-
-    def _add_guesses(self, reading: Reading) -> None:
-        """The draft model writes its rough keys and values after the exact ones, and they are then dropped."""
-        assert reading.request.guess
-        exact = len(reading.sequence)
-        try:
-            reading.ids = reading.ids + reading.request.guess(partial(self._draft, reading.sequence))
-        finally:
-            reading.sequence.truncate(exact)
-
-    def _draft(self, sequence: KVSequence, token: int) -> Logits:
-        self.backend.forward([Feed(sequence, [token])], draft=True)
-        return self.backend.project(sequence.hidden(len(sequence) - 1), draft=True)[0]
 
     def _project(self) -> None:
         """What is over a pass's worth of rows waits for the next step."""
@@ -254,7 +247,11 @@ class Engine:
 
     def _project_for(self, group: dict[Job[Any], Floats]) -> None:
         try:
+            began = perf_counter()
             logits = self.backend.project(np.concatenate(list(group.values())))
+            if self._pace:
+                self._pace.checked(self._pass_seconds + perf_counter() - began)
+                self._pace = None
         except Exception as error:
             list(group)[-1].fail(error)
             return

@@ -11,11 +11,13 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 from unembed.arrays import Floats
 from unembed.backends.edits import Edit
 from unembed.backends.logits import Logits
+from unembed.engine.pace import Pace
 
 T = TypeVar("T")
 LOGIT_ROWS = 36  # the most that work should ask for at once, since each is as long as the vocabulary
-# Runs the draft model on one more token, and returns its logits for the next.
-Draft: TypeAlias = Callable[[int], Logits]
+# It yields its guesses so far whenever it wants the draft model's logits after them, which it may not get.
+# Otherwise it returns them.
+Guessing: TypeAlias = Generator[list[int], Logits, list[int]]
 
 
 @dataclass(slots=True)
@@ -26,8 +28,8 @@ class Read:
     wanted: int = 1
     sites: tuple[str, ...] = ()  # whose values are wanted too, at the same positions
     edits: tuple[Edit, ...] = ()
-    # Called if the read has a pass to itself. The ids it returns are read as well, and add rows to the reply.
-    guess: Callable[[Draft], list[int]] | None = None
+    # Called if the pass has room. Its guesses are read as well, and add rows to the reply.
+    guess: Callable[[Pace], Guessing] | None = None
     cacheable: bool = True  # False if no later call is likely to start with these ids
 
 
