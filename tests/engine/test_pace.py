@@ -17,7 +17,7 @@ def run(pace, draft_seconds, row_seconds, hit_rate=0.9, rounds=300, noise=0.0):
         while count < 11 and pace.asks_for_draft(chance * hit_rate) and pace.is_draft_worth:
             pace.drafted(draft_seconds)
             chance *= hit_rate
-            pace.guessed(chance)
+            pace.guessed(chance, is_drafted=True)
             count += 1
             tokens += chance
         pace.checked((1 + count * row_seconds) * (1 + noise * jitter.random()))
@@ -41,3 +41,13 @@ def test_a_draft_that_was_slow_for_a_while_is_tried_again():
     pace = Pace(1)
     assert run(pace, 2.0, 0.1)[1] < 0.1
     assert run(pace, 0.3, 0.1)[1] > 2
+
+
+def test_cheap_forced_tokens_do_not_make_a_draft_look_dear():
+    pace = Pace(1)
+    for forced in [0, 9, 4, 11] * 10:
+        pace.start_round()
+        for _ in range(forced):
+            pace.guessed(1.0, is_drafted=False)
+        pace.checked(1 + forced * 0.05)
+    assert pace.asks_for_draft(0.6)

@@ -101,7 +101,7 @@ class Speculator:
                 elif not pace.is_worth(all_right * chance):
                     break
                 all_right *= chance
-                pace.guessed(all_right)
+                pace.guessed(all_right, is_drafted=rate is not None)
                 self._guesses.append((token, rate))
                 tokens.append(token)
                 repeat = repeat.after(token)

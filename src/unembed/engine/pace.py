@@ -20,14 +20,14 @@ class Pace:
         self._rounds = 0.0  # that are remembered
         self._mean_rows = self._mean_seconds = self._variance = self._covariance = 0.0
         self._row_seconds = self._draft_seconds = 0.0
-        self._mean_drafting = self._mean_tokens = 0.0
+        self._mean_extra = self._mean_tokens = 0.0
         self._token_seconds = 0.0  # what one more token is worth
         self.start_round()
 
     def start_round(self) -> None:
         self._rows = self._texts
         self._tokens = float(self._texts)  # that are expected
-        self._drafting = 0.0
+        self._extra = 0.0  # seconds for drafts and their rows
         self._gain = 0.0  # that is hoped of the next draft pass
 
     def is_worth(self, chance: float) -> bool:
@@ -46,13 +46,16 @@ class Pace:
         """For the texts that have asked."""
         return self._gain > self._draft_seconds
 
-    def guessed(self, chance: float) -> None:
+    def guessed(self, chance: float, is_drafted: bool) -> None:
+        """Free guesses don't count towards what a token is worth, since they make no other token cheaper."""
         self._rows += 1
-        self._tokens += chance
+        if is_drafted:
+            self._tokens += chance
+            self._extra += self._row_seconds
 
     def drafted(self, seconds: float) -> None:
         self._gain = 0.0
-        self._drafting += seconds
+        self._extra += seconds
         self._draft_seconds += 0.3 * (min(seconds, _MOST_SURPRISE * self._draft_seconds) - self._draft_seconds)
 
     def _foreseen(self, rows: int) -> float:
@@ -71,14 +74,14 @@ class Pace:
         self._mean_seconds += share * more_seconds
         self._variance = (1 - share) * (self._variance + share * more_rows**2)
         self._covariance = (1 - share) * (self._covariance + share * more_rows * more_seconds)
-        self._mean_drafting += share * (self._drafting - self._mean_drafting)
+        self._mean_extra += share * (self._extra - self._mean_extra)
         self._mean_tokens += share * (self._tokens - self._mean_tokens)
 
         usual = self._mean_seconds / (self._mean_rows + _ROWS_IN_A_PASS)
         self._row_seconds = max((self._covariance + _TRUST * usual) / (self._variance + _TRUST), usual / 4)
         plain = self._foreseen(self._texts)
-        self._token_seconds = min((self._mean_seconds + self._mean_drafting) / self._mean_tokens, plain / self._texts)
+        self._token_seconds = min((plain + self._mean_extra) / self._mean_tokens, plain / self._texts)
         if self._rows > self._texts and self._variance < _LEAST_VARIANCE:  # a plain round shows what rows cost
             self._token_seconds = 0
-        if not self._drafting:
+        if not self._extra:
             self._draft_seconds = max(self._draft_seconds * _HOPE, plain / 8)
