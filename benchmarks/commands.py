@@ -212,7 +212,7 @@ def batches():
         "top_p": 0.95,
     }
     prompts = [model.tokenizer.inner.decode(row) for row in rows]
-    with scratch() as folder, peers.llama_cpp(SMOL) as llamas:
+    with scratch() as folder:
         path = Path(folder, "rows")
         path.write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts))
         spent = alternate(
@@ -222,19 +222,10 @@ def batches():
             theirs=lambda: seconds(
                 lambda: theirs.generate(padded, attention_mask=padded > 0, pad_token_id=0, **settings)
             ),
-            **{
-                label: partial(peers.llama_seconds, llama, [], [[i] for i in ids[:128]])
-                for label, llama in llamas.items()
-            },
         )
-    single = 128 / min(spent[label] for label in llamas)
-    for label in ("api", "command"):
-        rate, work = (
-            64 * 64 / spent[label],
-            f"64 prompts × 64 tokens, {'Python' if label == 'api' else 'whole command'}",
-        )
-        report(work, SMOL, rate, single, "tok/s", "≥ 6", "llama.cpp, one stream")
-        report(work, SMOL, rate, 64 * 64 / spent["theirs"], "tok/s", "≥ 1.5", "Transformers, batched")
+    for label, name in {"api": "Python", "command": "whole command"}.items():
+        rates = (64 * 64 / spent[each] for each in (label, "theirs"))
+        report(f"64 prompts × 64 tokens, {name}", SMOL, *rates, "tok/s", "≥ 1.5", "Transformers, batched")
 
 
 def many_rows():

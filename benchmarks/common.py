@@ -74,22 +74,23 @@ def argv(program, *arguments):
 _MEASURE = """
 import json, resource, subprocess, sys, time
 started = time.perf_counter()
-subprocess.run(sys.argv[1:], stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, check=True)
+status = subprocess.run(sys.argv[1:], stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL).returncode
 peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 print(json.dumps([time.perf_counter() - started, peak / 1e6]))
+sys.exit(status)
 """
 
 
-def measure(command, **env):
+def measure(command, status=0, **env):
     """A whole command's seconds, and its largest process's peak memory in MB."""
     done = subprocess.run([sys.executable, "-c", _MEASURE, *command], capture_output=True, env=os.environ | env)
-    if done.returncode:
+    if done.returncode != status:
         raise RuntimeError(done.stderr.decode())
     return json.loads(done.stdout)
 
 
-def wall(*command):
-    return lambda: measure(argv(*command))[0]
+def wall(*command, status=0):
+    return lambda: measure(argv(*command), status)[0]
 
 
 def scratch():

@@ -81,13 +81,7 @@ def compare_prefill(name, count, target, kind=None, label="", threads=THREADS):
     rate, best = count / spent.pop("ours"), count / min(spent.values())
     share = "" if label else prefill_share(name, rate, count, bool(kind))
     work = f"Prefill {count:,}{', int8' if kind else ''}{label}"
-    report(work, name, rate, best, "tok/s", target, f"llama.cpp {kind or ''}".strip(), share=share)
-
-
-def decode():
-    variants = {"": ("≥ 2", {}), ", greedy": ("", {"temperature": 0}), ", no draft": ("≥ 1", {"speculate": False})}
-    for name in (SMOL, MEDIUM, GPT2):
-        compare_decoding("Decode", name, PROMPTS, variants)
+    report(work, name, rate, best, "tok/s", target, f"llama.cpp {kind or ''}".strip(), share=share, chart=True)
 
 
 def long_decode():
@@ -100,14 +94,16 @@ def long_decode():
 
 
 def prefill():
-    for name, count, target in ((SMOL, 512, "≥ 1.1"), (SMOL, 4096, "≥ 1.1"), (GPT2, 512, "≥ 0.9"), (MEDIUM, 512, "")):
+    compare_prefill(SMOL, 512, "≥ 1.1")
+
+
+def other_prefills():
+    for name, count, target in ((SMOL, 4096, "≥ 1.1"), (GPT2, 512, "≥ 0.9"), (MEDIUM, 512, "")):
         compare_prefill(name, count, target)
 
 
-def int8():
-    for name in (SMOL, MEDIUM, GPT2):
-        compare_decoding("Decode, int8", name, PROMPTS, {"": ("≥ 1.5", {})}, "Q8_0")
-        compare_prefill(name, 512, "≥ 3", "Q8_0")
+def prefill_int8():
+    compare_prefill(SMOL, 512, "≥ 3", "Q8_0")
 
 
 def accuracy():

@@ -1,6 +1,7 @@
 """llama.cpp and Transformers, on the same weights."""
 
 from contextlib import contextmanager
+from itertools import pairwise, product
 
 from common import THREADS, WORK, seconds
 
@@ -34,7 +35,7 @@ def llama_cpp(name, kind=None, context=1024, threads=THREADS, **options):
 
 
 def llama_seconds(model, untimed, steps):
-    """Only llama_decode is timed, with no sampling."""
+    """Only `Llama.eval` is timed, with no sampling."""
     model.reset()
     if untimed:
         model.eval(untimed)
@@ -49,3 +50,32 @@ def transformers_model(folder):
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(THREADS)
     return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval().requires_grad_(False)
+
+
+def batched_seconds(model, prompts, new, flash):
+    """For all the prompts at once, and then `new` logits for each. Sampling and setting up aren't timed."""
+    import llama_cpp
+
+    rows, length = len(prompts), len(prompts[0])
+    settings = llama_cpp.llama_context_default_params()
+    settings.n_ctx, settings.n_seq_max, settings.n_batch = rows * max(256, length + new), rows, rows * length
+    settings.n_threads = settings.n_threads_batch = THREADS
+    settings.flash_attn_type = int(flash)
+    context = llama_cpp.llama_init_from_model(model.model, settings)
+    batch = llama_cpp.llama_batch_init(rows * length, 0, 1)
+
+    def decode(start, stop):
+        batch.n_tokens = rows * (stop - start)
+        for i, (row, position) in enumerate(product(range(rows), range(start, stop))):
+            batch.token[i] = prompts[row][position % length]
+            batch.pos[i] = position
+            batch.n_seq_id[i] = 1
+            batch.seq_id[i][0] = row
+            batch.logits[i] = position == stop - 1
+        if llama_cpp.llama_decode(context, batch):
+            raise RuntimeError("llama.cpp failed to decode a batch.")
+
+    spent = seconds(lambda: [decode(*span) for span in pairwise([0, *range(length, length + new)])])
+    llama_cpp.llama_batch_free(batch)
+    llama_cpp.llama_free(context)
+    return spent

@@ -1,5 +1,6 @@
 """Print the figures behind docs/performance.md: python benchmarks/run.py [SECTION ...] [--chart FILE.svg]
 
+Sections that the page doesn't show run only by name.
 Needs `pip install ".[bench]"`, about 20 GB of disk, 16 GB of memory and an otherwise idle machine.
 """
 
@@ -7,31 +8,36 @@ import argparse
 
 import commands
 import engines
+import features
+import headline
 import instrument
 import newer
 import reuse
 import serving
 from common import RESULTS
 
-SECTIONS = {
-    section.__name__: section
-    for section in (
-        *(engines.decode, engines.long_decode, engines.prefill, engines.int8, engines.accuracy),
-        *(engines.hard_for_drafts, engines.transformers, engines.other_setups),
-        *(reuse.second_calls, reuse.shared_contexts, reuse.threads),
-        *(instrument.views, instrument.sweep),
-        *(newer.large_vocabularies, newer.preparing, newer.adapters),
-        *(serving.first_token, serving.clients, serving.mixed_requests),
-        *(commands.whole_command, commands.start_up, commands.overheads, commands.explore),
-        *(commands.scoring, commands.batches, commands.neighbours, commands.footprint, commands.many_rows),
-    )
-}
+USUAL = (
+    *(headline.memory_speed, headline.decode, headline.decode_int8, headline.repeating, headline.schema),
+    *(headline.rows, headline.rows_int8, headline.score, headline.torch_back_end),
+    *(engines.prefill, engines.prefill_int8, commands.whole_command, serving.first_token),
+)
+OTHERS = (
+    *(engines.long_decode, engines.other_prefills, engines.accuracy),
+    *(engines.hard_for_drafts, engines.transformers, engines.other_setups),
+    *(reuse.second_calls, reuse.shared_contexts, reuse.threads),
+    *(instrument.views, instrument.sweep, features.chat_turns, features.tables, features.sweeps),
+    *(newer.large_vocabularies, newer.preparing, newer.adapters),
+    *(serving.clients, serving.mixed_requests),
+    *(commands.start_up, commands.overheads, commands.explore),
+    *(commands.scoring, commands.batches, commands.neighbours, commands.footprint, commands.many_rows),
+)
+SECTIONS = {section.__name__: section for section in USUAL + OTHERS}
 
 
 def chart(path):
     import matplotlib.pyplot as plt
 
-    rows = [row for row in RESULTS if "share" in row][::-1]
+    rows = [row for row in RESULTS if "chart" in row][::-1]
     plt.rcParams.update({"svg.fonttype": "none", "font.size": 9})
     figure, axes = plt.subplots(figsize=(8, 0.8 + 0.23 * len(rows)), layout="constrained")
     labels, ratios = [f"{row['work']} · {row['model']}" for row in rows], [row["ratio"] for row in rows]
@@ -48,7 +54,7 @@ if __name__ == "__main__":
     parser.add_argument("--chart")
     arguments = parser.parse_args()
     print("| Work | Model | Ours | Compared with | Ratio | Share of the limit |\n" + "|---" * 6 + "|")
-    for name in arguments.sections or SECTIONS:
+    for name in arguments.sections or [section.__name__ for section in USUAL]:
         SECTIONS[name]()
     if arguments.chart:
         chart(arguments.chart)

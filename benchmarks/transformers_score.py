@@ -7,6 +7,7 @@ import torch
 from peers import transformers_model
 from tokenizers import Tokenizer
 
+CHUNK = 256  # positions whose logits are held at once
 folder, text = Path(sys.argv[1]), Path(sys.argv[2]).read_text()
 model = transformers_model(folder)
 ids = torch.tensor([model.config.bos_token_id, *Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids])
@@ -14,6 +15,8 @@ window, done, loss = min(4096, model.config.max_position_embeddings), 1, 0.0
 for begin in range(0, len(ids), window // 2):
     end = min(begin + window, len(ids))
     if end > done:
-        logits = model(ids[None, begin : end - 1], logits_to_keep=end - done, use_cache=False).logits[0]
-        loss, done = loss + torch.nn.functional.cross_entropy(logits, ids[done:end], reduction="sum").item(), end
+        hidden = model.base_model(ids[None, begin : end - 1], use_cache=False).last_hidden_state[0, done - end :]
+        for states, targets in zip(hidden.split(CHUNK), ids[done:end].split(CHUNK), strict=True):
+            loss += torch.nn.functional.cross_entropy(model.lm_head(states), targets, reduction="sum").item()
+        done = end
 print(-loss)

@@ -81,6 +81,7 @@ class Pace:
         self._row_seconds = max((self._covariance + _TRUST * usual) / (self._variance + _TRUST), usual / 4)
         plain = self._foreseen(self._texts)
         self._token_seconds = min((plain + self._mean_extra) / self._mean_tokens, plain / self._texts)
+        self._token_seconds /= self._texts**0.25  # a batch lasts as long as its slowest text, which may not be this one
         if self._rows > self._texts and self._variance < _LEAST_VARIANCE:  # a plain round shows what rows cost
             self._token_seconds = 0
         if not self._extra:
