@@ -47,7 +47,8 @@ class Engine:
         self._turns = Turns()
         self._arrivals: deque[Job[Any]] = deque()
         self._jobs: list[Job[Any]] = []  # oldest first
-        self._paces = [Pace(texts + 1) for texts in range(MOST_TEXTS)]
+        # A carried state takes a snapshot for each guess, which would be too much memory for several texts.
+        self._paces = [Pace(texts + 1) for texts in range(1 if backend.state_bytes else MOST_TEXTS)]
         self._pace: Pace | None = None  # if this step is a round of guessing, until its head has been timed
         self._pass_seconds = 0.0
         self._cache_needs_trimming = False
@@ -203,7 +204,7 @@ class Engine:
                 self._resume(job, [reading.reply() for reading in job.readings])
 
     def _run_pass(self, plan: dict[Reading, int]) -> None:
-        if len(plan) <= MOST_TEXTS and all(reading.is_next_token for reading in plan):
+        if len(plan) <= len(self._paces) and all(reading.is_next_token for reading in plan):
             self._pace = self._paces[len(plan) - 1]
             add_guesses(self.backend, list(plan), self._pace)
             plan = {reading: reading.missing for reading in plan}
