@@ -46,15 +46,17 @@ class Linear(Leaf):
         self.side_path: tuple[Tensor, Tensor] | None = None  # an adapter's two thin matrices
         self._parts = max(count for count in range(1, 33) if sum(outputs) % count == 0)
 
-    def _product_in_parts(self, x: Tensor) -> Tensor:
+    def _in_parts(self, x: Tensor) -> Tensor:
         """The BLAS may run a thin product on one thread, but torch shares a batch of them out."""
         parts = self.weight.float().unflatten(0, (self._parts, -1))
-        return torch.bmm(parts, x.T.expand(self._parts, -1, -1)).flatten(0, 1).T.contiguous()
+        y = torch.bmm(parts, x.T.expand(self._parts, -1, -1)).flatten(0, 1).T.contiguous()
+        return y if self.bias is None else y + self.bias
 
     def forward(self, x: Tensor) -> Tensor:
-        y = self._product_in_parts(x) if x.is_cpu and len(x) <= _FEW_ROWS else functional.linear(x, self.weight.float())
-        if self.bias is not None:
-            y = y + self.bias
+        if x.is_cpu and len(x) <= _FEW_ROWS:
+            y = self._in_parts(x)
+        else:
+            y = functional.linear(x, self.weight.float(), self.bias)
         if self.side_path:
             down, up = self.side_path
             y = y + functional.linear(functional.linear(x, down), up)
