@@ -33,13 +33,14 @@ def check_room(checkpoint: Checkpoint, folder: Path) -> None:
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
-def _start(order: Order, lock: int, stack: ExitStack) -> _Child:
+def _start(order: Order, lock: int, stack: ExitStack, is_alone: bool) -> _Child:
     stdin = stack.enter_context(tempfile.TemporaryFile(dir=cache.location()))  # noqa: SIM115
     stderr = stack.enter_context(tempfile.TemporaryFile("w+", dir=cache.location()))  # noqa: SIM115
     pickle.dump(order, stdin)
     stdin.seek(0)
+    env = {} if is_alone else {"OMP_WAIT_POLICY": "PASSIVE"}  # or torch's idle threads spin on the compiler's core
     process = start_python(
-        "-m", worker.__name__, stdin=stdin, stdout=subprocess.PIPE, stderr=stderr, text=True, pass_fds=[lock]
+        "-m", worker.__name__, env=env, stdin=stdin, stdout=subprocess.PIPE, stderr=stderr, text=True, pass_fds=[lock]
     )
     stack.enter_context(process)
     stack.callback(process.kill)
@@ -62,7 +63,7 @@ def build(orders: list[Order], model_name: str) -> None:
             if isinstance(order, ModelOrder) and torch_is_at_hand:
                 own_orders.append(order)
             else:
-                children.append(_start(order, lock, stack))
+                children.append(_start(order, lock, stack, is_alone=len(orders) == 1))
         for order in own_orders:
             worker.make(order, report)
         for process, stderr in reversed(children):  # the model's comes last, and has the progress to show
