@@ -15,20 +15,18 @@ from unembed.engine.requests import Read, read
 from unembed.inventory import describe
 
 TOKENS = 256
-LIMITS = []
 
 
 def limit(kind):
-    """The best seen so far, since a shared host's memory is not always free to deliver its best."""
-    LIMITS.append(json.loads(subprocess.check_output(argv("python", HERE / "limits.py"))))
-    return max(found[kind] for found in LIMITS)
+    """A shared host's memory delivers more at some times than at others, so ask just after the run it is for."""
+    return json.loads(subprocess.check_output(argv("python", HERE / "limits.py")))[kind]
 
 
-def decode_share(name, rate, context, int8=False):
+def decode_share(name, rate, context, int8=False, most=None):
     """Of the rate at which memory can deliver the weights and the KV cache once a token."""
     model = describe(name)
     weights = model.parameters * (34 / 32 if int8 else model.head_bytes / model.head_parameters)
-    most = limit("bytes")
+    most = most or limit("bytes")
     return f"{rate * (weights + context * model.kv_bytes_per_token) / most:.0%} of {most / 1e9:.0f} GB/s"
 
 

@@ -51,24 +51,12 @@ def _decoding(name, prompts, variants, options, kind=None, **settings):
     return found
 
 
-def _report_decoding(work, name, found, label, target, kind=None):
+def _report_decoding(work, name, found, label, target, kind=None, share=""):
     tokens = sum(len(written) - 1 for written, _ in found)
     totals = sum((Counter(spent) for _, spent in found), Counter())
     peer = min(spent for each, spent in totals.items() if each.startswith("flash"))
-    report(
-        work,
-        name,
-        tokens / totals[label],
-        tokens / peer,
-        "tok/s",
-        target,
-        f"llama.cpp {kind or ''}".strip(),
-        chart=True,
-    )
-
-
-def memory_speed():
-    report("Reading memory", "", limit("bytes") / 1e9, limit("flops") / 1e9, "GB/s", against="GFLOP/s in float32")
+    against = f"llama.cpp {kind or ''}".strip()
+    report(work, name, tokens / totals[label], tokens / peer, "tok/s", target, against, share=share, chart=True)
 
 
 def decode(names=(SMOL, MEDIUM, GPT2), kind=None):
@@ -76,7 +64,7 @@ def decode(names=(SMOL, MEDIUM, GPT2), kind=None):
     for name in names:
         variants = {"usual": (), "plain": ("--no-speculate",)}
         found = _decoding(name, OPENINGS, variants, ["--ignore-eos"], kind, ignore_eos=True)
-        _report_decoding(work, name, found, "usual", target, kind)
+        _report_decoding(work, name, found, "usual", target, kind, f"memory at {limit('bytes') / 1e9:.0f} GB/s")
         if fresh := [each for each in found if not _repeats_itself(each[0])]:
             _report_decoding(
                 f"{work}, the {len(fresh)} of {len(found)} that don't repeat", name, fresh, "usual", "", kind

@@ -1,7 +1,8 @@
-"""Print this machine's rate of reading memory, and of float32 arithmetic, as JSON: python limits.py"""
+"""Print this machine's present rate of reading memory, and its best of float32 arithmetic: python limits.py"""
 
 import json
 import os
+import statistics
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 
@@ -35,11 +36,13 @@ def multiply(address, count):
     v.store_rows(data, np.int64(v.LANES), sums)
 
 
-def rate(function, count, amount):
+def rate(function, count, amount, pick=min):
     arrays = [np.ones(1 << 27, np.float32) for _ in range(THREADS)]
     with ThreadPoolExecutor(THREADS) as pool:
+        list(pool.map(lambda a: function(a.ctypes.data, 1), arrays))  # compiles it
         times = [seconds(lambda: list(pool.map(lambda a: function(a.ctypes.data, count), arrays))) for _ in range(40)]
-    return THREADS * amount / min(times)
+    return THREADS * amount / pick(times)
 
 
-print(json.dumps({"bytes": rate(read, 1 << 27, 4 << 27), "flops": rate(multiply, 10**7, 2 * 10**7 * HEIGHT * v.LANES)}))
+flops = rate(multiply, 10**7, 2 * 10**7 * HEIGHT * v.LANES)
+print(json.dumps({"flops": flops, "bytes": rate(read, 1 << 27, 4 << 27, pick=statistics.mean)}))

@@ -19,7 +19,7 @@ from common import (
     seconds,
     wall,
 )
-from engines import decode_share, prefill_share
+from engines import decode_share, limit, prefill_share
 from shapes import SHAPES, shaped
 
 import unembed
@@ -53,8 +53,9 @@ def large_vocabularies():
         report("The same with a constraint", name, spent["regex"], spent["plain"], "s", "", "without")
 
         plain = partial(_decoding, model, speculate=False)
-        rates = alternate(2, free=plain(), bound=plain(regex=r"[a-z ]{2000}", ignore_eos=False))
-        share = decode_share(str(folder), rates["free"], 32)
+        bound = plain(regex=r"[a-z ]{2000}", ignore_eos=False)
+        rates = alternate(3, warm_up=False, bound=bound, free=plain(), memory=partial(limit, "bytes"))
+        share = decode_share(str(folder), rates["free"], 32, most=rates["memory"])
         report("Decode, no draft", name, rates["free"], rates["bound"], "tok/s", "", "under a pattern", share=share)
         ids = model.tokenizer.encode(MANUAL[:9000])[:512]
         rate = 512 / alternate(3, ours=partial(cold, model, partial(model.inspect, ids)))["ours"]

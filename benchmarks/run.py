@@ -17,7 +17,7 @@ import serving
 from common import RESULTS
 
 USUAL = (
-    *(headline.memory_speed, headline.decode, headline.decode_int8, headline.repeating, headline.schema),
+    *(headline.decode, headline.decode_int8, headline.repeating, headline.schema),
     *(headline.rows, headline.rows_int8, headline.score, headline.torch_back_end),
     *(engines.prefill, engines.prefill_int8, commands.whole_command, serving.first_token),
 )
@@ -37,7 +37,7 @@ SECTIONS = {section.__name__: section for section in USUAL + OTHERS}
 def chart(path):
     import matplotlib.pyplot as plt
 
-    rows = [row for row in RESULTS if "chart" in row][::-1]
+    rows = [row for row in RESULTS if "chart" in row and "repeat" not in row["work"]][::-1]
     plt.rcParams.update({"svg.fonttype": "none", "font.size": 9})
     figure, axes = plt.subplots(figsize=(8, 0.8 + 0.23 * len(rows)), layout="constrained")
     labels, ratios = [f"{row['work']} · {row['model']}" for row in rows], [row["ratio"] for row in rows]
