@@ -22,10 +22,10 @@ def limit(kind):
     return json.loads(subprocess.check_output(argv("python", HERE / "limits.py")))[kind]
 
 
-def decode_share(name, rate, context, int8=False, most=None):
+def decode_share(name, rate, context, most=None):
     """Of the rate at which memory can deliver the weights and the KV cache once a token."""
     model = describe(name)
-    weights = model.parameters * (34 / 32 if int8 else model.head_bytes / model.head_parameters)
+    weights = model.parameters * model.head_bytes / model.head_parameters
     most = most or limit("bytes")
     return f"{rate * (weights + context * model.kv_bytes_per_token) / most:.0%} of {most / 1e9:.0f} GB/s"
 
@@ -39,12 +39,12 @@ def prefill_share(name, rate, count, int8):
     return f"{rate * (products + attention) / most:.0%} of {most / 1e9:.0f} GFLOP/s"
 
 
-def compare_decoding(work, name, prompts, variants, kind=None, threads=THREADS, tokens=TOKENS):
+def compare_decoding(work, name, prompts, variants, threads=THREADS, tokens=TOKENS):
     """`variants` maps a label to a target and settings. Each prompt is run by every contestant in turn."""
-    model = unembed.load(name, backend="kernels", threads=threads, quantize="int8" if kind else "none")
+    model = unembed.load(name, backend="kernels", threads=threads)
     length, totals = len(model.tokenizer.encode(prompts[0])), {}
     model.generate(prompts[0], max_tokens=8)
-    with peers.llama_cpp(name, kind, context=max(1024, length + 2 * tokens), threads=threads) as theirs:
+    with peers.llama_cpp(name, context=max(1024, length + 2 * tokens), threads=threads) as theirs:
         for peer in theirs.values():
             peers.llama_seconds(peer, [], [[5]] * 8)
         for seed, prompt in enumerate(prompts):
@@ -62,9 +62,9 @@ def compare_decoding(work, name, prompts, variants, kind=None, threads=THREADS, 
                 totals[label] = totals.get(label, 0) + spent
     rates = {label: tokens * len(prompts) / spent for label, spent in totals.items()}
     for label, (target, _) in variants.items():
-        share = decode_share(name, rates[label], length + tokens / 2, bool(kind)) if threads == THREADS else ""
+        share = decode_share(name, rates[label], length + tokens / 2) if threads == THREADS else ""
         best = max(rates[peer] for peer in theirs)
-        report(work + label, name, rates[label], best, "tok/s", target, f"llama.cpp {kind or ''}".strip(), share=share)
+        report(work + label, name, rates[label], best, "tok/s", target, "llama.cpp", share=share)
 
 
 def compare_prefill(name, count, target, kind=None, label="", threads=THREADS):
