@@ -21,7 +21,7 @@ def address(array: Array) -> int:
 
 
 def fields_of(records: Array) -> Any:
-    """The same memory, with fields that are ten times quicker to set than NumPy's."""
+    """The same memory, with fields that are quicker to set than NumPy's."""
     return (np.ctypeslib.as_ctypes_type(records.dtype) * len(records)).from_buffer(records.data)
 
 
