@@ -170,6 +170,9 @@ def _lead(call: Record, thread: int) -> None:
     goal = atomic_read(counters + DONE)
     index = np.int64(0)
     while index < call.op_count:
+        if op_at(call.ops, index).kind == Kind.SITE and not call.visits:  # it might be a stage by itself
+            index += 1
+            continue
         tasks = _task_count(op_at(call.ops, index), call)
         if tasks == 1:
             _run_task(call, index, np.int64(0), thread)
