@@ -32,6 +32,8 @@ def optimized_module(target: Target) -> llvm.ModuleRef:
             value.name = ENTRY
         elif not value.is_declaration:
             value.linkage = "internal"
+    if target.isa == "neon":  # or a draft's one-row tile would work its shifts out again for every four inputs
+        llvm.set_option("unembed", "--unroll-threshold=800")
     for level in (3, 1):  # the second round finds that nothing can raise, and drops Numba's calls into Python
         builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=level))
         builder.getModulePassManager().run(module, builder)

@@ -9,6 +9,7 @@ import numpy as np
 
 from unembed.backends.cpu.kernels.matmul import QUADS, panel_bytes
 from unembed.backends.cpu.kernels.vector import (
+    BYTE_BIAS,
     LANES,
     Pointer,
     Record,
@@ -192,6 +193,8 @@ def quantize(op: Record, row: int) -> None:
     size = op.inputs
     means, gains = floats(op.means), floats(op.gains)
     offset = 1 << (op.bits - 1)  # what was added to the weights to make them unsigned
+    if op.bits == 8:
+        offset -= BYTE_BIAS
     for start in range(0, size, GROUP):
         out = row_of(op.out, row) + start // GROUP * GROUP_WORDS
         largest = zeros()

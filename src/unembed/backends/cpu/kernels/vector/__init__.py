@@ -292,3 +292,4 @@ def _dot(name: str) -> Any:
 binding.add_symbol("unembed_pause", 1)
 # sums + the dot product of the four unsigned bytes of w (under 128, or any) and the four signed bytes of x
 dot_small, dot_bytes = _dot("unembed_dot_small"), _dot("unembed_dot_bytes")
+BYTE_BIAS = 128 if TARGET.isa == "neon" else 0  # what dot_bytes takes off each byte of w first

@@ -7,31 +7,33 @@ from llvmlite import binding, ir
 from unembed.backends.cpu.kernels.vector.base import I8, I16, I32, LANES, TARGET, call, lanes_of, shuffle
 
 
-def _register_dot(builder: Any, sums: Any, w: Any, x: Any, small: bool) -> Any:
-    """The dot product for one hardware register."""
+def _x86_dot(builder: Any, sums: Any, w: Any, x: Any, small: bool) -> Any:
+    """Its instructions take one unsigned operand and one signed."""
     count = sums.type.count
-    as_bytes, as_shorts = lanes_of(I8, 4 * count), lanes_of(I16, 2 * count)
-    w, x = builder.bitcast(w, as_bytes), builder.bitcast(x, as_bytes)
+    as_shorts = lanes_of(I16, 2 * count)
     if TARGET.has("avx512vnni" if TARGET.isa == "avx512" else "avxvnni"):
         operands = (w, x) if binding.llvm_version_info >= (22,) else (builder.bitcast(v, sums.type) for v in (w, x))
         return call(builder, f"llvm.x86.avx512.vpdpbusd.{32 * count}", sums.type, sums, *operands)
     if not small:  # the instructions below overflow from 128 up, so take the top bit apart
-        low, top = builder.and_(w, as_bytes(127)), builder.lshr(w, as_bytes(7))
-        tops = builder.shl(_register_dot(builder, sums.type(0), top, x, True), sums.type(7))
-        return builder.add(_register_dot(builder, sums, low, x, True), tops)
+        low, top = builder.and_(w, w.type(127)), builder.lshr(w, w.type(7))
+        tops = builder.shl(_x86_dot(builder, sums.type(0), top, x, True), sums.type(7))
+        return builder.add(_x86_dot(builder, sums, low, x, True), tops)
+    names = ("avx2.pmadd.ub.sw", "avx2.pmadd.wd") if count == 8 else ("avx512.pmaddubs.w.512", "avx512.pmaddw.d.512")
+    pairs = call(builder, f"llvm.x86.{names[0]}", as_shorts, w, x)
+    return builder.add(sums, call(builder, f"llvm.x86.{names[1]}", sums.type, pairs, as_shorts(1)))
+
+
+def _arm_dot(builder: Any, sums: Any, w: Any, x: Any, small: bool) -> Any:
+    """Both operands of its instructions are signed, so whole bytes have 128 taken off."""
+    if not small:
+        w = builder.xor(w, w.type(-128))
     if TARGET.has("dotprod"):
         return call(builder, "llvm.aarch64.neon.sdot.v4i32.v16i8", sums.type, sums, w, x)
-    if TARGET.isa != "neon":
-        names = (
-            ("avx2.pmadd.ub.sw", "avx2.pmadd.wd") if count == 8 else ("avx512.pmaddubs.w.512", "avx512.pmaddw.d.512")
-        )
-        pairs = call(builder, f"llvm.x86.{names[0]}", as_shorts, w, x)
-        return builder.add(sums, call(builder, f"llvm.x86.{names[1]}", sums.type, pairs, as_shorts(1)))
-    wide = lanes_of(I32, 4 * count)
-    products = builder.mul(builder.zext(w, wide), builder.sext(x, wide))
-    for i in range(4):
-        sums = builder.add(sums, shuffle(builder, products, products, range(i, 4 * count, 4)))
-    return sums
+    shorts = lanes_of(I16, 8)
+    halves = [[shuffle(builder, v, v, range(i, i + 8)) for v in (w, x)] for i in (0, 8)]
+    products = [call(builder, "llvm.aarch64.neon.smull.v8i16", shorts, *half) for half in halves]
+    pairs = call(builder, "llvm.aarch64.neon.addp.v8i16", shorts, *products)  # x is never -128, so they fit
+    return builder.add(sums, call(builder, "llvm.aarch64.neon.saddlp.v4i32.v8i16", sums.type, pairs))
 
 
 def target_instructions() -> str:
@@ -47,13 +49,14 @@ def target_instructions() -> str:
     hint = ("llvm.aarch64.hint", I32(1)) if TARGET.isa == "neon" else ("llvm.x86.sse2.pause",)
     call(builder, hint[0], ir.VoidType(), *hint[1:])
     builder.ret_void()
-    width = 4 if TARGET.isa == "neon" else LANES // 2
+    width, dot = (4, _arm_dot) if TARGET.isa == "neon" else (LANES // 2, _x86_dot)  # of a register
     for name in ("unembed_dot_small", "unembed_dot_bytes"):
         builder = define(name, *[lanes_of(I32)] * 4)
         parts = []
         for start in range(0, LANES, width):
             sums, w, x = (shuffle(builder, arg, arg, range(start, start + width)) for arg in builder.function.args)
-            parts.append(_register_dot(builder, sums, w, x, small=name.endswith("small")))
+            w, x = (builder.bitcast(v, lanes_of(I8, 4 * width)) for v in (w, x))
+            parts.append(dot(builder, sums, w, x, small=name.endswith("small")))
         while len(parts) > 1:
             parts = [
                 shuffle(builder, a, b, range(2 * a.type.count)) for a, b in zip(parts[::2], parts[1::2], strict=True)
