@@ -1,7 +1,5 @@
 """The three ways in which a block lets a position see earlier ones."""
 
-from itertools import accumulate, pairwise
-
 from torch import Tensor, nn
 
 from unembed.checkpoint.spec import Attention, DeltaNet, ShortConv, Spec
@@ -11,7 +9,7 @@ from unembed.model.remembering import Attend, Convolve, DeltaRule
 
 
 def _split(x: Tensor, widths: list[int]) -> list[Tensor]:
-    return [x[:, start:end] for start, end in pairwise(accumulate(widths, initial=0))]
+    return [x[:, sum(widths[:i]) : sum(widths[: i + 1])] for i in range(len(widths))]
 
 
 class AttentionMixer(nn.Module):
