@@ -7,6 +7,7 @@ import transformers
 from support.checkpoints import byte_level_tokenizer, save_random, save_scripted
 
 import unembed
+from unembed.backends.cpu import cache
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -19,8 +20,10 @@ def _own_cache(tmp_path_factory):
     for name in [name for name in os.environ if name.startswith("UNEMBED_")]:
         del os.environ[name]
     os.environ["UNEMBED_CACHE"] = str(folder := tmp_path_factory.mktemp("cache"))
+    if precompiled := os.environ.get("PRECOMPILED_KERNELS"):  # see support/cross_compile.py
+        shutil.copytree(precompiled, cache.private_folder(), dirs_exist_ok=True)
     yield
-    shutil.rmtree(folder)
+    shutil.rmtree(folder, ignore_errors=True)  # on Windows, a mapped file may have to stay
 
 
 @pytest.fixture(scope="session")
@@ -62,8 +65,6 @@ def scripted(tmp_path):
 @pytest.fixture
 def fresh_cache(model, tmp_path, monkeypatch):
     """A cache that has only the compiled kernels."""
-    from unembed.backends.cpu import cache
-
     kernels = list(cache.location().glob("kernels-*"))
     monkeypatch.setenv("UNEMBED_CACHE", str(tmp_path / "cache"))
     for path in kernels:

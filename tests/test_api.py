@@ -1,6 +1,7 @@
 import gc
 import math
 import multiprocessing
+import os
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -122,6 +123,8 @@ def test_threads_get_what_each_would_get_alone(tiny, runtime):
 
 
 def in_a_fork(function):
+    if not hasattr(os, "fork"):
+        pytest.skip("Windows can't fork")
     context = multiprocessing.get_context("fork")
     results = context.Queue()
 

@@ -7,12 +7,15 @@ import shutil
 from dataclasses import fields, is_dataclass
 
 import pytest
-from support.running import ROOT
+from support.running import ON_WINDOWS, ROOT
 
 from unembed.analysis import attribution, comparison, explanation, inspection, scores, similarity
 from unembed.decoding import events
 from unembed.records import Record
 from unembed.text import tokenization
+
+if ON_WINDOWS:
+    pytest.skip("The docs' commands are for a POSIX shell", allow_module_level=True)
 
 UPDATE = runpy.run_path(str(ROOT / "docs/update.py"))
 NUMBER = re.compile(r"[-+]?\d[\d,]*(?:\.\d+)?(?:e-\d+)?")

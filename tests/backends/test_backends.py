@@ -1,4 +1,6 @@
 import itertools
+import os
+import sys
 
 import numpy as np
 import pytest
@@ -13,6 +15,7 @@ from unembed.backends import machine
 from unembed.backends.base import Feed
 from unembed.backends.logits import BEST, Logits
 from unembed.backends.pages import PAGE, KVSequence
+from unembed.systems import system
 
 IDS = random_ids(390)
 
@@ -80,6 +83,7 @@ def test_devices_that_cannot_be_used(tiny, options, message):
     assert message in refusal("generate", "hi", "-m", tiny, *options)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="these are Linux's files")
 @pytest.mark.parametrize(
     ("membership", "files", "cores"),
     [
@@ -94,8 +98,8 @@ def test_threads_follow_physical_cores_affinity_and_quotas(tmp_path, monkeypatch
         (tmp_path / name).write_text(text)
     monkeypatch.setattr(machine, "_CGROUPS", tmp_path)
     monkeypatch.setattr(machine, "_MEMBERSHIP", tmp_path / "membership")
-    monkeypatch.setattr(machine.os, "sched_getaffinity", lambda pid: set(range(12)), raising=False)
-    monkeypatch.setattr(machine, "_core_of", lambda cpu: str(cpu // 2))
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(12)))
+    monkeypatch.setattr(system, "_core_of", lambda cpu: str(cpu // 2))
     assert machine.usable_cores() == cores
 
 

@@ -1,20 +1,19 @@
 """The prepared copy: never stale, never half there, and private."""
 
 import os
-import resource
 import shutil
 import signal
 import stat
 import subprocess
-import sys
 import time
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 import psutil
 import pytest
 from support.checkpoints import edit_json, random_ids, save_random
-from support.running import PATIENCE, command, logits_of, refusal, run, run_json
+from support.running import ON_WINDOWS, PATIENCE, command, logits_of, needs_posix, refusal, run, run_json
 
 import unembed
 from unembed.backends.cpu import building, cache, integrity, prepare, target
@@ -82,7 +81,7 @@ def test_another_version_of_the_package_uses_nothing_old(tiny, jobs, tmp_path, m
 
 
 def test_another_cpu_gets_its_own_machine_code(tiny, jobs, monkeypatch):
-    other = replace(target.host_target(), features="+avx2")
+    other = replace(target.host_target(), cpu="another")
     monkeypatch.setattr(prepare, "host_target", lambda: other)
     with pytest.raises(unembed.UnembedError):
         unembed.load(tiny)
@@ -166,20 +165,27 @@ def test_damaged_machine_code_is_not_loaded(fresh_cache):
     assert cache.read(path) is None
 
 
-@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])
+@pytest.mark.parametrize("how", ["kill", "kill the parent alone", pytest.param("Ctrl-C", marks=needs_posix)])
 def test_a_kill_during_preparation_leaves_nothing_in_the_way(tiny, fresh_cache, expected, how):
     arguments = command("generate", *OPTIONS, "-m", tiny)
-    with subprocess.Popen(arguments, start_new_session=True, stderr=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as process:
         deadline = time.monotonic() + PATIENCE
         while not list(fresh_cache.glob("*.part")):
             assert time.monotonic() < deadline
             time.sleep(0.01)
-        workers = psutil.Process(process.pid).children()
-        os.killpg(process.pid, how)
+        family = [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]
+        for member in family[:-1] if how == "kill the parent alone" else family:
+            with suppress(psutil.NoSuchProcess):  # on Windows, a command ends with its launcher
+                member.send_signal(signal.SIGINT if how == "Ctrl-C" else getattr(signal, "SIGKILL", signal.SIGTERM))
         assert "Traceback" not in process.stderr.read()
-    assert process.returncode == (130 if how == signal.SIGINT else -how)
-    assert how == signal.SIGKILL or not any(worker.is_running() for worker in workers)
+    if how == "Ctrl-C":
+        assert process.returncode == 130
+        assert not any(member.is_running() for member in family)
     assert_right(tiny)
+    psutil.wait_procs(family, PATIENCE)
+    assert_right(tiny)
+    if ON_WINDOWS:  # where a file that was still open at the time stays until the next change
+        run("unembed", "models", "clear", tiny)
     assert not list(fresh_cache.glob("*.part"))
 
 
@@ -194,7 +200,10 @@ def test_eight_first_runs_at_once(tiny, tmp_path, expected):
     assert b"Preparing" in results[0][1]
 
 
+@needs_posix
 def test_a_full_disk_falls_back_to_torch(tiny, fresh_cache, expected):
+    import resource
+
     def no_room():
         resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
 
@@ -204,6 +213,7 @@ def test_a_full_disk_falls_back_to_torch(tiny, fresh_cache, expected):
     assert not list(fresh_cache.glob("*.part"))
 
 
+@needs_posix
 def test_a_home_that_cannot_be_written(tiny, tmp_path, expected):
     (tmp_path / "home").touch()  # nothing can be made under a file, even by root
     env = {"HOME": str(tmp_path / "home"), "UNEMBED_CACHE": "", "XDG_CACHE_HOME": ""}
@@ -211,33 +221,34 @@ def test_a_home_that_cannot_be_written(tiny, tmp_path, expected):
     assert "UNEMBED_CACHE" in refusal("generate", "hi", "-m", tiny, "--backend", "kernels", env=env, status=1)
 
 
+def let_everyone_write(folder):
+    if not ON_WINDOWS:
+        return folder.chmod(0o777)
+    import win32security as security
+
+    described = security.ConvertStringSecurityDescriptorToSecurityDescriptor("D:(A;;FA;;;WD)", 1)
+    security.SetFileSecurity(str(folder), security.DACL_SECURITY_INFORMATION, described)
+
+
 def test_the_cache_is_private_and_an_open_one_is_not_trusted(tiny, fresh_cache):
     unembed.load(tiny)
-    assert [stat.S_IMODE(path.stat().st_mode) for path in (fresh_cache, prepared(fresh_cache))] == [0o700, 0o600]
-    fresh_cache.chmod(0o777)
+    if not ON_WINDOWS:
+        assert [stat.S_IMODE(path.stat().st_mode) for path in (fresh_cache, prepared(fresh_cache))] == [0o700, 0o600]
+    let_everyone_write(fresh_cache)
     assert unembed.load(tiny).backend.name == "torch"
     with pytest.raises(unembed.UnembedError, match="Others can write"):
         unembed.load(tiny, backend="kernels")
 
 
-def test_auto_uses_torch_on_a_cpu_without_kernels(tiny, monkeypatch):
-    monkeypatch.setattr(target.platform, "machine", lambda: "riscv64")
-    monkeypatch.setattr(target.llvm, "get_host_cpu_features", target.llvm.FeatureMap)
-    assert unembed.load(tiny).backend.name == "torch"
-
-
-COMPILE = """
-from unembed.backends.cpu.compile import optimized_module
-from unembed.backends.cpu.target import Target
-target = Target("neon", "aarch64-unknown-linux-gnu", "neoverse-n1", "+neon,+dotprod")
-module = optimized_module(target)
-print(*(f.name for f in module.functions if f.is_declaration and not f.name.startswith("llvm.")))
-print(target.machine().emit_assembly(module))
-"""
-
-
-def test_the_kernels_compile_for_arm_and_call_nothing_outside():
-    outside, _, assembly = subprocess.check_output([sys.executable, "-c", COMPILE], text=True).partition("\n")
-    assert outside == ""
-    assert "fmla" in assembly
-    assert "sdot" in assembly
+def test_a_copy_that_is_in_use_can_be_replaced_and_cleared(folder, fresh_cache, tmp_path):
+    in_use = unembed.load(folder, backend="kernels")
+    before = logits_of(in_use, IDS)
+    shutil.copy(save_random(tmp_path / "other", seed=1) / "model.safetensors", folder)
+    assert run("generate", *OPTIONS, "-m", folder, "--backend", "kernels").out
+    assert not np.allclose(assert_right(folder), before, atol=0.1)
+    run("unembed", "models", "clear", folder)
+    assert not [path for path in fresh_cache.glob("model-*") if not path.suffix]
+    assert np.array_equal(logits_of(in_use, IDS), before)
+    del in_use
+    run("unembed", "models", "clear", folder)
+    assert not list(fresh_cache.glob("*.part"))

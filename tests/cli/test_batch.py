@@ -3,7 +3,8 @@ import subprocess
 import time
 
 import pytest
-from support.running import Terminal, command, cpu_seconds, json_lines, run
+from support.running import command, cpu_seconds, json_lines, needs_posix, run
+from support.terminal import Terminal
 
 from unembed import InputError
 from unembed.cli.batch.inputs import Inputs
@@ -56,6 +57,7 @@ def test_samples_count_up_from_the_seed(tiny, model):
     assert run(*options).out == "".join(f"{text}\n" for text in expected)
 
 
+@needs_posix
 def test_text_format_keeps_a_line_a_row_that_decodes_back_exactly(tiny):
     text = "a\nb C:\\new \x1b\xa0é\u2028"
     rows = '{"prompt": "x"}\n{\n{"prompt": "y"}\n'

@@ -3,7 +3,8 @@ import os
 
 import pytest
 from support.checkpoints import save_random
-from support.running import Terminal, count_rows, json_lines, refusal, run
+from support.running import count_rows, json_lines, refusal, run
+from support.terminal import Terminal
 
 import unembed
 

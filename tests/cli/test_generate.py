@@ -4,7 +4,7 @@ import time
 
 import pytest
 from support.checkpoints import byte_level_tokenizer, edit_json
-from support.running import PATIENCE, command, cpu_seconds, json_lines, refusal, run, run_json
+from support.running import PATIENCE, command, cpu_seconds, json_lines, needs_posix, refusal, run, run_json
 
 import unembed
 
@@ -118,7 +118,7 @@ def test_an_argument_is_verbatim_and_leaves_stdin_alone(tiny):
         (["-", "-f", "-"], b"", "only once"),
         (["a", "--template-var", "name=Ada"], b"", "KEY=JSON"),
         (["-f", "missing.txt"], b"", "Can't read missing.txt"),
-        ([os.fsdecode(b"caf\xe9")], b"", "UTF-8"),
+        (["caf\udce9"], b"", "UTF-8"),
         ([], b"a\ncaf\xe9", "UTF-8 in line 2"),
         ([], "hi".encode("utf-16"), "UTF-16"),
     ],
@@ -128,7 +128,7 @@ def test_bad_input(tiny, options, stdin, message):
 
 
 def test_an_endless_prompt_is_refused(tiny):
-    with subprocess.Popen(["yes"], stdout=subprocess.PIPE) as endless:
+    with subprocess.Popen(command("python", "-c", "while 1: print('y' * 999)"), stdout=subprocess.PIPE) as endless:
         done = subprocess.run(
             command("generate", "-m", tiny), stdin=endless.stdout, capture_output=True, timeout=PATIENCE
         )
@@ -137,12 +137,14 @@ def test_an_endless_prompt_is_refused(tiny):
     assert b"over the limit" in done.stderr
 
 
+@needs_posix
 @pytest.mark.parametrize("closed", [0, 1, 2])
 def test_a_closed_stream_is_no_error(scripted, closed):
     done = run("generate", "The", "-m", scripted("The", " cat"), "--stats", preexec_fn=lambda: os.close(closed))
     assert done.out == " cat\n" * (closed != 1)
 
 
+@needs_posix
 @pytest.mark.parametrize("arguments", [["generate", "--help"], ["unembed", "--version"], ["generate", "a"]])
 def test_a_full_disk_behind_stdout_is_one_line(tiny, arguments):
     def fill():

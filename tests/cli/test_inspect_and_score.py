@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
-from support.running import json_lines, refusal, run, run_json
+from support.running import json_lines, needs_posix, refusal, run, run_json
 
 PROMPT = "The cat sat on the"
 HOSTILE = "=1+1 <script>alert(1)</script> \x1b[2J &amp;"
@@ -103,6 +103,7 @@ def test_save_replaces_only_an_unedited_picture_of_its_own(tiny, tmp_path):
     assert "edited since" in refusal(*score, picture)
 
 
+@needs_posix
 @pytest.mark.parametrize("link", ["symlink_to", "hardlink_to"])
 def test_save_keeps_the_mode_and_writes_through_links(tiny, tmp_path, link):
     real, other = tmp_path / "real.svg", tmp_path / "other.svg"

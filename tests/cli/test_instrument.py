@@ -8,7 +8,8 @@ import pytest
 import torch
 from safetensors.numpy import load_file
 from safetensors.torch import save_file
-from support.running import Terminal, json_lines, refusal, run, run_json
+from support.running import json_lines, refusal, run, run_json
+from support.terminal import Terminal
 
 PROMPT = "The cat sat on the"
 

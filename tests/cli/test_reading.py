@@ -4,7 +4,7 @@ import os
 import subprocess
 
 import pytest
-from support.running import BIN, command, json_lines, run, run_json
+from support.running import BIN, command, json_lines, needs_posix, run, run_json
 
 
 @pytest.fixture
@@ -31,6 +31,7 @@ def test_in_a_chat_piped_text_goes_before_the_text_and_a_line_says_so(chat):
     assert run_json("generate", "Summarise", "-f", "-", *chat, stdin="notes")["prompt"] == "notes\n\nSummarise"
 
 
+@needs_posix
 def test_a_redirected_file_is_read_unless_the_shell_has_begun_it(chat, tmp_path):
     (tmp_path / "list").write_text("one\ntwo\n")
     generate = f"{BIN}/generate {' '.join(map(str, chat))} --echo"

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import os
 import random
 import signal
 import threading
@@ -246,7 +245,7 @@ def test_a_stream_can_be_closed_from_another_thread(model):
     assert next(stream, None) is None
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGALRM])
+@pytest.mark.parametrize("number", [each for each in signal.Signals if each.name in ("SIGINT", "SIGALRM")])
 def test_ctrl_c_or_an_alarm_inside_another_callers_work_stops_only_the_one_who_waits(model, number, request):
     def time_out(number, frame):
         raise TimeoutError
@@ -255,7 +254,7 @@ def test_ctrl_c_or_an_alarm_inside_another_callers_work_stops_only_the_one_who_w
 
     def other():
         yield from read(Read([5]))
-        os.kill(os.getpid(), number)
+        signal.raise_signal(number)
         yield from read(Read([5, 6]))
         return "whole"
 

@@ -3,7 +3,8 @@ import subprocess
 import time
 
 import pytest
-from support.running import Terminal, count_rows, cpu_seconds, refusal
+from support.running import count_rows, cpu_seconds, refusal
+from support.terminal import Terminal
 
 from unembed.views.explorer import Explorer
 

@@ -6,7 +6,8 @@ import subprocess
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support.running import Terminal, run
+from support.running import run
+from support.terminal import Terminal
 
 import unembed
 from unembed.views.lines import Flow, length

@@ -5,9 +5,10 @@ import sys
 from collections.abc import Callable
 
 from unembed.backends.base import Backend
-from unembed.backends.machine import is_forked, usable_cores
+from unembed.backends.machine import usable_cores
 from unembed.checkpoint.locate import Checkpoint
 from unembed.settings.runtime import Runtime
+from unembed.systems import system
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +25,7 @@ def open_backend(checkpoint: Checkpoint, runtime: Runtime, sample: Callable[[], 
             if runtime.needs_kernels:
                 raise
             log.warning("%s Using torch, which is slower.", error)
-    if "torch" in sys.modules and is_forked():
+    if "torch" in sys.modules and system.is_forked():
         threads = 1
     if runtime.compile:
         from unembed.backends.static_backend import StaticBackend

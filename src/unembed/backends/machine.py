@@ -1,15 +1,14 @@
 """The cores and memory that this process may really use."""
 
-import os
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 from unembed.errors import UnembedError
+from unembed.systems import system
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
-_FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC
 
 
 def _cgroup_values(controller: str, *names: str) -> Iterator[list[int]]:
@@ -24,27 +23,10 @@ def _cgroup_values(controller: str, *names: str) -> Iterator[list[int]]:
                         yield [int(word) for name in names for word in (folder / name).read_text().split()]
 
 
-def _core_of(cpu: int) -> str:
-    try:
-        return Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list").read_text()
-    except OSError:
-        return str(cpu)
-
-
 def usable_cores() -> int:
     """Physical cores within the CPU affinity and any container's quota."""
-    cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
     quotas = [*_cgroup_values("cpu", "cpu.max"), *_cgroup_values("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")]
-    return min([len({_core_of(cpu) for cpu in cpus})] + [max(1, q // period) for q, period in quotas if q > 0])
-
-
-def is_forked() -> bool:
-    """Whether this process is a copy of another. If that one had used torch's threads, using them here would hang."""
-    try:
-        flags = Path("/proc/self/stat").read_text().rpartition(")")[2].split()[6]
-    except OSError:  # elsewhere than on Linux, Python starts processes afresh
-        return False
-    return bool(int(flags) & _FORKED_WITHOUT_EXEC)
+    return min([system.cores()] + [max(1, q // period) for q, period in quotas if q > 0])
 
 
 def free_memory() -> int:

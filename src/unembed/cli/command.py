@@ -16,6 +16,7 @@ from typer.core import TyperCommand
 from unembed.cli.options import Debug, Version
 from unembed.cli.setting_options import SettingOptions
 from unembed.cli.stderr import explain, tell
+from unembed.systems import system
 
 _MOST_USED = (
     "model",
@@ -56,11 +57,11 @@ def _reported(debug: bool) -> Iterator[None]:
         with notices.bar:
             yield
             sys.stdout.flush()
-    except BrokenPipeError:
-        pass  # the reader has all it wants
     except typer.Exit:
         raise
     except (Exception, KeyboardInterrupt) as error:
+        if system.is_broken_pipe(error):
+            return  # the reader has all it wants
         message, status = explain(error)
         if debug:
             import traceback

@@ -15,6 +15,7 @@ import typer
 from unembed.cli.command import NoRepeats
 from unembed.cli.options import Version
 from unembed.cli.stderr import explain, tell
+from unembed.systems import system
 
 _MODEL_COMMANDS = ("generate", "chat", "inspect-logits", "score", "compare", "explore", "tokenize", "similar", "serve")
 _REMEDIES = {"extra argument": "Put the text in quotes.", "option: - ": "Put -- before a text that starts with a dash."}
@@ -32,7 +33,7 @@ def _top_level(version: Version = False) -> None:
 
 
 def application(program: str) -> typer.Typer:
-    has_room = typer.get_terminal_size().columns >= 72 or not sys.stdout.isatty()  # for help in panels
+    has_room = typer.get_terminal_size().columns >= 72 or not system.is_terminal(sys.stdout)  # for help in panels
     app = typer.Typer(
         context_settings={"help_option_names": ["--help", "-h"]}, rich_markup_mode="rich" if has_room else None
     )
@@ -74,8 +75,9 @@ def _main(program: str) -> NoReturn:
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:  # closed by the shell
             setattr(sys, name, Path(os.devnull).open(mode))  # noqa: SIM115
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace", newline="\n")
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace", newline="\n")
     status = run(program, sys.argv[1:])
     for stream in (sys.stdout, sys.stderr):
         with suppress(OSError):

@@ -10,6 +10,7 @@ from unembed.cli.options import Input
 from unembed.cli.stderr import tell
 from unembed.errors import InputError
 from unembed.limits import MAX_TEXT
+from unembed.systems import system
 
 STDIN = Path("-")
 _PIPE_PATIENCE = 3  # seconds
@@ -61,14 +62,12 @@ def paths_of(source: Input) -> list[Path]:
 
 def _stdin_is_for_us() -> bool:
     """Whether something is piped or redirected that no option asked for."""
-    from select import select
-
     mode = os.fstat(0).st_mode
     if stat.S_ISREG(mode):
         return os.lseek(0, 0, os.SEEK_CUR) == 0  # or else a shell's loop is reading it, as with `done < list`
     if not (stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode)):
         return False
-    if select([0], [], [], _PIPE_PATIENCE)[0]:
+    if system.has_input(0, _PIPE_PATIENCE):
         return True
     tell(f"Stdin was silent for {_PIPE_PATIENCE} seconds, so it is left out. With -f -, it is waited for.")
     return False
@@ -86,7 +85,7 @@ def read_prompt(source: Input, chat: bool) -> str | list[int]:
         if source.text is not None or source.file:
             raise InputError("--ids is the whole prompt, so it doesn't go with TEXT or --file.")
         return _parse_ids(source.ids)
-    if source.text is None and not source.file and sys.stdin.isatty():
+    if source.text is None and not source.file and system.is_terminal(sys.stdin):
         raise InputError('Give some text, such as "The cat sat on the", or a --file, or pipe it in. See --help.')
     paths = paths_of(source)
     parts = [read_file(path) for path in paths]
@@ -95,6 +94,6 @@ def read_prompt(source: Input, chat: bool) -> str | list[int]:
             tell(f"Read {len(piped):,} characters from stdin, and put them before the text.")
             parts.append(piped)
         parts.append(source.text or "")
-    elif chat and STDIN not in paths and stat.S_ISFIFO(os.fstat(0).st_mode) and sys.stderr.isatty():
+    elif chat and STDIN not in paths and stat.S_ISFIFO(os.fstat(0).st_mode) and system.is_terminal(sys.stderr):
         tell("Stdin is not read beside --file, unless you add -f -.")
     return "\n\n".join(filter(None, parts))

@@ -11,6 +11,7 @@ from typing import Any
 
 from unembed.children import start_python
 from unembed.errors import CheckpointError, InputError
+from unembed.systems import system
 
 MAX_SECONDS = 3
 _MAX_ADDED = 1 << 20  # characters that a template may write, beyond twice what it is given
@@ -33,7 +34,7 @@ class _Sandbox:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
-                start_new_session=True,  # so that Ctrl-C doesn't reach it
+                **system.APART,
             )
         return self._worker
 
@@ -44,7 +45,7 @@ class _Sandbox:
             reply = b""
             assert worker.stdin and worker.stdout
             try:
-                with suppress(BrokenPipeError):
+                with suppress(OSError):  # it has ended
                     worker.stdin.write(request + b"\n")
                     worker.stdin.flush()
                     reply = worker.stdout.readline()

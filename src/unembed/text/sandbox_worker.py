@@ -7,12 +7,13 @@ there is, so it runs here, where both are limited. It has the names that Transfo
 import faulthandler
 import json
 import sys
-from contextlib import suppress
 from datetime import datetime
 from functools import lru_cache
 from typing import Any, ClassVar, NoReturn
 
 from jinja2 import Template, exceptions, ext, nodes, parser, sandbox, utils
+
+from unembed.systems import system
 
 MAX_MEMORY = 768 << 20
 
@@ -85,10 +86,7 @@ def _reply(source: str, variables: dict[str, Any], max_length: int) -> dict[str,
 
 
 def _serve() -> None:
-    with suppress(ImportError, ValueError):  # where the system has no such limit, the one on time has to do
-        import resource
-
-        resource.setrlimit(resource.RLIMIT_AS, (MAX_MEMORY, MAX_MEMORY))
+    system.limit_own_memory(MAX_MEMORY)
     for line in sys.stdin:
         request = json.loads(line)
         faulthandler.dump_traceback_later(request.pop("seconds"), exit=True)  # which works even inside 9 ** 999999999

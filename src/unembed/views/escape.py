@@ -3,6 +3,8 @@
 import re
 from typing import TextIO
 
+from unembed.systems import system
+
 # Controls other than tab and newline, the marks that reorder or break lines, and what XML forbids.
 _ACTIVE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 _SIGNED_NUMBER = re.compile(r"[-+]\d[\d.,]*([eE][-+]?\d+)?%?")
@@ -20,7 +22,7 @@ def inert(text: str) -> str:
 
 def write_text(stream: TextIO, text: str) -> None:
     """A pipe gets the exact text."""
-    stream.write(inert(text) if stream.isatty() else text)
+    stream.write(inert(text) if system.is_terminal(stream) else text)
     stream.flush()
 
 

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, ClassVar
 
+from unembed.systems import system
 from unembed.views.escape import inert
 
 if TYPE_CHECKING:
@@ -22,7 +23,7 @@ class ProgressBar:
         self._screen: Screen | None = None  # while the bar is on it
 
     def update(self, label: str, done: float | None) -> None:
-        if time.monotonic() < self._due or not sys.stderr.isatty():
+        if time.monotonic() < self._due or not system.is_terminal(sys.stderr):
             return
         from unembed.views.colours import ACCENT
         from unembed.views.lines import crop
@@ -70,7 +71,7 @@ class Notices(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         done = getattr(record, "done", None)
-        if done is not None and done < 1 and sys.stderr.isatty():
+        if done is not None and done < 1 and system.is_terminal(sys.stderr):
             self.bar.update(record.getMessage(), done)
             return
         self.bar.clear()

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from itertools import groupby
 from typing import TextIO
 
+from unembed.systems import system
 from unembed.views.colours import Legend
 from unembed.views.lines import Line, length, paragraph
 
@@ -14,7 +15,8 @@ UNBOUNDED = 100_000
 class Screen:
     def __init__(self, stream: TextIO) -> None:
         self.stream = stream
-        self.is_terminal = stream.isatty()
+        self.is_terminal = system.is_terminal(stream)
+        self.can_redraw = self.is_terminal and system.allow_escapes(stream)
         self.has_colour = self.can_redraw and not os.environ.get("NO_COLOR")
         self._codes: dict[str, list[str]] = {}
         self._drawn: list[int] = []
@@ -26,10 +28,6 @@ class Screen:
             return UNBOUNDED, UNBOUNDED
         columns, rows = os.get_terminal_size(self.stream.fileno())
         return max(8, (columns or 80) - 1), rows or 24
-
-    @property
-    def can_redraw(self) -> bool:
-        return self.is_terminal and os.environ.get("TERM") != "dumb"
 
     def _styled(self, text: str, style: str) -> str:
         if style not in self._codes:

@@ -6,7 +6,7 @@ from unembed.arrays import Array, Floats
 from unembed.backends.base import MAX_ROWS
 from unembed.backends.cpu import layout, pack
 from unembed.backends.cpu.layout import Format, Kind
-from unembed.backends.cpu.runtime import address, allocate, prefer_huge_pages
+from unembed.backends.cpu.runtime import address, allocate
 from unembed.backends.side_paths import SidePath
 
 
@@ -62,8 +62,7 @@ class AdaptedProgram:
     def _keep(self, parts: list[memoryview]) -> list[int]:
         """Copy them into one block, each at the start of a cache line, and return their addresses."""
         starts = np.cumsum([0, *(layout.round_up(part.nbytes, 64) for part in parts)]).tolist()
-        self._weights = allocate(starts[-1])
-        prefer_huge_pages(self._weights.base.obj)  # type: ignore[union-attr]
+        self._weights = allocate(starts[-1], huge_pages=True)
         for start, part in zip(starts, parts, strict=False):
             self._weights[start : start + part.nbytes] = np.frombuffer(part, np.uint8)
         return [address(self._weights) + start for start in starts[:-1]]

@@ -13,7 +13,7 @@ from unembed.arrays import Array, Floats
 from unembed.backends.base import MAX_ROWS, Backend, MatrixName, Placed, VectorName
 from unembed.backends.cpu import cache, integrity, layout
 from unembed.backends.cpu.head import Head
-from unembed.backends.cpu.runtime import Program, Team, address, allocate, prefer_huge_pages
+from unembed.backends.cpu.runtime import Program, Team, address, allocate
 from unembed.backends.cpu.turns import Turns
 from unembed.backends.edits import Rewrite
 from unembed.backends.logits import Logits
@@ -23,6 +23,7 @@ from unembed.checkpoint.adapters import Adapter
 from unembed.checkpoint.spec import Attention, DeltaNet, Mixer, Spec
 from unembed.checkpoint.tensors import Projection
 from unembed.errors import UnembedError
+from unembed.systems import system
 
 _SLAB_BYTES = 32 << 20
 _PROGRAMS = ("decoder", "norm", "head", "embed_rows", "positions_rows", "head_rows", "draft", "draft_head")
@@ -39,8 +40,7 @@ class _Slabs:
         size = layout.round_up(_SLAB_BYTES, self._page_bytes)
         if len(self._slabs) >= 8:  # asking costs more than it is worth for a small cache
             require_memory(4 * size, "Growing the KV cache further")
-        slab = allocate(size)
-        prefer_huge_pages(slab.base.obj)  # type: ignore[union-attr]
+        slab = allocate(size, huge_pages=True)
         self._slabs.append(slab)
         return range(address(slab), address(slab) + size, self._page_bytes)
 
@@ -62,7 +62,7 @@ class KernelBackend(Backend):
     name = "kernels"
     has_steady_bits = True
 
-    def __init__(self, spec: Spec, kernels: cache.Entry, prepared: cache.Entry, threads: int) -> None:
+    def __init__(self, spec: Spec, code: bytes, prepared: cache.Entry, threads: int) -> None:
         manifest = prepared.manifest
         self._prepared = prepared
         self._lanes = manifest["lanes"]
@@ -71,7 +71,7 @@ class KernelBackend(Backend):
         super().__init__(replace(spec, tied=manifest["tied"]), manifest["sites"], pool, snapshots)
         self._blank_state = allocate(max(1, self.state_bytes))
 
-        prefer_huge_pages(prepared.data)
+        system.prefer_huge_pages(prepared.data)
         self._weights = np.frombuffer(prepared.data, np.uint8)
         self._workspace = allocate(manifest["workspace_bytes"])
         self._programs = {
@@ -91,7 +91,7 @@ class KernelBackend(Backend):
         group = max((layer.heads // layer.kv_heads for layer in spec.attentions.values()), default=1)
         self._band_rows = max(1, layout.QUERIES // group)
         scratch_floats = max(_scratch_floats(layer, max(layout.QUERIES, group), self._lanes) for layer in spec.layers)
-        self._new_team = partial(Team, kernels.checked_part("code"), threads, max(scratch_floats, layout.BLOCK))
+        self._new_team = partial(Team, code, threads, max(scratch_floats, layout.BLOCK))
         self._team = self._new_team()
 
     def adapt(self, adapter: Adapter) -> None:

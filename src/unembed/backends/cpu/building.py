@@ -18,6 +18,7 @@ from unembed.backends.cpu.orders import ModelOrder, Order
 from unembed.backends.cpu.target import KernelsUnavailable
 from unembed.checkpoint.locate import Checkpoint
 from unembed.children import start_python
+from unembed.systems import system
 
 log = logging.getLogger(__name__)
 
@@ -33,14 +34,14 @@ def check_room(checkpoint: Checkpoint, folder: Path) -> None:
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
-def _start(order: Order, lock: int, stack: ExitStack, is_alone: bool) -> _Child:
+def _start(order: Order, stack: ExitStack, is_alone: bool) -> _Child:
     stdin = stack.enter_context(tempfile.TemporaryFile(dir=cache.location()))  # noqa: SIM115
-    stderr = stack.enter_context(tempfile.TemporaryFile("w+", dir=cache.location()))  # noqa: SIM115
+    stderr = stack.enter_context(tempfile.TemporaryFile("w+", errors="replace", dir=cache.location()))  # noqa: SIM115
     pickle.dump(order, stdin)
     stdin.seek(0)
     env = {} if is_alone else {"OMP_WAIT_POLICY": "PASSIVE"}  # or torch's idle threads spin on the compiler's core
     process = start_python(
-        "-m", worker.__name__, env=env, stdin=stdin, stdout=subprocess.PIPE, stderr=stderr, text=True, pass_fds=[lock]
+        "-m", worker.__name__, env=env, stdin=stdin, stdout=subprocess.PIPE, stderr=stderr, text=True
     )
     stack.enter_context(process)
     stack.callback(process.kill)
@@ -51,19 +52,19 @@ def build(orders: list[Order], model_name: str) -> None:
     def report(done: float) -> None:
         log.info("Preparing %s for this CPU (once)", model_name, extra={"done": done})
 
-    torch_is_at_hand = "torch" in sys.modules and not machine.is_forked()
+    torch_is_at_hand = "torch" in sys.modules and not system.is_forked()
     report(0.0)
     with ExitStack() as stack:
         children: list[_Child] = []
         own_orders: list[Order] = []
         for order in orders:
-            lock = stack.enter_context(cache.locked(order.path))
+            stack.enter_context(cache.locked(order.path))
             if cache.read(order.path, order.stamp):  # another process got there first
                 continue
             if isinstance(order, ModelOrder) and torch_is_at_hand:
                 own_orders.append(order)
             else:
-                children.append(_start(order, lock, stack, is_alone=len(orders) == 1))
+                children.append(_start(order, stack, is_alone=len(orders) == 1))
         for order in own_orders:
             worker.make(order, report)
         for process, stderr in reversed(children):  # the model's comes last, and has the progress to show

@@ -1,23 +1,27 @@
 """Prepared copies on disk: compiled kernels and packed weights.
 
 An entry is one file: its data, a JSON manifest, then the manifest's length and checksum. It appears whole, by a
-rename, and counts only while its stamp matches what it was made from. Anything else is rebuilt.
+rename, and counts only while its stamp matches what it was made from. Anything else is rebuilt. A `.part` file is
+an entry on its way in or out, and whoever next holds that entry's lock deletes it.
 """
 
 import json
 import mmap
 import os
-import stat
 import struct
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import astuple
 from functools import partial
 from hashlib import sha256
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-from unembed.backends.cpu.target import KernelsUnavailable
+import platformdirs
+
+from unembed.backends.cpu.target import KernelsUnavailable, Target
+from unembed.systems import system
 
 _TRAILER = struct.Struct("<QI")
 _PACKAGE = Path(__file__).parents[2]
@@ -29,6 +33,10 @@ def digest(*values: object) -> str:
     return sha256(repr(values).encode()).hexdigest()[:16]
 
 
+def kernels_name(target: Target) -> str:
+    return f"kernels-{digest(astuple(target))}"
+
+
 def code_stamp() -> str:
     """Changes with any file that shapes a prepared copy."""
     files = [_PACKAGE / "__init__.py", _PACKAGE / "calibration.txt"]
@@ -37,21 +45,20 @@ def code_stamp() -> str:
 
 
 def file_state(path: Path) -> tuple[object, ...]:
-    status = path.stat()  # unlike the modification time, the change time can't be set back
-    return str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
+    status = path.stat()
+    return str(path), status.st_size, status.st_mtime_ns, system.change_time(path), status.st_ino
 
 
 def location() -> Path:
-    base = os.environ.get("UNEMBED_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "unembed"
-    return Path(base).expanduser().absolute() / f"prepared-{os.getuid() if os.name == 'posix' else 0}"
+    base = os.environ.get("UNEMBED_CACHE") or platformdirs.user_cache_dir("unembed", appauthor=False)
+    return Path(base).expanduser().absolute() / f"prepared-{system.user()}"
 
 
 def private_folder() -> Path:
     """The cache holds machine code, so it must be ours alone."""
     folder = location()
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    status = folder.lstat()
-    if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.getuid() or status.st_mode & 0o022:
+    if not system.is_private(folder):
         raise KernelsUnavailable(f"Others can write to {folder}. Remove it, or set UNEMBED_CACHE to a private folder.")
     return folder
 
@@ -81,7 +88,7 @@ class Entry(NamedTuple):
 
 def read(path: Path, stamp: str | None = None) -> Entry | None:
     try:
-        with path.open("rb") as file:
+        with system.open_to_map(path) as file:
             inode = os.fstat(file.fileno()).st_ino
             data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         length, checksum = _TRAILER.unpack(data[-_TRAILER.size :])
@@ -117,67 +124,95 @@ class Writer:
         self.manifest["checked"][name] = (self.write(data), len(data), zlib.crc32(data))
 
 
-def unfinished(path: Path) -> Path:
-    return path.with_suffix(".part")
+def _new_part(path: Path) -> Path:
+    return path.with_suffix(f".{os.urandom(4).hex()}.part")
+
+
+def _parts(path: Path) -> list[Path]:
+    return list(path.parent.glob(f"{path.name}.*part"))
 
 
 def note_of(path: Path) -> Path:
     return path.with_suffix(".whole")
 
 
+def discard(path: Path) -> None:
+    """Windows lets a file that some process has mapped be renamed, but maybe not be deleted, and never replaced."""
+    with suppress(FileNotFoundError):
+        aside = path.rename(_new_part(path))
+        with suppress(PermissionError):
+            aside.unlink()
+
+
 @contextmanager
 def create(path: Path, stamp: str) -> Iterator[Writer]:
-    """Write an entry. The caller holds its lock."""
-    with open(unfinished(path), "wb", buffering=1 << 22, opener=partial(os.open, mode=0o600)) as file:
+    """Write an entry. The caller, or its parent, holds the lock."""
+    unfinished = _new_part(path)  # its own, since the worker of a run that was killed may still be writing
+    with open(unfinished, "wb", buffering=1 << 22, opener=partial(os.open, mode=0o600)) as file:
         writer = Writer(file)
         yield writer
         manifest = json.dumps(writer.manifest | {"stamp": stamp, "size": file.tell()}).encode()
         file.write(manifest + _TRAILER.pack(len(manifest), zlib.crc32(manifest)))
         file.flush()
         os.fsync(file.fileno())
-    unfinished(path).replace(path)
+    if unfinished.exists():
+        discard(path)
+    unfinished.replace(path)
+
+
+def _delete_parts(path: Path) -> None:
+    for part in _parts(path):
+        with suppress(PermissionError):  # it is still in use
+            part.unlink(missing_ok=True)
 
 
 @contextmanager
-def locked(path: Path) -> Iterator[int]:
-    """Be the only writer of an entry. The system frees the lock when its holders end, however they end."""
-    import fcntl
+def locked(path: Path) -> Iterator[None]:
+    """Be the only writer of an entry. The system frees the lock when its holder ends, however that ends."""
+    from filelock import lock_descriptor, unlock_descriptor
 
-    with path.with_suffix(".lock").open("w") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
+    with path.with_suffix(".lock").open("a") as file:
+        lock_descriptor(file.fileno())
         try:
-            yield file.fileno()
+            _delete_parts(path)
+            yield
         finally:
-            unfinished(path).unlink(missing_ok=True)
-            fcntl.flock(file, fcntl.LOCK_UN)  # closing wouldn't free it, if another thread has forked meanwhile
+            _delete_parts(path)
+            unlock_descriptor(file.fileno())  # closing wouldn't free it, if another thread has forked meanwhile
 
 
 def entries() -> list[Path]:
     """Every entry, finished or not."""
     folder = location()
-    return sorted({path.with_suffix("") for path in (*folder.glob(_ENTRY), *folder.glob(f"{_ENTRY}.part"))})
+    files = *folder.glob(_ENTRY), *folder.glob(f"{_ENTRY}.*part")
+    return sorted({folder / file.name.partition(".")[0] for file in files})
 
 
 def size_on_disk(path: Path) -> int:
-    return sum(file.stat().st_size for file in (path, unfinished(path)) if file.exists())
+    return sum(file.stat().st_size for file in (path, *_parts(path)) if file.exists())
 
 
 def remove(path: Path) -> int:
     """Delete an entry, and return the bytes freed."""
+    size = size_on_disk(path)
     with locked(path):
-        size = size_on_disk(path)
-        path.unlink(missing_ok=True)
+        discard(path)
         note_of(path).unlink(missing_ok=True)
-    return size
+    return size - size_on_disk(path)
 
 
 def readable_entries() -> Iterator[Entry]:
     return filter(None, map(read, entries()))
 
 
+def _is_orphan(path: Path) -> bool:
+    entry = read(path)
+    return entry is not None and not all(weights.exists() for weights in entry.weights)
+
+
 def reclaim_orphans() -> None:
     """Delete the copies of models whose weights are gone."""
-    for entry in readable_entries():
+    for path in entries():
         with suppress(OSError):  # weights that can't be looked at may still be there
-            if not all(path.exists() for path in entry.weights):
-                remove(entry.path)
+            if _is_orphan(path):
+                remove(path)

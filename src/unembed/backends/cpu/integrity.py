@@ -5,19 +5,19 @@ checked before it is used. One that hasn't can still rot, so about once a day th
 in the background.
 """
 
-import os
 import sys
 import time
 from contextlib import suppress
 from pathlib import Path
 
 from unembed.backends.cpu import cache
+from unembed.systems import system
 
 _SECONDS_BETWEEN_CHECKS = 24 * 3600
 
 
 def _state(path: Path) -> str:
-    return repr(cache.file_state(path))
+    return ascii(cache.file_state(path))
 
 
 def vouch_for(path: Path) -> None:
@@ -31,7 +31,7 @@ def check(entry: cache.Entry) -> bool:
         return True
     with suppress(OSError):
         if entry.path.stat().st_ino == entry.inode:  # and not a newer copy
-            entry.path.unlink()
+            cache.discard(entry.path)
     return False
 
 
@@ -55,10 +55,10 @@ def _check_in_background(path: Path) -> None:
 
     from unembed.children import start_python
 
-    start_python("-m", __name__, str(path), stdin=DEVNULL, stdout=DEVNULL, stderr=DEVNULL, start_new_session=True)
+    start_python("-m", __name__, str(path), stdin=DEVNULL, stdout=DEVNULL, stderr=DEVNULL, **system.APART)
 
 
 if __name__ == "__main__":
-    os.nice(19)
+    system.lower_own_priority()
     if opened := cache.read(Path(sys.argv[1])):
         check(opened)

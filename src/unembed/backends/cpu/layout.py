@@ -134,7 +134,7 @@ CALL = np.dtype(
         ("scratch", MATRIX),  # a row for each thread
         ("threads", "i8"),
         ("counters", "i8"),
-        ("give_way", "i8"),  # the C library's sched_yield
+        ("give_way", "i8"),  # the system's function that offers the core to another thread
     ],
     align=True,
 )

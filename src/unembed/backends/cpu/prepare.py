@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import astuple
 from pathlib import Path
 
 from unembed.backends.cpu import cache, integrity
@@ -33,7 +32,7 @@ def open_kernels(checkpoint: Checkpoint, threads: int, int8: bool, sample: Calla
     model_stamp = cache.digest(code_stamp, checkpoint.config, checkpoint.changes, states, sample() if int8 else None)
     try:
         folder = cache.private_folder()
-        kernels_path = folder / f"kernels-{cache.digest(astuple(target))}"
+        kernels_path = folder / cache.kernels_name(target)
         model_path = folder / f"model-{cache.digest(*map(str, (files[0], *changed_by)), target.lanes, int8)}"
         kernels = _open(kernels_path, code_stamp)
         prepared = _open(model_path, model_stamp)
@@ -58,7 +57,7 @@ def open_kernels(checkpoint: Checkpoint, threads: int, int8: bool, sample: Calla
         ) from error
     if not (kernels and prepared):
         raise UnembedError(f"The prepared copy of {checkpoint.name} changed as it was opened. Try again.")
-    backend = KernelBackend(checkpoint.spec, kernels, prepared, threads)
+    backend = KernelBackend(checkpoint.spec, kernels.checked_part("code"), prepared, threads)
     if checkpoint.adapter and checkpoint.adapter.side_paths:
         backend.adapt(checkpoint.adapter)
     return backend

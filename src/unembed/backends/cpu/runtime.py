@@ -1,11 +1,9 @@
 """Load the compiled kernels and run them on a team of threads."""
 
 import ctypes
-import mmap
 import threading
 import weakref
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -14,6 +12,7 @@ from llvmlite import binding as llvm
 from unembed.arrays import Array
 from unembed.backends.cpu import layout
 from unembed.backends.cpu.compile import ENTRY
+from unembed.systems import system
 
 
 def address(array: Array) -> int:
@@ -33,20 +32,23 @@ class Program:
         self.address = address(ops)
 
 
-def allocate(size: int) -> Array:
-    """Zeroed, page-aligned bytes that cost nothing until they are touched, and that a forked child doesn't share."""
-    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+def allocate(size: int, huge_pages: bool = False) -> Array:
+    """Zeroed, page-aligned bytes."""
+    memory = system.private_memory(size)
+    if huge_pages:
+        system.prefer_huge_pages(memory)
     return np.frombuffer(memory, np.uint8)
 
 
-def prefer_huge_pages(memory: mmap.mmap) -> None:
-    with suppress(AttributeError, OSError):  # only a hint, which not every system takes
-        memory.madvise(mmap.MADV_HUGEPAGE)
+def _address_of(function: Any) -> int | None:
+    return ctypes.cast(function, ctypes.c_void_p).value
 
 
 def _load(code: bytes) -> tuple[Any, Callable[[int, int], None]]:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
+    for name, function in system.compiler_helpers().items():
+        llvm.add_symbol(name, _address_of(function))
     machine = llvm.Target.from_default_triple().create_target_machine()
     # llvmlite's own memory manager keeps code and constants within reach of each other.
     linker = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine, use_lmm=True)
@@ -69,7 +71,7 @@ class _Crew:
         self.call.threads = threads
         self.call.counters = address(self._counters)
         self.call.scratch = address(self._scratch), stride
-        self.call.give_way = ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p).value
+        self.call.give_way = _address_of(system.yield_function())
         self.gates = [threading.Lock() for _ in range(threads - 1)]
         self.dismissed = False
 

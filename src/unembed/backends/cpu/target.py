@@ -1,12 +1,12 @@
 """The CPU that kernels are compiled for, and the tile sizes that suit it."""
 
 import os
-import platform
 from dataclasses import dataclass
 
 from llvmlite import binding as llvm
 
 from unembed.errors import InputError, UnembedError
+from unembed.systems import system
 
 
 class KernelsUnavailable(UnembedError):
@@ -27,8 +27,8 @@ class Target:
 
     @property
     def float_heights(self) -> tuple[int, ...]:
-        """Rows in a tile of sums. The tallest fills the registers."""
-        return tuple(range(12 if self.isa == "avx512" else 6, 0, -1))
+        """Rows in a tile of sums. The tallest fills the registers: on Arm, a sixth row would spill some."""
+        return tuple(range({"avx512": 12, "avx2": 6, "neon": 5}[self.isa], 0, -1))
 
     @property
     def integer_heights(self) -> tuple[int, ...]:
@@ -44,7 +44,14 @@ class Target:
         # Without the last flag, LLVM may halve 512-bit vectors on Intel.
         features = self.features + (",-prefer-256-bit" if self.isa == "avx512" else "")
         target = llvm.Target.from_triple(self.triple)
-        return target.create_target_machine(self.cpu, features, opt=3, reloc="pic", codemodel="small")
+        # Only the large model can reach Windows' stack probe, wherever that is.
+        reloc, codemodel = ("static", "large") if "windows" in self.triple else ("pic", "small")
+        return target.create_target_machine(self.cpu, features, opt=3, reloc=reloc, codemodel=codemodel)
+
+
+def arm_target(triple: str, has_dot_product: bool) -> Target:
+    """It names no CPU, whose name could bring in features that the system has turned off, such as SVE."""
+    return Target("neon", triple, "generic", "+neon,+dotprod" if has_dot_product else "+neon")
 
 
 def host_target() -> Target:
@@ -52,18 +59,15 @@ def host_target() -> Target:
     wanted = os.environ.get("UNEMBED_ISA", "")
     if wanted not in ("", "avx2"):
         raise InputError(f"UNEMBED_ISA is {wanted!r}. Set it to avx2, or leave it unset.")
-    if os.name != "posix":
-        raise KernelsUnavailable("The CPU kernels need Linux or macOS.")
     triple = llvm.get_process_triple()
+    if triple.startswith(("aarch64", "arm64")) and "windows" not in triple:
+        return arm_target(triple, system.has_arm_dot_product())
+    if "windows" in triple:
+        triple += "-elf"  # Windows' calling convention, in the only format that LLVM's loader takes there
     cpu = llvm.get_host_cpu_name()
-    try:
-        features = llvm.get_host_cpu_features()
-    except RuntimeError:  # LLVM can't list them on Apple's chips, where the name is enough
-        features = llvm.FeatureMap(dotprod=cpu.startswith("apple"))
-    if platform.machine() in ("aarch64", "arm64"):
-        return Target("neon", triple, cpu, features.flatten())
+    features = llvm.get_host_cpu_features()
     if not all(features.get(name) for name in ("avx2", "fma", "f16c")):
-        raise KernelsUnavailable("The CPU kernels need AVX2, AVX-512 or 64-bit Arm.")
+        raise KernelsUnavailable("The CPU kernels need AVX2 or AVX-512, or 64-bit Arm under Linux or macOS.")
     if wanted:
         return Target("avx2", triple, "x86-64-v3", "+avx2,+fma,+f16c")
     return Target("avx512" if features.get("avx512bw") else "avx2", triple, cpu, features.flatten())

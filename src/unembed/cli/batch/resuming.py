@@ -9,8 +9,6 @@ import os
 import struct
 import zlib
 from collections.abc import Iterator
-from contextlib import suppress
-from functools import partial
 from hashlib import blake2b
 from itertools import chain, islice
 from pathlib import Path
@@ -28,6 +26,16 @@ def _digest(row: object) -> bytes:
     return blake2b(json.dumps(row, default=str).encode(), digest_size=8).digest()
 
 
+def _open_locked(journal: Path, results: Path) -> BinaryIO:
+    """On Windows, a lock on the results themselves would keep their readers out."""
+    from filelock import lock_descriptor
+
+    file = open(journal, "r+b", opener=lambda name, flags: os.open(name, flags | os.O_CREAT, 0o600))  # noqa: SIM115
+    if not lock_descriptor(file.fileno(), blocking=False):
+        raise InputError(f"Another run is writing {results}.")
+    return file
+
+
 class ResumableFile:
     def __init__(self, path: Path, recipe: dict[str, Any], resume: bool) -> None:
         """`recipe` is all that decides the results, other than the rows."""
@@ -42,28 +50,18 @@ class ResumableFile:
         if self.is_resumed and not journal.is_file():
             raise self._refusal(f"its journal, {journal.name}, is not beside it")
         self._file = path.open("r+b") if self.is_resumed else open_new(path, "To finish it, add --resume.")
-        self._lock()
+        self._journal = _open_locked(journal, path)
         if self.is_resumed:
-            self._journal: BinaryIO = journal.open("r+b")
             seed = self._check_header(recipe)
         else:
-            self._journal = open(journal, "wb", opener=partial(os.open, mode=0o600))  # noqa: SIM115
             seed = recipe.get("seed", int.from_bytes(os.urandom(4)))
+            self._journal.truncate()
             self._journal.write(json.dumps({"version": VERSION, "seed": seed, "recipe": recipe}).encode() + b"\n")
             self._journal.flush()
         self.seed: int = seed
 
     def _refusal(self, why: str) -> InputError:
         return InputError(f"Can't resume {self._path}: {why}. Choose another name, or remove it.")
-
-    def _lock(self) -> None:
-        with suppress(ImportError):
-            import fcntl
-
-            try:
-                fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise InputError(f"Another run is writing {self._path}.") from None
 
     def _check_header(self, recipe: dict[str, Any]) -> int:
         try:

@@ -19,6 +19,7 @@ from unembed.cli.setup import Setup
 from unembed.cli.stderr import tell
 from unembed.errors import InputError, UnembedError
 from unembed.rows import RowReader
+from unembed.systems import system
 from unembed.views.progress import ProgressBar
 
 if TYPE_CHECKING:
@@ -116,7 +117,7 @@ class BatchRun:
                 placed = self._unanswered.popleft()
                 problem = str(result) if isinstance(result, UnembedError) else view.shortfall(result)
                 failed = failed or bool(problem)
-                if sys.stdout.isatty() and not self._file:
+                if system.is_terminal(sys.stdout) and not self._file:
                     bar.clear()
                 layout = layout or self._layout(view, self._inputs.first or placed)
                 self._write(Outcome(placed, result, problem), layout)

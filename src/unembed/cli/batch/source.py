@@ -6,13 +6,13 @@ import os
 import stat
 from collections.abc import Iterator
 from pathlib import Path
-from select import select
 from typing import Any
 
 from unembed.cli.batch import parsing
 from unembed.cli.batch.formats import Format, is_undecided, sniff
 from unembed.cli.reading import STDIN, cannot_read, check_utf8, name_of
 from unembed.errors import InputError
+from unembed.systems import system
 from unembed.tables import table_rows
 
 _HEAD_BYTES = 1 << 18
@@ -37,7 +37,7 @@ class Source(io.RawIOBase):
             raise cannot_read(path, error) from error
         status = os.fstat(self._file.fileno())
         self.size = status.st_size if stat.S_ISREG(status.st_mode) else None
-        self.is_typed = self._file.isatty()
+        self.is_typed = system.is_terminal(self._file)
         self.bytes_read = 0
         self._head = b""
         self._ended = False
@@ -63,7 +63,7 @@ class Source(io.RawIOBase):
         if self.size is not None or not self._head.lstrip(b"\r\n ").count(b"\n"):
             return True
         pause = _LONG_PAUSE if is_undecided(self._head_lines()) else _PAUSE
-        return bool(select([self._file], [], [], pause)[0])
+        return system.has_input(self._file.fileno(), pause)
 
     def _format(self) -> Format:
         while len(self._head) < _HEAD_BYTES and not self._ended and self._more_is_coming():

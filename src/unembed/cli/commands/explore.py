@@ -10,6 +10,7 @@ from unembed.cli.setting_options import SettingOptions
 from unembed.errors import InputError
 from unembed.settings.call import EXPLORING
 from unembed.settings.runtime import RUNTIME
+from unembed.systems import system
 
 EXAMPLES = ('unembed explore "Once upon a time"', 'unembed explore "Dear Sam," --echo > letter.txt')
 _HELP = {"top": "Candidates to choose from. Default: 10.", "choice": "Allow only one of these."}
@@ -31,7 +32,7 @@ def explore(
     from unembed.views.escape import write_text
 
     setup = Setup(model_choice, typed, EXPLORING)
-    if not sys.stderr.isatty():
+    if not system.is_terminal(sys.stderr):
         raise InputError("explore draws on stderr, which must be a terminal. In a script, use generate.")
     with stdout_to(output):
         prompt = read_prompt(source, setup.is_chat)

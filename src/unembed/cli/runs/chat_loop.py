@@ -16,10 +16,10 @@ from unembed.decoding.events import Generation, Stream
 from unembed.errors import InputError, UnembedError
 from unembed.limits import MAX_TEXT
 from unembed.settings.call import INTERVENTIONS, SETTINGS
+from unembed.systems import system
 from unembed.text.transcript import transcript
 from unembed.views.escape import write_text
 from unembed.views.json_output import write_json
-from unembed.views.keyboard import keyboard
 from unembed.views.live import LiveView
 from unembed.views.screen import Screen
 
@@ -44,7 +44,7 @@ class ChatLoop:
     def __init__(self, conversation: Conversation, options: ChatOptions) -> None:
         self._conversation = conversation
         self._options = options
-        self._is_typed = sys.stdin.isatty()
+        self._is_typed = system.is_terminal(sys.stdin)
         self._commands: dict[str, Callable[[str], None]] = {
             "retry": lambda _: self._show(conversation.retry()),
             "undo": lambda _: tell(f"Took back: {conversation.undo()[:200]}"),
@@ -109,7 +109,7 @@ class ChatLoop:
         self._conversation.set(**{name: value})
 
     def _explore(self, argument: str) -> None:
-        if not (self._is_typed and sys.stderr.isatty()):
+        if not (self._is_typed and system.is_terminal(sys.stderr)):
             raise InputError("/explore needs a terminal.")
         from unembed.cli.runs.exploring import run_explorer
 
@@ -134,7 +134,7 @@ class ChatLoop:
             stack.enter_context(closing(stream))
             if as_text and self._options.live is not False and screen.can_redraw:
                 view = LiveView(screen, prompt, stream.before)
-                stack.enter_context(keyboard(on_resume=view.redraw_below))
+                stack.enter_context(system.keyboard(on_resume=view.redraw_below))
                 stack.callback(view.close_briefly)
             elif as_text:
                 write_text(sys.stdout, prompt)

@@ -15,6 +15,7 @@ from unembed.cli.setup import Setup
 from unembed.cli.stderr import tell
 from unembed.decoding.events import Generation
 from unembed.errors import UnembedError
+from unembed.systems import system
 from unembed.views.escape import write_text
 from unembed.views.json_output import write_json
 from unembed.views.progress import ProgressBar
@@ -67,12 +68,12 @@ def generate_samples(setup: Setup, source: Input, output: GenerateOutput, count:
     with ProgressBar(after=0) as bar:
         bar.update(f"0 of {count:,} samples", 0)
         for done, result in enumerate(_tallied(results, output.stats), 1):
-            if sys.stdout.isatty():
+            if system.is_terminal(sys.stdout):
                 bar.clear()
             if output.format in ("json", "jsonl"):
                 write_json(sys.stdout, result)
             else:
-                heading = f"── seed {result.seed}\n" if sys.stdout.isatty() else ""
+                heading = f"── seed {result.seed}\n" if system.is_terminal(sys.stdout) else ""
                 write_text(sys.stdout, f"{heading}{_text(result, output.echo)}\n")
             problem = problem or unmet_constraint(result)
             bar.update(f"{done:,} of {count:,} samples", done / count)

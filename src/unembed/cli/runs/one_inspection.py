@@ -8,6 +8,7 @@ from unembed.cli.reading import read_prompt
 from unembed.cli.runs.showing import show
 from unembed.cli.setup import Setup
 from unembed.cli.stderr import tell
+from unembed.systems import system
 from unembed.views.inspection import inspection_lines
 from unembed.views.progress import ProgressBar
 
@@ -18,6 +19,6 @@ def inspect_one(setup: Setup, source: Input, question: dict[str, Any], output: R
     with ProgressBar() as bar:
         progress = bar.counting("variants")
         result = model.inspect(prompt, progress=progress, logits=output.saves_arrays, **question, **setup.settings)
-    if isinstance(prompt, str) and prompt.endswith(" ") and not setup.is_chat and sys.stderr.isatty():
+    if isinstance(prompt, str) and prompt.endswith(" ") and not setup.is_chat and system.is_terminal(sys.stderr):
         tell("The prompt ends in a space, which models expect at the start of the next token instead.")
     show(result, output, "positions", lambda screen: screen.show(inspection_lines(result, screen.size[0])))

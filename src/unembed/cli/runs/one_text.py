@@ -14,6 +14,7 @@ from unembed.cli.stderr import tell
 from unembed.decoding.events import Generation, Step, Stream
 from unembed.errors import InputError, UnembedError
 from unembed.settings.call import CONSTRAINTS
+from unembed.systems import system
 from unembed.views.escape import write_text
 from unembed.views.json_output import without, write_json
 
@@ -39,13 +40,13 @@ def _live_view(output: GenerateOutput, stream: Stream) -> "LiveView | None":
     """The view is on stdout if that is a terminal waiting for text, and on stderr only if asked for."""
     if output.live is False:
         return None
-    if sys.stdout.isatty():
+    if system.is_terminal(sys.stdout):
         place = sys.stdout
         wanted = output.format in (None, "text")
     else:
         place = sys.stderr
         wanted = bool(output.live or output.step)
-    if not (wanted and place.isatty()):
+    if not (wanted and system.is_terminal(place)):
         return None
     from unembed.text.transcript import shown_prompt
     from unembed.views.live import LiveView
@@ -83,10 +84,8 @@ def _show(events: Stream, output: GenerateOutput) -> Generation | None:
     with ExitStack() as stack:
         view = None
         wait_for_key = None
-        if output.step or output.live or sys.stdout.isatty():
-            from unembed.views.keyboard import keyboard
-
-            wait_for_key = stack.enter_context(keyboard(on_resume=lambda: view and view.redraw_below()))
+        if output.step or output.live or system.is_terminal(sys.stdout):
+            wait_for_key = stack.enter_context(system.keyboard(on_resume=lambda: view and view.redraw_below()))
         if output.step and not wait_for_key:
             raise InputError("--step needs a terminal to read keys from. Use --delay instead.")
         if view := _live_view(output, events):
@@ -94,7 +93,7 @@ def _show(events: Stream, output: GenerateOutput) -> Generation | None:
         elif output.step:
             tell(_STEP_KEYS)
 
-        as_text = output.format in (None, "text") and not (view and sys.stdout.isatty())
+        as_text = output.format in (None, "text") and not (view and system.is_terminal(sys.stdout))
         if as_text:
             write_text(sys.stdout, events.prompt.text if output.echo else "")
             stack.callback(write_text, sys.stdout, "\n")

@@ -1,0 +1,173 @@
+"""Linux and macOS."""
+
+import ctypes
+import mmap
+import os
+import signal
+import stat
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from select import select
+from typing import Any, BinaryIO, TextIO
+
+assert sys.platform != "win32"
+
+# Memory, processors and processes.
+
+APART: dict[str, Any] = {"start_new_session": True}  # Popen's options for a child that Ctrl-C doesn't reach
+_FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC
+_AT_HWCAP = 16
+_HWCAP_ASIMDDP = 1 << 20
+
+
+def private_memory(size: int) -> mmap.mmap:
+    """Zeroed, page-aligned bytes that cost nothing until they are touched, and that a forked child doesn't share."""
+    return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+
+
+def prefer_huge_pages(memory: mmap.mmap) -> None:
+    if sys.platform == "linux":
+        with suppress(OSError):  # only a hint, which not every kernel takes
+            memory.madvise(mmap.MADV_HUGEPAGE)
+
+
+def yield_function() -> Any:
+    """In C. It offers the core to another thread."""
+    return ctypes.CDLL(None).sched_yield
+
+
+def compiler_helpers() -> dict[str, Any]:
+    """The C functions that compiled code may call by name."""
+    return {}
+
+
+def _sysctl(name: str) -> int:
+    """One of macOS's numbers, or 0 if it has no such."""
+    value = ctypes.c_int32(0)
+    size = ctypes.c_size_t(ctypes.sizeof(value))
+    ctypes.CDLL(None).sysctlbyname(name.encode(), ctypes.byref(value), ctypes.byref(size), None, ctypes.c_size_t(0))
+    return value.value
+
+
+def has_arm_dot_product() -> bool:
+    """LLVM doesn't report it on either system."""
+    if sys.platform == "darwin":
+        return bool(_sysctl("hw.optional.arm.FEAT_DotProd"))
+    return bool(ctypes.CDLL(None).getauxval(_AT_HWCAP) & _HWCAP_ASIMDDP)
+
+
+def _core_of(cpu: int) -> str:
+    try:
+        return Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list").read_text()
+    except OSError:
+        return str(cpu)
+
+
+def cores() -> int:
+    """The physical ones that this process may run on. Apple's slow ones would hold every stage of a pass up."""
+    if sys.platform == "darwin":
+        return _sysctl("hw.perflevel0.physicalcpu") or _sysctl("hw.physicalcpu") or 1
+    return len({_core_of(cpu) for cpu in os.sched_getaffinity(0)})
+
+
+def is_forked() -> bool:
+    """Whether this process is a copy of another. If that one had used torch's threads, using them here would hang."""
+    try:
+        flags = Path("/proc/self/stat").read_text().rpartition(")")[2].split()[6]
+    except OSError:  # on macOS, Python starts processes afresh
+        return False
+    return bool(int(flags) & _FORKED_WITHOUT_EXEC)
+
+
+def lower_own_priority() -> None:
+    os.nice(19)
+
+
+def limit_own_memory(size: int) -> None:
+    import resource
+
+    with suppress(ValueError):  # macOS takes no such limit
+        resource.setrlimit(resource.RLIMIT_AS, (size, size))
+
+
+# Files.
+
+
+def user() -> str:
+    return str(os.getuid())
+
+
+def is_private(folder: Path) -> bool:
+    """Whether it is a real folder that only this user can change."""
+    status = folder.lstat()
+    return stat.S_ISDIR(status.st_mode) and status.st_uid == os.getuid() and not status.st_mode & 0o022
+
+
+def change_time(path: Path) -> object:
+    """Unlike the modification time, it can't be set back."""
+    return path.stat().st_ctime_ns
+
+
+def open_to_map(path: Path) -> BinaryIO:
+    """For reading, in a way that leaves others free to rename the file."""
+    return path.open("rb")
+
+
+# Pipes and terminals.
+
+
+def has_input(pipe: int, seconds: float) -> bool:
+    """Wait until it can be read or has ended."""
+    return bool(select([pipe], [], [], seconds)[0])
+
+
+def is_broken_pipe(error: BaseException) -> bool:
+    return isinstance(error, BrokenPipeError)
+
+
+def is_terminal(file: TextIO | BinaryIO) -> bool:
+    return file.isatty()
+
+
+def allow_escapes(terminal: TextIO) -> bool:
+    """Have a terminal obey escape sequences, if it can."""
+    return os.environ.get("TERM") != "dumb"
+
+
+@contextmanager
+def keyboard(on_resume: Callable[[], object]) -> Iterator[Callable[[], bytes] | None]:
+    """Yields a function that waits for a key, or None without a terminal. Meanwhile typing isn't echoed.
+
+    It works even when stdin is a pipe. `on_resume` is called when the job continues after Ctrl-Z.
+    """
+    import termios
+    import tty
+
+    with ExitStack() as stack:
+        wait = None
+        with suppress(OSError):
+            terminal = os.open("/dev/tty", os.O_RDONLY)
+            stack.callback(os.close, terminal)
+            if os.tcgetpgrp(terminal) == os.getpgrp():  # a background job would be stopped for changing the mode
+                stack.callback(termios.tcsetattr, terminal, termios.TCSADRAIN, termios.tcgetattr(terminal))
+                tty.setcbreak(terminal, termios.TCSADRAIN)
+
+                def resume(*_: object) -> None:
+                    if os.tcgetpgrp(terminal) == os.getpgrp():
+                        tty.setcbreak(terminal, termios.TCSADRAIN)
+                    on_resume()
+
+                stack.callback(signal.signal, signal.SIGCONT, signal.signal(signal.SIGCONT, resume))
+
+                def wait() -> bytes:
+                    key = os.read(terminal, 1)
+                    return key + os.read(terminal, 2) if key == b"\x1b" and has_input(terminal, 0) else key
+
+        yield wait
+
+
+def take_keys_as_stdin() -> None:
+    """Once the text that came down a pipe has been read. Stderr is the terminal."""
+    os.dup2(os.open(os.ttyname(2), os.O_RDONLY), 0)

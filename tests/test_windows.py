@@ -1,0 +1,45 @@
+"""What only Windows does its own way. The other tests that run there cover the rest."""
+
+import os
+import subprocess
+
+import pytest
+from support.running import ON_WINDOWS, PATIENCE, command, run
+
+pytestmark = pytest.mark.skipif(not ON_WINDOWS, reason="not on Windows")
+
+TYPING = """
+import subprocess, sys, win32console, win32file
+keys = win32file.CreateFile("CONIN$", win32file.GENERIC_READ | win32file.GENERIC_WRITE, 3, None, 3, 0, None)
+for key in sys.argv[1]:
+    press = win32console.PyINPUT_RECORDType(win32console.KEY_EVENT)
+    press.KeyDown, press.RepeatCount, press.Char = True, 1, key
+    win32console.PyConsoleScreenBufferType(keys).WriteConsoleInput([press])
+sys.exit(subprocess.call(sys.argv[2:], stdin=sys.stdin, stdout=sys.stdout, stderr=sys.stderr))
+"""
+
+
+@pytest.mark.parametrize(("keys", "text"), [("q", " cat"), (" q", " cat sat"), ("c", " cat sat on")])
+def test_step_takes_keys_from_the_console_while_stdin_is_a_pipe(scripted, keys, text):
+    step = command("generate", "--step", "-m", scripted("The", " cat sat on"))
+    done = run("python", "-c", TYPING, keys, *step, stdin="The", creationflags=subprocess.CREATE_NO_WINDOW)
+    assert done.out == text + "\n"
+
+
+def test_nul_is_not_taken_for_a_terminal(tiny):
+    silent = dict.fromkeys(("stdin", "stdout"), subprocess.DEVNULL)
+    for arguments in (["generate", "The"], ["inspect-logits", "The"], ["generate", "--batch"]):
+        done = subprocess.run(command(*arguments, "-m", tiny), stderr=subprocess.PIPE, timeout=PATIENCE, **silent)
+        assert (done.returncode, done.stderr) == (0, b"")
+
+
+def test_pipes_are_utf8_with_plain_newlines_whatever_the_code_page(tiny):
+    assert run("generate", "--echo", "-n", 0, "-m", tiny, stdin="é→猫\r\nb").stdout == "é→猫\nb\n".encode()
+    assert "猫.txt".encode() in run("generate", "-f", "猫.txt", "-m", tiny, status=2).stderr
+
+
+def test_the_cache_is_among_the_users_local_data(monkeypatch):
+    from unembed.backends.cpu import cache
+
+    monkeypatch.delenv("UNEMBED_CACHE")
+    assert cache.location().is_relative_to(os.environ["LOCALAPPDATA"])
