@@ -1,7 +1,8 @@
 """Measure what each linear layer is given on a sample of text, with only one matrix in memory at a time."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
@@ -10,10 +11,17 @@ from unembed.model.decoder import Decoder
 from unembed.model.leaves import Embedding, Linear
 from unembed.model.pass_state import PassState
 from unembed.model.remembering import Attend, Convolve, DeltaRule, memory_shapes
-from unembed.model.sources import Source
 
 # The first position's activations are huge and unlike the rest. They would spoil the means, but need precision too.
 _FIRST_WEIGHT = 0.1
+
+
+class Matrix(Protocol):
+    """One that is read when it is needed: whole, or some rows at a time."""
+
+    def read(self) -> Tensor: ...
+
+    def pieces(self) -> Iterator[Tensor]: ...
 
 
 @dataclass(frozen=True)
@@ -31,7 +39,7 @@ class Inputs:
         return cls(means.nan_to_num(0, 0, 0), spreads.nan_to_num(0, 0, 0))
 
 
-def _rows_of(source: Source, ids: Tensor) -> Tensor:
+def _rows_of(source: Matrix, ids: Tensor) -> Tensor:
     rows = {}
     top = 0
     for piece in source.pieces():
@@ -41,7 +49,7 @@ def _rows_of(source: Source, ids: Tensor) -> Tensor:
     return torch.stack([rows[token] for token in ids.tolist()])
 
 
-def _fresh_state(decoder: Decoder, count: int) -> PassState:
+def fresh_state(decoder: Decoder, count: int) -> PassState:
     """Blocks run one after the other, so unless one reads another's keys, all of one shape can have the same memory."""
     positions = torch.arange(count)
     shares_keys = any(layer.source is not None for layer in decoder.spec.attentions.values())
@@ -55,7 +63,7 @@ def _fresh_state(decoder: Decoder, count: int) -> PassState:
 
 
 def measure_inputs(
-    decoder: Decoder, sources: Mapping[Tensor, Source], sample: list[int]
+    decoder: Decoder, sources: Mapping[Tensor, Matrix], sample: list[int]
 ) -> tuple[dict[Linear, Inputs], Tensor]:
     """With the sample's hidden states. The decoder is a hollow one, and `sources` has each of its matrices."""
     measured = {}
@@ -78,7 +86,7 @@ def measure_inputs(
         hook for leaf in hollow for hook in (leaf.register_forward_pre_hook(fill), leaf.register_forward_hook(empty))
     ]
     tokens = torch.tensor(sample[: decoder.spec.max_positions] or [0])
-    hidden = decoder(tokens, torch.arange(len(tokens)), _fresh_state(decoder, len(tokens)))
+    hidden = decoder(tokens, torch.arange(len(tokens)), fresh_state(decoder, len(tokens)))
     measured[decoder.head] = Inputs.of(hidden)
     for hook in hooks:
         hook.remove()

@@ -8,16 +8,17 @@ import torch
 from torch import Tensor, nn
 
 from unembed.backends.cpu import cache
-from unembed.backends.cpu.calibrate import measure_inputs
+from unembed.backends.cpu.calibrate import Matrix, measure_inputs
 from unembed.backends.cpu.lower import Lowering
 from unembed.backends.cpu.orders import ModelOrder
 from unembed.backends.cpu.quantize import Quantized, quantize
 from unembed.backends.cpu.shortlist import Shortlisting
 from unembed.backends.cpu.storing import Store
 from unembed.checkpoint.tensors import stored_tensors
+from unembed.model.decoder import Decoder
 from unembed.model.leaves import Embedding, Linear
 from unembed.model.load import hollow_decoder, readout_vectors
-from unembed.model.sources import Source, projections
+from unembed.model.sources import projections
 
 
 class _Lookup(nn.Module):
@@ -34,11 +35,26 @@ class _Lookup(nn.Module):
 
 
 def convert(writer: cache.Writer, order: ModelOrder, report: Callable[[float], None]) -> None:
-    """An int8 copy has no draft, since it is hardly slower than one."""
     decoder, by_name = hollow_decoder(order.spec, stored_tensors(order.spec, order.weights, order.changes))
-    sources: dict[Tensor, Source] = {decoder.get_parameter(name): source for name, source in by_name.items()}
+    sources: dict[Tensor, Matrix] = {decoder.get_parameter(name): source for name, source in by_name.items()}
+    linears = write_programs(writer, decoder, sources, order.sample, order.lanes, order.int8, report)
+    for_adapters = {"projections": projections(decoder, by_name), "linears": linears}
+    writer.write_checked("for_adapters", json.dumps(for_adapters).encode())
+    writer.manifest["weights"] = [str(path) for path in order.files]
+
+
+def write_programs(
+    writer: cache.Writer,
+    decoder: Decoder,
+    sources: dict[Tensor, Matrix],
+    sample: list[int],
+    lanes: int,
+    int8: bool,
+    report: Callable[[float], None],
+) -> dict[str, dict[str, int]]:
+    """It returns each linear layer's place in each program. An int8 copy is about as quick as a draft, so has none."""
     report(0.1)
-    inputs, hidden = measure_inputs(decoder, sources, order.sample)
+    inputs, hidden = measure_inputs(decoder, sources, sample)
     report(0.4)
     left = set(inputs)
 
@@ -48,20 +64,20 @@ def convert(writer: cache.Writer, order: ModelOrder, report: Callable[[float], N
         if layer.weight not in sources:
             return quantize(layer, lambda: iter([layer.weight]), inputs[layer], 8)
         # A draft is about a third of the stored size, but for the head, whose errors go straight into the logits.
-        wide = order.int8 or layer is decoder.head or layer.weight.dtype == torch.float32
+        wide = int8 or layer is decoder.head or layer.weight.dtype == torch.float32
         return quantize(layer, sources[layer.weight].pieces, inputs[layer], 8 if wide else 5)
 
-    lowering = Lowering(Store(writer.write, lambda weight: sources[weight].pieces(), order.lanes))
-    lower = partial(lowering.program, width=order.spec.width)
+    lowering = Lowering(Store(writer.write, lambda weight: sources[weight].pieces(), lanes))
+    lower = partial(lowering.program, width=decoder.spec.width)
     head = decoder.unembed()
     for name, matrix in {"embed": decoder.embed, "positions": decoder.positions, "head": decoder.head}.items():
         if matrix:
             writer.write_checked(f"{name}_rows", lower(_Lookup(matrix.weight)))
     writer.write_checked("norm", lower(nn.Sequential(decoder.norm)))
-    writer.write_checked("decoder", lower(decoder, quantizer=rounded if order.int8 else None))
+    writer.write_checked("decoder", lower(decoder, quantizer=rounded if int8 else None))
     linears = {"decoder": lowering.linears}
-    writer.write_checked("head", lower(head, quantizer=rounded if order.int8 else None))
-    if not order.int8:
+    writer.write_checked("head", lower(head, quantizer=rounded if int8 else None))
+    if not int8:
         writer.write_checked("draft", lower(decoder, quantizer=rounded))
         linears["draft"] = lowering.linears
         shortlisting = Shortlisting(decoder, sources[decoder.head.weight].pieces, hidden)
@@ -69,11 +85,8 @@ def convert(writer: cache.Writer, order: ModelOrder, report: Callable[[float], N
         writer.write_checked("draft_head", lower(shortlisting, quantizer=rounded))
     for name, vector in readout_vectors(decoder, sources[decoder.head.weight].pieces()).items():
         writer.write_checked(name, vector.numpy().tobytes())
-    for_adapters = {"projections": projections(decoder, by_name), "linears": linears}
-    writer.write_checked("for_adapters", json.dumps(for_adapters).encode())
     writer.manifest |= {
-        "weights": [str(path) for path in order.files],
-        "lanes": order.lanes,
+        "lanes": lanes,
         "tied": decoder.spec.tied,
         "page_bytes": 4 * lowering.page.floats,
         "snapshot_bytes": 4 * lowering.snapshot.floats,
@@ -81,3 +94,4 @@ def convert(writer: cache.Writer, order: ModelOrder, report: Callable[[float], N
         "ropes": [(rates, rope.amplitude) for rope, (_, rates) in lowering.ropes.items()],
         "sites": lowering.sites,
     }
+    return linears

@@ -21,6 +21,13 @@ def _open(path: Path, stamp: str) -> cache.Entry | None:
     return entry
 
 
+def _refuse_if_faulty(kernels: cache.Entry | None) -> None:
+    if kernels and (fault := kernels.manifest["fault"]):
+        raise KernelsUnavailable(
+            f"The CPU kernels failed their self-check on this machine: {fault} (`unembed models clear` tries again)."
+        )
+
+
 def open_kernels(checkpoint: Checkpoint, threads: int, int8: bool, sample: Callable[[], list[int]]) -> KernelBackend:
     """`sample` gives the tokens of some ordinary text, which quantising measures the activations on."""
     target = host_target()
@@ -35,6 +42,7 @@ def open_kernels(checkpoint: Checkpoint, threads: int, int8: bool, sample: Calla
         kernels_path = folder / cache.kernels_name(target)
         model_path = folder / f"model-{cache.digest(*map(str, (files[0], *changed_by)), target.lanes, int8)}"
         kernels = _open(kernels_path, code_stamp)
+        _refuse_if_faulty(kernels)
         prepared = _open(model_path, model_stamp)
         if not (kernels and prepared):
             from unembed.backends.cpu import building
@@ -50,6 +58,7 @@ def open_kernels(checkpoint: Checkpoint, threads: int, int8: bool, sample: Calla
                 orders.append(ModelOrder(model_path, model_stamp, *what, target.lanes, int8, sample()))
             building.build(orders, checkpoint.name)
             kernels = cache.read(kernels_path, code_stamp)
+            _refuse_if_faulty(kernels)
             prepared = cache.read(model_path, model_stamp)
     except OSError as error:
         raise KernelsUnavailable(

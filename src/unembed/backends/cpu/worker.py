@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from unembed.backends.cpu import cache, integrity
 from unembed.backends.cpu.orders import KernelsOrder, Order
+from unembed.children import line_to_parent
 from unembed.errors import CheckpointError
 
 Report = Callable[[float], None]
@@ -17,8 +18,10 @@ def make(order: Order, report: Report) -> None:
     with cache.create(order.path, order.stamp) as writer:
         if isinstance(order, KernelsOrder):
             from unembed.backends.cpu.compile import compile_kernels
+            from unembed.backends.cpu.self_check import checked
 
-            writer.write_checked("code", compile_kernels(order.target))
+            code, writer.manifest["fault"] = checked(lambda: compile_kernels(order.target), order.target.lanes)
+            writer.write_checked("code", code)
         else:
             import torch
 
@@ -40,8 +43,7 @@ def relay(line: str, report: Report) -> None:
 
 
 def _main() -> None:
-    messages = os.fdopen(os.dup(1), "w", buffering=1)
-    os.dup2(2, 1)  # whatever a library prints is not a message
+    messages = line_to_parent()
 
     def send(kind: str, value: object) -> None:
         messages.write(json.dumps([kind, value]) + "\n")

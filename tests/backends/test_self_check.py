@@ -1,0 +1,67 @@
+"""Kernels that crash or are wrong are never used."""
+
+import struct
+
+import pytest
+import torch
+from llvmlite import binding as llvm
+from support.running import refusal, run
+
+import unembed
+from unembed.backends.cpu import cache, compile, worker
+from unembed.backends.cpu.orders import KernelsOrder
+from unembed.backends.cpu.self_check import checked
+from unembed.backends.cpu.specimen import Specimen
+from unembed.backends.cpu.target import host_target
+
+
+@pytest.fixture(scope="module")
+def kernels(model):
+    return cache.read(cache.location() / cache.kernels_name(host_target()))
+
+
+def compiled(body):
+    machine = host_target().machine()
+    module = llvm.parse_assembly(f"define void @{compile.ENTRY}(i64 %call, i64 %thread) {{\n{body}\n}}")
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    return machine.emit_object(module)
+
+
+def test_this_machines_kernels_pass(kernels):
+    code = kernels.checked_part("code")
+    assert checked(lambda: code, host_target().lanes) == (code, None)
+
+
+def test_kernels_that_do_nothing_fail():
+    with torch.no_grad():
+        assert "differ from torch's" in Specimen(host_target().lanes).mismatch(compiled("ret void"))
+
+
+@pytest.mark.skipif(host_target().isa == "neon", reason="there, constants are spread over instructions")
+@pytest.mark.parametrize(
+    ("constant", "wrong", "fault"),
+    [(1.421413741, 1.43, "differ from torch's"), (1 / 127, 1 / 300, "quantised logits")],
+    ids=["in GELU", "in quantising"],
+)
+def test_kernels_with_one_wrong_constant_fail(kernels, constant, wrong, fault):
+    code = kernels.checked_part("code").replace(struct.pack("f", constant), struct.pack("f", wrong))
+    with torch.no_grad():
+        assert fault in Specimen(host_target().lanes).mismatch(code)
+
+
+def test_after_a_crash_auto_uses_torch_with_one_notice_and_compiles_nothing_again(
+    tiny, kernels, fresh_cache, monkeypatch
+):
+    crashing = compiled("store volatile i64 0, ptr inttoptr (i64 8 to ptr)\nret void")
+    monkeypatch.setattr(compile, "compile_kernels", lambda target: crashing)
+    worker.make(KernelsOrder(fresh_cache / kernels.path.name, cache.code_stamp(), host_target()), print)
+
+    arguments = "generate", "The cat", "-m", tiny, "--temperature", 0, "-n", 8
+    done = run(*arguments)
+    [notice] = done.err.splitlines()
+    assert "failed their self-check on this machine: they crashed" in notice
+    assert notice.endswith("Using torch, which is slower.")
+    assert done.out == unembed.load(tiny, backend="torch").generate("The cat", temperature=0, max_tokens=8).text + "\n"
+    assert "self-check" in refusal(*arguments, "--quantize", "int8", status=1)
+    run("unembed", "models", "clear")
+    assert cache.entries() == []
