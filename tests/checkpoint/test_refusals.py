@@ -8,7 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from support.checkpoints import FAMILIES, edit_json, edit_weights, save_random
-from support.running import refusal
+from support.running import ON_WINDOWS, refusal
 
 import unembed
 from unembed.backends import machine
@@ -155,6 +155,7 @@ def test_token_ids_past_the_embedding_are_refused_when_used(tmp_path, backend):
         model.generate("the brown fox plays football")
 
 
+@pytest.mark.skipif(ON_WINDOWS, reason="there, the file would not be sparse")
 def test_a_model_too_large_for_memory_is_refused_before_it_is_read(folder):
     """A sparse file with a true header: terabytes of weights that take no room."""
     vocab, width = 1 << 24, 1 << 16
