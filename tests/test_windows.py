@@ -1,15 +1,19 @@
 """What only Windows does its own way. The other tests that run there cover the rest."""
 
+import ctypes
 import os
 import subprocess
 
 import pytest
 from support.running import ON_WINDOWS, PATIENCE, command, run
 
+from unembed.backends.cpu import cache
+from unembed.systems import system
+
 pytestmark = pytest.mark.skipif(not ON_WINDOWS, reason="not on Windows")
 
 TYPING = """
-import subprocess, sys, win32console, win32file
+import os, subprocess, sys, win32console, win32file
 keys = win32file.CreateFile("CONIN$", win32file.GENERIC_READ | win32file.GENERIC_WRITE, 3, None, 3, 0, None)
 for key in sys.argv[1]:
     press = win32console.PyINPUT_RECORDType(win32console.KEY_EVENT)
@@ -26,6 +30,20 @@ def test_step_takes_keys_from_the_console_while_stdin_is_a_pipe(scripted, keys, 
     assert done.out == text + "\n"
 
 
+def test_chat_is_typed_in_the_console_while_stdout_is_a_pipe(folder):
+    (folder / "chat_template.jinja").write_text("{{ messages[-1].content }}")
+    chat = command("unembed", "chat", "-m", folder, "-n", 4, "-t", 0)
+    typing = TYPING.replace("stdin=sys.stdin", 'stdin=os.open("CONIN$", 2)').replace(
+        "=sys.stderr", '=os.open("CONOUT$", 2)'
+    )
+    done = run("python", "-c", typing, "The cat\r/quit\r", *chat, creationflags=subprocess.CREATE_NO_WINDOW)
+    assert done.out.strip() == run("generate", "The cat", "--chat", *chat[2:]).out.strip() != ""
+
+
+def test_an_error_of_windows_own_is_not_taken_for_a_closed_pipe():
+    assert not system.is_broken_pipe(ctypes.WinError(1455))  # out of memory, which Python calls EINVAL too
+
+
 def test_nul_is_not_taken_for_a_terminal(tiny):
     silent = dict.fromkeys(("stdin", "stdout"), subprocess.DEVNULL)
     for arguments in (["generate", "The"], ["inspect-logits", "The"], ["generate", "--batch"]):
@@ -39,7 +57,5 @@ def test_pipes_are_utf8_with_plain_newlines_whatever_the_code_page(tiny):
 
 
 def test_the_cache_is_among_the_users_local_data(monkeypatch):
-    from unembed.backends.cpu import cache
-
     monkeypatch.delenv("UNEMBED_CACHE")
     assert cache.location().is_relative_to(os.environ["LOCALAPPDATA"])

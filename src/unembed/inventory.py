@@ -95,7 +95,7 @@ def list_models() -> list[Listed]:
             about = model.spec.family, size, prepared_bytes[first], str(first.parent), base
             listed[first] = Listed(name, alias_of.get(name, ""), *about)
 
-    for name in [*map(str, _saved_under(CHECKPOINTS)), *hub_cache.repos()]:
+    for name in [*map(Path.as_posix, _saved_under(CHECKPOINTS)), *hub_cache.repos()]:
         add(name)
     for first in sorted(prepared_bytes.keys() - listed.keys()):
         add(str(first))

@@ -5,6 +5,8 @@ import shutil
 from functools import partial
 from pathlib import Path
 
+from unembed.systems import system
+
 
 def replace_file(path: Path, data: bytes, new_mode: int = 0o666) -> None:
     """It keeps the mode of a file that is there, and goes through symbolic links."""
@@ -17,6 +19,6 @@ def replace_file(path: Path, data: bytes, new_mode: int = 0o666) -> None:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
-        unfinished.replace(target)
+        system.rename(unfinished, target)
     finally:
         unfinished.unlink(missing_ok=True)

@@ -1,6 +1,7 @@
 """Kernels that crash or are wrong are never used."""
 
 import struct
+import subprocess
 
 import pytest
 import torch
@@ -32,6 +33,7 @@ def test_this_machines_kernels_pass(kernels):
     assert checked(lambda: code, host_target().lanes) == (code, None)
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the logits are whatever was in memory
 def test_kernels_that_do_nothing_fail():
     with torch.no_grad():
         assert "differ from torch's" in Specimen(host_target().lanes).mismatch(compiled("ret void"))
@@ -65,3 +67,9 @@ def test_after_a_crash_auto_uses_torch_with_one_notice_and_compiles_nothing_agai
     assert "self-check" in refusal(*arguments, "--quantize", "int8", status=1)
     run("unembed", "models", "clear")
     assert cache.entries() == []
+
+
+def test_a_check_that_is_killed_is_no_verdict(kernels, monkeypatch):
+    monkeypatch.setattr(subprocess.Popen, "communicate", lambda child, *_: (child.kill(), child.wait()))
+    with pytest.raises(RuntimeError, match="was stopped"):
+        checked(lambda: kernels.checked_part("code"), host_target().lanes)

@@ -114,7 +114,7 @@ def test_json_files_saved_on_windows_load(tiny, folder):
 def test_gpt2_folders_need_only_vocab_and_merges(tmp_path):
     whole = unembed.Model("gpt2")
     for name in ("config.json", "model.safetensors"):
-        (tmp_path / name).symlink_to(whole.checkpoint.folder / name)
+        shutil.copy(whole.checkpoint.folder / name, tmp_path)
     whole.tokenizer.inner.model.save(str(tmp_path))
     text = "Héllo  wörld's 123 🙂<|endoftext|>\n\nnext"
     assert unembed.Model(tmp_path).tokenizer.encode(text) == whole.tokenizer.encode(text)

@@ -25,7 +25,7 @@ def chat(talker, tmp_path):
 
 
 def saved(tmp_path):
-    return json.loads((tmp_path / "talk.json").read_text())
+    return json.loads((tmp_path / "talk.json").read_text("utf-8"))
 
 
 def test_piped_lines_are_turns_and_a_session_goes_on(chat, talker, tmp_path):
@@ -83,7 +83,7 @@ def test_at_the_contexts_end_it_says_which_turns_it_leaves_out(talker, caplog):
 def test_a_file_that_is_no_session_is_left_alone(chat, tmp_path, content):
     (tmp_path / "talk.json").write_text(content)
     assert "not a session" in refusal(*chat, stdin="hi")
-    assert (tmp_path / "talk.json").read_text() == content
+    assert (tmp_path / "talk.json").read_text("utf-8") == content
 
 
 def test_a_session_is_whole_whenever_saving_is_cut_off_and_two_chats_lose_nothing(talker, tmp_path, monkeypatch):
@@ -92,7 +92,7 @@ def test_a_session_is_whole_whenever_saving_is_cut_off_and_two_chats_lose_nothin
     before = saved(tmp_path)
     list(other.say("other"))
     [aside] = tmp_path.glob("talk-*.json")
-    assert (saved(tmp_path), json.loads(aside.read_text())) == (before, other.messages)
+    assert (saved(tmp_path), json.loads(aside.read_text("utf-8"))) == (before, other.messages)
     monkeypatch.setattr(os, "fsync", lambda descriptor: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         list(one.say("second"))

@@ -95,11 +95,11 @@ def test_save_replaces_only_an_unedited_picture_of_its_own(tiny, tmp_path):
     essay.write_text("<p>The cat</p>")
     score = ("unembed", "score", "-f", essay, "-m", tiny, "--save")
     assert "wasn't saved by unembed" in refusal(*score, essay)
-    assert essay.read_text() == "<p>The cat</p>"
+    assert essay.read_text("utf-8") == "<p>The cat</p>"
     picture.touch()  # as mktemp leaves it
     run(*score, picture)
     run(*score, picture)
-    picture.write_text(picture.read_text().replace("</body>", "My notes</body>"))
+    picture.write_text(picture.read_text("utf-8").replace("</body>", "My notes</body>"), "utf-8")
     assert "edited since" in refusal(*score, picture)
 
 
@@ -108,11 +108,11 @@ def test_save_replaces_only_an_unedited_picture_of_its_own(tiny, tmp_path):
 def test_save_keeps_the_mode_and_writes_through_links(tiny, tmp_path, link):
     real, other = tmp_path / "real.svg", tmp_path / "other.svg"
     run("inspect-logits", "cat", "-m", tiny, "--save", real)
-    before = real.read_text()
+    before = real.read_text("utf-8")
     real.chmod(0o600)
     getattr(other, link)(real)
     run("inspect-logits", "fox", "-m", tiny, "--save", other)
-    assert before != real.read_text() == other.read_text()
+    assert before != real.read_text("utf-8") == other.read_text("utf-8")
     assert real.stat().st_mode & 0o777 == 0o600
     assert sorted(tmp_path.iterdir()) == [other, real]
 
@@ -123,7 +123,7 @@ def test_hostile_text_stays_text_in_pictures(smollm, tmp_path):
     svg = ElementTree.parse(tmp_path / "out.svg").getroot()
     tags, texts, page = [], [], HTMLParser()
     page.handle_starttag, page.handle_data = lambda tag, _: tags.append(tag), texts.append
-    page.feed((tmp_path / "out.html").read_text())
+    page.feed((tmp_path / "out.html").read_text("utf-8"))
     assert not any("script" in tag for tag in tags + [element.tag for element in svg.iter()])
     for text in ("".join(svg.itertext()), "".join(texts)):
         assert r"<script>alert(1)</script>␣\x1b[2J␣&amp;" in text

@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.numpy import load_file
 from safetensors.torch import save_file
-from support.running import json_lines, refusal, run, run_json
+from support.running import ON_WINDOWS, json_lines, refusal, run, run_json
 from support.terminal import Terminal
 
 PROMPT = "The cat sat on the"
@@ -31,7 +31,8 @@ def test_the_json_is_the_apis_under_the_agreed_names(tiny, model):
 
 def test_vectors_come_from_numpy_torch_or_an_earlier_save(tiny, model, tmp_path):
     vector = torch.linspace(-1, 1, 72).bfloat16()
-    np.save(tmp_path / "a:b.npy", vector.double().numpy()[None])
+    with_a_colon = tmp_path / ("b.npy" if ON_WINDOWS else "a:b.npy")  # there, the drive has one
+    np.save(with_a_colon, vector.double().numpy()[None])
     save_file({"any": vector}, tmp_path / "v.safetensors")
     run("inspect-logits", "mat", "-m", tiny, "--site", "0", "--site", "1.2", "--save", tmp_path / "own.safetensors")
     own = load_file(tmp_path / "own.safetensors")
@@ -40,7 +41,7 @@ def test_vectors_come_from_numpy_torch_or_an_earlier_save(tiny, model, tmp_path)
         return run_json("unembed", "score", PROMPT, "-m", tiny, *options, cwd=tmp_path)["logprob"]
 
     expected = model.score(PROMPT, steer={"0": vector * 2}).logprob
-    assert logprob("--steer", "0:a:b.npy:2") == expected
+    assert logprob("--steer", f"0:{with_a_colon}:2") == expected
     assert logprob("--steer", "0:v.safetensors:3", "--steer", "0:v.safetensors:-1") == expected
     assert logprob("--replace", "1.2:own.safetensors") == model.score(PROMPT, replace={"1.2": own["site.1.2"]}).logprob
 

@@ -110,7 +110,7 @@ def test_a_table_that_cannot_be_read_is_refused_first(tiny, tmp_path, data, opti
 
 @pytest.fixture
 def batch(tiny, tmp_path):
-    (tmp_path / "in.csv").write_text("\ufeff" + saved([["text"], *([f"Row\n{i}"] for i in range(600))]))
+    (tmp_path / "in.csv").write_bytes(saved([["text"], *([f"Row\n{i}"] for i in range(600))]).encode("utf-8-sig"))
     return "generate", "--batch", tmp_path / "in.csv", "-m", tiny, "-n", 9, "-o"
 
 
@@ -174,7 +174,7 @@ def test_a_journal_of_version_1_is_resumed(tiny, tmp_path):
     (tmp_path / ".out.resume").write_bytes(
         json.dumps({"version": 1, "seed": 7, "recipe": recipe}).encode() + b"\n" + entry
     )
-    (tmp_path / "out").write_text("kept\n")
+    (tmp_path / "out").write_bytes(b"kept\n")
     run(
         "generate", "--batch", "-m", tiny, "-n", 0, "--format", "text", "-o", tmp_path / "out", "--resume", stdin="a\nb"
     )

@@ -17,7 +17,7 @@ import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from support.checkpoints import edit_json, save_random, sentencepiece_tokenizer
-from support.running import PATIENCE, command, cpu_seconds, refusal, run_json
+from support.running import PATIENCE, command, cpu_seconds, needs_posix, refusal, run_json
 
 import unembed
 
@@ -279,6 +279,7 @@ def test_a_key_and_allowed_origins_and_hosts(local):
         assert ask(server, "/v1/completions", **asking).headers["Access-Control-Allow-Origin"] == page
 
 
+@needs_posix
 def test_sigterm_finishes_running_requests_and_no_prompt_is_logged(local):
     with serving(local.checkpoint.folder) as server:
         stream = server.complete("secret", stream=True, max_tokens=3000, extra_body={"ignore_eos": True})

@@ -77,7 +77,10 @@ def test_a_template_sees_plain_data_only(folder, tmp_path):
     (folder / "chat_template.jinja").write_text(
         "{{ messages[0].file }} {{ messages[0].count }} {{ messages[0].lookup }}"
     )
-    assert unembed.Model(folder).prompts.to_continue([message], Settings()).text == "<PosixPath> 3 {'a': [1, 2]}"
+    assert (
+        unembed.Model(folder).prompts.to_continue([message], Settings()).text
+        == f"<{type(folder).__name__}> 3 {{'a': [1, 2]}}"
+    )
     (folder / "chat_template.jinja").write_text("{{ messages[0].file.touch() }}")
     with pytest.raises(unembed.CheckpointError, match="chat template"):
         unembed.Model(folder).generate([message])

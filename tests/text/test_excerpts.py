@@ -41,7 +41,7 @@ def pair(request, tmp_path_factory):
         name = save_random(tmp_path_factory.mktemp("fallback"), tokenizer=sentencepiece_tokenizer())
     elif name == "whole-words-first":
         name = save_random(tmp_path_factory.mktemp("words"))
-        settings = json.loads((name / "tokenizer.json").read_text())
+        settings = json.loads((name / "tokenizer.json").read_text("utf-8"))
         settings["model"] |= {"ignore_merges": True, "merges": settings["model"]["merges"][:9]}
         (name / "tokenizer.json").write_text(json.dumps(settings))
     return opened(name)

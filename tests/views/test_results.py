@@ -77,7 +77,7 @@ def test_every_result_saves_in_every_form(results, tmp_path):
             assert image.getpixel((0, 0)) == THEMES[theme].background_color
             assert len(image.getcolors(1 << 20)) > 20
         xml.etree.ElementTree.parse(tmp_path / "saved.svg")
-        assert THEMES[theme].background_color.hex in (tmp_path / "saved.html").read_text()
+        assert THEMES[theme].background_color.hex in (tmp_path / "saved.html").read_text("utf-8")
         assert load_file(tmp_path / "saved.safetensors")
 
 

@@ -70,6 +70,7 @@ def run(program: str, arguments: list[str]) -> int:
 
 def _main(program: str) -> NoReturn:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy's own threads would only compete with the kernels'
+    os.environ.setdefault("HF_HUB_DISABLE_SYMLINKS_WARNING", "1")  # on Windows, a paragraph before the first token
     gc.set_threshold(200_000)  # importing makes many objects and no garbage
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))  # so the terminal is restored
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):

@@ -1,6 +1,7 @@
 """Linux and macOS."""
 
 import ctypes
+import io
 import mmap
 import os
 import signal
@@ -99,6 +100,10 @@ def user() -> str:
     return str(os.getuid())
 
 
+def make_private_folder(folder: Path) -> None:
+    folder.mkdir(mode=0o700)
+
+
 def is_private(folder: Path) -> bool:
     """Whether it is a real folder that only this user can change."""
     status = folder.lstat()
@@ -115,12 +120,23 @@ def open_to_map(path: Path) -> BinaryIO:
     return path.open("rb")
 
 
+def rename(path: Path, new: Path) -> None:
+    path.replace(new)
+
+
 # Pipes and terminals.
+
+END_OF_INPUT = "Ctrl-D"
 
 
 def has_input(pipe: int, seconds: float) -> bool:
     """Wait until it can be read or has ended."""
     return bool(select([pipe], [], [], seconds)[0])
+
+
+def read_some(file: io.FileIO, size: int) -> bytes:
+    """As soon as there is any, up to this size."""
+    return file.read(size)
 
 
 def is_broken_pipe(error: BaseException) -> bool:
@@ -171,3 +187,7 @@ def keyboard(on_resume: Callable[[], object]) -> Iterator[Callable[[], bytes] | 
 def take_keys_as_stdin() -> None:
     """Once the text that came down a pipe has been read. Stderr is the terminal."""
     os.dup2(os.open(os.ttyname(2), os.O_RDONLY), 0)
+
+
+def edit_lines_on_stderr() -> None:
+    """Get ready for prompt_toolkit to draw there while stdout is a pipe."""

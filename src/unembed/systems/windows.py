@@ -2,13 +2,15 @@
 
 import ctypes
 import errno
+import io
+import math
 import mmap
 import msvcrt
 import os
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, TextIO
 
@@ -76,28 +78,43 @@ def limit_own_memory(size: int) -> None:
 
 # Files.
 
-# SYSTEM and the administrators, who can change anything anyway, and two names for whoever owns the folder.
-_TRUSTED = ("S-1-5-18", "S-1-5-32-544", "S-1-3-0", "S-1-3-4")
+_SYSTEM = "S-1-5-18"
+_ADMINISTRATORS = "S-1-5-32-544"  # these two can change anything anyway
 _HARMLESS_RIGHTS = 0xA01200A9  # to read and to execute, both generic and particular to files
 _SHARE_ALL = win32file.FILE_SHARE_READ | win32file.FILE_SHARE_WRITE | win32file.FILE_SHARE_DELETE
 
 
-@contextmanager
-def _as_os_errors(path: Path) -> Iterator[None]:
+def _call(path: Path, function: Callable[..., Any], *arguments: object) -> Any:
+    """With Python's own kinds of error."""
     try:
-        yield
+        return function(*arguments)
     except pywintypes.error as error:
-        raise OSError(None, error.strerror, str(path), error.winerror) from error
+        raise OSError(None, error.strerror, str(path), error.winerror) from None
+
+
+def _own_sid() -> str:
+    token = win32security.OpenProcessToken(win32api.GetCurrentProcess(), win32security.TOKEN_QUERY)
+    sid, _ = win32security.GetTokenInformation(token, win32security.TokenUser)
+    return str(win32security.ConvertSidToStringSid(sid))
 
 
 def user() -> str:
     return str(win32api.GetUserName())
 
 
+def make_private_folder(folder: Path) -> None:
+    """Python's `mkdir` would, by its version, inherit others' rights or name only the owner, who may be a group."""
+    full_access = "".join(f"(A;OICI;FA;;;{sid})" for sid in (_own_sid(), _SYSTEM, _ADMINISTRATORS))
+    attributes = win32security.SECURITY_ATTRIBUTES()
+    attributes.SECURITY_DESCRIPTOR = win32security.ConvertStringSecurityDescriptorToSecurityDescriptor(
+        f"D:P{full_access}", win32security.SDDL_REVISION_1
+    )
+    _call(folder, win32file.CreateDirectoryW, str(folder), attributes)
+
+
 def is_private(folder: Path) -> bool:
     wanted = win32security.OWNER_SECURITY_INFORMATION | win32security.DACL_SECURITY_INFORMATION
-    with _as_os_errors(folder):
-        security = win32security.GetNamedSecurityInfo(str(folder), win32security.SE_FILE_OBJECT, wanted)
+    security = _call(folder, win32security.GetNamedSecurityInfo, str(folder), win32security.SE_FILE_OBJECT, wanted)
     access = security.GetSecurityDescriptorDacl()
     if access is None or folder.lstat().st_reparse_tag:  # with no list, as on FAT, all may do anything
         return False
@@ -105,49 +122,64 @@ def is_private(folder: Path) -> bool:
     for (kind, _), rights, *_, who in map(access.GetAce, range(access.GetAceCount())):
         if kind != win32security.ACCESS_DENIED_ACE_TYPE and rights & 0xFFFFFFFF & ~_HARMLESS_RIGHTS:
             writers.append(who)
-    token = win32security.OpenProcessToken(win32api.GetCurrentProcess(), win32security.TOKEN_QUERY)
-    own, _ = win32security.GetTokenInformation(token, win32security.TokenUser)
-    return all(who == own or win32security.ConvertSidToStringSid(who) in _TRUSTED for who in writers)
+    return set(map(win32security.ConvertSidToStringSid, writers)) <= {_own_sid(), _SYSTEM, _ADMINISTRATORS}
 
 
 def open_to_map(path: Path) -> BinaryIO:
     """Python's own `open` would forbid renaming."""
-    with _as_os_errors(path):
-        handle = win32file.CreateFile(
-            str(path), win32file.GENERIC_READ, _SHARE_ALL, None, win32file.OPEN_EXISTING, 0, None
-        )
+    how = win32file.GENERIC_READ, _SHARE_ALL, None, win32file.OPEN_EXISTING, 0, None
+    handle = _call(path, win32file.CreateFile, str(path), *how)
     return os.fdopen(msvcrt.open_osfhandle(handle.Detach(), os.O_RDONLY | os.O_NOINHERIT), "rb")
 
 
 def change_time(path: Path) -> object:
     """Here, st_ctime is when the file was made."""
-    with open_to_map(path) as file, _as_os_errors(path):
-        about = win32file.GetFileInformationByHandleEx(msvcrt.get_osfhandle(file.fileno()), win32file.FileBasicInfo)
+    with open_to_map(path) as file:
+        handle = msvcrt.get_osfhandle(file.fileno())
+        about = _call(path, win32file.GetFileInformationByHandleEx, handle, win32file.FileBasicInfo)
     return about["ChangeTime"].isoformat()
+
+
+def rename(path: Path, new: Path) -> None:
+    """A virus scanner may hold a new file for a while."""
+    for pause in (0.1, 0.3, 1, 3):
+        with suppress(PermissionError):
+            path.replace(new)
+            return
+        time.sleep(pause)
+    path.replace(new)
 
 
 # Pipes and terminals.
 
+END_OF_INPUT = "Ctrl-Z and Enter"
 _ENABLE_VIRTUAL_TERMINAL_PROCESSING = 4
-_POLL_SECONDS = 0.002
 
 
 def has_input(pipe: int, seconds: float) -> bool:
     """Here, `select` takes only sockets."""
-    deadline = time.monotonic() + seconds
+    began = time.monotonic()
     try:
         while not win32pipe.PeekNamedPipe(msvcrt.get_osfhandle(pipe), 0)[1]:
-            if time.monotonic() >= deadline:
+            if (waited := time.monotonic() - began) >= seconds:
                 return False
-            time.sleep(_POLL_SECONDS)
-    except pywintypes.error:  # it has ended, or is a console
+            time.sleep(min(0.001 + waited / 20, 0.05))
+    except pywintypes.error:  # it has ended, or is no pipe
         return not os.isatty(pipe)
     return True
 
 
+def read_some(file: io.FileIO, size: int) -> bytes:
+    """A read that waits on stdin holds up every other use of it, and some DLLs look at it as they load."""
+    has_input(file.fileno(), math.inf)
+    return file.read(size)
+
+
 def is_broken_pipe(error: BaseException) -> bool:
-    is_invalid_write = isinstance(error, OSError) and error.errno == errno.EINVAL and error.filename is None
-    return is_invalid_write or isinstance(error, BrokenPipeError)
+    """The C library calls a write to one invalid. So does Python any error of Windows' own that it doesn't know."""
+    if isinstance(error, OSError) and error.errno == errno.EINVAL:
+        return error.winerror is None and error.filename is None
+    return isinstance(error, BrokenPipeError)
 
 
 def _console(file: TextIO | BinaryIO) -> Any:
@@ -185,3 +217,8 @@ def keyboard(on_resume: Callable[[], object]) -> Iterator[Callable[[], bytes] | 
 
 def take_keys_as_stdin() -> None:
     os.dup2(os.open("CONIN$", os.O_RDWR), 0)
+
+
+def edit_lines_on_stderr() -> None:
+    """Whatever stream prompt_toolkit is given, it takes the console from this handle. Python has its own copy."""
+    win32api.SetStdHandle(win32api.STD_OUTPUT_HANDLE, win32api.GetStdHandle(win32api.STD_ERROR_HANDLE))

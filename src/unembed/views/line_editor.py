@@ -9,9 +9,12 @@ from prompt_toolkit.history import InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings
 from prompt_toolkit.output import create_output
 
+from unembed.systems import system
+
 
 def typed_lines(history: list[str], commands: list[str]) -> Iterator[str]:
     """Until Ctrl-D. Ctrl-C clears the line."""
+    system.edit_lines_on_stderr()
     keys = KeyBindings()
     keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
     session: PromptSession[str] = PromptSession(

@@ -57,7 +57,9 @@ def location() -> Path:
 def private_folder() -> Path:
     """The cache holds machine code, so it must be ours alone."""
     folder = location()
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with suppress(FileExistsError):
+        system.make_private_folder(folder)
     if not system.is_private(folder):
         raise KernelsUnavailable(f"Others can write to {folder}. Remove it, or set UNEMBED_CACHE to a private folder.")
     return folder
@@ -139,7 +141,8 @@ def note_of(path: Path) -> Path:
 def discard(path: Path) -> None:
     """Windows lets a file that some process has mapped be renamed, but maybe not be deleted, and never replaced."""
     with suppress(FileNotFoundError):
-        aside = path.rename(_new_part(path))
+        aside = _new_part(path)
+        system.rename(path, aside)
         with suppress(PermissionError):
             aside.unlink()
 
@@ -155,9 +158,9 @@ def create(path: Path, stamp: str) -> Iterator[Writer]:
         file.write(manifest + _TRAILER.pack(len(manifest), zlib.crc32(manifest)))
         file.flush()
         os.fsync(file.fileno())
-    if unfinished.exists():
+    if unfinished.exists():  # or else a later writer has taken over, and its entry must stay
         discard(path)
-    unfinished.replace(path)
+    system.rename(unfinished, path)
 
 
 def _delete_parts(path: Path) -> None:

@@ -12,6 +12,7 @@ from unembed.children import line_to_parent, start_python
 
 MAX_SECONDS = 300  # it takes under one, but may be on a busy or emulated machine
 _READY = "ready"
+_STOPPED = (1, -9, -15)  # by an error in Python, SIGKILL or SIGTERM, none of which is a verdict on the kernels
 
 
 def checked(compile_code: Callable[[], bytes], lanes: int) -> tuple[bytes, str | None]:
@@ -28,6 +29,8 @@ def checked(compile_code: Callable[[], bytes], lanes: int) -> tuple[bytes, str |
             return code, "they hung"
         finally:
             child.kill()
+    if child.returncode in _STOPPED:
+        raise RuntimeError("The kernels' self-check was stopped, or ran out of memory.")
     if child.returncode:
         return code, f"they crashed with status {child.returncode}"
     return code, verdict.decode().strip() or None

@@ -105,7 +105,7 @@ class Specimen:
         rows = []
         for count in _PASSES:
             start = len(sequence)
-            backend.forward([Feed(sequence, self._tokens[start : start + count])], draft=draft)
+            backend.forward([Feed(sequence, self._tokens[start : start + count])], ["embed"], draft)
             rows += backend.project(sequence.hidden(start), draft)
         return rows
 

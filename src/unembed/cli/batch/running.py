@@ -107,10 +107,10 @@ class BatchRun:
         """Any row's failure makes the status 1."""
         failed = bool(self._file and self._file.any_failed)
         layout: Layout | None = None
-        started = time.monotonic()
+        started = time.perf_counter()
         with ProgressBar(after=0) as bar:
             if self._inputs.is_typed:
-                tell("Type a row a line, and Ctrl-D to end.")
+                tell(f"Type a row a line, and {system.END_OF_INPUT} to end.")
             else:
                 bar.update("Running the first rows", None)
             for count, result in enumerate(results, 1):
@@ -122,7 +122,7 @@ class BatchRun:
                 layout = layout or self._layout(view, self._inputs.first or placed)
                 self._write(Outcome(placed, result, problem), layout)
                 if not self._inputs.is_typed:
-                    rate = count / (time.monotonic() - started)
+                    rate = count / (time.perf_counter() - started)
                     bar.update(f"{result.row + 1:,} rows, {rate:,.1f} a second", placed.share)
         if failed:
             raise typer.Exit(1)

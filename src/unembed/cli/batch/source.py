@@ -49,7 +49,7 @@ class Source(io.RawIOBase):
         data = self._head[: len(buffer)]
         self._head = self._head[len(buffer) :]
         if not data and not self._ended:
-            data = self._file.read(len(buffer))
+            data = system.read_some(self._file, len(buffer))
         buffer[: len(data)] = data
         self.bytes_read += len(data)
         return len(data)
@@ -67,7 +67,7 @@ class Source(io.RawIOBase):
 
     def _format(self) -> Format:
         while len(self._head) < _HEAD_BYTES and not self._ended and self._more_is_coming():
-            more = self._file.read(_HEAD_BYTES)
+            more = system.read_some(self._file, _HEAD_BYTES)
             self._head += more
             self._ended = not more
         if self._head.startswith((b"\xff\xfe", b"\xfe\xff")) or b"\0" in self._head[:256]:
