@@ -3,7 +3,7 @@ import os
 
 import pytest
 from support.checkpoints import save_random
-from support.running import count_rows, json_lines, refusal, run
+from support.running import ON_WINDOWS, count_rows, json_lines, refusal, run
 from support.terminal import Terminal
 
 import unembed
@@ -42,7 +42,7 @@ def test_piped_lines_are_turns_and_a_session_goes_on(chat, talker, tmp_path):
         last["text"],
     ]
     assert last["text"] == talker.generate(messages[:-1], temperature=0, max_tokens=5).text
-    assert (tmp_path / "talk.json").stat().st_mode & 0o777 == 0o600
+    assert ON_WINDOWS or (tmp_path / "talk.json").stat().st_mode & 0o777 == 0o600
 
 
 def test_a_turn_computes_only_its_new_tokens(talker, monkeypatch):

@@ -6,6 +6,7 @@ As a program, it says when it is ready, reads the machine code from stdin, and w
 import os
 import subprocess
 import sys
+import threading
 from collections.abc import Callable
 
 from unembed.children import line_to_parent, start_python
@@ -42,12 +43,21 @@ def _main() -> None:
     from unembed.backends.cpu.specimen import Specimen
 
     messages = line_to_parent()
+
+    def conclude(fault: str | None) -> None:
+        messages.write(f"{fault or ''}\n")
+        os._exit(0)  # unloading torch takes a noticeable time
+
     with torch.no_grad():
         specimen = Specimen(lanes=int(sys.argv[1]))
     messages.write(f"{_READY}\n")
     if code := sys.stdin.buffer.read():  # or else the parent has gone
-        messages.write(f"{specimen.mismatch(code) or ''}\n")
-    os._exit(0)  # unloading torch takes a noticeable time
+        # On Windows, ctypes turns a crash into an OSError, in whichever thread it happens.
+        threading.excepthook = lambda failure: conclude(f"they crashed ({failure.exc_value})")
+        try:
+            conclude(specimen.mismatch(code))
+        except OSError as error:
+            conclude(f"they crashed ({error})")
 
 
 if __name__ == "__main__":
