@@ -51,6 +51,7 @@ def test_top_logprobs_and_greedy_text_match_transformers(expected, runtime):
     assert_matches(*expected, **runtime)
 
 
+@pytest.mark.large
 def test_kernels_built_for_avx2_match_too(expected, monkeypatch):
     monkeypatch.setenv("UNEMBED_ISA", "avx2")
     assert_matches(*expected, backend="kernels")
