@@ -149,7 +149,7 @@ def is_terminal(file: TextIO | BinaryIO) -> bool:
 
 def allow_escapes(terminal: TextIO) -> bool:
     """Have a terminal obey escape sequences, if it can."""
-    return os.environ.get("TERM") != "dumb"
+    return True
 
 
 @contextmanager

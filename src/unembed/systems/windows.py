@@ -200,7 +200,7 @@ def allow_escapes(terminal: TextIO) -> bool:
         console.SetConsoleMode(console.GetConsoleMode() | _ENABLE_VIRTUAL_TERMINAL_PROCESSING)
     except pywintypes.error:
         return False
-    return os.environ.get("TERM") != "dumb"
+    return True
 
 
 def _wait_for_key() -> bytes:

@@ -16,7 +16,7 @@ class Screen:
     def __init__(self, stream: TextIO) -> None:
         self.stream = stream
         self.is_terminal = system.is_terminal(stream)
-        self.can_redraw = self.is_terminal and system.allow_escapes(stream)
+        self.can_redraw = self.is_terminal and os.environ.get("TERM") != "dumb" and system.allow_escapes(stream)
         self.has_colour = self.can_redraw and not os.environ.get("NO_COLOR")
         self._codes: dict[str, list[str]] = {}
         self._drawn: list[int] = []
