@@ -71,7 +71,7 @@ def similar(
         stop = min(tokenizer.size, start + _ROWS_AT_ONCE)
         rows = backend.rows("head", list(range(start, stop)))
         dots[start:stop] = rows @ own
-        squares[start:stop] = np.einsum("ij,ij->i", rows, rows)
+        squares[start:stop] = np.vecdot(rows, rows)
     tiny = np.finfo(np.float32).tiny  # for rows of zeros
     cosines = (dots / np.maximum(np.sqrt(squares) * np.sqrt(squares[token]), tiny)).clip(-1, 1)
     rises = dots / max(dots[token], tiny)

@@ -34,6 +34,6 @@ class StaticBackend(TorchBackend):
             torch._dynamo.mark_static_address(tensor)
         padded = feeds + [_PADDING] * (bucket(len(feeds)) - len(feeds))
         pages = bucket(max(_LEAST_PAGES, *(len(feed.handles) for feed in feeds)))
-        with torch._dynamo.config.patch(cache_size_limit=_MOST_GRAPHS):  # recompile_limit, by the name 2.5 knows
+        with torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS):
             hidden: Tensor = self._compiled(*self._inputs(padded, pages, None))
         return hidden[: len(feeds)]

@@ -1,5 +1,7 @@
 """The three ways in which a block lets a position see earlier ones."""
 
+from itertools import accumulate, pairwise
+
 from torch import Tensor, nn
 
 from unembed.checkpoint.spec import Attention, DeltaNet, ShortConv, Spec
@@ -9,7 +11,7 @@ from unembed.model.remembering import Attend, Convolve, DeltaRule
 
 
 def _split(x: Tensor, widths: list[int]) -> list[Tensor]:
-    return [x[:, sum(widths[:i]) : sum(widths[: i + 1])] for i in range(len(widths))]
+    return [x[:, start:end] for start, end in pairwise(accumulate(widths, initial=0))]
 
 
 class AttentionMixer(nn.Module):
