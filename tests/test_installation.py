@@ -26,6 +26,31 @@ def test_version_and_help_load_nothing_heavy(program):
     done = run(program, "--help", env={"PYTHONPROFILEIMPORTTIME": "1"})
     assert "Usage" in done.out
     assert "numpy" not in done.err
+    assert "<bool>" not in done.out
+
+
+@pytest.mark.parametrize("program", [["generate"], ["unembed", "generate"]])
+def test_good_options_are_read_without_pydantic(tiny, tmp_path, program):
+    (tmp_path / "prompt").write_text("The")
+    options = [
+        "-m",
+        tiny,
+        "-n",
+        1,
+        "-t",
+        0.5,
+        "--format",
+        "json",
+        "--stop",
+        "x",
+        "--no-chat",
+        "-f",
+        tmp_path / "prompt",
+    ]
+    done = run(*program, " cat", *options, env={"PYTHONPROFILEIMPORTTIME": "1"})
+    assert json.loads(done.out)["prompt"].endswith(" cat")
+    assert "typer" in done.err
+    assert "pydantic" not in done.err
 
 
 SHELLS = {

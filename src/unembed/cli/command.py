@@ -2,7 +2,6 @@
 
 import inspect
 import sys
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import copy
@@ -11,7 +10,6 @@ from functools import wraps
 from typing import Annotated, Any, get_args
 
 import typer
-from typer.core import TyperCommand
 
 from unembed.cli.options import Debug, Version
 from unembed.cli.setting_options import SettingOptions
@@ -31,17 +29,6 @@ _MOST_USED = (
     "output",
     "batch",
 )
-
-
-class NoRepeats(TyperCommand):
-    """Refuses a second value for an option that takes one, which would otherwise silently replace the first."""
-
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        _, _, given = self.make_parser(ctx).parse_args(list(args))
-        for option, count in Counter(given).items():
-            if count > 1 and not (option.multiple or getattr(option, "is_flag", False) or ctx.resilient_parsing):
-                ctx.fail(f"{option.opts[0]} takes one value, but was given {count} times")
-        return super().parse_args(ctx, args)
 
 
 @contextmanager

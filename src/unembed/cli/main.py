@@ -12,8 +12,8 @@ from typing import NoReturn
 
 import typer
 
-from unembed.cli.command import NoRepeats
 from unembed.cli.options import Version
+from unembed.cli.parser import Command, Group
 from unembed.cli.stderr import explain, tell
 from unembed.systems import system
 
@@ -25,7 +25,7 @@ def _add(app: typer.Typer, name: str) -> None:
     module = import_module(f"unembed.cli.commands.{name.replace('-', '_')}")
     verbatim = [] if app.rich_markup_mode else ["\b"]
     examples = "\n".join([*verbatim, "Examples:", *(f"  {line}" for line in module.EXAMPLES)])
-    app.command(name, cls=NoRepeats, epilog=examples)(getattr(module, name.replace("-", "_")))
+    app.command(name, cls=Command, epilog=examples)(getattr(module, name.replace("-", "_")))
 
 
 def _top_level(version: Version = False) -> None:
@@ -35,7 +35,9 @@ def _top_level(version: Version = False) -> None:
 def application(program: str) -> typer.Typer:
     has_room = typer.get_terminal_size().columns >= 72 or not system.is_terminal(sys.stdout)  # for help in panels
     app = typer.Typer(
-        context_settings={"help_option_names": ["--help", "-h"]}, rich_markup_mode="rich" if has_room else None
+        cls=Group,
+        context_settings={"help_option_names": ["--help", "-h"]},
+        rich_markup_mode="rich" if has_room else None,
     )
     if program != "unembed":
         _add(app, program)

@@ -79,7 +79,7 @@ class Input:
     text: Annotated[
         str | None,
         typer.Argument(
-            help="The text, taken verbatim. Without it or with -, stdin.", metavar="[TEXT]", show_default=False
+            help="The text, taken verbatim. Without it or with -, stdin.", metavar="TEXT", show_default=False
         ),
     ] = None
     file: Annotated[

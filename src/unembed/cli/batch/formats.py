@@ -28,7 +28,7 @@ def is_one_prompt(value: list[Any]) -> bool:
 def _parsed(line: str) -> object:
     try:
         return json.loads(line)
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         return _NOT_JSON
 
 

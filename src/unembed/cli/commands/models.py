@@ -5,8 +5,9 @@ from typing import Annotated, Literal
 
 import typer
 
-from unembed.cli.command import NoRepeats, command
+from unembed.cli.command import command
 from unembed.cli.options import model_names, option
+from unembed.cli.parser import Command, Group
 from unembed.cli.stderr import tell
 
 Name = Annotated[str, typer.Argument(help="As for --model.", metavar="MODEL", autocompletion=model_names)]
@@ -63,7 +64,7 @@ def pull(
 
 
 @command
-def clear(model: Annotated[str | None, typer.Argument(help="Default: all.", metavar="[MODEL]")] = None) -> None:
+def clear(model: Annotated[str | None, typer.Argument(help="Default: all.", metavar="MODEL")] = None) -> None:
     """Delete prepared copies, which are made again when needed. Weights are never deleted."""
     from unembed import inventory
     from unembed.views.models import size
@@ -77,7 +78,9 @@ def _list_by_default(context: typer.Context, format: Format = "text") -> None:
 
 
 def group() -> typer.Typer:
-    app = typer.Typer(help="List, show, fetch and tidy models.", callback=_list_by_default, invoke_without_command=True)
+    app = typer.Typer(
+        cls=Group, help="List, show, fetch and tidy models.", callback=_list_by_default, invoke_without_command=True
+    )
     for name, function in {"list": list_models, "show": show, "pull": pull, "clear": clear}.items():
-        app.command(name, cls=NoRepeats)(function)
+        app.command(name, cls=Command)(function)
     return app

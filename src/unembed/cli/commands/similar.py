@@ -19,9 +19,7 @@ _OPTIONS = SettingOptions(["top", *RUNTIME], {"top": "Neighbours to show; 0 is a
 def similar(
     token: Annotated[
         str | None,
-        typer.Argument(
-            help=f"One token, with its leading space. {ESCAPES_HELP}", metavar="[TOKEN]", show_default=False
-        ),
+        typer.Argument(help=f"One token, with its leading space. {ESCAPES_HELP}", metavar="TOKEN", show_default=False),
     ] = None,
     *,
     ids: Annotated[int | None, option("Input", "The token's id, in place of its text.", "--ids", metavar="ID")] = None,

@@ -1,0 +1,51 @@
+"""Typer's command and group classes, changed where typer is slow, lenient or noisy."""
+
+from collections import Counter
+from typing import Any
+
+import typer
+from typer.core import TyperCommand, TyperGroup
+
+
+class _Converter:
+    """Stands in for typer's own, which uses pydantic. Importing that would add a quarter to a short run."""
+
+    def coerce(self, value: Any, param: Any, ctx: Any) -> Any:
+        described = param.type_descriptor
+        if value is None:
+            return None
+        if described.choices:
+            if value not in described.choices:
+                raise typer.BadParameter(f"{value!r} is not one of {', '.join(described.choices)}")
+            return value
+        kind = described.item_type  # str, int, float or Path, or bool for a flag
+        try:
+            return list(map(kind, value)) if described.is_variadic else kind(value)
+        except ValueError as error:
+            raise typer.BadParameter(f"{value!r} is not a {'whole number' if kind is int else 'number'}") from error
+
+
+def _adjusted(parameters: list[Any]) -> list[Any]:
+    for parameter in parameters:
+        parameter.get_runtime_param = _Converter
+        if getattr(parameter, "is_flag", False):
+            parameter.metavar = ""  # or --help shows <bool> beside it
+    return parameters
+
+
+class Group(TyperGroup):
+    def get_params(self, ctx: Any) -> list[Any]:
+        return _adjusted(super().get_params(ctx))
+
+
+class Command(TyperCommand):
+    def get_params(self, ctx: Any) -> list[Any]:
+        return _adjusted(super().get_params(ctx))
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Refuse a second value for an option that takes one, which would otherwise silently replace the first."""
+        _, _, given = self.make_parser(ctx).parse_args(list(args))
+        for option, count in Counter(given).items():
+            if count > 1 and not (option.multiple or getattr(option, "is_flag", False) or ctx.resilient_parsing):
+                ctx.fail(f"{option.opts[0]} takes one value, but was given {count} times")
+        return super().parse_args(ctx, args)
