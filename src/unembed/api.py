@@ -3,8 +3,9 @@
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
@@ -23,7 +24,6 @@ from unembed.engine.engine import Engine
 from unembed.engine.interventions import edited, edits_for
 from unembed.engine.requests import Work, next_logits, project
 from unembed.errors import InputError, UnembedError
-from unembed.lazy import lazy
 from unembed.records import Origin
 from unembed.rows import Row, RowReader, Rows, Split
 from unembed.settings.call import (
@@ -50,8 +50,8 @@ if TYPE_CHECKING:
     from unembed.conversation import Conversation
     from unembed.text.tokenization import Tokenization
 
-Ready: TypeAlias = Callable[[], bool]
-OnProgress: TypeAlias = Callable[[int, int], None] | None  # is given how much is done, and of how much
+type Ready = Callable[[], bool]
+type OnProgress = Callable[[int, int], None] | None  # is given how much is done, and of how much
 
 
 class Model:
@@ -72,7 +72,7 @@ class Model:
         # By process, since a forked child could inherit a lock that is taken.
         self._opening: dict[int, threading.Lock] = {}
 
-    @lazy
+    @cached_property
     def engine(self) -> Engine:
         def sample() -> list[int]:
             return self.tokenizer.encode_known(Path(__file__).with_name("calibration.txt").read_text(encoding="utf-8"))
@@ -227,7 +227,7 @@ class Model:
             raise InputError(f"Hidden states must be numbers in the shape (rows, {width}), not {hidden.shape}.")
         return np.stack([row.values for row in self.engine.run(project(hidden))])
 
-    @lazy
+    @cached_property
     def scoring(self) -> "ScoreRequests":
         from unembed.analysis.score_requests import ScoreRequests
 
@@ -292,7 +292,7 @@ class Model:
         start = self.scoring.row_starter(context, choice, options)
         return batch.run(self.engine, start)
 
-    def _comparer(self, other: "Model", window: int | None, stride: int | None, settings: dict[str, Any]) -> "Comparer":
+    def _comparer(self, other: Model, window: int | None, stride: int | None, settings: dict[str, Any]) -> "Comparer":
         from unembed.analysis.comparer import Comparer
 
         if not isinstance(other, Model):
@@ -301,7 +301,7 @@ class Model:
 
     def compare(
         self,
-        other: "Model",
+        other: Model,
         text: Prompt,
         *,
         context: Prompt | None = None,
@@ -316,7 +316,7 @@ class Model:
 
     def compare_batch(
         self,
-        other: "Model",
+        other: Model,
         rows: Iterable[Row],
         *,
         column: str | None = None,

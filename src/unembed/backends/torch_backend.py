@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cached_property, partial
 from itertools import accumulate
 
 import numpy as np
@@ -21,7 +21,6 @@ from unembed.backends.side_paths import side_paths
 from unembed.checkpoint.locate import Checkpoint
 from unembed.checkpoint.tensors import stored_tensors
 from unembed.errors import InputError, UnembedError
-from unembed.lazy import lazy
 from unembed.model.leaves import Linear, Site
 from unembed.model.load import load_decoder, readout_vectors
 from unembed.model.pass_state import PassState, Visitor
@@ -200,7 +199,7 @@ class TorchBackend(Backend):
         with _computing(self.device, self._threads):
             return self.decoder.get_parameter(f"{matrix}.weight")[ids].float().cpu().numpy()
 
-    @lazy
+    @cached_property
     def _vectors(self) -> dict[str, Tensor]:
         with _computing(self.device, self._threads):
             return readout_vectors(self.decoder, self.decoder.head.weight.split(PIECE_ROWS))

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +15,8 @@ from unembed.checkpoint.places import Place, find
 from unembed.checkpoint.spec import Spec
 from unembed.checkpoint.tensors import Changes
 from unembed.errors import CheckpointError, InputError, MissingPart, UnembedError
-from unembed.lazy import lazy
 
-Name = str | os.PathLike[str]
+type Name = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Checkpoint:
     tokenizer: Place
     adapter: Adapter | None
 
-    @lazy
+    @cached_property
     def generation_config(self) -> dict[str, Any]:
         own = read_json(self.adapter.file.with_name("generation_config.json")) if self.adapter else {}
         return own or read_json(self.folder / "generation_config.json")

@@ -2,14 +2,13 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
 
 from unembed.arrays import Floats, Ints, Mask
 from unembed.decoding.ranked import Ranked
-from unembed.lazy import lazy
 from unembed.settings.call import Settings
 
 
@@ -23,26 +22,26 @@ class Pool:
         self.is_sorted = False  # best first
         self._given_ids = ids
 
-    @lazy
+    @cached_property
     def ids(self) -> Ints:
         return (self.scores > -math.inf).nonzero()[0] if self._given_ids is None else self._given_ids
 
-    @lazy
+    @cached_property
     def log_weights(self) -> Floats:
         """The best token's is 0."""
         gaps = self.scores[self.ids].astype(np.float64) - self.ranked.peak
         return np.maximum(gaps / max(self._temperature, 1e-30), -1e300)
 
-    @lazy
+    @cached_property
     def weights(self) -> Floats:
         return np.exp(self.log_weights)
 
-    def of(self, ids: Ints, is_sorted: bool) -> "Pool":
+    def of(self, ids: Ints, is_sorted: bool) -> Pool:
         pool = Pool(self.ranked, self._temperature, ids)
         pool.is_sorted = is_sorted
         return pool
 
-    def keep(self, which: Ints | Mask | slice, is_sorted: bool = False) -> "Pool":
+    def keep(self, which: Ints | Mask | slice, is_sorted: bool = False) -> Pool:
         pool = self.of(self.ids[which], is_sorted or self.is_sorted)
         pool.log_weights = self.log_weights[which]
         pool.weights = self.weights[which]

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +13,6 @@ from unembed.decoding.noise import gumbel
 from unembed.decoding.penalties import Lowered, penalties_for
 from unembed.decoding.ranked import Ranked
 from unembed.errors import UnembedError
-from unembed.lazy import lazy
 from unembed.settings.call import Settings
 from unembed.text.tokenizer import Tokenizer
 
@@ -34,14 +34,14 @@ class Shaped:
     lowered: dict[str, Lowered] = field(default_factory=dict)  # by each penalty
     kept: dict[str, Ints] = field(default_factory=dict)  # by each filter, in order
 
-    @lazy
+    @cached_property
     def _by_id(self) -> dict[int, float]:
         return dict(zip(self.ids.tolist(), self.logprobs.tolist(), strict=True))
 
     def logprob(self, token: int) -> float:
         return self._by_id.get(token, -math.inf)
 
-    @lazy
+    @cached_property
     def _cuts(self) -> dict[str, tuple[set[int], float]]:
         """For each filter, whom it kept and the lowest score among them."""
         return {name: (set(ids.tolist()), float(self.scores[ids].min())) for name, ids in self.kept.items()}
@@ -62,7 +62,7 @@ class Shaped:
         score = float(self.scores[token])
         return next((penalty for penalty, drop in drops.items() if score < lowest <= score + drop), name)
 
-    def only(self, token: int) -> "Shaped":
+    def only(self, token: int) -> Shaped:
         """The same, with a token that was settled on by other means as the only survivor."""
         ids = np.array([token])
         return replace(self, ids=ids, logprobs=np.zeros(1), kept={"greedy": ids})

@@ -6,9 +6,9 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from contextlib import closing
-from functools import partial
+from functools import cached_property, partial
 from time import perf_counter
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -25,9 +25,7 @@ from unembed.engine.prefixes import TOKENS_PER_SNAPSHOT, PrefixCache
 from unembed.engine.requests import LOGIT_ROWS, Progress, Project, Read, Work
 from unembed.engine.turns import Turns
 from unembed.errors import InputError, NotFinite, UnembedError
-from unembed.lazy import lazy
 
-T = TypeVar("T")
 CACHED_TOKENS = 8192  # by default, unless they would take more than CACHED_BYTES
 CACHED_BYTES = 10**9
 _HEAD_ROWS = 2 * LOGIT_ROWS  # made at once, for all jobs together
@@ -55,7 +53,7 @@ class Engine:
         self._backend_is_inherited = False  # through a fork
         _ENGINES.add(self)
 
-    def submit(self, work: Work[T], urgent: bool = True) -> Job[T]:
+    def submit[T](self, work: Work[T], urgent: bool = True) -> Job[T]:
         job = Job(work, urgent)
         self._arrivals.append(job)
         return job
@@ -69,7 +67,7 @@ class Engine:
         taken = self.steps
         self.run_until(lambda: self.steps > taken)
 
-    def run(self, work: Work[T]) -> T:
+    def run[T](self, work: Work[T]) -> T:
         """The result of work that emits nothing."""
         job = self.submit(work)
         try:
@@ -78,7 +76,7 @@ class Engine:
             job.cancel()
         return job.result()
 
-    def run_reporting(self, work: Work[T], progress: Callable[[int, int], None] | None) -> T:
+    def run_reporting[T](self, work: Work[T], progress: Callable[[int, int], None] | None) -> T:
         """The result of work that emits its Progress."""
         if not (progress is None or callable(progress)):
             raise InputError("progress must be a function.")
@@ -158,7 +156,7 @@ class Engine:
                 return damage
         return error
 
-    @lazy
+    @cached_property
     def _most_tokens(self) -> int:
         """That running jobs may hold."""
         return free_memory() // 3 // self.backend.bytes_per_token

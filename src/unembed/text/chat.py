@@ -1,14 +1,13 @@
 """Conversations as ids: up to where the assistant writes, and with an answer in the template's own tokens."""
 
 import logging
-import os
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from unembed.errors import InputError
 from unembed.ids import common_length
-from unembed.lazy import lazy
 from unembed.settings.call import Settings
 from unembed.text.markup import nonce, unmarked
 from unembed.text.messages import Message, is_continued
@@ -112,7 +111,7 @@ class Chat:
             return self._opening_of_last(messages, variables)
         return self._backed_up(self.template.render(messages[:-1], variables, open_answer=True))
 
-    @lazy
+    @cached_property
     def answers_start_with_space(self) -> bool:
         with suppress(InputError):
             return self._before_a_word(self.template.frame.before_answer).owes_space
@@ -153,9 +152,9 @@ class Chat:
 
     def _elsewhere(self, opening: Opening, rendered: str, text: str) -> Answer:
         """The answer changed what comes before it, as one with its own reasoning does. It starts at the change."""
-        shared = os.path.commonprefix([opening.marked, rendered])  # noqa: RUF071
-        if len(shared) == len(rendered):
+        shared = common_length(opening.marked, rendered)
+        if shared == len(rendered):
             return self._apart(opening, text)  # the template doesn't write answers at all
         ids = self.template.markup.encode(rendered)
         start = common_length(ids, opening.ids)
-        return Answer(ids[:start], unmarked(rendered[len(shared) :]), ids[start:])
+        return Answer(ids[:start], unmarked(rendered[shared:]), ids[start:])

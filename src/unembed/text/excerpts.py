@@ -7,13 +7,12 @@ in their own order, and does all the rest as usual. Once that has cost as much a
 import json
 import threading
 from collections.abc import Callable
+from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 import tokenizers
-
-from unembed.lazy import lazy
 
 _BUDGET = 30_000  # characters
 _COST_OF_A_CALL = 300  # in characters
@@ -81,7 +80,7 @@ class Excerpting:
         self.decoder = self._small.decoder
         self.get_added_tokens_decoder = self._small.get_added_tokens_decoder
 
-    @lazy
+    @cached_property
     def _whole(self) -> tokenizers.Tokenizer:
         return self._load_whole()
 

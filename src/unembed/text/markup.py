@@ -7,11 +7,11 @@ mark are the template's own.
 import os
 import re
 from collections.abc import Collection, Iterator
+from functools import cached_property
 from itertools import accumulate, pairwise
 
 import tokenizers
 
-from unembed.lazy import lazy
 from unembed.text.long_texts import encode_in_parts
 from unembed.text.tokenizer import Tokenizer
 
@@ -83,7 +83,7 @@ class Markup:
             ids += self._respelled(token, text) if token in self._control_ids else [token]
         return ids
 
-    @lazy
+    @cached_property
     def _strict(self) -> tuple[tokenizers.Tokenizer, dict[str, str], dict[int, int]]:
         """A tokenizer that knows control tokens only by secret aliases; the aliases; and the real ids for theirs."""
         strict = tokenizers.Tokenizer.from_str(self._tokenizer.inner.to_str())

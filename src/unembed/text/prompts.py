@@ -8,14 +8,14 @@ needn't come, as before a free answer, it is only hidden.
 
 import logging
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from numbers import Integral
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from unembed.arrays import Ints
 from unembed.checkpoint.files import TEMPLATES
 from unembed.checkpoint.locate import Checkpoint
 from unembed.errors import CheckpointError, InputError, PromptTooLong, SettingError
-from unembed.lazy import lazy
 from unembed.limits import MAX_TEXT
 from unembed.settings.call import Settings
 from unembed.text.losses import lost
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from unembed.text.chat import Chat, Opening
 
 log = logging.getLogger(__name__)
-Prompt: TypeAlias = str | Sequence[int] | Ints | Sequence[Mapping[str, Any]]
+type Prompt = str | Sequence[int] | Ints | Sequence[Mapping[str, Any]]
 _SURELY_TOO_LONG = 32  # characters a token, on average
 _DOCUMENT_SEPARATORS = ("<|endoftext|>", "<|end_of_text|>", "<|begin_of_text|>", "<s>", "<bos>")
 
@@ -65,15 +65,15 @@ class Prompts:
         self._checkpoint = checkpoint
         self.tokenizer = tokenizer
 
-    def _chat_if_any(self) -> "Chat | None":
+    def _chat_if_any(self) -> Chat | None:
         from unembed.text.chat import Chat
         from unembed.text.template import ChatTemplate, template_source
 
         source = template_source(self._checkpoint, self.tokenizer)
         return Chat(ChatTemplate(source, self.tokenizer), self.tokenizer) if source else None
 
-    @lazy
-    def chat(self) -> "Chat":
+    @cached_property
+    def chat(self) -> Chat:
         if not self.tokenizer.config.get("chat_template"):
             self._checkpoint.tokenizer.fetch_if_left_out(TEMPLATES)
         if chat := self._chat_if_any():
@@ -96,7 +96,7 @@ class Prompts:
         except CheckpointError:  # a broken template is no reason to refuse plain text
             return []
 
-    @lazy
+    @cached_property
     def start_ids(self) -> list[int]:
         """What precedes a document, if the model has a token for that."""
         tokenizer = self.tokenizer
@@ -161,7 +161,7 @@ class Prompts:
             owes_space = owes_space and not tokenizer.spelling.marks_word_ends
         return Encoded(text, ids, tokenizer.eos_ids, hides_space=hides_space, owes_space=owes_space)
 
-    def _from_opening(self, messages: list[Message], opening: "Opening", bos: bool | None) -> Encoded:
+    def _from_opening(self, messages: list[Message], opening: Opening, bos: bool | None) -> Encoded:
         end_ids = list(dict.fromkeys(self.tokenizer.eos_ids + self.chat.template.end_ids))
         ids = self.chat_started(opening.ids, bos) or self.start_ids
         if not ids:

@@ -3,16 +3,15 @@
 import json
 import re
 from collections.abc import Callable, Collection, Iterable
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import tokenizers
-
-from unembed.lazy import lazy
 
 if TYPE_CHECKING:
     from unembed.text.excerpts import Excerpting
 
-Inner: TypeAlias = "tokenizers.Tokenizer | Excerpting"
+type Inner = tokenizers.Tokenizer | Excerpting
 
 # Byte-level BPE writes printable bytes as themselves, and numbers the rest from U+0100.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -51,7 +50,7 @@ class Spelling:
     def normalized(self, text: str) -> str:
         return text if self.inner.normalizer is None else str(self.inner.normalizer.normalize_str(text))
 
-    @lazy
+    @cached_property
     def implies_spaces(self) -> bool:
         """Whether the tokenizer throws spaces away, and its decoder puts them between words."""
         splitter = self.inner.pre_tokenizer
@@ -101,7 +100,7 @@ class Spelling:
             previous = token
         return bytes(data)
 
-    @lazy
+    @cached_property
     def table(self) -> list[bytes]:
         """Every token's bytes."""
         if self._known_table:
@@ -109,7 +108,7 @@ class Spelling:
         names = map(self.inner.id_to_token, range(self.size))
         return [b"" if name is None else self._spell(token, name) for token, name in enumerate(names)]
 
-    @lazy
+    @cached_property
     def space_ids(self) -> list[int]:
         """The tokens that begin with a space."""
         if self._known_table:
@@ -124,11 +123,11 @@ class Spelling:
                 ids.append(token)
         return ids
 
-    @lazy
+    @cached_property
     def _ids_by_bytes(self) -> dict[bytes, int]:
         return {data: token for token, data in enumerate(self.table) if data}  # byte fallbacks come first, and lose
 
-    @lazy
+    @cached_property
     def _longest(self) -> int:
         return max(map(len, self.table))
 

@@ -3,12 +3,12 @@
 import logging
 import re
 from collections.abc import Callable, Mapping
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from unembed.checkpoint.config import read_json
 from unembed.checkpoint.locate import Checkpoint
 from unembed.errors import CheckpointError, InputError
-from unembed.lazy import lazy
 from unembed.text import sandbox
 from unembed.text.markup import Markup, nonce, unmarked
 from unembed.text.messages import Message, plain
@@ -96,12 +96,12 @@ class ChatTemplate:
             return Frame(everywhere=text)
         return Frame(before.rpartition(slots[answer - 1])[2], after.split(slots[-1])[0], text)
 
-    @lazy
+    @cached_property
     def _last_frame(self) -> Frame:
         """Of an answer that ends the conversation."""
         return self._frame_of("user", "assistant") or self._frame_of("system", "user", "assistant") or Frame()
 
-    @lazy
+    @cached_property
     def frame(self) -> Frame:
         """Of an earlier answer, which has no markup for thinking."""
         turns = ("user", "assistant", "user")
@@ -115,7 +115,7 @@ class ChatTemplate:
         }
         return sorted(present, key=lambda token: (text.index(present[token]), -len(present[token])))
 
-    @lazy
+    @cached_property
     def markup(self) -> Markup:
         """Fine-tunes often add the tokens that frame their turns without calling them special."""
         tokenizer = self._tokenizer
@@ -124,7 +124,7 @@ class ChatTemplate:
         framing = self.added_ids(self.frame.everywhere)
         return Markup(tokenizer, {*tokenizer.special_ids, *ends, *framing})
 
-    @lazy
+    @cached_property
     def end_ids(self) -> list[int]:
         """The token that closes the assistant's turn, or else opens the next, whether or not a config lists it."""
         closers = [

@@ -3,13 +3,13 @@
 import json
 from collections.abc import Collection
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 import tokenizers
 
 from unembed.checkpoint.locate import Checkpoint
 from unembed.errors import CheckpointError, InputError
-from unembed.lazy import lazy
 from unembed.text.long_texts import encode_in_parts
 from unembed.text.quick_start import open_spelling
 from unembed.text.tokenizer_files import read_config, special_names
@@ -34,19 +34,19 @@ class Tokenizer:
             named.append(self.inner.token_to_id(name))
         return list(dict.fromkeys(i for i in named if type(i) is int and 0 <= i < self.size))
 
-    @lazy
+    @cached_property
     def bos_ids(self) -> list[int]:
         return self._ids_of_role("bos")
 
-    @lazy
+    @cached_property
     def eos_ids(self) -> list[int]:
         return self._ids_of_role("eos")
 
-    @lazy
+    @cached_property
     def special_ids(self) -> set[int]:
         return {token for token, added in self.inner.get_added_tokens_decoder().items() if added.special}
 
-    @lazy
+    @cached_property
     def unknown_id(self) -> int | None:
         """The token that stands in for text that the others can't spell."""
         model: Any = self.inner.model
@@ -55,7 +55,7 @@ class Tokenizer:
             return unknown
         return self.inner.token_to_id(model.unk_token) if model.unk_token else None
 
-    @lazy
+    @cached_property
     def sample_word(self) -> str:
         """A word that this tokenizer can spell, to try things out on."""
         if self.inner.token_to_id("a") is not None:
@@ -63,14 +63,14 @@ class Tokenizer:
         words = (self.piece(token).text.strip() for token in range(self.size) if token not in self.special_ids)
         return next((word for word in words if word.isalnum() and self.spelling.normalized(word).endswith(word)), "")
 
-    @lazy
+    @cached_property
     def added_start(self) -> list[int]:
         """What the tokenizer puts before a text. What it puts after would end the prompt, so that is left out."""
         whole = self.inner.encode(self.sample_word)
         before = whole.ids[: [*whole.special_tokens_mask, 0].index(0)]
         return list(before) or (self.bos_ids[:1] if self.config.get("add_bos_token") else [])
 
-    @lazy
+    @cached_property
     def adds_space(self) -> bool:
         """Whether a text's first token has a space in front that the text doesn't, as in SentencePiece."""
         return self.spelling.bytes_of(self.encode(self.sample_word)).startswith(b" ")
