@@ -265,6 +265,10 @@ def test_a_web_page_on_another_origin_or_under_a_rebound_name_gets_nothing(serve
         assert not [name for name in reply.headers if name.lower().startswith("access-control")]
 
 
+def test_a_port_out_of_range_is_refused():
+    assert "0 to 65535" in refusal("unembed", "serve", "--port", 70_000)
+
+
 def test_a_key_and_allowed_origins_and_hosts(local):
     assert "--api-key" in refusal("unembed", "serve", "--host", "0.0.0.0", "-m", local.checkpoint.folder)
     page = "https://page.example"

@@ -6,6 +6,7 @@ from unembed.cli.command import command
 from unembed.cli.options import ModelChoice, option
 from unembed.cli.setting_options import SettingOptions
 from unembed.cli.stderr import tell
+from unembed.errors import InputError
 from unembed.settings.runtime import RUNTIME
 
 EXAMPLES = (
@@ -21,7 +22,7 @@ def serve(
     host: Annotated[
         str, option("Server", "The address to listen on. Default: 127.0.0.1.", metavar="ADDRESS")
     ] = "127.0.0.1",
-    port: Annotated[int, option("Server", "0 is any free one. Default: 8000.", metavar="N", min=0, max=65535)] = 8000,
+    port: Annotated[int, option("Server", "0 is any free one. Default: 8000.", metavar="N")] = 8000,
     api_key: Annotated[
         str | None, option("Server", "Needed on any address but loopback.", env="API_KEY", metavar="KEY")
     ] = None,
@@ -38,6 +39,8 @@ def serve(
     from unembed.server.listening import listen, serve_until_stopped, url_of
     from unembed.settings.call import ALL_BUT_CHAT
 
+    if not 0 <= port <= 65535:
+        raise InputError(f"--port must be from 0 to 65535, not {port}.")
     setup = Setup(model_choice, typed, ALL_BUT_CHAT)
     with listen(host, port, has_key=bool(api_key)) as listener:
         loaded = setup.open_model()
