@@ -19,6 +19,7 @@ transformers.logging.set_verbosity_error()
 def _own_cache(tmp_path_factory):
     for name in [name for name in os.environ if name.startswith("UNEMBED_")]:
         del os.environ[name]
+    os.environ["PYTHONWARNINGS"] = "error::DeprecationWarning"  # in the commands too
     os.environ["UNEMBED_CACHE"] = str(folder := tmp_path_factory.mktemp("cache"))
     if precompiled := os.environ.get("PRECOMPILED_KERNELS"):  # see support/cross_compile.py
         shutil.copytree(precompiled, cache.private_folder(), dirs_exist_ok=True)

@@ -1,4 +1,5 @@
 import gc
+import inspect
 import math
 import multiprocessing
 import os
@@ -22,6 +23,14 @@ from unembed.settings.call import SETTINGS
 
 def test_public_names_resolve():
     assert [getattr(unembed, name).__name__ for name in unembed.__all__] == unembed.__all__
+
+
+def test_a_notebook_can_read_every_public_signature():
+    """Reading one evaluates its annotations, which fails on a name that is imported only for type checking."""
+    public = [getattr(unembed, name) for name in unembed.__all__]
+    methods = [method for each in public for _, method in inspect.getmembers(each, inspect.isfunction)]
+    signatures = {each: inspect.signature(each) for each in methods + list(filter(inspect.isfunction, public))}
+    assert signatures[unembed.Model.inspect].return_annotation == "Inspection"
 
 
 def test_streamed_steps_join_to_the_result(model):

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from unembed.tables import read_table
     from unembed.text.tokenization import Tokenization, tokenize
 
-__version__ = "0.1.0"
+__version__ = "0.3.0.dev0"
 __all__ = [
     "Candidate",
     "CheckpointError",

@@ -1,10 +1,10 @@
 """Names for the NumPy arrays that pass between layers."""
 
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
-Array: TypeAlias = np.ndarray[Any, Any]
-Floats: TypeAlias = np.ndarray[Any, np.dtype[np.floating[Any]]]
-Ints: TypeAlias = np.ndarray[Any, np.dtype[np.integer[Any]]]
-Mask: TypeAlias = np.ndarray[Any, np.dtype[np.bool_]]
+type Array = np.ndarray[Any, Any]
+type Floats = np.ndarray[Any, np.dtype[np.floating[Any]]]
+type Ints = np.ndarray[Any, np.dtype[np.integer[Any]]]
+type Mask = np.ndarray[Any, np.dtype[np.bool_]]

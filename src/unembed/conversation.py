@@ -107,7 +107,7 @@ class Conversation:
         stream = self._model.stream(self._in_view(messages), **settings)
         self._answers += 1
 
-        def events() -> Generator[Step | Generation, None, None]:
+        def events() -> Generator[Step | Generation]:
             steps: list[tuple[int, str]] = []
             result = None
             try:

@@ -1,11 +1,7 @@
-"""Comparing lists of token ids."""
-
-from typing import TypeVar
-
-Ids = TypeVar("Ids", list[int], tuple[int, ...])
+"""Comparing lists of token ids, or texts."""
 
 
-def common_length(first: Ids, second: Ids) -> int:
+def common_length[Ids: (list[int], tuple[int, ...], str)](first: Ids, second: Ids) -> int:
     """Of the start that they share. It compares slices, which is far quicker than a loop over ids."""
     agree = 0
     most = min(len(first), len(second))

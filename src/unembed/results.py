@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from unembed.records import Record
 
-ThemeName = Literal["dark", "light"]
+type ThemeName = Literal["dark", "light"]
 
 
 def _briefly(value: object) -> str:

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache, partial
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple
 
 from unembed.engine.batch import run_in_order
 from unembed.engine.engine import Engine
@@ -20,12 +20,10 @@ from unembed.settings.declaring import SITES, SWITCH, TEXTS
 from unembed.tables import TEXT_COLUMNS, TableRow, folded
 from unembed.text.prompts import Prompt
 
-T = TypeVar("T")
-Task = TypeVar("Task")
 # Given tasks, and whether the next has arrived, it yields their outcomes in order.
-Finish: TypeAlias = Callable[[Iterator[Task | UnembedError], Callable[[], bool]], Iterator[T | UnembedError]]
+type Finish[Task, T] = Callable[[Iterator[Task | UnembedError], Callable[[], bool]], Iterator[T | UnembedError]]
 # An error in a row's place comes back as its result, so a reader can pass on what it couldn't parse.
-Row: TypeAlias = Prompt | Mapping[str, Any] | UnembedError
+type Row = Prompt | Mapping[str, Any] | UnembedError
 _PROMPT_KEYS = (*TEXT_COLUMNS, "messages", "ids")
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _OTHER_NAMES = {
@@ -80,7 +78,7 @@ def _from_cell(name: str, cell: str) -> object:
         return _listed(cell) or cell
     try:
         return json.loads(cell.lower() if kind is SWITCH else cell)
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         return cell  # which the setting's own check will refuse
 
 
@@ -211,11 +209,13 @@ class Rows:
         self._ready = ready
         self._first_row = first_row
 
-    def run(self, engine: Engine, start: Callable[[int, Split], Work[T]]) -> Iterator[T | UnembedError]:
+    def run[T](self, engine: Engine, start: Callable[[int, Split], Work[T]]) -> Iterator[T | UnembedError]:
         """The outcome of the work that `start` makes of each row and its number."""
         return self.answered(start, partial(run_in_order, engine))
 
-    def answered(self, start: Callable[[int, Split], Task], finish: Finish[Task, T]) -> Iterator[T | UnembedError]:
+    def answered[Task, T](
+        self, start: Callable[[int, Split], Task], finish: Finish[Task, T]
+    ) -> Iterator[T | UnembedError]:
         """What `finish` makes of the tasks that `start` makes of the rows, each with its `row` and `fields` set."""
         unanswered: deque[dict[str, Any]] = deque()
 

@@ -26,7 +26,7 @@ class Cat(pydantic.BaseModel):
 
 class Dog(pydantic.BaseModel):
     kind: Literal["dog"]
-    owner: "Dog | None" = None
+    owner: Dog | None = None
 
 
 class Order(pydantic.BaseModel):

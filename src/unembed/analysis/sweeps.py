@@ -16,7 +16,7 @@ from unembed.engine.sites import heads_of, place_of
 from unembed.records import Record
 from unembed.text.tokenizer import Tokenizer
 
-SweepKind = Literal["heads", "blocks"]
+type SweepKind = Literal["heads", "blocks"]
 
 
 @dataclass(slots=True)

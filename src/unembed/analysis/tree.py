@@ -21,7 +21,7 @@ _DISTRIBUTIONS_KEPT = 64
 @dataclass(eq=False)
 class Node:
     token: Candidate | None = None  # None at the root, which is the end of the prompt
-    children: dict[int, "Node"] = field(default_factory=dict)  # the one visited last comes last
+    children: dict[int, Node] = field(default_factory=dict)  # the one visited last comes last
 
 
 class Tree:

@@ -32,7 +32,7 @@ class Windowing:
     @classmethod
     def choose(
         cls, size: int | None, stride: int | None, max_positions: int, passages: Sequence[Passage] = ()
-    ) -> "Windowing":
+    ) -> Windowing:
         """The default window grows to hold a long context whole, so that what follows it is judged by all of it."""
         if size is None:
             needed = [len(each.context) + min(len(each.ids), DEFAULT_WINDOW // 2) for each in passages]

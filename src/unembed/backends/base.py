@@ -13,8 +13,8 @@ from unembed.backends.pages import KVSequence, PagePool, SnapshotPool
 from unembed.checkpoint.spec import Spec
 
 MAX_ROWS = 288  # tokens in one pass, which bounds every working buffer
-MatrixName = Literal["embed", "positions", "head"]
-VectorName = Literal["norm_weight", "norm_bias", "mean_head_row", "head_bias", "stream_gains"]
+type MatrixName = Literal["embed", "positions", "head"]
+type VectorName = Literal["norm_weight", "norm_bias", "mean_head_row", "head_bias", "stream_gains"]
 
 
 class Feed(NamedTuple):

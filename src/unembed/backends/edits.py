@@ -40,7 +40,7 @@ class Rewrite(NamedTuple):
     shift: Floats
 
     @classmethod
-    def idle(cls, rows: int, width: int) -> "Rewrite":
+    def idle(cls, rows: int, width: int) -> Rewrite:
         """x × 1 + -0 has the very bits of x, so rows that no edit is for are untouched."""
         return cls(np.ones((rows, width), np.float32), np.full((rows, width), -0.0, np.float32))
 

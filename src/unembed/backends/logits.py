@@ -20,7 +20,7 @@ class Logits(NamedTuple):
     best: Ints  # the ids of the highest few, best first and equal ones by id. It may be empty.
 
     @classmethod
-    def of(cls, values: Floats) -> "Logits":
+    def of(cls, values: Floats) -> Logits:
         """The kernels do the same on all their threads, as they finish the head."""
         peak = float(values.max())
         if not math.isfinite(peak):
@@ -29,6 +29,6 @@ class Logits(NamedTuple):
         weights = np.exp(shifted)
         return cls(values, peak, float(weights.sum()), float((weights * shifted).sum()), np.zeros(0, int))
 
-    def alone(self) -> "Logits":
+    def alone(self) -> Logits:
         """A copy that doesn't keep the other rows of its pass in memory."""
         return Logits(self.values.copy(), self.peak, self.total, self.weighted, self.best.copy())

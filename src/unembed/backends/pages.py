@@ -30,7 +30,7 @@ class Page:
             self.frozen = positions
             self.writer = None
 
-    def claim(self, sequence: "KVSequence", offset: int) -> bool:
+    def claim(self, sequence: KVSequence, offset: int) -> bool:
         """Whether a sequence may write from this offset on. If not, it needs a copy.
 
         A new sequence may get the id of a writer that is gone, and is then welcome to what that one left.

@@ -75,7 +75,7 @@ class Config:
             self.invalid(key, "true or false")
         return bool(value)
 
-    def section(self, key: str) -> "Config":
+    def section(self, key: str) -> Config:
         value = self.get(key, {})
         if not isinstance(value, dict):
             self.invalid(key, "an object")

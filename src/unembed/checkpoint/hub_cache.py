@@ -28,7 +28,7 @@ def _holds(folder: Path, parts: Parts) -> bool:
             return True
         if Parts.WEIGHTS in parts:
             files.weight_files(folder, published=True)
-    except (CheckpointError, FileNotFoundError):
+    except CheckpointError, FileNotFoundError:
         return False
     lacks_config = Parts.CONFIG in parts and "config.json" not in names
     return not (lacks_config or (Parts.TOKENIZER in parts and not files.tokenizer_files(names)))

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-ActivationName = Literal["silu", "gelu", "gelu_tanh", "relu", "sigmoid"]
+type ActivationName = Literal["silu", "gelu", "gelu_tanh", "relu", "sigmoid"]
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class DeltaNet:
     taps: int
 
 
-Mixer = Attention | ShortConv | DeltaNet  # the part of a block that lets a position see earlier ones
+type Mixer = Attention | ShortConv | DeltaNet  # the part of a block that lets a position see earlier ones
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,7 @@ class Stored:
     file: Path
     shape: tuple[int, ...]
     dtype: str
-    update: "LowRank | None" = None  # to add when it is read
+    update: LowRank | None = None  # to add when it is read
 
     @property
     def parameters(self) -> int:

@@ -37,7 +37,7 @@ class Setup:
 
             sandbox.warm_up()
 
-    def open_model(self) -> "Model":
+    def open_model(self) -> Model:
         from unembed.api import Model
 
         return Model(self.model_name, self.runtime)

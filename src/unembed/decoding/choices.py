@@ -23,7 +23,7 @@ _FORKS_AT_ONCE = 12
 class _Fork:
     """A place in the tree of the choices' tokens."""
 
-    branches: dict[int, "_Fork"] = field(default_factory=dict)
+    branches: dict[int, _Fork] = field(default_factory=dict)
     ends_a_choice: bool = False
 
 

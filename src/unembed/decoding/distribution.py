@@ -38,7 +38,7 @@ class Distribution:
         self.log_total = logits.peak + math.log(logits.total)  # so a log-probability is the logit less this
         self.entropy = max(0.0, math.log(logits.total) - logits.weighted / logits.total)  # in nats
 
-    def divergence(self, other: "Distribution") -> float:
+    def divergence(self, other: Distribution) -> float:
         """KL(self ‖ other), in nats. Rows that only pad the longer embedding are left out."""
         size = min(len(self.logits), len(other.logits))
         own, theirs = (each.logits[:size] - each.ranked.peak for each in (self, other))

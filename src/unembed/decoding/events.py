@@ -11,7 +11,7 @@ from unembed.records import OPTIONAL, Record
 from unembed.results import Result
 from unembed.text.prompts import Encoded
 
-FinishReason = Literal["eos", "stop", "length", "context"]
+type FinishReason = Literal["eos", "stop", "length", "context"]
 
 
 @dataclass(slots=True)
@@ -81,7 +81,7 @@ class Stream(Iterator[Step | Generation]):
     def __init__(
         self,
         prompt: Encoded,
-        events: JobStream | Generator[Step | Generation, None, None],
+        events: JobStream | Generator[Step | Generation],
         before: Callable[[list[int]], Distribution] | None,
     ) -> None:
         self.prompt = prompt  # as the model reads it

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,7 +19,7 @@ DRY_LONGEST = 50
 DRY_BREAKERS = b'\n:"*'  # a repeat doesn't reach back across a token with one of these
 
 # The tokens that a penalty answers for if they are then cut, and how far it lowered each.
-Lowered: TypeAlias = Mapping[int, float]
+type Lowered = Mapping[int, float]
 
 
 class Penalty(NamedTuple):

@@ -27,11 +27,11 @@ class Ranked:
             self._column_peaks = np.concatenate([peaks, self.scores[whole:]])
         return self._column_peaks
 
-    def first(self, count: int) -> "Ranked":
+    def first(self, count: int) -> Ranked:
         """Of the tokens with the lowest ids."""
         return Ranked(self.scores[:count], self._best[self._best < count])
 
-    def only(self, allowed: Mask) -> "Ranked":
+    def only(self, allowed: Mask) -> Ranked:
         """With the others at -inf. Adding is far quicker than choosing, where the mask has no pattern."""
         with np.errstate(divide="ignore"):
             masked = self.scores + (np.float32(1) - np.reciprocal(allowed, dtype=np.float32))

@@ -19,11 +19,11 @@ class Repeat(NamedTuple):
     length: int
 
     @classmethod
-    def of(cls, tokens: list[int]) -> "Repeat":
+    def of(cls, tokens: list[int]) -> Repeat:
         return cls._found_in("".join(map(_letter, tokens)))
 
     @classmethod
-    def _found_in(cls, letters: str) -> "Repeat":
+    def _found_in(cls, letters: str) -> Repeat:
         for length in _LENGTHS:
             start = letters.rfind(letters[-length:], -_REACH, -1)
             if start >= 0:
@@ -35,7 +35,7 @@ class Repeat(NamedTuple):
         """If the repeat goes on."""
         return ord(self.letters[self.source])
 
-    def after(self, token: int) -> "Repeat":
+    def after(self, token: int) -> Repeat:
         letters = self.letters + _letter(token)
         if self.length and token == self.next_token:
             return Repeat(letters, self.source + 1, self.length + 1)

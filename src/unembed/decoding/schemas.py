@@ -3,11 +3,11 @@
 import difflib
 import json
 from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias
+from typing import Any
 
 from unembed.errors import InputError
 
-Schema: TypeAlias = dict[str, Any]
+type Schema = dict[str, Any]
 _MAX_DEPTH = 50
 # As model APIs take schemas and tools.
 _WRAPPERS = ("json_schema", "schema", "function", "parameters", "input_schema", "inputSchema", "response_format")

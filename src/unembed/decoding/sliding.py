@@ -13,7 +13,7 @@ class Sliding:
     kept: int  # tokens at the start that always stay, as models expect their start token to
 
     @classmethod
-    def of(cls, rules: Rules, size: int) -> "Sliding":
+    def of(cls, rules: Rules, size: int) -> Sliding:
         has_start = rules.settings.slide and rules.prompt.ids[0] in rules.tokenizer.special_ids
         return cls(size, kept=1 if has_start and size > 1 else 0)
 

@@ -2,25 +2,23 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import TypeVar
 
 from unembed.engine.engine import Engine
 from unembed.engine.job import Job
 from unembed.engine.requests import Work
 from unembed.errors import UnembedError
 
-T = TypeVar("T")
 MAX_RUNNING = 72
 MAX_UNREPORTED = 1024  # rows; those that are done wait for any earlier one
 
 
-def _outcome(row: Job[T] | UnembedError) -> T | UnembedError:
+def _outcome[T](row: Job[T] | UnembedError) -> T | UnembedError:
     if isinstance(row, UnembedError):
         return row
     return row.error if isinstance(row.error, UnembedError) else row.result()
 
 
-def run_in_order(
+def run_in_order[T](
     engine: Engine, rows: Iterator[Work[T] | UnembedError], ready: Callable[[], bool]
 ) -> Iterator[T | UnembedError]:
     """Yield each row's result or error once all before it are out. `ready` says whether the next row has arrived."""

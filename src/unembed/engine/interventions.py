@@ -1,7 +1,7 @@
 """Running work on a model that has been changed: the settings `ablate`, `replace` and `steer`."""
 
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -12,8 +12,6 @@ from unembed.engine.requests import Work
 from unembed.engine.sites import place_of
 from unembed.errors import SettingError
 from unembed.settings.call import Settings
-
-T = TypeVar("T")
 
 
 def ablation(name: str, backend: Backend) -> Edit:
@@ -43,7 +41,7 @@ def edits_for(settings: Settings, backend: Backend, length: int | None = None) -
     return tuple(edits)
 
 
-def edited(work: Work[T], edits: tuple[Edit, ...]) -> Work[T]:
+def edited[T](work: Work[T], edits: tuple[Edit, ...]) -> Work[T]:
     """The same work, with these edits in all that it reads."""
     if not edits:
         return (yield from work)

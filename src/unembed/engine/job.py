@@ -3,7 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Collection
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +14,6 @@ from unembed.engine.snapshots import landmarks
 from unembed.errors import UnembedError
 from unembed.ids import common_length
 
-T = TypeVar("T")
 MAX_UNCOLLECTED = 32  # events; beyond that a job waits for its caller, and others run without it
 
 
@@ -70,7 +69,7 @@ class Reading:
         return States(self.sequence.hidden(self.first_wanted), sites, guesses=self.ids[len(self.request.ids) :])
 
 
-class Job(Generic[T]):
+class Job[T]:
     """A caller collects `events` as they come, and then the `result`."""
 
     def __init__(self, work: Work[T], urgent: bool) -> None:

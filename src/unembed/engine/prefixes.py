@@ -4,7 +4,6 @@ from bisect import bisect
 from collections import OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TypeAlias
 
 from unembed.backends.edits import Edit
 from unembed.backends.pages import PAGE, KVSequence, Page
@@ -14,9 +13,9 @@ from unembed.ids import common_length
 TOKENS_PER_SNAPSHOT = 256  # of the cache's size
 MAX_PART_FILLED = 8  # pages; every short prompt leaves one, and they mustn't crowd out the whole ones
 
-Tokens: TypeAlias = tuple[int, ...]
+type Tokens = tuple[int, ...]
 # What comes before a page: the page before it or, for a sequence's first, the edits it was computed under.
-Before: TypeAlias = "_Cached | tuple[Edit, ...]"
+type Before = _Cached | tuple[Edit, ...]
 
 
 @dataclass(eq=False)

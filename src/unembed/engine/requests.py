@@ -6,18 +6,17 @@ are the typed way to ask, as in `logits = yield from project(hidden)`.
 
 from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple
 
 from unembed.arrays import Floats
 from unembed.backends.edits import Edit
 from unembed.backends.logits import Logits
 from unembed.engine.pace import Pace
 
-T = TypeVar("T")
 LOGIT_ROWS = 36  # the most that work should ask for at once, since each is as long as the vocabulary
 # It yields its guesses so far whenever it wants the draft model's logits after them, which it may not get.
 # Otherwise it returns them.
-Guessing: TypeAlias = Generator[list[int], Logits, list[int]]
+type Guessing = Generator[list[int], Logits, list[int]]
 
 
 @dataclass(slots=True)
@@ -61,7 +60,7 @@ class Progress(NamedTuple):
     total: int
 
 
-Work: TypeAlias = Generator[list[Read] | Project | Emit, Any, T]
+type Work[T] = Generator[list[Read] | Project | Emit, Any, T]
 
 
 def read(request: Read) -> Work[States]:

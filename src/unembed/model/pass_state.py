@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-Visitor = Callable[[str, Tensor], Tensor]  # is given each site's name and value, and returns the value to go on with
+# It is given each site's name and value, and returns the value to go on with.
+type Visitor = Callable[[str, Tensor], Tensor]
 
 
 @dataclass

@@ -26,7 +26,7 @@ from unembed.text.messages import conversation
 
 MAX_BODY = 4 << 20  # bytes
 MAX_QUEUE = 512  # texts that are running or waiting
-Handler = Callable[[Request], Awaitable[Response]]
+type Handler = Callable[[Request], Awaitable[Response]]
 
 
 async def _json_body(request: Request) -> dict[str, Any]:

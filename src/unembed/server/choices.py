@@ -10,7 +10,7 @@ from unembed.decoding.events import Generation, Token
 from unembed.decoding.rules import Rules
 from unembed.server.parameters import Parameters
 
-Json = dict[str, Any]
+type Json = dict[str, Any]
 _FINISH_REASONS = {"eos": "stop", "stop": "stop", "length": "length", "context": "length"}
 
 

@@ -165,7 +165,7 @@ class Settings:
     def seed_or_random(self) -> int:
         return int.from_bytes(os.urandom(4)) if self.seed is None else self.seed
 
-    def but(self, changes: Mapping[str, Any]) -> "Settings":
+    def but(self, changes: Mapping[str, Any]) -> Settings:
         return replace(self, **checked(changes))
 
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral, Real
-from typing import Any, TypeAlias
+from typing import Any
 
 from unembed.errors import InputError
 
-Message: TypeAlias = dict[str, Any]
+type Message = dict[str, Any]
 _MAX_DEPTH = 50
 
 

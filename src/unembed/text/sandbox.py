@@ -26,7 +26,7 @@ class _Sandbox:
         self._turn = threading.Lock()
         self._worker: subprocess.Popen[bytes] | None = None
 
-    def start(self) -> "subprocess.Popen[bytes]":
+    def start(self) -> subprocess.Popen[bytes]:
         if self._worker is None or self._worker.poll() is not None:
             self._worker = start_python(
                 "-S",

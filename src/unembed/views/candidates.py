@@ -24,37 +24,37 @@ def bars(shares: Sequence[float], size: int, spare: int) -> Column:
     return Column("", [(bar(share / most, size), ACCENT) for share in shares], "<", spare)
 
 
-def sampler_columns(predictions: "list[Prediction]") -> list[Column]:
+def sampler_columns(predictions: list[Prediction]) -> list[Column]:
     if predictions[0].sample_prob is None:
         return []
     after: list[Cell] = [(f"✕ {f.cut_by}", "dim") if f.cut_by else percent(f.sample_prob or 0) for f in predictions]
     return [Column("sampled", after)]
 
 
-def before_columns(predictions: "list[Prediction]") -> list[Column]:
+def before_columns(predictions: list[Prediction]) -> list[Column]:
     if predictions[0].prob_before is None:
         return []
     ranks = Column("was", [(f"#{each.rank_before:,}", "dim") for each in predictions], spare=2)
     return [ranks, Column("before", [percent(each.prob_before or 0) for each in predictions])]
 
 
-def with_share(candidate: "Candidate", width: int) -> Line:
+def with_share(candidate: Candidate, width: int) -> Line:
     share = f"{candidate.prob:.0%}" if candidate.prob >= 0.01 else "<1%"
     return [(f"{share:>4} ", "dim"), (clip(visible(candidate.token), width), tint(candidate.prob))]
 
 
-def side_by_side(lists: "Sequence[Sequence[Candidate]]", width: int) -> list[Column]:
+def side_by_side(lists: Sequence[Sequence[Candidate]], width: int) -> list[Column]:
     """The first few of each list of candidates, as many as could fit."""
     count = min(len(lists[0]), width // 9)
     cells = [[with_share(candidates[i], max(10, width // 12)) for candidates in lists] for i in range(count)]
     return [Column(f"{f'#{i + 1}':>4}", column, "<", spare=i + 1 if i else 0) for i, column in enumerate(cells)]
 
 
-def ranked_columns(views: "Sequence[Position | LayerView]", width: int) -> list[Column]:
+def ranked_columns(views: Sequence[Position | LayerView], width: int) -> list[Column]:
     return side_by_side([view.top_logprobs for view in views], width)
 
 
-def followed_columns(views: "Sequence[Position | LayerView]", width: int) -> list[Column]:
+def followed_columns(views: Sequence[Position | LayerView], width: int) -> list[Column]:
     columns = []
     for track in zip(*(view.named for view in views), strict=True):
         ranks = Column(name(track[0].token, width), [(f"#{each.rank:,}", "bold") for each in track])

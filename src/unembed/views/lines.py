@@ -12,9 +12,9 @@ from rich.cells import cell_len, chop_cells, set_cell_size
 from unembed.views.colours import ACCENT, CONTRARY
 from unembed.views.escape import inert
 
-Span = tuple[str, str]  # text and a Rich style
-Line = list[Span]
-Cell = str | Span | Line
+type Span = tuple[str, str]  # text and a Rich style
+type Line = list[Span]
+type Cell = str | Span | Line
 
 MAX_WIDTH = 100  # of headings and prose; tables may use a wider screen
 ENDINGS = {"eos": "the model ended it", "stop": "stopped", "length": "token limit", "context": "context full"}

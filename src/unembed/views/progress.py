@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 class ProgressBar:
     """Drawn only on a terminal, and only when told of progress, so an idle command stays idle."""
 
-    showing: ClassVar["ProgressBar | None"] = None
+    showing: ClassVar[ProgressBar | None] = None
 
     def __init__(self, after: float = 0.3) -> None:
         self._due = time.monotonic() + after
@@ -47,7 +47,7 @@ class ProgressBar:
             self._due = 0.0
             self._screen = None
 
-    def __enter__(self) -> "ProgressBar":
+    def __enter__(self) -> ProgressBar:
         return self
 
     def __exit__(self, *error: object) -> None:

@@ -35,7 +35,7 @@ _PICTURES: dict[type, Any] = {
 
 def _title(result: Any) -> str:
     if isinstance(result, Comparison):
-        return " and ".join(map(model_name, result.models, result.quantize))
+        return " and ".join(map(model_name, result.models, result.quantize, strict=True))
     return model_name(result.model, getattr(result, "quantize", "none"))
 
 

@@ -15,15 +15,15 @@ if TYPE_CHECKING:
     from unembed.results import Result
     from unembed.text.tokenization import Tokenization
 
-Cells = dict[str, Any]
-Spell = Callable[[str, bytes], str]  # how to write a token, given its name and its bytes
+type Cells = dict[str, Any]
+type Spell = Callable[[str, bytes], str]  # how to write a token, given its name and its bytes
 
 
 def _given(record: object, *names: str) -> Cells:
     return {name: value for name in names if (value := getattr(record, name)) is not None}
 
 
-def _prediction(each: "Prediction", spell: Spell) -> Cells:
+def _prediction(each: Prediction, spell: Spell) -> Cells:
     cells = {"rank": each.rank, "id": each.id, "token": spell(each.token, each.bytes), "logit": each.logit}
     cells |= {"logprob": each.logprob, "prob": each.prob}
     if each.sample_prob is not None:
@@ -31,7 +31,7 @@ def _prediction(each: "Prediction", spell: Spell) -> Cells:
     return cells | _given(each, "prob_before", "rank_before")
 
 
-def _of_one_view(view: "LayerView | Position", others: "dict[str, list[Prediction]]", spell: Spell) -> Iterator[Cells]:
+def _of_one_view(view: LayerView | Position, others: dict[str, list[Prediction]], spell: Spell) -> Iterator[Cells]:
     total = 0.0
     for each in view.top_logprobs:
         total += each.prob
@@ -41,7 +41,7 @@ def _of_one_view(view: "LayerView | Position", others: "dict[str, list[Predictio
             yield _prediction(each, spell) | {"cumulative": None, "kind": kind}
 
 
-def _candidates(result: "Inspection", spell: Spell) -> Iterator[Cells]:
+def _candidates(result: Inspection, spell: Spell) -> Iterator[Cells]:
     difference = _given(result, "logit_difference", "logit_difference_before")
     for position in result.positions:
         place = {"position": position.position}
@@ -52,7 +52,7 @@ def _candidates(result: "Inspection", spell: Spell) -> Iterator[Cells]:
             yield from (place | {"layer": view.layer} | cells | difference for cells in _of_one_view(view, {}, spell))
 
 
-def _parts(result: "Inspection", spell: Spell) -> Iterator[Cells]:
+def _parts(result: Inspection, spell: Spell) -> Iterator[Cells]:
     assert result.explanation
     tokens = {product.id: spell(product.token, product.bytes) for product in result.explanation.products}
     for split in result.explanation.attributions:
@@ -61,7 +61,7 @@ def _parts(result: "Inspection", spell: Spell) -> Iterator[Cells]:
             yield token | {"part": part.name, "layer": part.layer, "logit": part.logit, "block": part.block}
 
 
-def _attention(result: "Inspection", spell: Spell) -> Iterator[Cells]:
+def _attention(result: Inspection, spell: Spell) -> Iterator[Cells]:
     for head in result.attention or ():
         for query, weights in enumerate(head.pattern):
             for key, weight in enumerate(weights[: query + 1].tolist()):
@@ -72,31 +72,31 @@ def _records(name: str) -> Callable[[Any, Spell], Iterator[Cells]]:
     return lambda result, spell: (each.to_dict() for each in getattr(result, name))
 
 
-def _words(result: "Score", spell: Spell) -> Iterator[Cells]:
+def _words(result: Score, spell: Spell) -> Iterator[Cells]:
     for i, word in enumerate(result.words or ()):
         cells = {"index": i} | word.to_dict()
         yield cells | {"surprisal_before": word.surprisal_before} if result.interventions else cells
 
 
-def _scored_tokens(result: "Score", spell: Spell) -> Iterator[Cells]:
+def _scored_tokens(result: Score, spell: Spell) -> Iterator[Cells]:
     for i, token in enumerate(result.tokens):
         cells = {"index": i, "id": token.id, "token": spell(token.token, token.bytes)}
         yield cells | _given(token, "logprob", "rank", "logprob_before")
 
 
-def _choices(result: "Ranking", spell: Spell) -> Iterator[Cells]:
+def _choices(result: Ranking, spell: Spell) -> Iterator[Cells]:
     for choice in result.choices:
         numbers = _given(choice, "logprob", "prob", "normalized", "logprob_before", "prob_before")
         yield {"text": spell(choice.text, choice.text.encode())} | numbers
 
 
-def _written_tokens(result: "Generation", spell: Spell) -> Iterator[Cells]:
+def _written_tokens(result: Generation, spell: Spell) -> Iterator[Cells]:
     for i, token in enumerate(result.tokens):
         cells = {"index": i, "id": token.id, "token": spell(token.token, token.bytes)}
         yield cells | _given(token, "logprob", "sample_logprob", "entropy")
 
 
-def _compared_tokens(result: "Comparison", spell: Spell) -> Iterator[Cells]:
+def _compared_tokens(result: Comparison, spell: Spell) -> Iterator[Cells]:
     for i, token in enumerate(result.tokens):
         cells = {"index": i, "id": token.id, "token": spell(token.token, token.bytes)}
         cells |= {"logprob_a": token.logprobs[0], "logprob_b": token.logprobs[1], "kl": token.kl, "agree": token.agree}
@@ -105,13 +105,13 @@ def _compared_tokens(result: "Comparison", spell: Spell) -> Iterator[Cells]:
         yield cells
 
 
-def _neighbors(result: "Similarity", spell: Spell) -> Iterator[Cells]:
+def _neighbors(result: Similarity, spell: Spell) -> Iterator[Cells]:
     for each in result.neighbors:
         cells = {"id": each.id, "token": spell(each.token, each.bytes)}
         yield cells | _given(each, "cosine", "rise", "logit", "rank", "prob")
 
 
-def _pieces(result: "Tokenization", spell: Spell) -> Iterator[Cells]:
+def _pieces(result: Tokenization, spell: Spell) -> Iterator[Cells]:
     for i, (number, token, data) in enumerate(zip(result.ids, result.tokens, result.token_bytes, strict=True)):
         yield {"index": i, "id": number, "token": spell(token, data)}
 
@@ -134,7 +134,7 @@ _TABLES: dict[str, dict[str, tuple[str, Callable[[Any, Spell], Iterator[Cells]]]
 }
 
 
-def rows_of(result: "Result", kind: str | None = None, spell: Spell = lambda name, data: name) -> Iterator[Cells]:
+def rows_of(result: Result, kind: str | None = None, spell: Spell = lambda name, data: name) -> Iterator[Cells]:
     tables = _TABLES[type(result).__name__]
     at_hand = {name: make for name, (field, make) in tables.items() if getattr(result, field) is not None}
     if kind is not None and kind not in list(at_hand):

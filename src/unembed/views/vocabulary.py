@@ -39,7 +39,7 @@ def token_chips(tokens: Sequence[str], ids: Sequence[int], width: int) -> list[L
     return chips
 
 
-def tokenization_lines(result: "Tokenization", width: int) -> list[Line]:
+def tokenization_lines(result: Tokenization, width: int) -> list[Line]:
     sizes = counted(len(result.text), "character"), counted(len(result.text.encode()), "byte")
     return [
         *token_chips(result.tokens, result.ids, width),
@@ -48,7 +48,7 @@ def tokenization_lines(result: "Tokenization", width: int) -> list[Line]:
     ]
 
 
-def similarity_lines(result: "Similarity", width: int) -> list[Line]:
+def similarity_lines(result: Similarity, width: int) -> list[Line]:
     own = visible(result.itself.token)
     rows = [result.itself, *result.neighbors]
     columns = [

@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 
 class _Child(NamedTuple):
-    process: "subprocess.Popen[str]"
+    process: subprocess.Popen[str]
     stderr: IO[str]
 
 

@@ -94,7 +94,7 @@ def read(path: Path, stamp: str | None = None) -> Entry | None:
             inode = os.fstat(file.fileno()).st_ino
             data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         length, checksum = _TRAILER.unpack(data[-_TRAILER.size :])
-    except (FileNotFoundError, ValueError, struct.error):
+    except FileNotFoundError, ValueError, struct.error:
         return None
     start = len(data) - _TRAILER.size - length
     if start < 0 or not 0 < length < 1 << 26 or zlib.crc32(data[start : start + length]) != checksum:

@@ -32,7 +32,7 @@ class Inputs:
     spreads: Tensor
 
     @classmethod
-    def of(cls, x: Tensor) -> "Inputs":
+    def of(cls, x: Tensor) -> Inputs:
         means = x[min(1, len(x) - 1) :].mean(0)
         squares = (x - means).square_()
         spreads = (squares.mean(0) + _FIRST_WEIGHT * squares[0]).sqrt()

@@ -23,7 +23,7 @@ from unembed.backends.pages import PAGE
 from unembed.checkpoint.spec import Rope
 from unembed.model import leaves, remembering
 
-Quantizer = Callable[[leaves.Linear], Quantized]
+type Quantizer = Callable[[leaves.Linear], Quantized]
 # Arguments that the kernels find in the call's own records, rather than in the workspace.
 _IMPLICIT = ("tokens", "positions", "state")
 
@@ -41,7 +41,7 @@ class Value:
     def operand(self) -> tuple[int, int]:
         return self.buffer + 4 * self.column, self.stride
 
-    def overlaps(self, other: "Value") -> bool:
+    def overlaps(self, other: Value) -> bool:
         begin = max(self.column, other.column)
         end = min(self.column + self.width, other.column + other.width)
         return self.buffer == other.buffer and begin < end

@@ -28,4 +28,4 @@ class ModelOrder:
     sample: list[int]  # the tokens of some ordinary text, which quantising measures the activations on
 
 
-Order = KernelsOrder | ModelOrder
+type Order = KernelsOrder | ModelOrder

@@ -14,7 +14,7 @@ from unembed.model.leaves import Linear
 
 _BALANCE = 0.5  # how far to even out the inputs' sizes at the weights' expense
 _ROWS_AT_ONCE = 256
-Pieces = Callable[[], Iterator[Tensor]]  # reads a matrix, some rows at a time
+type Pieces = Callable[[], Iterator[Tensor]]  # reads a matrix, some rows at a time
 
 
 class Rounded(NamedTuple):

@@ -19,9 +19,16 @@ def address(array: Array) -> int:
     return array.ctypes.data
 
 
+def _c_type(dtype: np.dtype[Any]) -> Any:
+    """NumPy's own conversion of a record sets `_pack_`, which ctypes has deprecated. Ours are all aligned as in C."""
+    if dtype.names is None:
+        return np.ctypeslib.as_ctypes_type(dtype)
+    return type("Record", (ctypes.Structure,), {"_fields_": [(name, _c_type(dtype[name])) for name in dtype.names]})
+
+
 def fields_of(records: Array) -> Any:
     """The same memory, with fields that are quicker to set than NumPy's."""
-    return (np.ctypeslib.as_ctypes_type(records.dtype) * len(records)).from_buffer(records.data)
+    return (_c_type(records.dtype) * len(records)).from_buffer(records.data)
 
 
 class Program:

@@ -11,7 +11,7 @@ from unembed.backends.cpu.orders import KernelsOrder, Order
 from unembed.children import line_to_parent
 from unembed.errors import CheckpointError
 
-Report = Callable[[float], None]
+type Report = Callable[[float], None]
 
 
 def make(order: Order, report: Report) -> None:

@@ -10,7 +10,7 @@ from unembed.checkpoint.spec import ActivationName, Attention, Spec
 
 MAX_LAYERS = 1024
 # How a stored weight differs from ours.
-Quirk = Literal[
+type Quirk = Literal[
     "transposed",
     "minus_one",
     "qkv_by_head",  # the rows of q, k and v for the first head, then for the second...

@@ -81,7 +81,7 @@ def _gpt_neo(config: Config) -> Spec:
     try:
         runs = config.get("attention_types", [[["global", "local"], 12]])
         kinds = [kind for pattern, repeats in runs for kind in pattern * min(repeats, count)]
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         config.invalid("attention_types", "a list of [pattern, repeats] pairs")
     local = Config({"attention_types": kinds}).per_layer("attention_types", ("global", "local"), [False] * count)
     spec = in_layers(in_layers(spec, scale=1.0), local, window=config.size("window_size", 256))

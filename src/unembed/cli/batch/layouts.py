@@ -30,7 +30,7 @@ class ResultView(NamedTuple):
     row_settings: Collection[str] = ()  # that a row may have
 
 
-Layout = Callable[[Outcome], str]
+type Layout = Callable[[Outcome], str]
 
 
 def _json(outcome: Outcome) -> str:

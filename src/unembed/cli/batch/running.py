@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from unembed.cli.batch.resuming import ResumableFile
 
 
-def fingerprint(model: "Model") -> dict[str, Any]:
+def fingerprint(model: Model) -> dict[str, Any]:
     """What tells a resumed run that it has the same model."""
     checkpoint = model.checkpoint
     files = [*checkpoint.weights, checkpoint.adapter.file] if checkpoint.adapter else checkpoint.weights

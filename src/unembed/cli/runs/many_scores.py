@@ -15,7 +15,7 @@ from unembed.errors import UnembedError
 from unembed.settings.call import INTERVENTIONS
 from unembed.views.csv_output import csv_rows
 
-Outcome = Score | Ranking | UnembedError
+type Outcome = Score | Ranking | UnembedError
 
 
 def _text(result: Score | Ranking) -> str:

@@ -4,7 +4,7 @@ import sys
 import time
 from collections.abc import Iterator
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from unembed.cli.batch.layouts import ResultView
 from unembed.cli.batch.running import BatchRun
@@ -20,10 +20,10 @@ from unembed.views.escape import write_text
 from unembed.views.json_output import write_json
 from unembed.views.progress import ProgressBar
 
-Result = TypeVar("Result", Generation, Generation | UnembedError)
 
-
-def _tallied(results: Iterator[Result], stats: bool) -> Iterator[Result]:
+def _tallied[Result: (Generation, Generation | UnembedError)](
+    results: Iterator[Result], stats: bool
+) -> Iterator[Result]:
     """After the last, it reports the texts that were cut short, and the speed if that is wanted."""
     started = time.perf_counter()
     count = tokens = cut = 0

@@ -36,7 +36,7 @@ def _stats(result: Generation) -> str:
     return f"{prompt} · {generated} · {result.finish_reason} · seed {result.seed}"
 
 
-def _live_view(output: GenerateOutput, stream: Stream) -> "LiveView | None":
+def _live_view(output: GenerateOutput, stream: Stream) -> LiveView | None:
     """The view is on stdout if that is a terminal waiting for text, and on stderr only if asked for."""
     if output.live is False:
         return None
@@ -59,7 +59,7 @@ def _live_view(output: GenerateOutput, stream: Stream) -> "LiveView | None":
 def _paced(
     events: Iterator[Step | Generation],
     output: GenerateOutput,
-    view: "LiveView | None",
+    view: LiveView | None,
     wait_for_key: Callable[[], bytes] | None,
 ) -> Iterator[Step | Generation]:
     stepping = output.step

@@ -33,8 +33,9 @@ from unembed.backends.pages import PAGE
 
 head_floats = kernel(layout.head_floats)
 _NOTHING = -1e30  # the score of a position that can't be seen
-History = tuple[Pointer, int]  # a sequence's part of the page table, and the floats before one head's part of a page
-Segment = tuple[int, int]  # the first position, and the one after the last
+# A sequence's part of the page table, and the floats before one head's part of a page.
+type History = tuple[Pointer, int]
+type Segment = tuple[int, int]  # the first position, and the one after the last
 
 
 @kernel

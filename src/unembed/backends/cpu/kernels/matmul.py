@@ -33,8 +33,8 @@ from unembed.backends.cpu.layout import GROUP, GROUP_WORDS, Format
 
 AHEAD = 8192  # bytes by which prefetching leads reading
 QUADS = GROUP // 4
-Kernel = Callable[..., Any]
-Matrix = tuple[Pointer, int]  # the first row, and the floats from one row to the next
+type Kernel = Callable[..., Any]
+type Matrix = tuple[Pointer, int]  # the first row, and the floats from one row to the next
 
 
 @kernel

@@ -7,7 +7,7 @@ Pointers are typed, and `pointer + n` moves by n items.
 
 import operator
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import numba
 from llvmlite import binding, ir
@@ -24,10 +24,10 @@ from unembed.backends.cpu.kernels.vector.base import TARGET as TARGET
 _ELEMENTS = {types.float32: F32, types.int32: I32, types.boolean: I1}
 
 # What kernels pass around. Numba infers the real types.
-Tile: TypeAlias = Any
-Pointer: TypeAlias = Any
-Record: TypeAlias = Any
-Emit = Callable[..., Any]
+type Tile = Any
+type Pointer = Any
+type Record = Any
+type Emit = Callable[..., Any]
 
 
 def kernel(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from llvmlite import binding, ir
+from llvmlite import ir
 
 from unembed.backends.cpu.kernels.vector.base import I8, I16, I32, LANES, TARGET, call, lanes_of, shuffle
 
@@ -12,8 +12,7 @@ def _x86_dot(builder: Any, sums: Any, w: Any, x: Any, small: bool) -> Any:
     count = sums.type.count
     as_shorts = lanes_of(I16, 2 * count)
     if TARGET.has("avx512vnni" if TARGET.isa == "avx512" else "avxvnni"):
-        operands = (w, x) if binding.llvm_version_info >= (22,) else (builder.bitcast(v, sums.type) for v in (w, x))
-        return call(builder, f"llvm.x86.avx512.vpdpbusd.{32 * count}", sums.type, sums, *operands)
+        return call(builder, f"llvm.x86.avx512.vpdpbusd.{32 * count}", sums.type, sums, w, x)
     if not small:  # the instructions below overflow from 128 up, so take the top bit apart
         low, top = builder.and_(w, w.type(127)), builder.lshr(w, w.type(7))
         tops = builder.shl(_x86_dot(builder, sums.type(0), top, x, True), sums.type(7))
