@@ -7,7 +7,7 @@ import transformers
 from support.checkpoints import byte_level_tokenizer, save_random, save_scripted
 
 import unembed
-from unembed.backends.cpu import cache
+from unembed.backends import cache
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 hypothesis.settings.load_profile("seeded")

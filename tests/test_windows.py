@@ -7,7 +7,7 @@ import subprocess
 import pytest
 from support.running import ON_WINDOWS, PATIENCE, command, run
 
-from unembed.backends.cpu import cache
+from unembed.backends import cache
 from unembed.systems import system
 
 pytestmark = pytest.mark.skipif(not ON_WINDOWS, reason="not on Windows")

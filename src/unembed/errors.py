@@ -16,6 +16,10 @@ class NotFinite(UnembedError):
     """The model's logits hold NaN or infinity."""
 
 
+class KernelsUnavailable(UnembedError):
+    """The kernels can't run here, though torch may."""
+
+
 class InputError(UnembedError, ValueError):
     """A prompt, setting or name can't be used as given."""
 

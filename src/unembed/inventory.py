@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from unembed.backends.cpu import cache
+from unembed.backends import cache
 from unembed.checkpoint import hub, hub_cache
 from unembed.checkpoint.catalog import aliases
 from unembed.checkpoint.families import FAMILIES

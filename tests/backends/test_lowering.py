@@ -6,7 +6,7 @@ from torch import nn
 
 from unembed.backends.cpu.lower import Lowering
 from unembed.backends.cpu.storing import Store
-from unembed.backends.cpu.target import KernelsUnavailable
+from unembed.errors import KernelsUnavailable
 from unembed.model.leaves import Linear, Site
 
 

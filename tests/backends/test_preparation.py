@@ -16,7 +16,8 @@ from support.checkpoints import edit_json, random_ids, save_random
 from support.running import ON_WINDOWS, PATIENCE, command, logits_of, needs_posix, refusal, run, run_json
 
 import unembed
-from unembed.backends.cpu import building, cache, integrity, prepare, target
+from unembed.backends import cache
+from unembed.backends.cpu import building, integrity, prepare, target
 from unembed.backends.cpu.orders import KernelsOrder, ModelOrder
 
 IDS = random_ids(20)

@@ -9,7 +9,8 @@ from llvmlite import binding as llvm
 from support.running import refusal, run
 
 import unembed
-from unembed.backends.cpu import cache, compile, worker
+from unembed.backends import cache
+from unembed.backends.cpu import compile, worker
 from unembed.backends.cpu.orders import KernelsOrder
 from unembed.backends.cpu.self_check import checked
 from unembed.backends.cpu.specimen import Specimen
@@ -18,7 +19,7 @@ from unembed.backends.cpu.target import host_target
 
 @pytest.fixture(scope="module")
 def kernels(model):
-    return cache.read(cache.location() / cache.kernels_name(host_target()))
+    return cache.read(cache.location() / host_target().cache_name)
 
 
 def compiled(body):

@@ -9,7 +9,8 @@ import pytest
 from support.running import needs_posix
 
 import unembed
-from unembed.backends.cpu import cache, target
+from unembed.backends import cache
+from unembed.backends.cpu import target
 from unembed.systems import system
 
 
@@ -24,7 +25,7 @@ def test_auto_uses_torch_on_a_cpu_without_kernels(tiny, monkeypatch, triple):
 def test_on_arm_the_code_that_runs_has_dot_products_if_numpy_finds_them(model):
     simd = np.show_config("dicts")["SIMD Extensions"]
     has_them = "ASIMDDP" in simd["baseline"] + simd.get("found", [])
-    code = cache.read(cache.location() / cache.kernels_name(target.host_target())).checked_part("code")
+    code = cache.read(cache.location() / target.host_target().cache_name).checked_part("code")
     text = next(section.data() for section in target.llvm.ObjectFileRef.from_data(code).sections() if section.is_text())
     instructions = np.frombuffer(text, "<u4")
     assert (instructions & 0xFFE0FC00 == 0x4E809400).any() == has_them  # sdot, on whole registers

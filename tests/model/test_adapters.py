@@ -12,7 +12,7 @@ from support.checkpoints import FAMILIES, VOCAB, edit_json, random_ids, referenc
 from support.running import logprobs_of, refusal, run, run_json
 
 import unembed
-from unembed.backends.cpu import cache
+from unembed.backends import cache
 
 IDS = random_ids(60)
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # PEFT's advice on these unusual settings

@@ -8,7 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from unembed.backends.cpu import cache
+from unembed.backends import cache
 from unembed.backends.cpu.compile import compile_kernels
 from unembed.backends.cpu.target import Target
 
@@ -17,6 +17,6 @@ ASK = "import json; from unembed.backends.cpu.target import host_target; print(j
 python, folder = sys.argv[1:]
 target = Target(**json.loads(subprocess.check_output([python, "-c", ASK])))
 Path(folder).mkdir(mode=0o700, exist_ok=True)
-with cache.create(Path(folder, cache.kernels_name(target)), cache.code_stamp()) as writer:
+with cache.create(Path(folder, target.cache_name), cache.code_stamp()) as writer:
     writer.write_checked("code", compile_kernels(target))
     writer.manifest["fault"] = None

@@ -17,7 +17,7 @@ def open_backend(checkpoint: Checkpoint, runtime: Runtime, sample: Callable[[], 
     threads = runtime.threads or usable_cores()
     if not runtime.needs_torch:
         from unembed.backends.cpu.prepare import open_kernels
-        from unembed.backends.cpu.target import KernelsUnavailable
+        from unembed.errors import KernelsUnavailable
 
         try:
             return open_kernels(checkpoint, threads, runtime.quantize == "int8", sample)

@@ -22,7 +22,7 @@ def _size(inner: Inner, rows: int) -> int:
 
 
 def _from_cache(path: Path, load: Callable[[], tokenizers.Tokenizer], about: tuple[Any, ...], rows: int) -> Spelling:
-    from unembed.backends.cpu import cache
+    from unembed.backends import cache
     from unembed.text.excerpts import Excerpting, joined, parted, take_apart
 
     code = [each.read_bytes() for each in sorted(Path(__file__).parent.glob("*.py"))]

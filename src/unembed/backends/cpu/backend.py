@@ -10,8 +10,9 @@ from functools import partial
 import numpy as np
 
 from unembed.arrays import Array, Floats
+from unembed.backends import cache
 from unembed.backends.base import MAX_ROWS, Backend, MatrixName, Placed, VectorName
-from unembed.backends.cpu import cache, integrity, layout
+from unembed.backends.cpu import integrity, layout
 from unembed.backends.cpu.head import Head
 from unembed.backends.cpu.runtime import Program, Team, address, allocate
 from unembed.backends.cpu.turns import Turns

@@ -12,12 +12,12 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from unembed.backends import machine
-from unembed.backends.cpu import cache, worker
+from unembed.backends import cache, machine
+from unembed.backends.cpu import worker
 from unembed.backends.cpu.orders import ModelOrder, Order
-from unembed.backends.cpu.target import KernelsUnavailable
 from unembed.checkpoint.locate import Checkpoint
 from unembed.children import start_python
+from unembed.errors import KernelsUnavailable
 from unembed.systems import system
 
 log = logging.getLogger(__name__)

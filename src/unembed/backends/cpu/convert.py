@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from unembed.backends.cpu import cache
+from unembed.backends import cache
 from unembed.backends.cpu.calibrate import Matrix, measure_inputs
 from unembed.backends.cpu.lower import Lowering
 from unembed.backends.cpu.orders import ModelOrder

@@ -10,7 +10,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from unembed.backends.cpu import cache
+from unembed.backends import cache
 from unembed.systems import system
 
 _SECONDS_BETWEEN_CHECKS = 24 * 3600

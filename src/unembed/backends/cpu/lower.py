@@ -18,9 +18,9 @@ from unembed.backends.cpu.layout import Format, Function, Kind
 from unembed.backends.cpu.quantize import Quantized
 from unembed.backends.cpu.shortlist import Refine
 from unembed.backends.cpu.storing import FORMATS, Store
-from unembed.backends.cpu.target import KernelsUnavailable
 from unembed.backends.pages import PAGE
 from unembed.checkpoint.spec import Rope
+from unembed.errors import KernelsUnavailable
 from unembed.model import leaves, remembering
 
 type Quantizer = Callable[[leaves.Linear], Quantized]

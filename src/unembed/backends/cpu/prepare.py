@@ -4,11 +4,12 @@ import logging
 from collections.abc import Callable
 from pathlib import Path
 
-from unembed.backends.cpu import cache, integrity
+from unembed.backends import cache
+from unembed.backends.cpu import integrity
 from unembed.backends.cpu.backend import KernelBackend
-from unembed.backends.cpu.target import KernelsUnavailable, host_target
+from unembed.backends.cpu.target import host_target
 from unembed.checkpoint.locate import Checkpoint
-from unembed.errors import UnembedError
+from unembed.errors import KernelsUnavailable, UnembedError
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +40,7 @@ def open_kernels(checkpoint: Checkpoint, threads: int, int8: bool, sample: Calla
     model_stamp = cache.digest(code_stamp, checkpoint.config, checkpoint.changes, states, sample() if int8 else None)
     try:
         folder = cache.private_folder()
-        kernels_path = folder / cache.kernels_name(target)
+        kernels_path = folder / target.cache_name
         model_path = folder / f"model-{cache.digest(*map(str, (files[0], *changed_by)), target.lanes, int8)}"
         kernels = _open(kernels_path, code_stamp)
         _refuse_if_faulty(kernels)

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from unembed.arrays import Floats
+from unembed.backends import cache
 from unembed.backends.base import Feed
-from unembed.backends.cpu import cache
 from unembed.backends.cpu.backend import KernelBackend
 from unembed.backends.cpu.calibrate import Matrix, fresh_state
 from unembed.backends.cpu.convert import write_programs

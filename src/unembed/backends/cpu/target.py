@@ -1,16 +1,13 @@
 """The CPU that kernels are compiled for, and the tile sizes that suit it."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 from llvmlite import binding as llvm
 
-from unembed.errors import InputError, UnembedError
+from unembed.backends.cache import digest
+from unembed.errors import InputError, KernelsUnavailable
 from unembed.systems import system
-
-
-class KernelsUnavailable(UnembedError):
-    """The kernels can't run here, though torch may."""
 
 
 @dataclass(frozen=True)
@@ -19,6 +16,11 @@ class Target:
     triple: str
     cpu: str
     features: str
+
+    @property
+    def cache_name(self) -> str:
+        """The name of the cache entry that holds the kernels for this CPU."""
+        return f"kernels-{digest(astuple(self))}"
 
     @property
     def lanes(self) -> int:

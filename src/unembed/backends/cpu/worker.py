@@ -6,7 +6,8 @@ import pickle
 import sys
 from collections.abc import Callable
 
-from unembed.backends.cpu import cache, integrity
+from unembed.backends import cache
+from unembed.backends.cpu import integrity
 from unembed.backends.cpu.orders import KernelsOrder, Order
 from unembed.children import line_to_parent
 from unembed.errors import CheckpointError

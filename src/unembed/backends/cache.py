@@ -12,7 +12,6 @@ import struct
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import astuple
 from functools import partial
 from hashlib import sha256
 from pathlib import Path
@@ -20,21 +19,17 @@ from typing import Any, BinaryIO, NamedTuple
 
 import platformdirs
 
-from unembed.backends.cpu.target import KernelsUnavailable, Target
+from unembed.errors import KernelsUnavailable
 from unembed.systems import system
 
 _TRAILER = struct.Struct("<QI")
-_PACKAGE = Path(__file__).parents[2]
+_PACKAGE = Path(__file__).parents[1]
 _CHECKED_AT_ONCE = 1 << 24
 _ENTRY = "*-" + "[0-9a-f]" * 16
 
 
 def digest(*values: object) -> str:
     return sha256(repr(values).encode()).hexdigest()[:16]
-
-
-def kernels_name(target: Target) -> str:
-    return f"kernels-{digest(astuple(target))}"
 
 
 def code_stamp() -> str:
