@@ -49,7 +49,7 @@ def picture(path):
     """What a run in a terminal leaves on the screen."""
     sys.path.insert(0, str(DOCS.parent / "tests"))
     import pyte
-    from support.running import Terminal
+    from support.terminal import Terminal
 
     from unembed.views.saving import save
 

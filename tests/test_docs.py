@@ -19,6 +19,7 @@ if ON_WINDOWS:
 
 UPDATE = runpy.run_path(str(ROOT / "docs/update.py"))
 NUMBER = re.compile(r"[-+]?\d[\d,]*(?:\.\d+)?(?:e-\d+)?")
+MAP_CELL = re.compile(r"[-+]\.\d\d|·")  # hundredths, or a dot for what rounds to none
 RECIPES = dict(
     re.findall(r"## ([^\n]+)\n(?:[^#`]|`[^`\n]+`)*```bash\n(.*?)```", (ROOT / "docs/recipes.md").read_text(), re.S)
 )
@@ -54,7 +55,9 @@ def test_the_pages_show_real_output(command, shown):
     """Another CPU may round a last digit or a bar the other way."""
     found = UPDATE["output_of"](command)
     assert re.findall(r"[^\W\d]+", found) == re.findall(r"[^\W\d]+", shown)
-    numbers = [[float(n.replace(",", "")) for n in NUMBER.findall(text)] for text in (found, shown)]
+    cells = [[float(cell.replace("·", "0")) for cell in MAP_CELL.findall(text)] for text in (found, shown)]
+    assert cells[0] == pytest.approx(cells[1], abs=0.011)
+    numbers = [[float(n.replace(",", "")) for n in NUMBER.findall(MAP_CELL.sub("", text))] for text in (found, shown)]
     assert numbers[0] == pytest.approx(numbers[1], rel=0.002, abs=0.11)
 
 

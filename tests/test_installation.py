@@ -82,7 +82,9 @@ def test_two_ray_workers_give_the_rows_of_one_process(smollm, tmp_path, source):
     pytest.importorskip("pyarrow.parquet").write_table(table, tmp_path / "rows.parquet")
     # Ray stays on this machine: on the loopback address, and with a cluster config, so it asks no cloud who it is.
     (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")
-    local = {"HOME": str(tmp_path)} | {
+    local = {
+        "HOME": str(tmp_path),
+        "PYTHONWARNINGS": "",  # Ray uses settings that it has itself deprecated
         "RAY_ADDRESS": "local",
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",

@@ -4,7 +4,7 @@ from collections import Counter
 from typing import Any
 
 import typer
-from typer.core import TyperCommand, TyperGroup
+from typer.core import TyperArgument, TyperCommand, TyperGroup
 
 
 class _Converter:
@@ -30,6 +30,8 @@ def _adjusted(parameters: list[Any]) -> list[Any]:
         parameter.get_runtime_param = _Converter
         if getattr(parameter, "is_flag", False):
             parameter.metavar = ""  # or --help shows <bool> beside it
+        elif isinstance(parameter, TyperArgument):
+            parameter.display_type_rich = lambda ctx: None  # or it shows <str>
     return parameters
 
 
