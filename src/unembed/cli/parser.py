@@ -4,7 +4,7 @@ from collections import Counter
 from typing import Any
 
 import typer
-from typer.core import TyperArgument, TyperCommand, TyperGroup
+from typer.core import TyperCommand, TyperGroup
 
 
 class _Converter:
@@ -30,7 +30,7 @@ def _adjusted(parameters: list[Any]) -> list[Any]:
         parameter.get_runtime_param = _Converter
         if getattr(parameter, "is_flag", False):
             parameter.metavar = ""  # or --help shows <bool> beside it
-        elif isinstance(parameter, TyperArgument):
+        elif parameter.param_type_name == "argument":
             parameter.display_type_rich = lambda ctx: None  # or it shows <str>
     return parameters
 
