@@ -1,6 +1,6 @@
 """Names for the NumPy arrays that pass between layers."""
 
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -8,3 +8,19 @@ type Array = np.ndarray[Any, Any]
 type Floats = np.ndarray[Any, np.dtype[np.floating[Any]]]
 type Ints = np.ndarray[Any, np.dtype[np.integer[Any]]]
 type Mask = np.ndarray[Any, np.dtype[np.bool_]]
+
+
+class Row(Protocol):
+    """A score for each token: a NumPy array, or a row on a GPU, which `np.asarray` copies to the host."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, ids: slice, /) -> Row: ...
+
+    def __array__(self) -> Floats: ...
+
+    def item(self, id: int, /) -> float: ...
+
+    def take(self, ids: Ints, /) -> Floats: ...
+
+    def copy(self) -> Row: ...

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from unembed.arrays import Floats, Ints
+from unembed.arrays import Floats, Ints, Row
 
 BEST = 64  # how many of the highest logits the kernels pick out
 
@@ -13,11 +13,15 @@ BEST = 64  # how many of the highest logits the kernels pick out
 class Logits(NamedTuple):
     """The softmax is e^(values - peak) / total."""
 
-    values: Floats
+    row: Row
     peak: float
     total: float  # NaN if any value is
     weighted: float  # the sum of e^(values - peak) × (values - peak), for the entropy
     best: Ints  # the ids of the highest few, best first and equal ones by id. It may be empty.
+
+    @property
+    def values(self) -> Floats:
+        return np.asarray(self.row)
 
     @classmethod
     def of(cls, values: Floats) -> Logits:
@@ -31,4 +35,4 @@ class Logits(NamedTuple):
 
     def alone(self) -> Logits:
         """A copy that doesn't keep the other rows of its pass in memory."""
-        return Logits(self.values.copy(), self.peak, self.total, self.weighted, self.best.copy())
+        return Logits(self.row.copy(), self.peak, self.total, self.weighted, self.best.copy())

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from unembed.arrays import Floats
 from unembed.backends.logits import Logits
 from unembed.decoding.ranked import Ranked
 from unembed.errors import NotFinite
@@ -32,11 +33,14 @@ class Distribution:
             raise NotFinite(
                 "The model's logits are not finite: its weights overflow or are damaged, or any steering is too strong."
             )
-        self.logits = logits.values
         self._tokenizer = tokenizer
-        self.ranked = Ranked(logits.values, logits.best)
+        self.ranked = Ranked(logits.row, logits.best)
         self.log_total = logits.peak + math.log(logits.total)  # so a log-probability is the logit less this
         self.entropy = max(0.0, math.log(logits.total) - logits.weighted / logits.total)  # in nats
+
+    @property
+    def logits(self) -> Floats:
+        return np.asarray(self.ranked.scores)
 
     def divergence(self, other: Distribution) -> float:
         """KL(self ‖ other), in nats. Rows that only pad the longer embedding are left out."""
@@ -47,7 +51,7 @@ class Distribution:
         return max(0.0, mean_gap + their_log_total - own_log_total)
 
     def logprob(self, token: int) -> float:
-        return self.logits.item(token) - self.log_total
+        return self.ranked.scores.item(token) - self.log_total
 
     def candidate(self, token: int) -> Candidate:
         return Candidate(token, *self._tokenizer.piece(token), self.logprob(token))
@@ -63,5 +67,6 @@ class Distribution:
         """From 1. Equal logits rank in the order of their ids."""
         if token in (best := self.ranked.best_first(0).tolist()):
             return 1 + int(best.index(token))
-        logit = self.logits[token]
-        return 1 + int(np.count_nonzero(self.logits[:token] >= logit) + np.count_nonzero(self.logits[token:] > logit))
+        logits = self.logits
+        logit = logits[token]
+        return 1 + int(np.count_nonzero(logits[:token] >= logit) + np.count_nonzero(logits[token:] > logit))

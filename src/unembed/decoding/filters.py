@@ -24,12 +24,12 @@ class Pool:
 
     @cached_property
     def ids(self) -> Ints:
-        return (self.scores > -math.inf).nonzero()[0] if self._given_ids is None else self._given_ids
+        return (np.asarray(self.scores) > -math.inf).nonzero()[0] if self._given_ids is None else self._given_ids
 
     @cached_property
     def log_weights(self) -> Floats:
         """The best token's is 0."""
-        gaps = self.scores[self.ids].astype(np.float64) - self.ranked.peak
+        gaps = self.scores.take(self.ids).astype(np.float64) - self.ranked.peak
         return np.maximum(gaps / max(self._temperature, 1e-30), -1e300)
 
     @cached_property
@@ -60,8 +60,8 @@ def greedy(pool: Pool) -> Pool:
 def top_k(count: int, pool: Pool) -> Pool:
     """With any that tie with the last. It looks at all tokens, so it has to come first."""
     ids = pool.ranked.best_first(count)
-    if count < len(ids) and pool.scores[ids[count]] == pool.scores[ids[count - 1]]:
-        count = int(np.count_nonzero(pool.scores[ids] >= pool.scores[ids[count]]))
+    if count < len(ids) and pool.scores.item(ids[count]) == pool.scores.item(ids[count - 1]):
+        count = int(np.count_nonzero(pool.scores.take(ids) >= pool.scores.item(ids[count])))
     return pool.of(ids[:count], is_sorted=True)
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from unembed.arrays import Floats, Ints, Mask
+from unembed.arrays import Floats, Ints, Mask, Row
 from unembed.decoding.filters import Pool, filters_for
 from unembed.decoding.noise import gumbel
 from unembed.decoding.penalties import Lowered, penalties_for
@@ -29,7 +29,7 @@ class Shaped:
 
     ids: Ints  # the tokens that survive
     logprobs: Floats
-    scores: Floats  # every real token's logit after the penalties and the constraint
+    scores: Row  # every real token's logit after the penalties and the constraint
     allowed: Mask | None = None
     lowered: dict[str, Lowered] = field(default_factory=dict)  # by each penalty
     kept: dict[str, Ints] = field(default_factory=dict)  # by each filter, in order
@@ -44,7 +44,7 @@ class Shaped:
     @cached_property
     def _cuts(self) -> dict[str, tuple[set[int], float]]:
         """For each filter, whom it kept and the lowest score among them."""
-        return {name: (set(ids.tolist()), float(self.scores[ids].min())) for name, ids in self.kept.items()}
+        return {name: (set(ids.tolist()), float(self.scores.take(ids).min())) for name, ids in self.kept.items()}
 
     def cut_by(self, token: int) -> str | None:
         """What ruled a token out, if anything did. A penalty counts if the filter would have spared it otherwise."""
@@ -59,7 +59,7 @@ class Shaped:
             if drop == math.inf:
                 return name
         name, lowest = next((name, lowest) for name, (kept, lowest) in self._cuts.items() if token not in kept)
-        score = float(self.scores[token])
+        score = self.scores.item(token)
         return next((penalty for penalty, drop in drops.items() if score < lowest <= score + drop), name)
 
     def only(self, token: int) -> Shaped:
@@ -89,14 +89,13 @@ class Sampler:
         lowered = {}
         ranked = logits
         if self._penalties:
-            scores = logits.scores.copy()
+            scores = np.asarray(logits.scores).copy()
             lowered = {penalty.name: penalty.apply(scores, tokens) for penalty in self._penalties}
             ranked = Ranked(scores[: self._size])
         elif len(logits.scores) > self._size:
             ranked = logits.first(self._size)
         if allowed is not None:
             ranked = ranked.only(allowed)
-        scores = ranked.scores
         if not math.isfinite(ranked.peak):
             raise UnembedError("No token is left to draw: the penalties and the constraint rule out all of them.")
 
@@ -106,4 +105,4 @@ class Sampler:
             pool = narrow(pool)
             kept[name] = pool.ids
         logprobs = np.zeros(1) if len(pool.ids) == 1 else pool.log_weights - math.log(pool.weights.sum())
-        return Shaped(pool.ids, logprobs, scores, allowed, lowered, kept)
+        return Shaped(pool.ids, logprobs, ranked.scores, allowed, lowered, kept)

@@ -94,7 +94,7 @@ class Speculator:
                 rate = None
                 if chance < _SURE and self._has_draft and pace.asks_for_draft(all_right * self._draft_hits.value):
                     logits = yield tokens[start:]
-                    shaped = self._rules.shape(Ranked(logits.values, logits.best), tokens)
+                    shaped = self._rules.shape(Ranked(logits.row, logits.best), tokens)
                     token, _, margin = shaped.draw(self._seed, len(tokens))
                     rate = self._by_margin[bisect(_MARGINS, margin)]
                     chance = rate.value
