@@ -173,6 +173,15 @@ def _beside_transformers(name):
     report("Prefill 512", name, 512 / spent["our_prefill"], 512 / spent["their_prefill"], "tok/s", "", "Transformers")
 
 
+def thread_scaling():
+    """For a machine with many cores."""
+    for threads in (count for count in (2, 4, 8, 16) if count <= THREADS):
+        label, no_draft = f", {threads} threads", {", no draft": ("", {"speculate": False})}
+        compare_decoding(f"Decode 128{label}", SMOL, PROMPTS[:2], no_draft, threads, tokens=128)
+        compare_decoding(f"Decode 16{label}", LARGE, PROMPTS[:1], no_draft, threads, tokens=16)
+        compare_prefill(SMOL, 512, "", label=label, threads=threads)
+
+
 def other_setups():
     both = {"": ("", {}), ", no draft": ("", {"speculate": False})}
     compare_decoding("Decode 64", LARGE, PROMPTS, both, tokens=64)

@@ -23,7 +23,7 @@ USUAL = (
 )
 OTHERS = (
     *(engines.long_decode, engines.other_prefills, engines.accuracy),
-    *(engines.hard_for_drafts, engines.transformers, engines.other_setups),
+    *(engines.hard_for_drafts, engines.transformers, engines.other_setups, engines.thread_scaling),
     *(reuse.second_calls, reuse.shared_contexts, reuse.threads),
     *(instrument.views, instrument.sweep, features.chat_turns, features.tables, features.sweeps),
     *(newer.large_vocabularies, newer.preparing, newer.adapters),
