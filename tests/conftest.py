@@ -3,12 +3,15 @@ import shutil
 
 import hypothesis
 import pytest
+import torch
 import transformers
 from support.checkpoints import byte_level_tokenizer, save_random, save_scripted
 
 import unembed
 from unembed.backends import cache
 
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 hypothesis.settings.load_profile("seeded")
 transformers.logging.disable_progress_bar()

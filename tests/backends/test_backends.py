@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support.checkpoints import FAMILIES, edit_weights, random_ids, reference, reference_logprobs, save_random
+from support.checkpoints import edit_weights, random_ids, save_random
 from support.running import logits_of, projected, refusal
 
 import unembed
@@ -47,35 +47,13 @@ def test_the_kv_cache_holds_only_the_tokens_in_use(tiny):
     assert len(backend._pool._free) == free
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_the_static_step_is_one_graph_and_matches_transformers(tmp_path, family, monkeypatch):
-    graphs, compile_for_real = [], torch.compile
-
-    def keep_graph(graph, inputs):
-        graphs.append(graph)
-        return graph.forward
-
-    torch.compiler.reset()
-    monkeypatch.setattr(
-        torch, "compile", lambda *args, **options: compile_for_real(*args, backend=keep_graph, **options)
-    )
-    backend = unembed.load(save_random(tmp_path, family), compile=True).backend
-    expected, lengths = reference_logprobs(reference(tmp_path), IDS[:110]), np.array([3, 30, 97])
-    sequences = [KVSequence() for _ in lengths]
-    backend.forward([Feed(sequence, IDS[:length]) for sequence, length in zip(sequences, lengths, strict=True)])
-    for step in range(5):
-        backend.forward([Feed(sequence, [IDS[len(sequence)]]) for sequence in sequences])
-        logits = projected(backend, np.concatenate([sequence.hidden(len(sequence) - 1) for sequence in sequences]))
-        np.testing.assert_allclose(torch.tensor(logits).log_softmax(-1), expected[lengths + step], atol=1e-3, rtol=0)
-    assert len(graphs) == 1
-
-
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         (["--device", "cuda:99"], "No device cuda:99"),
         (["--device", "tpu"], "No device 'tpu'"),
-        (["--device", "cuda", "--backend", "kernels"], "CPU kernels"),
+        (["--device", "mps", "--backend", "kernels"], "needs the --device cpu or cuda"),
+        (["--device", "cuda", "--quantize", "int8"], "CPU kernels"),
         (["--backend", "torch", "--quantize", "int8"], "CPU kernels"),
     ],
 )

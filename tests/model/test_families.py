@@ -4,11 +4,10 @@ import numpy as np
 import pytest
 import torch
 from support.checkpoints import FAMILIES, byte_level_tokenizer, random_ids, reference, reference_logprobs, save_random
-from support.running import RUNTIMES, feed, logprobs_of
+from support.running import RUNTIMES, assert_matches, logprobs_of
 from transformers.pytorch_utils import Conv1D
 
 import unembed
-from unembed.backends.pages import KVSequence
 from unembed.checkpoint import families
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 100, "rope_theta": 500.0}
@@ -62,23 +61,14 @@ def test_every_family_has_a_case():
     assert {*FAMILIES, "qwen3_vl_text"} == set(families.FAMILIES)  # that one exists only inside a multimodal model
 
 
-def assert_matches(model, expected):
-    np.testing.assert_allclose(logprobs_of(model, IDS), expected, atol=1e-3, rtol=0)
-    backend, sequence = model.backend, KVSequence()
-    feed(backend, sequence, IDS[:250])
-    for position in range(250, 260):
-        logits = feed(backend, sequence, [IDS[position]])
-        np.testing.assert_allclose(torch.tensor(logits[0]).log_softmax(0), expected[position], atol=1e-3, rtol=0)
-
-
 @pytest.mark.parametrize("runtime", RUNTIMES)
 def test_prefill_and_decoding_match_transformers(case, runtime):
-    assert_matches(unembed.load(case[0], **runtime), case[1])
+    assert_matches(unembed.load(case[0], **runtime), IDS, case[1])
 
 
 def test_kernels_built_for_avx2_match_transformers(case, monkeypatch):
     monkeypatch.setenv("UNEMBED_ISA", "avx2")
-    assert_matches(unembed.load(case[0], backend="kernels"), case[1])
+    assert_matches(unembed.load(case[0], backend="kernels"), IDS, case[1])
 
 
 def rounded(tensor, bits):

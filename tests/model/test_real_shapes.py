@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from support.checkpoints import VOCAB, random_ids, reference, reference_logprobs, save_random
-from support.running import logprobs_of
+from support.running import RUNTIMES, assert_matches
 
 import unembed
 
@@ -51,12 +51,12 @@ SHAPES = {
 
 
 @pytest.mark.parametrize("name", SHAPES)
-def test_it_matches_transformers(tmp_path, name):
+@pytest.mark.parametrize("runtime", RUNTIMES)
+def test_it_matches_transformers(tmp_path, name, runtime):
     family, changes = SHAPES[name]
     folder = save_random(tmp_path, family, torch.bfloat16, spread=0.02, **changes)
     expected = reference_logprobs(reference(folder), IDS)
-    for backend in ("kernels", "torch"):
-        model = unembed.load(folder, backend=backend)
-        np.testing.assert_allclose(logprobs_of(model, IDS), expected, atol=1e-3, rtol=0)
+    model = unembed.load(folder, **runtime)
+    assert_matches(model, IDS, expected)
     assert "Phi-4" not in name or model.max_positions == 4096
     (folder / "model.safetensors").unlink()  # so that its prepared copy goes too

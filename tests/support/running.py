@@ -24,8 +24,9 @@ needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA G
 RUNTIMES = [
     pytest.param({"backend": "kernels"}, id="kernels"),
     pytest.param({"backend": "torch"}, id="torch"),
-    pytest.param({"device": "cuda"}, id="cuda", marks=needs_cuda),
 ]
+if torch.cuda.is_available():
+    RUNTIMES += [pytest.param({"device": "cuda", "backend": name}, id=f"cuda-{name}") for name in ("kernels", "torch")]
 
 
 def projected(backend, hidden, draft=False):
@@ -46,6 +47,16 @@ def logits_of(model, ids, draft=False):
 
 def logprobs_of(model, ids, **options):
     return torch.tensor(logits_of(model, ids, **options)).log_softmax(-1).numpy()
+
+
+def assert_matches(model, ids, expected):
+    """These log-probabilities come from prefill, and then from decoding a token at a time."""
+    np.testing.assert_allclose(logprobs_of(model, ids), expected, atol=1e-3, rtol=0)
+    backend, sequence = model.backend, KVSequence()
+    feed(backend, sequence, ids[:250])
+    for position in range(250, 260):
+        logits = feed(backend, sequence, [ids[position]])
+        np.testing.assert_allclose(torch.tensor(logits[0]).log_softmax(0), expected[position], atol=1e-3, rtol=0)
 
 
 def count_rows(model, monkeypatch):

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from unembed.arrays import Floats
+from unembed.backends import machine
 from unembed.backends.edits import Rewrite
 from unembed.backends.logits import Logits
 from unembed.backends.pages import KVSequence, PagePool, SnapshotPool
@@ -110,6 +111,10 @@ class Backend(ABC):
     def normalize(self, residual: Floats) -> Floats:
         """The final norm, which turns rows of the residual stream into hidden states."""
         return np.concatenate([self._normalize(residual[i : i + MAX_ROWS]) for i in range(0, len(residual), MAX_ROWS)])
+
+    def free_memory(self) -> int:
+        """The bytes that are free where the KV cache is kept."""
+        return machine.free_memory()
 
     def check_weights(self) -> None:  # noqa: B027 (only a back end with a copy on disk has anything to check)
         """Raise an error if the weights have been damaged since they were read from the checkpoint."""

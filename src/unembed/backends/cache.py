@@ -60,6 +60,17 @@ def private_folder() -> Path:
     return folder
 
 
+@contextmanager
+def writing() -> Iterator[None]:
+    """Kernels can't run without the cache, so any failure to use it is reported as theirs."""
+    try:
+        yield
+    except OSError as error:
+        raise KernelsUnavailable(
+            f"Can't write to the cache {location()} ({error.strerror}). Set UNEMBED_CACHE to a folder with room."
+        ) from error
+
+
 class Entry(NamedTuple):
     path: Path
     inode: int

@@ -2,35 +2,45 @@
 
 import logging
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from unembed.backends.base import Backend
 from unembed.backends.machine import usable_cores
 from unembed.checkpoint.locate import Checkpoint
+from unembed.errors import KernelsUnavailable
 from unembed.settings.runtime import Runtime
 from unembed.systems import system
 
 log = logging.getLogger(__name__)
 
 
+@contextmanager
+def _or_else_torch(runtime: Runtime) -> Iterator[None]:
+    try:
+        yield
+    except KernelsUnavailable as error:
+        if runtime.needs_kernels:
+            raise
+        log.warning("%s Using torch, which is slower.", error)
+
+
 def open_backend(checkpoint: Checkpoint, runtime: Runtime, sample: Callable[[], list[int]]) -> Backend:
     threads = runtime.threads or usable_cores()
-    if not runtime.needs_torch:
-        from unembed.backends.cpu.prepare import open_kernels
-        from unembed.errors import KernelsUnavailable
+    if runtime.backend != "torch" and runtime.device == "cpu":
+        from unembed.backends.cpu import prepare as cpu
 
-        try:
-            return open_kernels(checkpoint, threads, runtime.quantize == "int8", sample)
-        except KernelsUnavailable as error:
-            if runtime.needs_kernels:
-                raise
-            log.warning("%s Using torch, which is slower.", error)
+        with _or_else_torch(runtime):
+            return cpu.open_kernels(checkpoint, threads, runtime.quantize == "int8", sample)
     if "torch" in sys.modules and system.is_forked():
         threads = 1
-    if runtime.compile:
-        from unembed.backends.static_backend import StaticBackend
+    from unembed.backends.torch_backend import TorchBackend, load_onto
 
-        return StaticBackend(checkpoint, runtime.device, threads)
-    from unembed.backends.torch_backend import TorchBackend
+    decoder = load_onto(runtime.device, checkpoint, threads)
+    if runtime.backend != "torch" and runtime.is_on_cuda:
+        from unembed.backends.cuda import prepare as cuda
 
-    return TorchBackend(checkpoint, runtime.device, threads)
+        wait = runtime.compile or runtime.needs_kernels
+        with _or_else_torch(runtime):
+            return cuda.open_kernels(decoder, checkpoint.name, runtime.device, threads, wait)
+    return TorchBackend(decoder, runtime.device, threads)

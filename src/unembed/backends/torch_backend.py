@@ -21,6 +21,7 @@ from unembed.backends.side_paths import side_paths
 from unembed.checkpoint.locate import Checkpoint
 from unembed.checkpoint.tensors import stored_tensors
 from unembed.errors import InputError, UnembedError
+from unembed.model.decoder import Decoder
 from unembed.model.leaves import Linear, Site
 from unembed.model.load import load_decoder, readout_vectors
 from unembed.model.pass_state import PassState, Visitor
@@ -42,7 +43,7 @@ def check_device(name: str) -> None:
 
 
 @contextmanager
-def _computing(device: str, threads: int) -> Iterator[None]:
+def computing(device: str, threads: int) -> Iterator[None]:
     """In float32 on our own number of threads, whatever mode the caller has put torch in and without changing it."""
     their_threads = torch.get_num_threads()
     torch.set_num_threads(threads)
@@ -53,6 +54,29 @@ def _computing(device: str, threads: int) -> Iterator[None]:
         raise UnembedError(f"{device} ran out of memory. Use a smaller model or input, or the CPU.") from error
     finally:
         torch.set_num_threads(their_threads)
+
+
+def load_onto(device: str, checkpoint: Checkpoint, threads: int) -> Decoder:
+    check_device(device)
+    if device == "cpu":
+        require_memory(checkpoint.size, f"Loading {checkpoint.name}")
+    tensors = stored_tensors(checkpoint.spec, checkpoint.weights, checkpoint.changes)
+    # On a CPU, widening a matrix at each use would cost more than the product itself.
+    widen = device == "cpu"
+    if widen:
+        require_memory(4 * sum(tensor.parameters for tensor in tensors.values()), f"Loading {checkpoint.name}")
+    elif device.startswith("cuda"):
+        size = sum(tensor.size for tensor in tensors.values())
+        require_memory(size, f"Loading {checkpoint.name} on {device}", torch.cuda.mem_get_info(device)[0])
+    with computing(device, threads):
+        decoder, sources = load_decoder(checkpoint.spec, tensors, device, widen)
+        if checkpoint.adapter:
+            for layer, matrices in side_paths(checkpoint.adapter, projections(decoder, sources)).items():
+                leaf = decoder.get_submodule(layer)
+                assert isinstance(leaf, Linear)
+                down, up = (torch.tensor(matrix, device=device).contiguous() for matrix in matrices)
+                leaf.side_path = down, up
+    return decoder
 
 
 class _Memory:
@@ -69,37 +93,37 @@ class _Memory:
         self._first_units = first_units
         self._device = device
         self._threads = threads
-        self._units = 2
+        self.units = 2
         self.tensors = {
-            key: torch.zeros((self._units * rows, *shape), dtype=torch.float32, device=device)
+            key: torch.zeros((self.units * rows, *shape), dtype=torch.float32, device=device)
             for key, shape in shapes.items()
         }
 
     def grow(self) -> range:
-        have = self._units
+        have = self.units
         more = max(have, self._first_units)
         if self._device == "cpu":
             require_memory(more * self.bytes_each, "Growing the KV cache further")
-        with _computing(self._device, self._threads):
+        with computing(self._device, self._threads):
             for key, tensor in self.tensors.items():
                 padding = *[0, 0] * (tensor.dim() - 1), 0, (have + more) * self._rows - len(tensor)
                 self.tensors[key] = torch.nn.functional.pad(tensor, padding)
-        self._units += more  # only now, since growing can fail part of the way
+        self.units += more  # only now, since growing can fail part of the way
         return range(have, have + more)
 
-    def _unit(self, handle: int) -> slice:
-        return slice(handle * self._rows, (handle + 1) * self._rows)
+    def _unit(self, handle: int) -> list[Tensor]:
+        return [tensor[handle * self._rows : (handle + 1) * self._rows] for tensor in self.tensors.values()]
 
     def wipe(self, handle: int) -> None:
         """Attention weighs unwritten positions by 0, which doesn't get rid of a NaN."""
-        with _computing(self._device, self._threads):
-            for tensor in self.tensors.values():
-                tensor[self._unit(handle)] = 0
+        if self.tensors:
+            with computing(self._device, self._threads):
+                torch._foreach_zero_(self._unit(handle))
 
     def copy(self, source: int, target: int) -> None:
-        with _computing(self._device, self._threads):
-            for tensor in self.tensors.values():
-                tensor[self._unit(target)] = tensor[self._unit(source)]
+        if self.tensors:
+            with computing(self._device, self._threads):
+                torch._foreach_copy_(self._unit(target), self._unit(source))
 
 
 class TorchBackend(Backend):
@@ -107,34 +131,18 @@ class TorchBackend(Backend):
     first_pages = 2
     first_states = 2
 
-    def __init__(self, checkpoint: Checkpoint, device: str, threads: int) -> None:
-        check_device(device)
-        if device == "cpu":
-            require_memory(checkpoint.size, f"Loading {checkpoint.name}")
-        tensors = stored_tensors(checkpoint.spec, checkpoint.weights, checkpoint.changes)
-        # On a CPU, widening a matrix at each use would cost more than the product itself.
-        widen = device == "cpu"
-        if widen:
-            require_memory(4 * sum(tensor.parameters for tensor in tensors.values()), f"Loading {checkpoint.name}")
-        elif device.startswith("cuda"):
-            size = sum(tensor.size for tensor in tensors.values())
-            require_memory(size, f"Loading {checkpoint.name} on {device}", torch.cuda.mem_get_info(device)[0])
+    def __init__(self, decoder: Decoder, device: str, threads: int) -> None:
+        self.decoder = decoder
         self.device = device
         self._threads = threads
-        with _computing(device, threads):
-            self.decoder, sources = load_decoder(checkpoint.spec, tensors, device, widen)
-            if checkpoint.adapter:
-                for layer, (down, up) in side_paths(checkpoint.adapter, projections(self.decoder, sources)).items():
-                    leaf = self.decoder.get_submodule(layer)
-                    assert isinstance(leaf, Linear)
-                    leaf.side_path = torch.tensor(down, device=device), torch.tensor(up, device=device)
+        with computing(device, threads):
             self._pages = _Memory(memory_shapes(self.decoder, Attend), PAGE, self.first_pages, device, threads)
             self._states = _Memory(
                 memory_shapes(self.decoder, Convolve, DeltaRule), 1, self.first_states, device, threads
             )
         self._unembed = self.decoder.unembed()
         sites = {site.name: site.width for site in self.decoder.modules() if isinstance(site, Site)}
-        pool = PagePool(self._pages, checkpoint.spec.width)
+        pool = PagePool(self._pages, decoder.spec.width)
         super().__init__(self.decoder.spec, sites, pool, SnapshotPool(self._states.grow, self._states.bytes_each))
 
     def _forward(
@@ -155,7 +163,7 @@ class TorchBackend(Backend):
         # Attention takes sequences of equal length: all single tokens go together, and longer feeds go alone.
         singles = [i for i, feed in enumerate(feeds) if len(feed.tokens) == 1]
         longer = [[i] for i, feed in enumerate(feeds) if len(feed.tokens) > 1]
-        with _computing(self.device, self._threads):
+        with computing(self.device, self._threads):
             for group in filter(None, [singles, *longer]):
                 rows = [row for i in group for row in range(ends[i] - len(feeds[i].tokens), ends[i])]
                 visitor = partial(visit, rows) if values or rewrites else None
@@ -184,7 +192,7 @@ class TorchBackend(Backend):
         return tokens.flatten(), positions.flatten(), state
 
     def _apply(self, module: torch.nn.Module, x: Floats) -> Floats:
-        with _computing(self.device, self._threads):
+        with computing(self.device, self._threads):
             inputs = torch.tensor(x, dtype=torch.float32, device=self.device)
             result: Tensor = module(inputs)
         return result.cpu().numpy()
@@ -195,13 +203,16 @@ class TorchBackend(Backend):
     def _normalize(self, residual: Floats) -> Floats:
         return self._apply(self.decoder.norm, residual)
 
+    def free_memory(self) -> int:
+        return torch.cuda.mem_get_info(self.device)[0] if self.device.startswith("cuda") else super().free_memory()
+
     def rows(self, matrix: MatrixName, ids: list[int]) -> Floats:
-        with _computing(self.device, self._threads):
+        with computing(self.device, self._threads):
             return self.decoder.get_parameter(f"{matrix}.weight")[ids].float().cpu().numpy()
 
     @cached_property
     def _vectors(self) -> dict[str, Tensor]:
-        with _computing(self.device, self._threads):
+        with computing(self.device, self._threads):
             return readout_vectors(self.decoder, self.decoder.head.weight.split(PIECE_ROWS))
 
     def vector(self, name: VectorName) -> Floats:

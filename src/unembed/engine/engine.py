@@ -14,7 +14,6 @@ import numpy as np
 
 from unembed.arrays import Floats
 from unembed.backends.base import MAX_ROWS, Backend, Feed
-from unembed.backends.machine import free_memory
 from unembed.engine.clock import Clock
 from unembed.engine.guessing import MOST_TEXTS, add_guesses
 from unembed.engine.job import Job, Reading
@@ -159,7 +158,7 @@ class Engine:
     @cached_property
     def _most_tokens(self) -> int:
         """That running jobs may hold."""
-        return free_memory() // 3 // self.backend.bytes_per_token
+        return self.backend.free_memory() // 3 // self.backend.bytes_per_token
 
     def _jobs_to_read_for(self) -> list[Job[Any]]:
         """If memory is short, those that wait for their callers give up their pages, and then the newest.

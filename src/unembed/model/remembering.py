@@ -77,6 +77,10 @@ class DeltaRule(Leaf):
         self.log_rate = parameter(layer.heads)
         self.step_bias = parameter(layer.heads)
 
+    def strengths_and_fades(self, rates: Tensor) -> tuple[Tensor, Tensor]:
+        correcting, fading = rates.chunk(2, dim=1)
+        return correcting.sigmoid(), (-self.log_rate.exp() * functional.softplus(fading + self.step_bias)).exp()
+
     def forward(self, q: Tensor, k: Tensor, v: Tensor, rates: Tensor, state: PassState) -> Tensor:
         heads = self.layer.heads
 
@@ -86,8 +90,7 @@ class DeltaRule(Leaf):
             return x.repeat_interleave(heads // count, dim=2).transpose(0, 1)
 
         queries, keys, values = by_head(q, self.layer.key_heads), by_head(k, self.layer.key_heads), by_head(v)
-        strengths = by_head(rates[:, :heads].sigmoid())
-        fades = by_head((-self.log_rate.exp() * functional.softplus(rates[:, heads:] + self.step_bias)).exp())
+        strengths, fades = map(by_head, self.strengths_and_fades(rates))
         memory = state.memory[self.key]
         matrix = memory[state.snapshots]
         outputs = []

@@ -24,7 +24,9 @@ class Runtime:
     quantize: str = setting(
         "none", one_of("none", "int8"), "model", "none, or int8 to trade exactness for speed.", env=True
     )
-    compile: bool = setting(False, SWITCH, "model", "Use torch, and compile its decode step first.", "--compile")
+    compile: bool = setting(
+        False, SWITCH, "model", "On CUDA, wait for the kernels to compile rather than start on torch.", "--compile"
+    )
     prefix_cache: int | None = setting(
         None,
         whole(),
@@ -37,19 +39,20 @@ class Runtime:
         for name, declared in RUNTIME.items():
             if getattr(self, name) is not declared.default:
                 object.__setattr__(self, name, declared.check(getattr(self, name)))
-        if self.needs_kernels and self.needs_torch:
+        if self.quantize == "int8" and (self.backend == "torch" or self.device != "cpu"):
             raise SettingError(
-                "`backend` kernels and `quantize` int8 run on the CPU kernels, "
-                "so they don't go with `backend` torch, `compile` or another `device`."
+                "`quantize` int8 runs on the CPU kernels, so it doesn't go with `backend` torch or another `device`."
             )
+        if self.backend == "kernels" and not (self.device == "cpu" or self.is_on_cuda):
+            raise SettingError("`backend` kernels needs the `device` cpu or cuda.")
 
     @property
     def needs_kernels(self) -> bool:
         return self.backend == "kernels" or self.quantize == "int8"
 
     @property
-    def needs_torch(self) -> bool:
-        return self.backend == "torch" or self.device != "cpu" or self.compile
+    def is_on_cuda(self) -> bool:
+        return self.device.startswith("cuda")
 
 
 RUNTIME = declarations(Runtime)

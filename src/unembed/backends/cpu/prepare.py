@@ -38,7 +38,7 @@ def open_kernels(checkpoint: Checkpoint, threads: int, int8: bool, sample: Calla
     states = [cache.file_state(path) for path in files]
     # Only an int8 copy's results depend on the sample, and so on the tokenizer.
     model_stamp = cache.digest(code_stamp, checkpoint.config, checkpoint.changes, states, sample() if int8 else None)
-    try:
+    with cache.writing():
         folder = cache.private_folder()
         kernels_path = folder / target.cache_name
         model_path = folder / f"model-{cache.digest(*map(str, (files[0], *changed_by)), target.lanes, int8)}"
@@ -61,10 +61,6 @@ def open_kernels(checkpoint: Checkpoint, threads: int, int8: bool, sample: Calla
             kernels = cache.read(kernels_path, code_stamp)
             _refuse_if_faulty(kernels)
             prepared = cache.read(model_path, model_stamp)
-    except OSError as error:
-        raise KernelsUnavailable(
-            f"Can't write to the cache {cache.location()} ({error.strerror}). Set UNEMBED_CACHE to a folder with room."
-        ) from error
     if not (kernels and prepared):
         raise UnembedError(f"The prepared copy of {checkpoint.name} changed as it was opened. Try again.")
     backend = KernelBackend(checkpoint.spec, kernels.checked_part("code"), prepared, threads)

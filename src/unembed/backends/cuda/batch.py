@@ -1,0 +1,61 @@
+"""What the kernels need to know about each row of a pass, at addresses that a CUDA graph can rely on."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from unembed.backends.base import MAX_ROWS, Placed
+from unembed.backends.pages import PAGE
+from unembed.backends.torch_backend import BLANK
+
+
+class Batch(NamedTuple):
+    """The tensors have a number for each row. A row that only pads the pass has 0 in all of them."""
+
+    tokens: Tensor
+    positions: Tensor
+    rows_before: Tensor  # in the same feed
+    rows_left: Tensor  # in the same feed, this one included
+    first_page: Tensor  # where the sequence's pages start in `page_table`
+    snapshot: Tensor  # the recurrent state that the feed goes on from
+    new_snapshot: Tensor  # where the state after this row goes, or 0 if it isn't kept
+    page_table: Tensor  # the handles of every sequence's pages, one sequence after another
+    memory: dict[str, Tensor]  # as in PassState
+
+
+_COLUMNS = Batch._fields.index("page_table")
+
+
+class BatchBuffer:
+    """Holds a Batch in one buffer, so that it reaches the device in one copy."""
+
+    def __init__(self, max_positions: int, device: str) -> None:
+        size = MAX_ROWS * (_COLUMNS + math.ceil(max_positions / PAGE))
+        self._host = np.zeros(size, np.int64)
+        self._device = torch.zeros(size, dtype=torch.int64, device=device)
+
+    def fill(self, feeds: list[Placed], rows: int) -> None:
+        """The feeds' tokens are padded to this many rows."""
+        records: list[tuple[int, ...]] = []
+        page_table: list[int] = []
+        for tokens, start, handles, snapshot, new_snapshots in feeds:
+            records += [
+                (token, start + i, i, len(tokens) - i, len(page_table), snapshot or BLANK, new_snapshots.get(i, 0))
+                for i, token in enumerate(tokens)
+            ]
+            page_table += handles
+        records += [(0,) * _COLUMNS] * (rows - len(records))
+        table_start = _COLUMNS * MAX_ROWS
+        end = table_start + len(page_table)
+        self._host[:table_start].reshape(_COLUMNS, MAX_ROWS).T[:rows] = records
+        self._host[table_start:end] = page_table
+        self._device[:end].copy_(torch.from_numpy(self._host[:end]), non_blocking=True)
+
+    def batch(self, rows: int, memory: dict[str, Tensor]) -> Batch:
+        """Views of the buffer, which show whatever it was last filled with."""
+        table_start = _COLUMNS * MAX_ROWS
+        columns = self._device[:table_start].view(_COLUMNS, MAX_ROWS)[:, :rows]
+        return Batch._make([*columns, self._device[table_start:], memory])

@@ -1,0 +1,85 @@
+"""Open a model on the CUDA kernels, which are compiled in the background the first time that they are needed."""
+
+import logging
+import pickle
+import subprocess
+import tempfile
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+
+from unembed.backends import cache
+from unembed.backends.base import Backend
+from unembed.backends.cuda import self_check
+from unembed.children import start_python
+from unembed.errors import KernelsUnavailable
+from unembed.model.decoder import Decoder
+
+log = logging.getLogger(__name__)
+
+
+class _Verdict:
+    """Whether the kernels have passed their self-check for this model's shape on this GPU."""
+
+    def __init__(self, specimen: object, device: str) -> None:
+        import triton
+
+        self._path = cache.private_folder() / f"cuda-{cache.digest(specimen, torch.cuda.get_device_name(device))}"
+        self._stamp = cache.digest(cache.code_stamp(), torch.__version__, triton.__version__)
+        self._has_passed = False
+        self._child: subprocess.Popen[bytes] | None = None
+        if cache.read(self._path, self._stamp):
+            self._read()
+            return
+        with tempfile.TemporaryFile(dir=self._path.parent) as stdin:
+            pickle.dump(specimen, stdin)
+            stdin.seek(0)
+            streams: dict[str, Any] = {"stdin": stdin, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+            arguments = "-m", self_check.__name__, str(self._path), self._stamp, device
+            self._child = start_python(*arguments, start_new_session=True, **streams)
+
+    def _read(self) -> None:
+        entry = cache.read(self._path, self._stamp)
+        if not entry:
+            raise KernelsUnavailable("The self-check of the CUDA kernels was stopped, or ran out of memory.")
+        if fault := entry.manifest["fault"]:
+            raise KernelsUnavailable(
+                f"The CUDA kernels failed their self-check on this machine: {fault.rstrip('.')} "
+                "(`unembed models clear` tries again)."
+            )
+        self._has_passed = True
+
+    def wait(self, model_name: str) -> None:
+        if child := self._child:
+            self._child = None
+            log.info("Preparing %s for this GPU (once)", model_name, extra={"done": 0.0})
+            child.wait()
+            log.info("Preparing %s for this GPU (once)", model_name, extra={"done": 1.0})
+            self._read()
+
+    def has_passed(self) -> bool:
+        """It never waits."""
+        if self._child and self._child.poll() is not None:
+            self._child = None
+            try:
+                self._read()
+            except KernelsUnavailable as error:
+                log.warning("%s Using torch, which is slower.", error)
+        return self._has_passed
+
+
+def open_kernels(decoder: Decoder, model_name: str, device: str, threads: int, wait: bool) -> Backend:
+    """Unless it is told to `wait`, the back end starts on torch, and changes over when the kernels are ready."""
+    if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
+        raise KernelsUnavailable("The CUDA kernels need an NVIDIA GPU of the Ampere generation or later.")
+    if not find_spec("triton"):
+        raise KernelsUnavailable("The CUDA kernels need Triton, which this torch came without.")
+    from unembed.backends.cuda.backend import CudaBackend
+    from unembed.backends.cuda.specimen import Specimen
+
+    with cache.writing():
+        verdict = _Verdict(Specimen.of(decoder), device)
+    if wait:
+        verdict.wait(model_name)
+    return CudaBackend(decoder, device, threads, verdict.has_passed)
