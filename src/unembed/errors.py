@@ -30,8 +30,12 @@ class SettingError(InputError):
     """The message names settings between backticks, so that the command line can spell them as its options."""
 
 
-class PromptTooLong(InputError):
+class PromptTooLong(SettingError):
     """It doesn't fit the model's context."""
+
+
+class NotOnDisk(InputError):
+    """A model of the Hub's hasn't been downloaded."""
 
 
 class CheckpointError(InputError):

@@ -16,7 +16,7 @@ from unembed.checkpoint.locate import Checkpoint, locate
 from unembed.checkpoint.places import CHECKPOINTS, hub_id
 from unembed.checkpoint.spec import Attention
 from unembed.checkpoint.tensors import missing_tensor, stored_tensors
-from unembed.errors import InputError, UnembedError
+from unembed.errors import InputError, NotOnDisk, UnembedError
 from unembed.records import Record
 
 _DEEPEST = 4  # folders under checkpoints/
@@ -76,7 +76,7 @@ def _prepared_from(checkpoint: Checkpoint) -> list[Path]:
 
 def list_models() -> list[Listed]:
     """Those that can be run: under checkpoints/, in the Hub's cache, and wherever else one has been prepared from."""
-    cache.reclaim_orphans()
+    cache.remove_obsolete()
     prepared_bytes = Counter[Path]()
     for entry in cache.readable_entries():
         if entry.weights:
@@ -160,5 +160,8 @@ def pull(name: str, to_checkpoints: bool = False) -> Path:
 
 def clear(name: str | None = None) -> int:
     """Delete the prepared copies of one model or all, and return the bytes freed. Weights are never touched."""
-    paths = cache.entries() if name is None else _prepared_from(_on_disk(name))
+    try:
+        paths = cache.entries() if name is None else _prepared_from(_on_disk(name))
+    except NotOnDisk:
+        paths = []
     return sum(map(cache.remove, paths))

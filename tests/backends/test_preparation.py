@@ -1,6 +1,9 @@
 """The prepared copy: never stale, never half there, and private."""
 
+import ast
+import logging
 import os
+import re
 import shutil
 import signal
 import stat
@@ -8,17 +11,22 @@ import subprocess
 import time
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
+import torch
 from support.checkpoints import edit_json, random_ids, save_random
-from support.running import ON_WINDOWS, PATIENCE, command, logits_of, needs_posix, refusal, run, run_json
+from support.running import ON_WINDOWS, PATIENCE, ROOT, command, logits_of, needs_posix, refusal, run, run_json
 
 import unembed
 from unembed.backends import cache
+from unembed.backends.base import MAX_ROWS
 from unembed.backends.cpu import building, integrity, prepare, target
 from unembed.backends.cpu.orders import KernelsOrder, ModelOrder
+from unembed.backends.logits import BEST
+from unembed.backends.pages import PAGE
 
 IDS = random_ids(20)
 OPTIONS = ("The cat", "--temperature", 0, "-n", 8)
@@ -66,19 +74,20 @@ def test_a_changed_config(folder):
 def jobs(monkeypatch):
     """What would be built, without building it."""
     seen = []
-    monkeypatch.setattr(building, "build", lambda orders, name: seen.extend(type(order) for order in orders))
+    monkeypatch.setattr(building, "build", lambda orders, name, size: seen.extend(type(order) for order in orders))
     return seen
 
 
-def test_another_version_of_the_package_uses_nothing_old(tiny, jobs, tmp_path, monkeypatch):
+def test_a_change_of_the_kernels_or_of_the_layout_uses_nothing_old(tiny, jobs, tmp_path, monkeypatch):
     package = shutil.copytree(cache._PACKAGE, tmp_path / "package")
     monkeypatch.setattr(cache, "_PACKAGE", package)
-    unembed.load(tiny)
-    assert jobs == []
-    (package / "__init__.py").write_text('__version__ = "99"')
+    (package / "backends/cpu/kernels/matmul.py").write_text("")
     with pytest.raises(unembed.UnembedError):
         unembed.load(tiny)
-    assert jobs == [KernelsOrder, ModelOrder]
+    monkeypatch.setattr(cache, "VERSION", cache.VERSION + 1)
+    with pytest.raises(unembed.UnembedError):
+        unembed.load(tiny)
+    assert jobs == [KernelsOrder, KernelsOrder, ModelOrder]
 
 
 def test_another_cpu_gets_its_own_machine_code(tiny, jobs, monkeypatch):
@@ -253,3 +262,61 @@ def test_a_copy_that_is_in_use_can_be_replaced_and_cleared(folder, fresh_cache, 
     del in_use
     run("unembed", "models", "clear", folder)
     assert not list(fresh_cache.glob("*.part"))
+
+
+def test_a_change_to_what_shapes_a_prepared_copy_is_weighed():
+    """If copies made before the change would now be wrong, raise `cache.VERSION`. Either way, update the digest."""
+    shaping = "calibrate", "convert", "layout", "lower", "pack", "quantize", "shortlist", "storing"
+    package = ROOT / "src/unembed"
+    paths = [*(package / f"backends/cpu/{name}.py" for name in shaping), *sorted(package.glob("model/*.py"))]
+    code = []
+    for path in (*paths, package / "checkpoint/spec.py", package / "checkpoint/tensors.py"):
+        tree = ast.parse(path.read_bytes())
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
+                node.value.value = ""  # a docstring
+        code.append(ast.unparse(tree))
+    assert (cache.VERSION, cache.digest(code, PAGE, MAX_ROWS, BEST)) == (1, "f8673b5e79bdccdf")
+
+
+def test_an_edit_of_the_package_prepares_nothing_again(tiny, tmp_path):
+    package = shutil.copytree(Path(unembed.__file__).parent, tmp_path / "unembed")
+    shutil.copytree(ROOT / "configs", package / "configs", dirs_exist_ok=True)
+    for name in ("__init__.py", "backends/base.py", "checkpoint/hub.py", "model/decoder.py"):
+        with (package / name).open("a") as file:
+            file.write("\nEDITED = True\n")
+    script = "import unembed.cli.main; unembed.EDITED; unembed.cli.main.generate()"
+    assert run("python", "-c", script, "a", "-m", tiny, "-n", 1, env={"PYTHONPATH": str(tmp_path)}).err == ""
+
+
+def test_two_versions_share_a_cache_until_one_has_lain_idle(folder, fresh_cache, monkeypatch):
+    unembed.load(folder)
+    old = prepared(fresh_cache)
+    monkeypatch.setattr(cache, "VERSION", cache.VERSION + 1)
+    cache.remove_obsolete()
+    assert old.exists()
+    for path in (old, cache.note_of(old)):
+        os.utime(path, (0, 0))
+    cache.remove_obsolete()
+    assert not old.exists()
+
+
+def test_the_next_run_of_any_model_deletes_what_a_killed_preparation_left(tiny):
+    killed, running = (cache.location() / f"model-{digit * 16}" for digit in "01")
+    with cache.locked(running):
+        for path in (killed, running):
+            path.with_suffix(".abcd.part").touch()
+        run("generate", "a", "-m", tiny, "-n", 1)
+        assert [path.with_suffix(".abcd.part").exists() for path in (killed, running)] == [False, True]
+
+
+@pytest.mark.parametrize("quantize", ["none", "int8"])
+def test_preparing_says_its_size_first_and_then_progresses_steadily(tmp_path, fresh_cache, caplog, quantize):
+    sizes = {"hidden_size": 384, "intermediate_size": 1024, "num_hidden_layers": 4}
+    folder = save_random(tmp_path / "wide", dtype=torch.bfloat16, **sizes)
+    with caplog.at_level(logging.INFO, "unembed"):
+        unembed.load(folder, quantize=quantize)
+    megabytes = float(re.search(r"a ([\d.]+) MB copy", caplog.messages[0])[1])
+    assert megabytes * 1e6 == pytest.approx(prepared(fresh_cache).stat().st_size, rel=0.1)
+    steps = np.diff([record.done for record in caplog.records])
+    assert 0 <= steps.min() <= steps.max() < 0.1

@@ -14,7 +14,7 @@ from unembed.backends.cpu import compile, worker
 from unembed.backends.cpu.orders import KernelsOrder
 from unembed.backends.cpu.self_check import checked
 from unembed.backends.cpu.specimen import Specimen
-from unembed.backends.cpu.target import host_target
+from unembed.backends.cpu.target import host_target, kernels_stamp
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +57,7 @@ def test_after_a_crash_auto_uses_torch_with_one_notice_and_compiles_nothing_agai
 ):
     crashing = compiled("store volatile i64 0, ptr inttoptr (i64 8 to ptr)\nret void")
     monkeypatch.setattr(compile, "compile_kernels", lambda target: crashing)
-    worker.make(KernelsOrder(fresh_cache / kernels.path.name, cache.code_stamp(), host_target()), print)
+    worker.make(KernelsOrder(fresh_cache / kernels.path.name, kernels_stamp(), host_target()), print)
 
     arguments = "generate", "The cat", "-m", tiny, "--temperature", 0, "-n", 8
     done = run(*arguments)

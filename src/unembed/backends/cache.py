@@ -2,13 +2,14 @@
 
 An entry is one file: its data, a JSON manifest, then the manifest's length and checksum. It appears whole, by a
 rename, and counts only while its stamp matches what it was made from. Anything else is rebuilt. A `.part` file is
-an entry on its way in or out, and whoever next holds that entry's lock deletes it.
+an entry on its way in or out, and the next run deletes it unless that entry's lock is held.
 """
 
 import json
 import mmap
 import os
 import struct
+import time
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -22,6 +23,10 @@ import platformdirs
 from unembed.errors import KernelsUnavailable
 from unembed.systems import system
 
+# Raise it with any change to what a prepared copy holds, or to how that is read. tests/backends/test_preparation.py
+# notices when a file that could need this has changed.
+VERSION = 1
+_IDLE_SECONDS = 30 * 24 * 3600
 _TRAILER = struct.Struct("<QI")
 _PACKAGE = Path(__file__).parents[1]
 _CHECKED_AT_ONCE = 1 << 24
@@ -32,10 +37,9 @@ def digest(*values: object) -> str:
     return sha256(repr(values).encode()).hexdigest()[:16]
 
 
-def code_stamp() -> str:
-    """Changes with any file that shapes a prepared copy."""
-    files = [_PACKAGE / "__init__.py", _PACKAGE / "calibration.txt"]
-    files += [path for part in ("backends", "checkpoint", "model") for path in sorted((_PACKAGE / part).rglob("*.py"))]
+def source_stamp(*patterns: str) -> str:
+    """Changes with the package's files that match these patterns."""
+    files = [path for pattern in patterns for path in sorted(_PACKAGE.glob(pattern))]
     return sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
 
 
@@ -160,7 +164,7 @@ def create(path: Path, stamp: str) -> Iterator[Writer]:
     with open(unfinished, "wb", buffering=1 << 22, opener=partial(os.open, mode=0o600)) as file:
         writer = Writer(file)
         yield writer
-        manifest = json.dumps(writer.manifest | {"stamp": stamp, "size": file.tell()}).encode()
+        manifest = json.dumps(writer.manifest | {"version": VERSION, "stamp": stamp, "size": file.tell()}).encode()
         file.write(manifest + _TRAILER.pack(len(manifest), zlib.crc32(manifest)))
         file.flush()
         os.fsync(file.fileno())
@@ -214,14 +218,31 @@ def readable_entries() -> Iterator[Entry]:
     return filter(None, map(read, entries()))
 
 
-def _is_orphan(path: Path) -> bool:
-    entry = read(path)
-    return entry is not None and not all(weights.exists() for weights in entry.weights)
+def _is_obsolete(entry: Entry) -> bool:
+    """Another installed version may still use an entry that this one can't, so that is kept until it lies idle."""
+    if not all(weights.exists() for weights in entry.weights):
+        return True
+    last_used = max(file.stat().st_mtime for file in (entry.path, note_of(entry.path)) if file.exists())
+    return entry.manifest.get("version") != VERSION and time.time() - last_used > _IDLE_SECONDS
 
 
-def reclaim_orphans() -> None:
-    """Delete the copies of models whose weights are gone."""
+def remove_obsolete() -> None:
+    """Delete the copies of models whose weights are gone, and what other versions no longer use."""
     for path in entries():
         with suppress(OSError):  # weights that can't be looked at may still be there
-            if _is_orphan(path):
+            entry = read(path)
+            is_obsolete = entry is not None and _is_obsolete(entry)
+            del entry  # Windows can't delete a file that is mapped
+            if is_obsolete:
                 remove(path)
+
+
+def remove_leftovers() -> None:
+    """Delete the unfinished entries of runs that were killed. One whose lock is held is still being written."""
+    for part in location().glob(f"{_ENTRY}.*part"):
+        from filelock import lock_descriptor
+
+        path = part.with_name(part.name.partition(".")[0])
+        with suppress(OSError), path.with_suffix(".lock").open("a") as file:
+            if lock_descriptor(file.fileno(), blocking=False):
+                _delete_parts(path)

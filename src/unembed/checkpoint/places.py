@@ -9,7 +9,7 @@ from typing import NamedTuple
 from unembed.checkpoint import files, hub, hub_cache
 from unembed.checkpoint.catalog import aliases
 from unembed.checkpoint.files import Parts
-from unembed.errors import CheckpointError, InputError
+from unembed.errors import CheckpointError, InputError, NotOnDisk
 
 log = logging.getLogger(__name__)
 CHECKPOINTS = Path("checkpoints")
@@ -99,5 +99,5 @@ def find(name: str | os.PathLike[str], parts: Parts, download: bool = True) -> P
                 place.fetch_if_left_out(("generation_config.json", "tokenizer_config.json"))
             return place
     if not download:
-        raise InputError(f"{repo} is not on disk. Fetch it with `unembed models pull {name}`.")
+        raise NotOnDisk(f"{repo} is not on disk. Fetch it with `unembed models pull {name}`.")
     return Place(label, hub.download(repo, revision, parts=parts).resolve(), repo=repo)

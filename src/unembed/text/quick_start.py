@@ -25,9 +25,11 @@ def _from_cache(path: Path, load: Callable[[], tokenizers.Tokenizer], about: tup
     from unembed.backends import cache
     from unembed.text.excerpts import Excerpting, joined, parted, take_apart
 
-    code = [each.read_bytes() for each in sorted(Path(__file__).parent.glob("*.py"))]
+    code = cache.source_stamp(
+        *(f"text/{name}.py" for name in ("excerpts", "quick_start", "spelling", "tokenizer_files"))
+    )
     stamp = cache.digest(cache.file_state(path), about, rows, tokenizers.__version__, code)
-    place = cache.private_folder() / f"tokenizer-{cache.digest(str(path), rows)}"
+    place = cache.private_folder() / f"tokenizer-{cache.digest(str(path), rows, cache.VERSION)}"
     entry = cache.read(place, stamp)
     if entry and entry.manifest["checked"]:
         inner = Excerpting(entry.checked_part, load)

@@ -12,6 +12,8 @@ from unembed.views.escape import inert
 if TYPE_CHECKING:
     from unembed.views.screen import Screen
 
+_SECONDS_TO_ESTIMATE = 2
+
 
 class ProgressBar:
     """Drawn only on a terminal, and only when told of progress, so an idle command stays idle."""
@@ -21,8 +23,25 @@ class ProgressBar:
     def __init__(self, after: float = 0.3) -> None:
         self._due = time.monotonic() + after
         self._screen: Screen | None = None  # while the bar is on it
+        self._first: tuple[float, float] | None = None  # the time and the share done at the first sign of progress
+
+    def start_over(self) -> None:
+        """The next progress is that of another job."""
+        self._first = None
+
+    def _time_left(self, done: float | None) -> str:
+        if not done:
+            return ""
+        self._first = self._first or (time.monotonic(), done)
+        spent, progress = time.monotonic() - self._first[0], done - self._first[1]
+        if spent < _SECONDS_TO_ESTIMATE or progress <= 0:
+            return ""
+        seconds = spent * (1 - done) / progress
+        size, unit = (3600, "h") if seconds > 7200 else (60, "min") if seconds > 90 else (1, "s")
+        return f"({seconds / size:.0f} {unit} left) "
 
     def update(self, label: str, done: float | None) -> None:
+        time_left = self._time_left(done)
         if time.monotonic() < self._due or not system.is_terminal(sys.stderr):
             return
         from unembed.views.colours import ACCENT
@@ -31,7 +50,9 @@ class ProgressBar:
 
         screen = self._screen or Screen(sys.stderr)
         filled = round(20 * (done or 0))
-        meter = [] if done is None else [("━" * filled, ACCENT), ("─" * (20 - filled) + f" {done:4.0%} ", "dim")]
+        meter = (
+            [] if done is None else [("━" * filled, ACCENT), ("─" * (20 - filled) + f" {done:4.0%} {time_left}", "dim")]
+        )
         if screen.can_redraw:
             screen.redraw([], [crop([*meter, (inert(label), "")], screen.size[0])])
             self._due = time.monotonic() + 0.1
@@ -74,6 +95,8 @@ class Notices(logging.Handler):
         if done is not None and done < 1 and system.is_terminal(sys.stderr):
             self.bar.update(record.getMessage(), done)
             return
+        if done is not None:
+            self.bar.start_over()
         self.bar.clear()
         if not done and record.getMessage() not in self._said:
             self._said.add(record.getMessage())

@@ -16,11 +16,14 @@ from unembed.backends import cache, machine
 from unembed.backends.cpu import worker
 from unembed.backends.cpu.orders import ModelOrder, Order
 from unembed.checkpoint.locate import Checkpoint
+from unembed.checkpoint.tensors import stored_tensors
 from unembed.children import start_python
 from unembed.errors import KernelsUnavailable
+from unembed.sizes import size
 from unembed.systems import system
 
 log = logging.getLogger(__name__)
+_SCALE_BITS = 0.5  # a weight's share of its group's scale
 
 
 class _Child(NamedTuple):
@@ -28,9 +31,23 @@ class _Child(NamedTuple):
     stderr: IO[str]
 
 
-def check_room(checkpoint: Checkpoint, folder: Path) -> None:
+def prepared_size(checkpoint: Checkpoint, int8: bool) -> int:
+    """About how many bytes its prepared copy takes."""
+    spec = checkpoint.spec
+    tensors = stored_tensors(spec, checkpoint.weights, checkpoint.changes).values()
+    weights, stored = sum(each.parameters for each in tensors), sum(each.size for each in tensors)
+    head = spec.vocab * spec.width
+    blocks = max(
+        0, weights - (head if spec.tied else 2 * head) - spec.vocab * spec.layer_input_width * len(spec.layers)
+    )
+    bits = 8 if int8 or stored >= 4 * weights else 5
+    rounded = (blocks * (bits + _SCALE_BITS) + head * (8 + _SCALE_BITS)) / 8
+    return round(rounded + (stored * (1 - blocks / max(1, weights)) if int8 else stored + head / 8))
+
+
+def check_room(checkpoint: Checkpoint, model_bytes: int, folder: Path) -> None:
     machine.require_memory(checkpoint.size // 2, f"Preparing {checkpoint.name}")
-    if shutil.disk_usage(folder).free < checkpoint.size:
+    if shutil.disk_usage(folder).free < model_bytes:
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
@@ -48,9 +65,11 @@ def _start(order: Order, stack: ExitStack, is_alone: bool) -> _Child:
     return _Child(process, stderr)
 
 
-def build(orders: list[Order], model_name: str) -> None:
+def build(orders: list[Order], model_name: str, model_bytes: int) -> None:
+    what = f"a {size(model_bytes)} copy of {model_name}" if model_bytes else "the kernels"
+
     def report(done: float) -> None:
-        log.info("Preparing %s for this CPU (once)", model_name, extra={"done": done})
+        log.info("Preparing %s for this CPU (once)", what, extra={"done": done})
 
     torch_is_at_hand = "torch" in sys.modules and not system.is_forked()
     report(0.0)

@@ -11,6 +11,7 @@ from unembed.backends import cache
 from unembed.backends.cpu.calibrate import Matrix, measure_inputs
 from unembed.backends.cpu.lower import Lowering
 from unembed.backends.cpu.orders import ModelOrder
+from unembed.backends.cpu.progress import Counted, Progress
 from unembed.backends.cpu.quantize import Quantized, quantize
 from unembed.backends.cpu.shortlist import Shortlisting
 from unembed.backends.cpu.storing import Store
@@ -36,8 +37,12 @@ class _Lookup(nn.Module):
 
 def convert(writer: cache.Writer, order: ModelOrder, report: Callable[[float], None]) -> None:
     decoder, by_name = hollow_decoder(order.spec, stored_tensors(order.spec, order.weights, order.changes))
-    sources: dict[Tensor, Matrix] = {decoder.get_parameter(name): source for name, source in by_name.items()}
-    linears = write_programs(writer, decoder, sources, order.sample, order.lanes, order.int8, report)
+    weights = sum(weight.numel() for weight in decoder.parameters())
+    progress = Progress(weights, decoder.head.weight.numel(), order.int8, report)
+    sources: dict[Tensor, Matrix] = {
+        decoder.get_parameter(name): Counted(each, progress) for name, each in by_name.items()
+    }
+    linears = write_programs(writer, decoder, sources, order.sample, order.lanes, order.int8)
     for_adapters = {"projections": projections(decoder, by_name), "linears": linears}
     writer.write_checked("for_adapters", json.dumps(for_adapters).encode())
     writer.manifest["weights"] = [str(path) for path in order.files]
@@ -50,17 +55,11 @@ def write_programs(
     sample: list[int],
     lanes: int,
     int8: bool,
-    report: Callable[[float], None],
 ) -> dict[str, dict[str, int]]:
     """It returns each linear layer's place in each program. An int8 copy is about as quick as a draft, so has none."""
-    report(0.1)
     inputs, hidden = measure_inputs(decoder, sources, sample)
-    report(0.4)
-    left = set(inputs)
 
     def rounded(layer: Linear) -> Quantized:
-        left.discard(layer)
-        report(0.95 - 0.45 * len(left) / len(inputs))
         if layer.weight not in sources:
             return quantize(layer, lambda: iter([layer.weight]), inputs[layer], 8)
         # A draft is about a third of the stored size, but for the head, whose errors go straight into the logits.

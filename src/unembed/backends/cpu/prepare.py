@@ -7,7 +7,8 @@ from pathlib import Path
 from unembed.backends import cache
 from unembed.backends.cpu import integrity
 from unembed.backends.cpu.backend import KernelBackend
-from unembed.backends.cpu.target import host_target
+from unembed.backends.cpu.target import host_target, kernels_stamp
+from unembed.checkpoint.families import FAMILIES
 from unembed.checkpoint.locate import Checkpoint
 from unembed.errors import KernelsUnavailable, UnembedError
 
@@ -32,16 +33,21 @@ def _refuse_if_faulty(kernels: cache.Entry | None) -> None:
 def open_kernels(checkpoint: Checkpoint, threads: int, int8: bool, sample: Callable[[], list[int]]) -> KernelBackend:
     """`sample` gives the tokens of some ordinary text, which quantising measures the activations on."""
     target = host_target()
-    code_stamp = cache.code_stamp()
+    code_stamp = kernels_stamp()
+    family = FAMILIES[checkpoint.spec.family]
+    layout = checkpoint.spec, family.names, family.quirks
     changed_by = (checkpoint.adapter.file,) if checkpoint.adapter and checkpoint.changes else ()
     files = checkpoint.weights + changed_by
     states = [cache.file_state(path) for path in files]
     # Only an int8 copy's results depend on the sample, and so on the tokenizer.
-    model_stamp = cache.digest(code_stamp, checkpoint.config, checkpoint.changes, states, sample() if int8 else None)
+    model_stamp = cache.digest(layout, checkpoint.changes, states, sample() if int8 else None)
     with cache.writing():
         folder = cache.private_folder()
+        cache.remove_leftovers()
         kernels_path = folder / target.cache_name
-        model_path = folder / f"model-{cache.digest(*map(str, (files[0], *changed_by)), target.lanes, int8)}"
+        model_path = (
+            folder / f"model-{cache.digest(*map(str, (files[0], *changed_by)), target.lanes, int8, cache.VERSION)}"
+        )
         kernels = _open(kernels_path, code_stamp)
         _refuse_if_faulty(kernels)
         prepared = _open(model_path, model_stamp)
@@ -49,15 +55,16 @@ def open_kernels(checkpoint: Checkpoint, threads: int, int8: bool, sample: Calla
             from unembed.backends.cpu import building
             from unembed.backends.cpu.orders import KernelsOrder, ModelOrder, Order
 
-            cache.reclaim_orphans()
+            cache.remove_obsolete()
             orders: list[Order] = []
+            size = 0 if prepared else building.prepared_size(checkpoint, int8)
             if not kernels:
                 orders.append(KernelsOrder(kernels_path, code_stamp, target))
             if not prepared:
-                building.check_room(checkpoint, folder)
+                building.check_room(checkpoint, size, folder)
                 what = checkpoint.spec, checkpoint.weights, checkpoint.changes, files
                 orders.append(ModelOrder(model_path, model_stamp, *what, target.lanes, int8, sample()))
-            building.build(orders, checkpoint.name)
+            building.build(orders, checkpoint.name, size)
             kernels = cache.read(kernels_path, code_stamp)
             _refuse_if_faulty(kernels)
             prepared = cache.read(model_path, model_stamp)

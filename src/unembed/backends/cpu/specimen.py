@@ -84,7 +84,7 @@ def _prepared(decoder: Decoder, sample: list[int], lanes: int) -> cache.Entry:
     """In memory, so that a crash leaves nothing behind."""
     sources: dict[Tensor, Matrix] = {each: _Held(each) for each in decoder.parameters()}
     writer = cache.Writer(file := io.BytesIO())
-    write_programs(writer, decoder, sources, sample, lanes, int8=False, report=lambda done: None)
+    write_programs(writer, decoder, sources, sample, lanes, int8=False)
     memory = system.private_memory(file.tell())
     memory.write(file.getvalue())
     return cache.Entry(Path(), 0, writer.manifest, memory)

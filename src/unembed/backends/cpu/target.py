@@ -5,9 +5,15 @@ from dataclasses import astuple, dataclass
 
 from llvmlite import binding as llvm
 
-from unembed.backends.cache import digest
+from unembed.backends import cache
 from unembed.errors import InputError, KernelsUnavailable
 from unembed.systems import system
+
+
+def kernels_stamp() -> str:
+    """Changes with whatever goes into the kernels' machine code."""
+    sources = "backends/cpu/kernels/**/*.py", *(f"backends/cpu/{name}.py" for name in ("compile", "layout", "target"))
+    return cache.digest(cache.VERSION, cache.source_stamp(*sources))
 
 
 @dataclass(frozen=True)
@@ -20,7 +26,7 @@ class Target:
     @property
     def cache_name(self) -> str:
         """The name of the cache entry that holds the kernels for this CPU."""
-        return f"kernels-{digest(astuple(self))}"
+        return f"kernels-{cache.digest(astuple(self), kernels_stamp())}"
 
     @property
     def lanes(self) -> int:

@@ -15,6 +15,7 @@ from unembed.backends.cuda import self_check
 from unembed.children import start_python
 from unembed.errors import KernelsUnavailable
 from unembed.model.decoder import Decoder
+from unembed.systems import system
 
 log = logging.getLogger(__name__)
 
@@ -25,8 +26,9 @@ class _Verdict:
     def __init__(self, specimen: object, device: str) -> None:
         import triton
 
-        self._path = cache.private_folder() / f"cuda-{cache.digest(specimen, torch.cuda.get_device_name(device))}"
-        self._stamp = cache.digest(cache.code_stamp(), torch.__version__, triton.__version__)
+        code = cache.source_stamp("backends/cuda/**/*.py"), torch.__version__, triton.__version__
+        self._stamp = cache.digest(specimen, torch.cuda.get_device_name(device), cache.VERSION, code)
+        self._path = cache.private_folder() / f"cuda-{self._stamp}"
         self._has_passed = False
         self._child: subprocess.Popen[bytes] | None = None
         if cache.read(self._path, self._stamp):
@@ -37,7 +39,7 @@ class _Verdict:
             stdin.seek(0)
             streams: dict[str, Any] = {"stdin": stdin, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
             arguments = "-m", self_check.__name__, str(self._path), self._stamp, device
-            self._child = start_python(*arguments, start_new_session=True, **streams)
+            self._child = start_python(*arguments, **system.APART, **streams)
 
     def _read(self) -> None:
         entry = cache.read(self._path, self._stamp)

@@ -67,9 +67,10 @@ def pull(
 def clear(model: Annotated[str | None, typer.Argument(help="Default: all.", metavar="MODEL")] = None) -> None:
     """Delete prepared copies, which are made again when needed. Weights are never deleted."""
     from unembed import inventory
-    from unembed.views.models import size
+    from unembed.sizes import size
 
-    tell(f"Freed {size(inventory.clear(model))}.")
+    freed = inventory.clear(model)
+    tell(f"Freed {size(freed)}." if freed else "There is nothing to clear.")
 
 
 def _list_by_default(context: typer.Context, format: Format = "text") -> None:
