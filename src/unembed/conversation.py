@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from unembed.decoding.events import Generation, Step, Stream
 from unembed.errors import InputError, PromptTooLong
+from unembed.limits import MAX_TEXT
 from unembed.session_file import SessionFile
 from unembed.settings.call import EXPLORING, SEEDS, Settings, checked, overridden
 from unembed.text.messages import Message
@@ -76,6 +77,8 @@ class Conversation:
         return messages[: starts[0]] + messages[starts[min(count, len(starts) - 1)] :] if starts else messages
 
     def _fits(self, messages: list[Message], tokens: int) -> bool:
+        if sum(len(message["content"]) for message in messages) > MAX_TEXT:
+            return False
         try:
             return len(self._model.prompts.to_continue(messages, Settings(**self.settings)).ids) <= tokens
         except PromptTooLong:

@@ -2,15 +2,33 @@
 
 import os
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
 from unembed.systems import system
 
+_LOCK_SECONDS = 30  # far longer than a save takes, so whatever holds a folder that long is some other program
+
+
+@contextmanager
+def saving_in(folder: Path) -> Iterator[None]:
+    """Our saves in one folder take turns. So an unfinished file that one finds there was left by a kill."""
+    with system.lock_folder(folder, _LOCK_SECONDS) as is_locked:
+        for leftover in folder.glob(".unembed-*.part") if is_locked else ():
+            with suppress(OSError):  # it may be another user's
+                leftover.unlink()
+        yield
+
+
+def real_path(path: Path) -> Path:
+    return Path(os.path.realpath(path))
+
 
 def replace_file(path: Path, data: bytes, new_mode: int = 0o666) -> None:
-    """It keeps the mode of a file that is there, and goes through symbolic links."""
-    target = Path(os.path.realpath(path))
+    """It keeps the mode of a file that is there, and goes through symbolic links. Call it within `saving_in`."""
+    target = real_path(path)
     unfinished = target.with_name(f".unembed-{os.urandom(6).hex()}.part")
     try:
         with open(unfinished, "xb", opener=partial(os.open, mode=new_mode)) as file:
@@ -20,5 +38,8 @@ def replace_file(path: Path, data: bytes, new_mode: int = 0o666) -> None:
             file.flush()
             os.fsync(file.fileno())
         system.rename(unfinished, target)
+    except OSError as error:
+        error.filename = str(path)
+        raise
     finally:
         unfinished.unlink(missing_ok=True)

@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 
 from unembed.errors import InputError, UnembedError
-from unembed.replacing import replace_file
+from unembed.replacing import real_path, replace_file, saving_in
 from unembed.text.messages import Message, conversation
 
 log = logging.getLogger(__name__)
@@ -18,10 +18,11 @@ class SessionFile:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        folder = Path(os.path.realpath(path)).parent
+        folder = real_path(path).parent
         if not os.access(folder, os.W_OK) or (path.exists() and not (path.is_file() and os.access(path, os.W_OK))):
             raise InputError(f"Can't keep a session in {path}: it must be a file that can be written.")
-        self._known = self._read()
+        with saving_in(folder):
+            self._known = self._read()
         try:
             listed = json.loads(self._known) if self._known.strip() else []
             if not isinstance(listed, list) or len(self._known) > MAX_BYTES:
@@ -42,9 +43,10 @@ class SessionFile:
         data = (json.dumps(messages, ensure_ascii=False, indent=1) + "\n").encode(errors="backslashreplace")
         path = self.path
         try:
-            if self._read() not in (self._known, b""):
-                path = path.with_stem(f"{path.stem}-{os.urandom(3).hex()}")
-            replace_file(path, data, new_mode=0o600)
+            with saving_in(real_path(path).parent):
+                if self._read() not in (self._known, b""):
+                    path = path.with_stem(f"{path.stem}-{os.urandom(3).hex()}")
+                replace_file(path, data, new_mode=0o600)
         except OSError as error:
             raise UnembedError(f"Can't save {path} ({error.strerror}). The next turn will try again.") from error
         if path != self.path:

@@ -1,5 +1,7 @@
 import json
 import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support.checkpoints import save_random
@@ -7,6 +9,7 @@ from support.running import ON_WINDOWS, count_rows, json_lines, refusal, run
 from support.terminal import Terminal
 
 import unembed
+from unembed.session_file import SessionFile
 
 TEMPLATE = "{% for m in messages %}<|eot|>{{ m.role[0] }}:{{ m.content }}<|end|>{% endfor %}<|eot|>a:"
 LETTERS = {"regex": "[xyzq]{12}"}
@@ -172,3 +175,29 @@ def test_the_live_view_does_not_erase_a_notice(chat, tmp_path):
         terminal.press("\x04")
         terminal.finish()
     assert "Something else has changed" in "".join(terminal.screen.display)
+
+
+def test_two_conversations_that_save_at_the_same_moment_are_both_kept(tmp_path):
+    def save(session, text):
+        barrier.wait()
+        session.save([{"role": "user", "content": text}])
+
+    barrier = threading.Barrier(2)
+    for attempt in range(20):
+        sessions = [SessionFile(tmp_path / f"{attempt}.json") for _ in range(2)]
+        with ThreadPoolExecutor(2) as pool:
+            list(pool.map(save, sessions, "ab"))
+        assert [json.loads(each.path.read_text())[0]["content"] for each in sessions] == ["a", "b"]
+
+
+def test_what_a_killed_save_left_is_cleaned_up(tmp_path):
+    (leftover := tmp_path / ".unembed-0123456789ab.part").write_text("[")
+    SessionFile(tmp_path / "talk.json")
+    assert not leftover.exists()
+
+
+def test_a_session_longer_than_any_one_text_may_be_goes_on(talker, tmp_path):
+    turn = [{"role": "user", "content": "The cat " * 120}, {"role": "assistant", "content": "sat"}]
+    (tmp_path / "talk.json").write_text(json.dumps(turn * 9000))
+    list(talker.chat(tmp_path / "talk.json", max_tokens=1).say("Hi"))
+    assert len(saved(tmp_path)) == 18_002

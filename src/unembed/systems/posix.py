@@ -7,6 +7,7 @@ import os
 import signal
 import stat
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -124,6 +125,27 @@ def rename(path: Path, new: Path) -> None:
     path.replace(new)
 
 
+@contextmanager
+def lock_folder(folder: Path, seconds: float) -> Iterator[bool]:
+    """Whether it got the lock in time. Network file systems may not lock folders at all."""
+    import fcntl
+
+    with ExitStack() as stack:
+        is_locked = False
+        deadline = time.monotonic() + seconds
+        with suppress(OSError):
+            descriptor = os.open(folder, os.O_RDONLY)
+            stack.callback(os.close, descriptor)
+            while not is_locked and time.monotonic() < deadline:
+                try:
+                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
+                    is_locked = True
+                except BlockingIOError:
+                    time.sleep(0.005)
+        yield is_locked
+
+
 # Pipes and terminals.
 
 END_OF_INPUT = "Ctrl-D"
@@ -132,6 +154,14 @@ END_OF_INPUT = "Ctrl-D"
 def has_input(pipe: int, seconds: float) -> bool:
     """Wait until it can be read or has ended."""
     return bool(select([pipe], [], [], seconds)[0])
+
+
+def holds_data(pipe: int) -> bool:
+    """Without reading it. A pipe that has ended holds none."""
+    import fcntl
+    import termios
+
+    return any(fcntl.ioctl(pipe, termios.FIONREAD, bytes(4)))
 
 
 def read_some(file: io.FileIO, size: int) -> bytes:

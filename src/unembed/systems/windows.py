@@ -9,6 +9,7 @@ import msvcrt
 import os
 import sys
 import time
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -17,6 +18,7 @@ from typing import Any, BinaryIO, TextIO
 import pywintypes  # first, since it finds the DLL that the others need
 import win32api
 import win32console
+import win32event
 import win32file
 import win32job
 import win32pipe
@@ -150,6 +152,18 @@ def rename(path: Path, new: Path) -> None:
     path.replace(new)
 
 
+@contextmanager
+def lock_folder(folder: Path, seconds: float) -> Iterator[bool]:
+    """Whether it got the lock in time. A mutex that is named after the folder stands in for it."""
+    mutex = win32event.CreateMutex(None, False, f"unembed-{zlib.crc32(os.fsencode(os.path.normcase(folder))):08x}")
+    is_locked = win32event.WaitForSingleObject(mutex, int(1000 * seconds)) != win32event.WAIT_TIMEOUT
+    try:
+        yield is_locked
+    finally:
+        if is_locked:
+            win32event.ReleaseMutex(mutex)
+
+
 # Pipes and terminals.
 
 END_OF_INPUT = "Ctrl-Z and Enter"
@@ -167,6 +181,13 @@ def has_input(pipe: int, seconds: float) -> bool:
     except pywintypes.error:  # it has ended, or is no pipe
         return not os.isatty(pipe)
     return True
+
+
+def holds_data(pipe: int) -> bool:
+    try:
+        return bool(win32pipe.PeekNamedPipe(msvcrt.get_osfhandle(pipe), 0)[1])
+    except pywintypes.error:  # it has ended
+        return False
 
 
 def read_some(file: io.FileIO, size: int) -> bytes:

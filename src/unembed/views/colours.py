@@ -41,6 +41,23 @@ shade = Scale((0.6, 0.3, 0.1, 0.03), (*_SHADES, "dim"))
 rank_shade = Scale((-1, -3, -10, -100), shade.styles)  # by minus the rank
 
 
+def solid(style: str) -> str:
+    """A shade's colour for both the text and the background."""
+    background = style.rpartition(" ")[2]
+    return f"{background} on {background}"
+
+
+_ON_LIGHT = dict(zip(_SHADES, reversed(_SHADES), strict=True))
+_ON_LIGHT |= {solid(dark): solid(light) for dark, light in _ON_LIGHT.items()}
+
+
+def in_theme(lines: list[list[tuple[str, str]]], theme: str | None) -> list[list[tuple[str, str]]]:
+    """More is brighter on a dark background, and darker on a light one."""
+    if theme != "light":
+        return lines
+    return [type(line)((text, _ON_LIGHT.get(style, style)) for text, style in line) for line in lines]
+
+
 def tint_legend(title: str = "probability") -> Legend:
     return tint.legend(title, ["≥50%", "≥10%", "≥1%", "≥0.1%", "≥0.001%", "less"])
 

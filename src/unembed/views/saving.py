@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from unembed.errors import InputError
-from unembed.replacing import replace_file
+from unembed.replacing import real_path, replace_file, saving_in
+from unembed.views.colours import in_theme
 from unembed.views.lines import Line
 from unembed.views.pictures import THEMES, html_page, svg
 
@@ -59,7 +60,7 @@ def check_destination(path: Path) -> None:
     """Call it before the model runs, too."""
     if path.suffix.lower() not in (".png", ".svg", ".html", ".htm", ".safetensors"):
         raise InputError(f"A name to save to must end in .png, .svg, .html or .safetensors, not {path.name!r}.")
-    if not Path(os.path.realpath(path)).parent.is_dir() or (path.exists() and not path.is_file()):
+    if not real_path(path).parent.is_dir() or (path.exists() and not path.is_file()):
         raise InputError(f"Can't save to {path}: it must be a file in a folder that exists.")
     if not path.exists():
         return
@@ -83,8 +84,9 @@ def save(
         contiguous = {name: np.ascontiguousarray(array) for name, array in arrays().items()}
         data = safetensors.numpy.save(contiguous, _ARRAYS_MARK)
     else:
-        data = _picture(path, lines(), title, theme)
+        data = _picture(path, in_theme(lines(), theme), title, theme)
     if path.exists() and path.stat().st_nlink > 1:
         path.write_bytes(data)  # a rename would leave its other names with the old content
     else:
-        replace_file(path, data)
+        with saving_in(real_path(path).parent):
+            replace_file(path, data)
