@@ -1,6 +1,5 @@
 """How files, stdin and TEXT make one prompt."""
 
-import os
 import subprocess
 
 import pytest
@@ -39,10 +38,14 @@ def test_a_redirected_file_is_read_unless_the_shell_has_begun_it(chat, tmp_path)
     assert subprocess.check_output(["bash", "-c", script], cwd=tmp_path) == b"one\ntwo\n\nall\none\ntwo\n"
 
 
-def test_a_silent_pipe_is_given_up(chat):
-    reader, writer = os.pipe()
-    done = subprocess.run(command("generate", "hi", *chat, "--echo"), stdin=reader, capture_output=True, text=True)
-    os.close(reader)
-    os.close(writer)
-    assert done.stdout == "hi\n"
-    assert "-f -" in done.stderr
+def test_a_slow_pipe_is_waited_for_and_stderr_says_so(chat):
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen(command("generate", "hi", *chat, "--echo"), text=True, **pipes) as process:
+        assert process.stderr.readline().startswith("Waiting for stdin")
+        assert process.communicate("late")[0] == "late\n\nhi\n"
+
+
+def test_piped_text_that_a_plain_prompt_leaves_unread_is_pointed_out(tiny):
+    options = "generate", "Summarise this", "-m", tiny, "-n", 0
+    assert "-f - to put it in the prompt, or --chat" in run(*options, stdin="notes").err
+    assert run(*options, stdin="").err == ""

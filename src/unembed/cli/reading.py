@@ -4,6 +4,7 @@ import os
 import re
 import stat
 import sys
+import threading
 from pathlib import Path
 
 from unembed.cli.options import Input
@@ -13,7 +14,7 @@ from unembed.limits import MAX_TEXT
 from unembed.systems import system
 
 STDIN = Path("-")
-_PIPE_PATIENCE = 3  # seconds
+_SECONDS_BEFORE_NOTICE = 1
 
 
 def name_of(path: Path) -> str:
@@ -65,12 +66,25 @@ def _stdin_is_for_us() -> bool:
     mode = os.fstat(0).st_mode
     if stat.S_ISREG(mode):
         return os.lseek(0, 0, os.SEEK_CUR) == 0  # or else a shell's loop is reading it, as with `done < list`
-    if not (stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode)):
-        return False
-    if system.has_input(0, _PIPE_PATIENCE):
-        return True
-    tell(f"Stdin was silent for {_PIPE_PATIENCE} seconds, so it is left out. With -f -, it is waited for.")
-    return False
+    return stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode)
+
+
+def _read_unasked() -> str:
+    """It waits as `cat` does. Some programs leave their children a pipe that never ends, so it says why it waits."""
+    notice = threading.Timer(_SECONDS_BEFORE_NOTICE, tell, ["Waiting for stdin to end. To do without, add </dev/null."])
+    notice.start()
+    try:
+        return read_file(STDIN)
+    finally:
+        notice.cancel()
+
+
+def _has_unread_input() -> bool:
+    """A pipe that is still silent counts only where a person is watching, since scripts often inherit an idle one."""
+    status = os.fstat(0)
+    if stat.S_ISFIFO(status.st_mode):
+        return system.holds_data(0) or (system.is_terminal(sys.stderr) and not system.has_input(0, 0))
+    return _stdin_is_for_us() and status.st_size > 0
 
 
 def _parse_ids(typed: str) -> list[int]:
@@ -89,11 +103,14 @@ def read_prompt(source: Input, chat: bool) -> str | list[int]:
         raise InputError('Give some text, such as "The cat sat on the", or a --file, or pipe it in. See --help.')
     paths = paths_of(source)
     parts = [read_file(path) for path in paths]
-    if source.text not in (None, "-"):
-        if chat and STDIN not in paths and _stdin_is_for_us() and (piped := read_file(STDIN)):
+    has_text = source.text not in (None, "-")
+    if STDIN not in paths and chat and has_text:
+        if _stdin_is_for_us() and (piped := _read_unasked()):
             tell(f"Read {len(piped):,} characters from stdin, and put them before the text.")
             parts.append(piped)
+    elif STDIN not in paths and _has_unread_input():
+        or_chat = ", or --chat to ask a question about it" if has_text else ""
+        tell(f"Stdin is not read. Add -f - to put it in the prompt{or_chat}.")
+    if has_text:
         parts.append(source.text or "")
-    elif chat and STDIN not in paths and stat.S_ISFIFO(os.fstat(0).st_mode) and system.is_terminal(sys.stderr):
-        tell("Stdin is not read beside --file, unless you add -f -.")
     return "\n\n".join(filter(None, parts))
