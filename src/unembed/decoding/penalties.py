@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from unembed.arrays import Floats
+from unembed.decoding.history import History
 from unembed.errors import SettingError
 from unembed.settings.call import Settings
 from unembed.text.losses import lost
@@ -24,48 +25,44 @@ type Lowered = Mapping[int, float]
 
 class Penalty(NamedTuple):
     name: str
-    apply: Callable[[Floats, list[int]], Lowered]  # given the scores, and all the tokens so far
+    apply: Callable[[Floats, History], Lowered]
 
 
-def bias(amounts: dict[int, float], scores: Floats, tokens: list[int]) -> Lowered:
+def bias(amounts: dict[int, float], scores: Floats, history: History) -> Lowered:
     scores[list(amounts)] += np.array(list(amounts.values()), np.float32)
     return {token: math.inf for token, amount in amounts.items() if amount == -math.inf}
 
 
-def repeat(factor: float, scores: Floats, tokens: list[int]) -> Lowered:
-    seen = np.array(tokens)
+def repeat(factor: float, scores: Floats, history: History) -> Lowered:
+    seen = np.fromiter(history.counts, int)
     scores[seen] = np.where(scores[seen] < 0, scores[seen] * factor, scores[seen] / factor)
     return {}
 
 
-def by_count(presence: float, frequency: float, prompt_length: int, scores: Floats, tokens: list[int]) -> Lowered:
-    ids, counts = np.unique(np.array(tokens[prompt_length:], int), return_counts=True)
-    scores[ids] -= presence + frequency * counts
+def by_count(presence: float, frequency: float, scores: Floats, history: History) -> Lowered:
+    counts = history.generated_counts
+    scores[np.fromiter(counts, int)] -= presence + frequency * np.fromiter(counts.values(), int)
     return {}
 
 
-def no_repeat_ngram(size: int, scores: Floats, tokens: list[int]) -> Lowered:
-    if len(tokens) < size:
-        return {}
-    ngrams = np.lib.stride_tricks.sliding_window_view(np.array(tokens), size)
-    begun = tokens[len(tokens) - size + 1 :]
-    banned = ngrams[(ngrams[:, :-1] == begun).all(axis=1), -1]
+def no_repeat_ngram(size: int, scores: Floats, history: History) -> Lowered:
+    banned = history.array[history.repeats(size - 1)]
     scores[banned] = -math.inf
     return dict.fromkeys(banned.tolist(), math.inf)
 
 
-def dry(multiplier: float, breaks: Callable[[int], bool], scores: Floats, tokens: list[int]) -> Lowered:
+def dry(multiplier: float, breaks: Callable[[int], bool], scores: Floats, history: History) -> Lowered:
     """Don't Repeat Yourself: lowers a token by how long a repeat of earlier text it would continue."""
-    history = np.array(tokens)
-    followers = np.arange(1, len(tokens))  # positions whose last `length` predecessors match the end of the text
+    tokens, array = history.tokens, history.array
+    followers = history.repeats(DRY_ALLOWED)  # positions whose last `length` predecessors match the end of the text
     longest: dict[int, int] = {}
     for length in range(1, min(DRY_LONGEST, len(tokens) - 1) + 1):
         if not len(followers) or breaks(tokens[-length]):
             break
         followers = followers[followers >= length]
-        followers = followers[history[followers - length] == tokens[-length]]
+        followers = followers[array[followers - length] == tokens[-length]]
         if length >= DRY_ALLOWED:
-            longest |= dict.fromkeys(history[followers].tolist(), length)
+            longest |= dict.fromkeys(array[followers].tolist(), length)
     lowered = {
         token: multiplier * DRY_BASE ** (length - DRY_ALLOWED) for token, length in longest.items() if not breaks(token)
     }
@@ -87,7 +84,12 @@ def _biased_id(key: int | str, tokenizer: Tokenizer) -> int:
     return ids[0]
 
 
-def penalties_for(settings: Settings, tokenizer: Tokenizer, prompt_length: int) -> list[Penalty]:
+def history_for(settings: Settings, prompt_length: int) -> History:
+    sizes = {DRY_ALLOWED} if settings.dry else set()
+    return History(prompt_length, sizes | {settings.no_repeat_ngram - 1} if settings.no_repeat_ngram else sizes)
+
+
+def penalties_for(settings: Settings, tokenizer: Tokenizer) -> list[Penalty]:
     """Those that are on, in Transformers' order."""
 
     def breaks(token: int) -> bool:
@@ -100,7 +102,7 @@ def penalties_for(settings: Settings, tokenizer: Tokenizer, prompt_length: int) 
     if settings.repeat_penalty != 1:
         penalties.append(Penalty("repeat", partial(repeat, settings.repeat_penalty)))
     if settings.presence_penalty or settings.frequency_penalty:
-        counted = partial(by_count, settings.presence_penalty, settings.frequency_penalty, prompt_length)
+        counted = partial(by_count, settings.presence_penalty, settings.frequency_penalty)
         penalties.append(Penalty("count", counted))
     if settings.no_repeat_ngram:
         penalties.append(Penalty("no-repeat-ngram", partial(no_repeat_ngram, settings.no_repeat_ngram)))

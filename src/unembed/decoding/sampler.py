@@ -1,6 +1,7 @@
 """Reshapes logits by the user's settings, and draws a token: penalties, the constraint, temperature, then filters."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -10,7 +11,7 @@ import numpy as np
 from unembed.arrays import Floats, Ints, Mask, Row
 from unembed.decoding.filters import Pool, filters_for
 from unembed.decoding.noise import gumbel
-from unembed.decoding.penalties import Lowered, penalties_for
+from unembed.decoding.penalties import Lowered, history_for, penalties_for
 from unembed.decoding.ranked import Ranked
 from unembed.errors import UnembedError
 from unembed.settings.call import Settings
@@ -33,6 +34,25 @@ class Shaped:
     allowed: Mask | None = None
     lowered: dict[str, Lowered] = field(default_factory=dict)  # by each penalty
     kept: dict[str, Ints] = field(default_factory=dict)  # by each filter, in order
+    steps: Sequence[str] = ()  # the sampler's, in words
+    # The model's own logits and the temperature, if that is one step among others.
+    tempering: tuple[Row, float] | None = None
+
+    def tempered(self, token: int) -> float:
+        """Its probability under the temperature alone."""
+        return self._tempered.item(token) if token < len(self._tempered) else 0.0
+
+    @cached_property
+    def _tempered(self) -> Floats:
+        assert self.tempering
+        logits, temperature = np.asarray(self.tempering[0], float), self.tempering[1]
+        weights: Floats = np.exp((logits - logits.max()) / max(temperature, 1e-30))
+        return weights / weights.sum()
+
+    @property
+    def entropy(self) -> float:
+        """In nats."""
+        return -float((np.exp(self.logprobs) * self.logprobs).sum())
 
     @cached_property
     def _by_id(self) -> dict[int, float]:
@@ -80,8 +100,10 @@ class Shaped:
 class Sampler:
     def __init__(self, settings: Settings, tokenizer: Tokenizer, prompt_length: int) -> None:
         self._temperature = settings.temperature
+        self._steps = settings.sampler_steps
         self._size = tokenizer.size
-        self._penalties = penalties_for(settings, tokenizer, prompt_length)
+        self._penalties = penalties_for(settings, tokenizer)
+        self._history = history_for(settings, prompt_length)
         self._filters = filters_for(settings)
 
     def shape(self, logits: Ranked, tokens: list[int], allowed: Mask | None = None) -> Shaped:
@@ -90,7 +112,8 @@ class Sampler:
         ranked = logits
         if self._penalties:
             scores = np.asarray(logits.scores).copy()
-            lowered = {penalty.name: penalty.apply(scores, tokens) for penalty in self._penalties}
+            self._history.follow(tokens)
+            lowered = {penalty.name: penalty.apply(scores, self._history) for penalty in self._penalties}
             ranked = Ranked(scores[: self._size])
         elif len(logits.scores) > self._size:
             ranked = logits.first(self._size)
@@ -105,4 +128,6 @@ class Sampler:
             pool = narrow(pool)
             kept[name] = pool.ids
         logprobs = np.zeros(1) if len(pool.ids) == 1 else pool.log_weights - math.log(pool.weights.sum())
-        return Shaped(pool.ids, logprobs, ranked.scores, allowed, lowered, kept)
+        is_one_of_several = self._temperature not in (0, 1) and len(self._steps) > 1
+        tempering = (logits.scores[: self._size], self._temperature) if is_one_of_several else None
+        return Shaped(pool.ids, logprobs, ranked.scores, allowed, lowered, kept, self._steps, tempering)

@@ -152,6 +152,14 @@ class Settings:
         return [f"{name} {site}" for name in INTERVENTIONS for site in getattr(self, name)]
 
     @property
+    def sampler_steps(self) -> list[str]:
+        """In words and in order, all that makes the odds of a draw differ from the model's own."""
+        idle = {name: SETTINGS[name].default for name in RESHAPING} | UNFILTERED
+        names = [*PENALTIES, *CONSTRAINTS, *(names_in("sampling") if self.temperature else ["temperature"])]
+        active = {name.replace("_", "-"): value for name in names if (value := getattr(self, name)) != idle[name]}
+        return [f"{name} {value:g}" if isinstance(value, int | float) else name for name, value in active.items()]
+
+    @property
     def is_chat(self) -> bool:
         """Whether a plain text is a user's message."""
         return self.system is not None if self.chat is None else self.chat
