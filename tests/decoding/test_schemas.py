@@ -13,6 +13,7 @@ from support.running import run
 
 import unembed
 from unembed.decoding.schemas import enforceable
+from unembed.settings.call import Settings
 
 
 class Address(pydantic.BaseModel):
@@ -149,3 +150,31 @@ def test_a_grammar_comes_inline_or_from_a_file_and_can_name_tokens(tiny, tmp_pat
     (tmp_path / "one.lark").write_text(grammar := 'start: "a" <|end|> "<|eot|>"')
     for source in (grammar, tmp_path / "one.lark"):
         assert run("generate", "The", "-m", tiny, "--grammar", source).out == "a<|end|><|eot|>\n"
+
+
+ZOD_EMAIL = r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$"
+DICTIONARY = {"type": "object", "additionalProperties": {"type": "integer"}}
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({"type": "string", "format": "email", "pattern": ZOD_EMAIL}, "a.b@c.de", "a..b@c.de"),
+        ({"type": "string", "pattern": r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"}, "-1.5", "-."),
+        ({"type": "string", "pattern": r"^(?=.{2,3}$)[a-z]+$"}, "abc", "abcd"),
+        ({"type": "string", "format": "cuid2", "pattern": "^[0-9a-z]+$"}, "a1", "A"),
+        ({"type": "string", "format": "base64"}, "YQ==", "Y"),
+        (DICTIONARY | {"propertyNames": {"type": "string"}}, {"any": 1}, {"any": "x"}),
+        (DICTIONARY | {"propertyNames": {"enum": ["x", "y"]}}, {"y": 1}, {"z": 1}),
+        (DICTIONARY | {"propertyNames": {"pattern": "^a+$"}}, {"aa": 1}, {"b": 1}),
+        (DICTIONARY | {"propertyNames": {"minLength": 2}}, {"ab": 1}, {"a": 1}),
+        ({"type": "array", "items": {"not": {}}}, [], [1]),
+    ],
+)
+def test_what_schema_libraries_write_is_enforced(model, schema, good, bad):
+    def is_allowed(value):
+        rules = model.rules("The", Settings(json_schema=schema))
+        ids = [model.tokenizer.spelling.search(bytes([byte]), ())[0] for byte in json.dumps(value).encode()]
+        return all(rules.constraint.allowed(ids[:i])[token] for i, token in enumerate(ids))
+
+    assert (is_allowed(good), is_allowed(bad)) == (True, False)

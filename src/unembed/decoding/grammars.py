@@ -10,7 +10,7 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper, regex_to_lark
 
 from unembed.arrays import Mask
-from unembed.decoding.schemas import enforceable
+from unembed.decoding.schemas import MAX_ALTERNATIVES, enforceable
 from unembed.errors import InputError, UnembedError
 from unembed.ids import common_length
 from unembed.settings.call import Settings
@@ -21,7 +21,6 @@ from unembed.text.tokenizer import Tokenizer
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _ASCII_DIGITS = "d"  # or \d would let a model write any script's digits, which it does where it would rather not
 _STATES_KEPT = 32  # more than a draft ever has to go back
-MAX_ALTERNATIVES = 20_000  # ways to go on from one place, such as an object's optional properties
 _LIMITS = LLParserLimits(
     max_items_in_row=5 * MAX_ALTERNATIVES,
     step_max_items=100 * MAX_ALTERNATIVES,
@@ -88,6 +87,12 @@ class _Tokens:
 @lru_cache(4)
 def _vocabulary(tokenizer: Tokenizer, end_ids: tuple[int, ...]) -> LLTokenizer:
     return LLTokenizer(TokenizerWrapper(_Tokens(tokenizer, end_ids)))
+
+
+@lru_cache(8)
+def _compiled(tokenizer: Tokenizer, end_ids: tuple[int, ...], source: str) -> LLMatcher:
+    """Samples, rows and requests with one constraint each take a copy of this."""
+    return LLMatcher(_vocabulary(tokenizer, end_ids), source, log_level=0, limits=_LIMITS)
 
 
 @lru_cache(64)
@@ -167,7 +172,7 @@ class Grammar:
         if space or options:
             grammars.insert(0, {"lark_grammar": f"{options}start: {space} @text"})
         source = json.dumps({"grammars": grammars}, ensure_ascii=False)
-        matcher = LLMatcher(_vocabulary(self._tokenizer, tuple(self._end_ids)), source, log_level=0, limits=_LIMITS)
+        matcher = _compiled(self._tokenizer, tuple(self._end_ids), source).deep_copy()
         state = self._state(matcher)
         if matcher.is_error():
             raise InputError(f"The {self._what} can't be used: {_complaint(matcher.get_error())}")

@@ -5,10 +5,11 @@ import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from unembed.decoding.schema_libraries import Schema, in_enforceable_terms
 from unembed.errors import InputError
 
-type Schema = dict[str, Any]
 _MAX_DEPTH = 50
+MAX_ALTERNATIVES = 20_000  # ways to go on from one place, such as an object's optional properties
 # As model APIs take schemas and tools.
 _WRAPPERS = ("json_schema", "schema", "function", "parameters", "input_schema", "inputSchema", "response_format")
 _SINGLES = ("items", "additionalProperties")  # keywords that hold a schema
@@ -49,7 +50,6 @@ _TYPE_NAMES = (
 _MISTAKEN = dict.fromkeys(("min", "ge"), "minimum") | dict.fromkeys(("max", "le"), "maximum")
 _MISTAKEN |= dict.fromkeys(("choices", "options", "values"), "enum") | {"regex": "pattern", "fields": "properties"}
 _MISTAKEN |= {"gt": "exclusiveMinimum", "lt": "exclusiveMaximum"} | {key.lower(): key for key in _ASSERTIONS}
-_ANY_STRING_FORMATS = ("path", "file-path", "directory-path", "password", "binary")  # of Pydantic's
 
 
 def _refuse(place: str, problem: str) -> InputError:
@@ -100,20 +100,18 @@ def _each_inside(schema: Schema, change: Callable[[Any, str, str], Any]) -> Sche
     return copy
 
 
-def _tidied(schema: object, place: str) -> Any:
+def _tidied(schema: object, place: str, root: Schema) -> Any:
     if isinstance(schema, bool):
         return schema
     if not isinstance(schema, dict):
         raise _refuse(place, f'{json.dumps(schema)[:40]} is not a schema. Write one such as {{"type": "string"}}.')
     if place.count("/") > 2 * _MAX_DEPTH:
         raise _refuse("", f"it is nested more than {_MAX_DEPTH} deep.")
-    schema = dict(schema)
-    if schema.get("uniqueItems") is False:
-        del schema["uniqueItems"]
-    if schema.get("format") in _ANY_STRING_FORMATS:
-        del schema["format"]
+    if place and schema == {"not": {}}:  # how Zod says that nothing is allowed
+        return False
+    schema = in_enforceable_terms(schema, root)
     if schema.pop("nullable", False) is True:  # OpenAPI's way to allow null
-        tidied = _tidied(schema, place)
+        tidied = _tidied(schema, place, root)
         definitions = {key: tidied.pop(key) for key in ("$defs", "definitions") if key in tidied}
         return {"anyOf": [tidied, {"type": "null"}]} | definitions
     if not any(key in schema for key in ("type", "enum", "const")) and not place.rpartition("/")[0].endswith("Of"):
@@ -125,8 +123,15 @@ def _tidied(schema: object, place: str) -> Any:
     for key in _COUNTS:
         if isinstance(schema.get(key), float) and schema[key].is_integer():
             schema[key] = int(schema[key])
+    properties, required = schema.get("properties"), schema.get("required")
+    if (
+        isinstance(properties, dict)
+        and len(properties) - len(required if isinstance(required, list) else ()) > MAX_ALTERNATIVES
+    ):
+        # llguidance would take minutes to find that out.
+        raise _refuse(place, f"it is too complex. The limit is about {MAX_ALTERNATIVES:,} optional properties.")
     _check_keywords(schema, place)
-    return _each_inside(schema, lambda inner, keyword, path: _tidied(inner, place + path))
+    return _each_inside(schema, lambda inner, keyword, path: _tidied(inner, place + path, root))
 
 
 def _property_names(parts: list[Schema]) -> list[str] | None:
@@ -199,7 +204,8 @@ class _Closer:
 
 
 def enforceable(schema: Schema) -> Schema:
-    tidied: Schema = _tidied(_unwrapped(schema), "")
+    root = _unwrapped(schema)
+    tidied: Schema = _tidied(root, "", root)
     closed: Schema = _Closer(tidied).closed(tidied, [], ())
     return closed
 
