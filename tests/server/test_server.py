@@ -22,6 +22,7 @@ from support.running import PATIENCE, command, cpu_seconds, needs_posix, refusal
 import unembed
 
 USER = [{"role": "user", "content": "The cat"}]
+UNCUT = {"top_k": 0, "top_p": 1}
 
 
 @contextmanager
@@ -79,7 +80,7 @@ def wait_until_idle(server):
 
 
 def test_a_text_is_the_commands_for_the_same_seed_with_the_models_own_defaults(server, local):
-    options = ("The cat", "-m", local.checkpoint.folder, "--seed", 3)
+    options = ("The cat", "-m", local.checkpoint.folder, "--seed", 3, "--top-k", 0, "--top-p", 1)  # as OpenAI has them
     for reply, printed in (
         (server.complete("The cat", seed=3), run_json("generate", *options)),
         (server.chat(seed=3), run_json("generate", *options, "--chat")),
@@ -106,7 +107,9 @@ def test_concurrent_requests_never_change_each_others_text(server, local):
 def test_lists_of_prompts_and_n(server, local):
     for prompts in (["a", "b c"], [[5], [6, 7]]):
         reply = server.complete(prompts, n=2, seed=8, max_tokens=4)
-        expected = [local.generate(prompt, seed=seed, max_tokens=4).text for prompt in prompts for seed in (8, 9)]
+        expected = [
+            local.generate(prompt, seed=seed, max_tokens=4, **UNCUT).text for prompt in prompts for seed in (8, 9)
+        ]
         assert [(choice.index, choice.text) for choice in reply.choices] == list(enumerate(expected))
     assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (3, 16)
 
@@ -131,7 +134,12 @@ def test_a_stream_ends_with_the_true_reason_and_usage_and_joins_to_the_whole(ser
         whole.message.content,
         whole.finish_reason,
     )
-    assert [choice.logprobs.content[0] for choice in choices[1:-1]] == whole.logprobs.content
+    assert [entry for choice in choices[1:-1] for entry in choice.logprobs.content] == whole.logprobs.content
+    spelled = b"".join(bytes(entry.bytes) for entry in whole.logprobs.content)
+    assert (spelled.decode(errors="replace"), len(whole.logprobs.content)) == (
+        whole.message.content,
+        count if reason == "length" else 0,
+    )
     assert all(len(entry.top_logprobs) == 2 for entry in whole.logprobs.content)
     assert all(chunk.usage is None for chunk in server.chat(stream=True, **options))
 
@@ -185,7 +193,7 @@ def test_response_format_is_enforced_and_content_may_be_parts(server, local):
     assert isinstance(reply.choices[0].message.parsed, Pet)
     assert server.chat(response_format={"type": "json_object"}).choices[0].message.content.startswith("{")
     parts = [{"role": "developer", "content": [{"type": "text", "text": text} for text in "ab"]}, *USER]
-    expected = local.generate([{"role": "system", "content": "a\nb"}, *USER], seed=1).text
+    expected = local.generate([{"role": "system", "content": "a\nb"}, *USER], seed=1, **UNCUT).text
     assert server.chat(parts, seed=1, tools=[], user="me").choices[0].message.content == expected
 
 
@@ -291,3 +299,17 @@ def test_sigterm_finishes_running_requests_and_no_prompt_is_logged(local):
         server.process.send_signal(signal.SIGTERM)
         assert len(list(stream)) == 3000
         assert (server.process.wait(PATIENCE), server.process.stderr.read()) == (0, "")
+
+
+@pytest.mark.parametrize(
+    ("theirs", "meant"),
+    [
+        ({"top_p": 0}, {"temperature": 0}),
+        ({"do_sample": False, "max_new_tokens": 3}, {"temperature": 0, "max_tokens": 3}),
+        ({"n_predict": 2, "stop": [""], "mirostat": 0, "skip_special_tokens": True}, {"max_tokens": 2}),
+        tuple({"messages": [*USER, {"role": "assistant", "content": content}, *USER]} for content in (None, "")),
+    ],
+)
+def test_what_other_clients_send_by_default_is_served(server, theirs, meant):
+    replies = [ask(server, "/v1/chat/completions", {"messages": USER, "seed": 1} | body) for body in (theirs, meant)]
+    assert json.loads(replies[0].body)["choices"] == json.loads(replies[1].body)["choices"]

@@ -2,8 +2,10 @@
 
 import asyncio
 import json
+import threading
 import time
 from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -17,15 +19,17 @@ from starlette.routing import Route
 
 from unembed.api import Model
 from unembed.server.completion import Completion
+from unembed.server.connections import PATIENCE
 from unembed.server.driver import Driver
-from unembed.server.parameters import messages_of, parameters_of
+from unembed.server.parameters import Parameters, messages_of, parameters_of
 from unembed.server.refusals import Refusal, json_response, refusal_for
-from unembed.server.responding import PATIENCE, CompletionResponse
-from unembed.settings.call import Settings
+from unembed.server.responding import CompletionResponse, client_gone
+from unembed.settings.call import CONSTRAINTS, Settings
 from unembed.text.messages import conversation
 
 MAX_BODY = 4 << 20  # bytes
 MAX_QUEUE = 512  # texts that are running or waiting
+_LARGE_CONSTRAINT = 10_000  # characters
 type Handler = Callable[[Request], Awaitable[Response]]
 
 
@@ -53,6 +57,7 @@ class Service:
         self._names = (model.name, alias)
         self._defaults = defaults
         self._driver = Driver(model.engine)
+        self._compiler = ThreadPoolExecutor(1)
         self._queued = 0
         self._card = {"id": model.name, "object": "model", "created": int(time.time()), "owned_by": "unembed"}
         self._card["max_model_len"] = model.max_positions
@@ -76,6 +81,21 @@ class Service:
         self._check_name(request.path_params["name"])
         return json_response(self._card)
 
+    async def _prepare(self, parameters: Parameters, request: Request) -> Completion:
+        """Large constraints are compiled one at a time, so that they never take every thread from other requests."""
+        constraint_size = sum(len(str(parameters.settings.get(name, ""))) for name in CONSTRAINTS)
+        threads = self._compiler if constraint_size > _LARGE_CONSTRAINT else None
+        is_gone = threading.Event()
+        watching = asyncio.create_task(client_gone(request.receive))
+        watching.add_done_callback(lambda _: is_gone.set())
+        try:
+            arguments = self._model, parameters, self._defaults, is_gone
+            return await asyncio.get_running_loop().run_in_executor(threads, Completion, *arguments)
+        except ClientDisconnect as error:
+            raise Refusal("The client has gone.") from error
+        finally:
+            watching.cancel()
+
     async def complete(self, is_chat: bool, request: Request) -> Response:
         parameters = parameters_of(await self._body(request), is_chat)
         texts = parameters.n * len(parameters.prompts)
@@ -87,7 +107,7 @@ class Service:
 
         self._queued += texts
         try:
-            completion = await asyncio.to_thread(Completion, self._model, parameters, self._defaults)
+            completion = await self._prepare(parameters, request)
         except BaseException:
             leave_the_queue()
             raise

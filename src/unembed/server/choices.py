@@ -1,6 +1,7 @@
 """One of a response's `choices` in OpenAI's shapes, whole or as the chunks of a stream."""
 
 import codecs
+from collections import deque
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -34,20 +35,44 @@ def prompt_logprobs(scored: list[ScoredToken], top: int) -> list[Json | None]:
     return [None, *map(entries, scored)]
 
 
+class _ContentTokens:
+    """Lets a token through once the content shows some of it, as it never does of a stop string or the end token."""
+
+    def __init__(self, hides_space: bool) -> None:
+        self._hides_space = hides_space
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._held: deque[tuple[int, Token]] = deque()  # each with the character that it starts at
+        self._spelled = 0  # characters, by all the tokens
+        self._shown = 0
+
+    def push(self, tokens: Sequence[Token], text: str) -> list[Token]:
+        for token in tokens:
+            if token.bytes:
+                self._held.append((self._spelled, token))
+            self._spelled += len(self._decoder.decode(token.bytes.removeprefix(b" " if self._hides_space else b"")))
+            self._hides_space = False
+        self._shown += len(text)
+        shown = []
+        while self._held and self._held[0][0] < self._shown:
+            shown.append(self._held.popleft()[1])
+        return shown
+
+
 class ChatChoice:
-    def __init__(self, index: int, parameters: Parameters) -> None:
+    def __init__(self, index: int, parameters: Parameters, rules: Rules) -> None:
         self._index = index
         self._wants_logprobs = parameters.logprobs is not None
+        self._content = _ContentTokens(rules.hides_space)
 
-    def _logprobs(self, tokens: Sequence[Token]) -> Json | None:
-        if not self._wants_logprobs or not tokens:
+    def _logprobs(self, tokens: Sequence[Token] | None) -> Json | None:
+        if not self._wants_logprobs or tokens is None:
             return None
         entries = [
             _chat_entry(token) | {"top_logprobs": list(map(_chat_entry, token.top_logprobs))} for token in tokens
         ]
         return {"content": entries, "refusal": None}
 
-    def _chunk(self, delta: Json, tokens: Sequence[Token] = (), finish_reason: str | None = None) -> Json:
+    def _chunk(self, delta: Json, tokens: Sequence[Token] | None = None, finish_reason: str | None = None) -> Json:
         return {
             "index": self._index,
             "delta": delta,
@@ -59,7 +84,7 @@ class ChatChoice:
         return self._chunk({"role": "assistant", "content": ""})
 
     def chunk(self, token: Token, text: str) -> Json:
-        return self._chunk({"content": text}, [token])
+        return self._chunk({"content": text}, self._content.push([token], text))
 
     def last_chunk(self, result: Generation) -> Json:
         return self._chunk({}, finish_reason=_FINISH_REASONS[result.finish_reason])
@@ -68,7 +93,7 @@ class ChatChoice:
         return {
             "index": self._index,
             "message": {"role": "assistant", "content": result.text, "refusal": None},
-            "logprobs": self._logprobs(result.tokens),
+            "logprobs": self._logprobs(self._content.push(result.tokens, result.text)),
             "finish_reason": _FINISH_REASONS[result.finish_reason],
         }
 

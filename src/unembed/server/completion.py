@@ -2,8 +2,11 @@
 
 import json
 import os
+import threading
 import time
 from typing import Any
+
+from starlette.requests import ClientDisconnect
 
 from unembed.api import Model
 from unembed.backends.edits import Edit
@@ -14,7 +17,7 @@ from unembed.engine.requests import Emit, Work
 from unembed.server.choices import ChatChoice, Json, ReadPrompt, TextChoice, prompt_logprobs
 from unembed.server.driver import Written
 from unembed.server.parameters import Parameters
-from unembed.settings.call import SEEDS, overridden
+from unembed.settings.call import SEEDS, UNFILTERED, overridden
 
 
 def event(data: Json) -> str:
@@ -24,13 +27,15 @@ def event(data: Json) -> str:
 class Completion:
     """Making one tokenises the prompts and compiles any constraint, which can take a while."""
 
-    def __init__(self, model: Model, parameters: Parameters, defaults: dict[str, Any]) -> None:
+    def __init__(
+        self, model: Model, parameters: Parameters, defaults: dict[str, Any], client_gone: threading.Event
+    ) -> None:
         self._model = model
         self._parameters = parameters
         given = overridden(defaults, parameters.settings) | {"top": parameters.logprobs or 0}
         if not parameters.is_chat:
             given["chat"] = False
-        settings = model.defaults.settings(given, sampling=parameters.n > 1)
+        settings = model.defaults.settings(given, sampling=parameters.n > 1, usual=UNFILTERED)  # as OpenAI does
         # With nothing to write, a final space has no token to move to, and is read where it is.
         only_reads = settings.max_tokens == 0 and not parameters.is_chat
         encode = model.prompts.to_inspect if only_reads else model.prompts.to_continue
@@ -44,10 +49,12 @@ class Completion:
             edits = edits_for(settings, model.backend, len(encoded.ids))
             first_seed = settings.seed_or_random()
             for sample in range(parameters.n):
+                if client_gone.is_set():
+                    raise ClientDisconnect
                 rules, index = Rules(encoded, settings, model.tokenizer), len(self.works)
                 self.works.append(self._work(rules, edits, (first_seed + sample) % SEEDS))
                 self._choices.append(
-                    ChatChoice(index, parameters) if parameters.is_chat else TextChoice(index, parameters, rules)
+                    ChatChoice(index, parameters, rules) if parameters.is_chat else TextChoice(index, parameters, rules)
                 )
         self._prompts: dict[int, ReadPrompt] = {}
         self._results: dict[int, Generation] = {}

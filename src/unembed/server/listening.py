@@ -13,6 +13,7 @@ import uvicorn
 from unembed.api import Model
 from unembed.errors import InputError
 from unembed.server.app import application
+from unembed.server.connections import SEND_BUFFER, WatchedConnection
 from unembed.server.guard import Access, Guard
 
 
@@ -24,9 +25,9 @@ def listen(host: str, port: int, has_key: bool) -> socket.socket:
         listener = socket.create_server(address[:2], family=family, backlog=1024)
     except (OSError, UnicodeError) as error:
         raise InputError(f"Can't listen on {host} port {port} ({error}).") from error
-    listener.setsockopt(
-        socket.IPPROTO_TCP, socket.TCP_NODELAY, 1
-    )  # or a token could wait 40 ms for an earlier one's ACK
+    # Without this, a token could wait 40 ms for an earlier one's ACK.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, SEND_BUFFER)
     return listener
 
 
@@ -51,7 +52,9 @@ def serve_until_stopped(
 
     on_loopback = ip_address(listener.getsockname()[0]).is_loopback
     app = Guard(application(model, alias, defaults, access.origins), access, on_loopback)
-    config = uvicorn.Config(app, lifespan="off", ws="none", access_log=False, log_level="error", server_header=False)
+    config = uvicorn.Config(
+        app, http=WatchedConnection, lifespan="off", ws="none", access_log=False, log_level="error", server_header=False
+    )
     server = uvicorn.Server(config)
     # Uvicorn takes the signal over while it runs, and passes it on to this afterwards.
     signal.signal(signal.SIGTERM, lambda number, frame: setattr(server, "should_exit", True))

@@ -1,5 +1,7 @@
 """A request's body, checked and put in the product's own terms."""
 
+import math
+import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,12 +11,17 @@ from unembed.settings.call import SEEDS, SETTINGS, checked
 
 MAX_TEXTS = 128  # in one request: its prompts times n
 MAX_LOGPROBS = 20
+_NEWER_MAX_TOKENS = ("max_completion_tokens", "max_new_tokens", "max_output_tokens", "n_predict", "num_predict")
 # Their names for our settings. Our own names work too.
 _RENAMED = {
-    "max_completion_tokens": "max_tokens",
+    **dict.fromkeys(_NEWER_MAX_TOKENS, "max_tokens"),
     "repetition_penalty": "repeat_penalty",
+    "no_repeat_ngram_size": "no_repeat_ngram",
+    "stop_sequences": "stop",
+    "random_seed": "seed",
     "chat_template_kwargs": "template_vars",
 }
+_TEXT_PARTS = ("text", "input_text", "output_text")
 _OWN = [name for name in SETTINGS if name not in ("top", "chat", "system")]
 _NO_EFFECT_ON_THE_ANSWER = (
     *("model", "user", "metadata", "store", "service_tier", "safety_identifier", "prediction", "parallel_tool_calls"),
@@ -30,7 +37,16 @@ _IDLE_VALUES: dict[str, list[Any]] = {
     "suffix": [""],
     "best_of": [1],
     "use_beam_search": [False],
-    "min_tokens": [0],
+    "verbosity": ["medium"],
+    # As clients of vLLM, llama.cpp and Text Generation Inference send them.
+    **{name: [0] for name in ("min_tokens", "mirostat", "top_a", "dynatemp_range", "xtc_probability", "n_probs")},
+    **{name: [1] for name in ("tfs_z", "length_penalty", "num_beams")},
+    **{name: [True] for name in ("do_sample", "skip_special_tokens", "spaces_between_special_tokens")},
+    **{name: [False] for name in ("echo", "early_stopping", "include_stop_str_in_output", "safe_prompt")},
+    "add_generation_prompt": [True],
+    "continue_final_message": [False],
+    "stop_token_ids": [[]],
+    "extra_body": [{}],
 }
 
 
@@ -65,7 +81,7 @@ def _content(content: object) -> object:
     if not isinstance(content, list):
         return content
     for part in content:
-        if not isinstance(part, dict) or part.get("type") != "text" or not isinstance(part.get("text"), str):
+        if not isinstance(part, dict) or part.get("type") not in _TEXT_PARTS or not isinstance(part.get("text"), str):
             raise Refusal("Only text is implemented as a part of a message's `content`.", "messages")
     return "\n".join(part["text"] for part in content)
 
@@ -95,6 +111,8 @@ def _schema_of(response_format: object) -> dict[str, Any] | None:
     match response_format:
         case {"type": "text"}:
             return None
+        case {"type": "json_object" | "json_schema", "schema": dict(schema)}:  # as llama.cpp takes it
+            return schema
         case {"type": "json_object"}:
             return {"type": "object"}
         case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
@@ -113,10 +131,17 @@ def _settings_of(body: dict[str, Any]) -> dict[str, Any]:
         body["top_k"] = 0
     if type(body.get("seed")) is int and -SEEDS < body["seed"] < 0:
         body["seed"] %= SEEDS
-    if body.get("stop") == "":
-        del body["stop"]
-    if "max_completion_tokens" in body:
-        body.pop("max_tokens", None)  # its older name
+    if body.get("top_p") == 0:  # OpenAI then keeps only the best token
+        body["top_p"] = math.ulp(0)
+    if body.get("do_sample") is False:
+        body |= {"do_sample": True, "temperature": 0}
+    if body.get("stop") == "" or isinstance(body.get("stop"), list):
+        body["stop"] = [text for text in body["stop"] if text not in ("", None)]
+    for name in ("max_tokens", *_NEWER_MAX_TOKENS):
+        if body.get(name) == -1:  # how llama.cpp spells "no limit"
+            body[name] = sys.maxsize
+    if not body.keys().isdisjoint(_NEWER_MAX_TOKENS):
+        body.pop("max_tokens", None)
 
     settings: dict[str, Any] = {}
     for name, value in body.items():
@@ -150,6 +175,8 @@ def parameters_of(request: dict[str, Any], is_chat: bool) -> Parameters:
         if top and logprobs is None:
             raise Refusal("`top_logprobs` needs `logprobs` to be true.", "top_logprobs")
     else:
+        if isinstance(body.get("logprobs"), bool):  # as some clients send to both routes
+            body["logprobs"] = body.pop("top_logprobs", 0) if body["logprobs"] else None
         logprobs = _count(body, "logprobs", 0, MAX_LOGPROBS)
     prompt_logprobs = _count(body, "prompt_logprobs", 0, MAX_LOGPROBS)
     if stream and prompt_logprobs is not None:

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Callable
-from contextlib import suppress
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -11,11 +10,11 @@ from unembed.server.completion import Completion, event
 from unembed.server.driver import Driver, Ticket
 from unembed.server.refusals import json_response, refusal_for
 
-PATIENCE = 60  # seconds for a client to send its body, or to read some of the response
+_KEEP_ALIVE_SECONDS = 1
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 
 
-async def _client_gone(receive: Receive) -> None:
+async def client_gone(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
 
@@ -33,7 +32,7 @@ class CompletionResponse(Response):
             answering = (
                 self._send_stream(ticket, send) if self._stream else self._send_whole(ticket, scope, receive, send)
             )
-            tasks = [asyncio.create_task(answering), asyncio.create_task(_client_gone(receive))]
+            tasks = [asyncio.create_task(answering), asyncio.create_task(client_gone(receive))]
             try:
                 await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             finally:
@@ -50,20 +49,24 @@ class CompletionResponse(Response):
             response = refusal_for(error).response()
         await response(scope, receive, send)
 
+    async def _next_events(self, ticket: Ticket) -> tuple[str, bool]:
+        """The next part of the stream, and whether more will follow."""
+        try:
+            async with asyncio.timeout(_KEEP_ALIVE_SECONDS):
+                news = await ticket.news.get()
+        except TimeoutError:
+            return ": keep-alive\n\n", True  # a comment, so that a proxy doesn't give up during a long prompt
+        while not ticket.news.empty():
+            news += ticket.news.get_nowait()
+        try:
+            return self._completion.events(news), not self._completion.is_finished
+        except Exception as error:
+            return event(refusal_for(error).body), False
+
     async def _send_stream(self, ticket: Ticket, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         more = True
-        with suppress(TimeoutError):
-            while more:
-                news = await ticket.news.get()
-                while not ticket.news.empty():
-                    news += ticket.news.get_nowait()
-                try:
-                    text = self._completion.events(news)
-                    more = not self._completion.is_finished
-                except Exception as error:
-                    text = event(refusal_for(error).body)
-                    more = False
-                if text:
-                    async with asyncio.timeout(PATIENCE):
-                        await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
+        while more:
+            text, more = await self._next_events(ticket)
+            if text:
+                await send({"type": "http.response.body", "body": text.encode(), "more_body": more})

@@ -70,8 +70,11 @@ class Defaults:
         if ignored:
             log.warning("Ignoring what the model's generation_config.json says of %s.", ", ".join(ignored))
 
-    def settings(self, given: Mapping[str, Any], sampling: bool = False) -> Settings:
-        """`given` has been checked. With `sampling`, the caller wants varied texts, whatever else is given."""
+    def settings(self, given: Mapping[str, Any], sampling: bool = False, usual: Mapping[str, Any] = {}) -> Settings:
+        """`given` has been checked. With `sampling`, the caller wants varied texts, whatever else is given.
+
+        `usual` takes the place of our own defaults.
+        """
         self._warn_once()
         values = dict(self._values)
         if any(name in given for name in CONSTRAINTS):
@@ -82,7 +85,7 @@ class Defaults:
             del values["temperature"]
         if self._is_greedy and not sampling:
             values["temperature"] = 0.0
-        values |= given
+        values = {**usual, **values, **given}
 
         penalised = any(name in given for name in PENALTIES)
         if "choice" in given and not penalised and (not sampling or given.get("temperature") == 0):

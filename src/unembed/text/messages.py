@@ -28,6 +28,8 @@ def plain(value: Any, change_text: Callable[[str], str] = str.__str__, depth: in
 
 
 def _checked(message: object) -> Message:
+    if isinstance(message, Mapping) and str(message.get("role")) == "assistant" and message.get("content") is None:
+        message = {**message, "content": ""}  # as OpenAI's clients keep an answer that had no text
     if not isinstance(message, Mapping) or not all(isinstance(message.get(key), str) for key in ("role", "content")):
         raise InputError("Each message must have a `role` and a `content`, both strings.")
     return {key: value for key, value in plain(message).items() if value is not None}
