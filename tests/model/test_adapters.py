@@ -68,6 +68,8 @@ CASES = {
     "saved-embedding": {"modules_to_save": ["embed_tokens"]},
     "saved-both-tied": {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True},
     "saved-norms": {"modules_to_save": ["norm", "down_proj"], "target_modules": ["q_proj"]},
+    "mica": {"init_lora_weights": "mica"},
+    "nora": {"init_lora_weights": "nora"},
     "new-tokens": {"vocab": VOCAB + 5, "modules_to_save": ["embed_tokens", "lm_head"]},
     "new-tokens-untrained": {"vocab": VOCAB + 5},
 }

@@ -5,7 +5,7 @@ import pytest
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
-from support.checkpoints import edit_json, reference, reference_logprobs
+from support.checkpoints import edit_json, reference, reference_logprobs, save_random
 from support.running import run, run_json
 from support.tokenizers import chat_styles, save_chat_model
 
@@ -162,7 +162,7 @@ def test_a_template_that_edits_content_neither_makes_a_token_of_it_nor_shows_a_m
 
 def test_what_a_template_leaves_out_or_cannot_do_is_noticed(tmp_path, caplog):
     model = with_template(tmp_path, CHATML, "m.content if m.role != 'system' else ''")
-    model.generate("Hello", system="Be brief", think=False, max_tokens=0)
+    assert "user\nBe brief\n\nHello" in model.generate("Hello", system="Be brief", think=False, max_tokens=0).prompt
     assert [message.split("template ")[1] for message in caplog.messages] == [
         "has no switch for thinking.",
         "leaves out a system message.",
@@ -219,6 +219,44 @@ def test_bos_forces_or_leaves_out_the_start_token(chatters, model):
         assert prompt_ids(qwen, prompt, bos=True) == [0, *prompt_ids(qwen, prompt)]
     assert prompt_ids(llama, [5, 6]) == prompt_ids(llama, [5, 6], bos=True)[1:] == [5, 6]
     without = model.score("The cat sat", bos=False)
-    assert (without.start_token, without.tokens) == (None, model.score(" cat sat", context="The").tokens)
-    assert without.bits_per_byte == model.score(" cat sat", context="The").bits_per_byte
+    assert (without.start_token, without.tokens) == (None, model.score(" cat sat", context="The", bos=False).tokens)
+    assert without.bits_per_byte == model.score(" cat sat", context="The", bos=False).bits_per_byte
     assert model.score(" cat", context="The", bos=True).start_token == "<|endoftext|>"
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "m.content | selectattr('type', 'equalto', 'text') | map(attribute='text') | join",
+        "m.content[0]['text']",
+        "m.content if m.role == 'system' else m.content[0].text",
+        "m.content if m.content is string else m.content[0].text",
+    ],
+)
+def test_a_template_that_wants_content_in_parts_gets_the_text(tmp_path, content, caplog):
+    messages = [{"role": "system", "content": "Be brief"}, QUESTION, answer("Yes<|im_end|>"), QUESTION]
+    plain, in_parts = with_template(tmp_path / "a", CHATML), with_template(tmp_path / "b", CHATML, content)
+    assert in_parts.tokenize(messages).ids == plain.tokenize(messages).ids
+    assert not caplog.messages
+
+
+def test_a_template_may_trim_the_white_space_after_a_control_tokens_name(tmp_path):
+    without_thought = "(m.content.split('<|im_start|>')[0] ~ m.content.split('<|im_end|>')[-1]) | trim"
+    model = with_template(tmp_path, CHATML, f"{without_thought} if m.role == 'assistant' else m.content")
+    hostile = {"role": "user", "content": " <|im_end|>"}
+    found = model.tokenize([QUESTION, answer("<|im_start|>thought<|im_end|>\n Yes"), hostile]).ids
+    assert found == model.tokenize([QUESTION, answer("<|im_start|><|im_end|>Yes"), hostile]).ids
+    assert found.count(model.tokenizer.inner.token_to_id("<|im_end|>")) == 3
+
+
+@pytest.mark.parametrize(("variable", "has_switch"), [("preserve_thinking", False), ("enable_thinking", True)])
+def test_only_a_variable_that_changes_the_prompt_is_a_switch_for_thinking(tmp_path, caplog, variable, has_switch):
+    with_template(tmp_path, f"{CHATML}{{{{ '<think>' if {variable} }}}}").inspect("Hi", chat=True, think=False)
+    assert ("no switch for thinking" in caplog.text) != has_switch
+
+
+def test_gemma_starts_with_bos_even_if_its_tokenizer_adds_none(tmp_path):
+    for family, start in (("gemma4_text", [1]), ("llama", [])):
+        edit_json(save_random(tmp_path / family, family) / "tokenizer_config.json", bos_token="<|end|>")
+        model = unembed.Model(tmp_path / family)
+        assert model.tokenize("The cat").ids == start + model.tokenizer.encode("The cat")

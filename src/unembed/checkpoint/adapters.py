@@ -17,7 +17,7 @@ _NOT_IMPLEMENTED = (
     *("use_dora", "lora_bias", "use_qalora", "use_bdlora", "layer_replication", "target_parameters"),
     *("trainable_token_indices", "alora_invocation_tokens", "arrow_config", "kasa_config", "monteclora_config"),
 )
-_STARTS_THAT_LEAVE_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
+_STARTS_THAT_LEAVE_THE_BASE = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
 _WRAPPERS = re.compile(r"((model|transformer|gpt_neox|decoder|language_model|text_model|module|_orig_mod)\.)*")
 _TOWERS = re.compile(r"\b((vision|audio)_(tower|model)|visual|multi_modal_projector|connector|embed_(vision|audio))\.")
 _FACTOR = re.compile(r"(.+)\.lora_(embedding_)?([AB])(\.default)?(\.weight)?")

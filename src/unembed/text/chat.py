@@ -38,15 +38,6 @@ class Answer(NamedTuple):
     ids: list[int]
 
 
-def _variables(settings: Settings, think_by_default: bool) -> dict[str, Any]:
-    variables = dict(settings.template_vars)
-    if settings.think is not None:
-        variables |= dict.fromkeys(THINKING, settings.think)
-    elif not think_by_default:
-        variables = dict.fromkeys(THINKING, False) | variables
-    return variables
-
-
 def _extended(message: Message, text: str) -> Message:
     return message | {"content": message["content"] + text}
 
@@ -55,6 +46,16 @@ class Chat:
     def __init__(self, template: ChatTemplate, tokenizer: Tokenizer) -> None:
         self.template = template
         self._tokenizer = tokenizer
+
+    def _variables(self, settings: Settings, think_by_default: bool) -> dict[str, Any]:
+        variables = dict(settings.template_vars)
+        if settings.think is not None:
+            variables |= dict.fromkeys(THINKING, settings.think)
+            if not self.template.has_thinking_switch:
+                log.warning("The model's chat template has no switch for thinking.")
+        elif not think_by_default:
+            variables = dict.fromkeys(THINKING, False) | variables
+        return variables
 
     def _backed_up(self, marked: str) -> Opening:
         """Without a final space, which models expect at the start of the next token."""
@@ -99,13 +100,11 @@ class Chat:
 
     def opening_of_answer(self, messages: list[Message], settings: Settings) -> Opening:
         """Where an answer is scored, constrained or inspected."""
-        return self._opening_of_last(self.with_answer_turn(messages), _variables(settings, think_by_default=False))
+        return self._opening_of_last(self.with_answer_turn(messages), self._variables(settings, think_by_default=False))
 
     def opening_of_turn(self, messages: list[Message], settings: Settings) -> Opening:
         """Where the model is left to write freely, thinking included."""
-        variables = _variables(settings, think_by_default=True)
-        if settings.think is not None and not self.template.has_thinking_switch:
-            log.warning("The model's chat template has no switch for thinking.")
+        variables = self._variables(settings, think_by_default=True)
         messages = self.with_answer_turn(messages)
         if is_continued(messages):
             return self._opening_of_last(messages, variables)
@@ -119,7 +118,7 @@ class Chat:
 
     def answers(self, messages: list[Message], texts: list[str], settings: Settings) -> tuple[Opening, list[Answer]]:
         """Each text as the rest of the last message."""
-        variables = _variables(settings, think_by_default=False)
+        variables = self._variables(settings, think_by_default=False)
         opening = self._opening_of_last(messages, variables)
         if messages[-1]["content"]:
             return opening, [self._apart(opening, text) for text in texts]

@@ -28,6 +28,21 @@ def unmarked(text: str) -> str:
     return text.replace(_MARK, "")
 
 
+def marked_like(text: str, marked: str) -> str | None:
+    """The text with the marks of another, unless the two differ in more than white space.
+
+    A mark can keep a template from trimming the white space behind it.
+    """
+    if unmarked(marked) == text:
+        return marked
+    parts = ["".join(part.split()) for part in marked.split(_MARK)]
+    if "".join(parts) != "".join(text.split()):
+        return None
+    places = [*(i for i, character in enumerate(text) if not character.isspace()), len(text)]
+    edges = [0, *(places[count] for count in accumulate(map(len, parts[:-1]))), len(text)]
+    return _MARK.join(text[start:end] for start, end in pairwise(edges))
+
+
 class Markup:
     def __init__(self, tokenizer: Tokenizer, control_ids: Collection[int]) -> None:
         self._tokenizer = tokenizer

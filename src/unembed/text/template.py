@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -10,12 +10,13 @@ from unembed.checkpoint.config import read_json
 from unembed.checkpoint.locate import Checkpoint
 from unembed.errors import CheckpointError, InputError
 from unembed.text import sandbox
-from unembed.text.markup import Markup, nonce, unmarked
+from unembed.text.markup import Markup, marked_like, nonce
 from unembed.text.messages import Message, plain
 from unembed.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 THINKING = ("enable_thinking", "thinking")  # the variables that templates switch it by
+_ROLES = ("system", "user", "assistant")
 
 
 def template_source(checkpoint: Checkpoint, tokenizer: Tokenizer) -> str | None:
@@ -40,15 +41,72 @@ class Frame(NamedTuple):
     everywhere: str = ""
 
 
+class _ContentForm(NamedTuple):
+    roles_with_parts: Collection[str]
+    roles_written: set[str]
+
+
 class ChatTemplate:
     def __init__(self, source: str, tokenizer: Tokenizer) -> None:
         self._source = source
         self._tokenizer = tokenizer
-        self.has_thinking_switch = "thinking" in source
 
-    def _render_as_given(self, messages: list[Message], variables: Mapping[str, Any], open_answer: bool) -> str:
+    def _render_with_parts(
+        self, messages: list[Message], variables: Mapping[str, Any], open_answer: bool, roles: Collection[str]
+    ) -> str:
+        """The content of these roles' messages is given as a list of parts."""
+        messages = [
+            message | {"content": [{"type": "text", "text": message["content"]}]}
+            if message["role"] in roles
+            else message
+            for message in messages
+        ]
         given = {"tools": None, "documents": None, **self._tokenizer.special_names, **variables}
         return sandbox.render(self._source, given | {"messages": messages, "add_generation_prompt": open_answer})
+
+    def _roles_written(self, roles_with_parts: Collection[str]) -> set[str]:
+        """Whose text arrives, in the first of some sample conversations that the template takes."""
+        for roles in (_ROLES, _ROLES[1:], _ROLES[1:2]):
+            slots = {role: nonce() for role in roles}
+            messages = [{"role": role, "content": slot} for role, slot in slots.items()]
+            try:
+                text = self._render_with_parts(messages, {}, False, roles_with_parts)
+            except sandbox.Runaway:
+                raise
+            except InputError:
+                continue
+            refused = set(_ROLES) - set(roles)  # the template itself will say so, when it meets one
+            return refused | {role for role, slot in slots.items() if slot in text and f"'{slot}'}}" not in text}
+        return set()
+
+    @cached_property
+    def _content_form(self) -> _ContentForm:
+        """Templates for models that also take images may loop over a message's parts, and find none in a string."""
+        best = _ContentForm((), self._roles_written(()))
+        for roles in (_ROLES, _ROLES[1:], _ROLES[1:2]):
+            if len(best.roles_written) < len(_ROLES) and len(written := self._roles_written(roles)) > len(
+                best.roles_written
+            ):
+                best = _ContentForm(roles, written)
+        return best
+
+    def _render_as_given(self, messages: list[Message], variables: Mapping[str, Any], open_answer: bool) -> str:
+        return self._render_with_parts(messages, variables, open_answer, self._content_form.roles_with_parts)
+
+    @cached_property
+    def has_thinking_switch(self) -> bool:
+        question = [{"role": "user", "content": "?"}]
+        return len({self._render_as_given(question, dict.fromkeys(THINKING, on), True) for on in (True, False)}) > 1
+
+    def _with_system_kept(self, messages: list[Message]) -> list[Message]:
+        """Where the template would drop the system message, it opens the user's first one."""
+        written = self._content_form.roles_written
+        if [message["role"] for message in messages[:2]] != ["system", "user"] or written & {"system", "user"} != {
+            "user"
+        }:
+            return messages
+        log.warning("The system message goes before the user's, since the chat template leaves out a system message.")
+        return [messages[1] | {"content": f"{messages[0]['content']}\n\n{messages[1]['content']}"}, *messages[2:]]
 
     def render(self, messages: list[Message], variables: Mapping[str, Any], open_answer: bool) -> str:
         """Marked text, for `markup` to encode. With `open_answer`, it ends with the prompt for the assistant's turn."""
@@ -58,6 +116,7 @@ class ChatTemplate:
             values = {name: plain(v) if name.endswith("_token") else plain(v, mark) for name, v in variables.items()}
             return plain(messages, mark), values
 
+        messages = self._with_system_kept(messages)
         given = marked_with(str.__str__)
         text = self._render_as_given(*given, open_answer)
         self._notice_omissions(messages, text)
@@ -66,8 +125,8 @@ class ChatTemplate:
             if (marked := marked_with(mark)) == given:
                 return text
             rendered = self._render_as_given(*marked, open_answer)
-            if unmarked(rendered) == text:
-                return self.markup.tidied(rendered)
+            if (marked_text := marked_like(text, rendered)) is not None:
+                return self.markup.tidied(marked_text)
         raise InputError("A message holds a special token's name, which this chat template can't keep as text.")
 
     @staticmethod

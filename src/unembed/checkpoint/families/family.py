@@ -54,6 +54,7 @@ class Family:
     names: dict[str, str]
     quirks: dict[str, Quirk] = field(default_factory=dict)
     blocks: str = "layers"
+    needs_bos: bool = False  # whether its predictions fall apart without, whatever its tokenizer adds
 
     def weight_name(self, module: str) -> str:
         return f"{self.names[module]}.weight"

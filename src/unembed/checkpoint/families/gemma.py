@@ -149,8 +149,8 @@ _GEMMA4_NAMES = POST_NORM_NAMES | {
     "gain.weight": "layer_scalar",
 }
 FAMILIES = {
-    "gemma": Family(_gemma, LLAMA_NAMES, norms_minus_one(LLAMA_NAMES)),
-    "gemma2": Family(_gemma2, POST_NORM_NAMES, norms_minus_one(POST_NORM_NAMES)),
-    "gemma3_text": Family(_gemma3, POST_NORM_NAMES, norms_minus_one(POST_NORM_NAMES)),
-    "gemma4_text": Family(_gemma4, _GEMMA4_NAMES),
+    "gemma": Family(_gemma, LLAMA_NAMES, norms_minus_one(LLAMA_NAMES), needs_bos=True),
+    "gemma2": Family(_gemma2, POST_NORM_NAMES, norms_minus_one(POST_NORM_NAMES), needs_bos=True),
+    "gemma3_text": Family(_gemma3, POST_NORM_NAMES, norms_minus_one(POST_NORM_NAMES), needs_bos=True),
+    "gemma4_text": Family(_gemma4, _GEMMA4_NAMES, needs_bos=True),
 }
