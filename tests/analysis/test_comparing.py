@@ -3,8 +3,18 @@
 import numpy as np
 import pytest
 import torch
-from support.checkpoints import random_ids, reference, reference_logprobs, save_random, sentencepiece_tokenizer
+from support.checkpoints import (
+    VOCAB,
+    edit_json,
+    edit_weights,
+    random_ids,
+    reference,
+    reference_logprobs,
+    save_random,
+    sentencepiece_tokenizer,
+)
 from support.running import RUNTIMES
+from tokenizers import Tokenizer
 
 import unembed
 
@@ -72,3 +82,19 @@ def test_similar_wants_one_token(smollm):
     assert smollm.similar(" cat").neighbors[0].token == " Cat"
     with pytest.raises(unembed.InputError, match="' elephant', with its space, is one"):
         smollm.similar("elephant")
+
+
+def test_rows_that_pad_an_embedding_and_tokens_that_only_one_model_has_are_left_out(model, folder):
+    name = "model.embed_tokens.weight"
+    edit_weights(folder, lambda tensors: tensors | {name: torch.cat([tensors[name], tensors[name][:64]])})
+    edit_json(folder / "config.json", vocab_size=VOCAB + 64)
+    padded = unembed.load(folder)
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.add_tokens(["<new>", "<newer>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    extended = unembed.load(folder)
+    for other in (padded, extended):
+        for result in (model.compare(other, "The cat sat"), other.compare(model, "The cat sat")):
+            assert (result.mean_kl, result.agreement) == (0, 1)
+    with pytest.raises(unembed.InputError, match="Only one of the models has the token '<new>'"):
+        extended.compare(model, "a <new>")

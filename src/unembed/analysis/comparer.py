@@ -11,6 +11,7 @@ from unembed.analysis.comparison import ComparedToken, Comparison
 from unembed.analysis.scores import perplexity
 from unembed.analysis.windows import Window, Windowing
 from unembed.backends.base import MAX_ROWS
+from unembed.checkpoint.locate import Checkpoint
 from unembed.decoding.distribution import Distribution
 from unembed.engine.engine import Engine
 from unembed.engine.requests import LOGIT_ROWS, Read, project, read_together
@@ -28,6 +29,7 @@ _TEXTS_AT_ONCE = 72
 class Contestant(Protocol):
     """What a comparison needs of a Model."""
 
+    checkpoint: Checkpoint
     origin: Origin
     prompts: Prompts
     max_positions: int
@@ -55,14 +57,14 @@ class _Place(NamedTuple):
     token: int
 
 
-def _check_vocabularies(first: Contestant, second: Contestant) -> None:
+def _shared_size(first: Contestant, second: Contestant) -> int:
+    """How many ids the two have in common. One may have added tokens, or rows that only pad its embedding."""
     one, other = first.prompts.tokenizer, second.prompts.tokenizer
-    why = f"{one.size:,} tokens against {other.size:,}"
-    if one.size == other.size:
-        token = next((i for i in range(one.size) if one.inner.id_to_token(i) != other.inner.id_to_token(i)), None)
-        if token is None:
-            return
-        why = f"token {token} is {one.piece(token).text!r} in one and {other.piece(token).text!r} in the other"
+    size = min(one.size, other.size)
+    token = next((i for i in range(size) if one.inner.id_to_token(i) != other.inner.id_to_token(i)), None)
+    if token is None:
+        return size if one.size != other.size else min(model.checkpoint.spec.vocab for model in (first, second))
+    why = f"token {token} is {one.piece(token).text!r} in one and {other.piece(token).text!r} in the other"
     raise InputError(
         f"{first.origin.model} and {second.origin.model} have different vocabularies ({why}), so their tokens can't "
         "be compared. Score the text with each, and compare bits per byte."
@@ -73,7 +75,7 @@ class Comparer:
     def __init__(
         self, first: Contestant, second: Contestant, window: int | None, stride: int | None, settings: Mapping[str, Any]
     ) -> None:
-        _check_vocabularies(first, second)
+        self._size = _shared_size(first, second)
         self._models = first, second
         self._tokenizer = first.prompts.tokenizer
         self._max_positions = min(first.max_positions, second.max_positions)
@@ -90,6 +92,9 @@ class Comparer:
         is_chat = any(isinstance(first.understood(part, settings), list) for part in parts)
         prompts = second if is_chat and not first.has_chat_template and second.has_chat_template else first
         passage = Passages(prompts).of_text(text, context, settings)
+        if (token := max(passage.context + passage.ids)) >= self._size:
+            name = prompts.tokenizer.piece(token).text
+            raise InputError(f"Only one of the models has the token {name!r}, so they can't both read this text.")
         windowing = Windowing.choose(self._window, self._stride, self._max_positions, [passage])
         return _Text(passage, windowing, settings.top, shown_context(context, settings))
 
@@ -104,12 +109,13 @@ class Comparer:
             for i in range(first_scored, len(ids))
         ]
         engines = [model.engine for model in self._models]
+        tokenizers = [model.prompts.tokenizer for model in self._models]
         hidden = [np.concatenate([each.hidden for each in engine.run(read_together(reads))]) for engine in engines]
         for start in range(0, len(places), LOGIT_ROWS):
             rows = slice(start, start + LOGIT_ROWS)
             logits = [engine.run(project(states[rows])) for engine, states in zip(engines, hidden, strict=True)]
             for place, *pair in zip(places[rows], *logits, strict=True):
-                place.text.tokens.append(self._token(place, *(Distribution(row, self._tokenizer) for row in pair)))
+                place.text.tokens.append(self._token(place, *map(Distribution, pair, tokenizers, strict=True)))
 
     def _token(self, place: _Place, first: Distribution, second: Distribution) -> ComparedToken:
         return ComparedToken(
@@ -117,8 +123,8 @@ class Comparer:
             token=self._tokenizer.piece(place.token).text,
             bytes=self._tokenizer.spelling.bytes_after(place.previous, place.token),
             logprobs=[first.logprob(place.token), second.logprob(place.token)],
-            kl=first.divergence(second),
-            agree=first.top_ids(1) == second.top_ids(1),
+            kl=first.divergence(second, self._size),
+            agree=bool(first.logits[: self._size].argmax() == second.logits[: self._size].argmax()),
             top_logprobs=[first.top(place.text.top), second.top(place.text.top)],
         )
 

@@ -1,13 +1,13 @@
 """From what a caller asks to have scored, alone or in rows, to work for the engine."""
 
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from unembed.analysis.answers import right_choice
-from unembed.analysis.scores import Ranking, Score, ScoredToken, Word
+from unembed.analysis.scores import Ranking, Score, ScoredToken
 from unembed.analysis.scoring import Scorer
+from unembed.analysis.surprisal import TokenSets, WordScorer
 from unembed.analysis.windows import Windowing
 from unembed.backends.base import Backend
 from unembed.backends.edits import Edit
@@ -20,7 +20,7 @@ from unembed.settings.call import SCORING, SETTINGS, Settings, checked, overridd
 from unembed.tables import folded
 from unembed.text.passages import Passage, Passages, is_empty, shown_context
 from unembed.text.prompts import Prompts
-from unembed.text.words import WordSpan, word_spans
+from unembed.text.words import word_spans
 
 ROW_SETTINGS = [*SCORING, "context", "choice"]
 
@@ -59,17 +59,6 @@ def _answer_in(fields: Mapping[Any, Any]) -> object:
     return None if isinstance(answer, str) and not answer.strip() else answer
 
 
-def _word(passage: Passage, span: WordSpan, tokens: list[ScoredToken]) -> Word:
-    word = Word(passage.text[span.start : span.end], span.start, span.end, logprob=None, surprisal=None)
-    if span.tokens.start >= passage.unscored:
-        own = tokens[span.tokens.start - passage.unscored : span.tokens.stop - passage.unscored]
-        word.logprob = math.fsum(token.logprob for token in own)
-        word.surprisal = abs(word.logprob) / math.log(2)
-        if tokens[0].logprob_before is not None:
-            word.surprisal_before = abs(math.fsum(token.logprob_before or 0 for token in own)) / math.log(2)
-    return word
-
-
 def _note_before(after: list[ScoredToken], before: list[ScoredToken]) -> None:
     for token, unedited in zip(after, before, strict=True):
         token.logprob_before = unedited.logprob
@@ -81,6 +70,7 @@ class ScoreRequests:
         self._backend = backend
         self._max_positions = max_positions
         self._passages = Passages(prompts)
+        self._token_sets = TokenSets(prompts.tokenizer)
         self._scorer = Scorer(prompts.tokenizer, origin)
 
     def options(self, window: int | None, stride: int | None, settings: Mapping[str, Any], **more: Any) -> ScoreOptions:
@@ -101,19 +91,25 @@ class ScoreRequests:
         windowing = Windowing.choose(options.window, options.stride, self._max_positions, [passage])
         edits = self._edits(settings)
         spans = word_spans(self._prompts.tokenizer, passage.text, passage.own_ids) if options.by == "word" else None
-        if spans == []:
-            raise InputError("The text has no words.")
+
+        def scoring(top: int) -> Work[Score]:
+            if spans is None:
+                return (yield from self._scorer.score(passage, windowing, top, progress))
+            word_scorer = WordScorer(self._token_sets, passage, spans)
+            result = yield from self._scorer.score(passage, windowing, top, progress, word_scorer.observe)
+            result.words = word_scorer.words(result.tokens)
+            return result
 
         def work() -> Work[Score]:
-            result = yield from edited(self._scorer.score(passage, windowing, settings.top, progress), edits)
+            result = yield from edited(scoring(settings.top), edits)
             if edits:
-                before = yield from self._scorer.score(passage, windowing, 0, progress)
+                before = yield from scoring(0)
                 _note_before(result.tokens, before.tokens)
+                for word, unedited in zip(result.words or (), before.words or (), strict=True):
+                    word.surprisal_before = unedited.surprisal
                 result.interventions = settings.interventions
                 result.logprob_before = before.logprob
                 result.perplexity_before = before.perplexity
-            if spans is not None:
-                result.words = [_word(passage, span, result.tokens) for span in spans]
             result.context = shown_context(context, settings)
             return result
 

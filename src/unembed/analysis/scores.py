@@ -22,7 +22,8 @@ class Word(Record):
     start: int  # in the text's characters
     end: int
     logprob: float | None  # None if it starts with a token that nothing predicts
-    surprisal: float | None  # in bits
+    surprisal: float | None  # in bits, and corrected for the space that ends a word, as `logprob` is
+    token_surprisal: float | None  # the plain sum over its tokens
     surprisal_before: float | None = field(default=None, metadata=OPTIONAL)
 
 

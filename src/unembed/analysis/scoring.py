@@ -2,8 +2,9 @@
 
 import math
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from copy import copy
+from dataclasses import replace
 from hashlib import blake2b
 from typing import NamedTuple
 
@@ -20,6 +21,7 @@ from unembed.records import Origin
 from unembed.text.passages import Passage
 from unembed.text.tokenizer import Tokenizer
 
+type Observer = Callable[[int, Distribution], None]
 _READS_AT_ONCE = 36
 _REMEMBERED = 8192  # tokens
 _MOST_CANDIDATES_REMEMBERED = 5
@@ -75,8 +77,13 @@ class Scorer:
         # work: a token's log-probability and rank follow from the hidden state before it alone.
         self._remembered: OrderedDict[tuple[bytes, int, int], _Verdict] = OrderedDict()
 
-    def score(self, passage: Passage, windowing: Windowing, top: int, progress: bool = False) -> Work[Score]:
-        [tokens] = yield from self._score_all([passage], windowing, top, progress)
+    def score(
+        self, passage: Passage, windowing: Windowing, top: int, progress: bool = False, observe: Observer | None = None
+    ) -> Work[Score]:
+        """`observe` is shown the distribution before each token, and the one after the last, each with its index."""
+        extended = replace(passage, ids=[*passage.ids, 0]) if observe else passage
+        [tokens] = yield from self._score_all([extended], windowing, top, progress, observe)
+        del tokens[len(passage.ids) :]
         logprob = total_logprob(tokens)
         return Score(
             *self._origin,
@@ -109,7 +116,7 @@ class Scorer:
         return Ranking(*self._origin, best.text, choices, start_token, windowing.size, windowing.stride, normalize)
 
     def _score_all(
-        self, passages: list[Passage], windowing: Windowing, top: int, progress: bool
+        self, passages: list[Passage], windowing: Windowing, top: int, progress: bool, observe: Observer | None = None
     ) -> Work[list[list[ScoredToken]]]:
         scored: list[list[ScoredToken]] = [[] for _ in passages]
         pairs = zip(passages, scored, strict=True)
@@ -119,7 +126,7 @@ class Scorer:
             states = yield from read_together([stretch.request for stretch in group])
             hidden = np.concatenate([each.hidden for each in states])
             targets = [token for stretch in group for token in stretch.targets]
-            verdicts = iter((yield from self._judge(hidden, targets, top)))
+            verdicts = iter((yield from self._judge(hidden, targets, top, observe, done)))
             for stretch in group:
                 previous = stretch.request.ids[-stretch.request.wanted]
                 for token in stretch.targets:
@@ -133,13 +140,15 @@ class Scorer:
                 yield Emit(Progress(done, total))
         return scored
 
-    def _judge(self, hidden: Floats, targets: list[int], top: int) -> Work[list[_Verdict]]:
+    def _judge(
+        self, hidden: Floats, targets: list[int], top: int, observe: Observer | None, first_index: int
+    ) -> Work[list[_Verdict]]:
         """How each target fares after its hidden state. Equal states, as at a context's end, are projected once."""
         verdicts: dict[int, _Verdict] = {}
         rows_by_state: dict[bytes, list[int]] = {}
         for row, target in enumerate(targets):
             state = blake2b(hidden[row].tobytes(), digest_size=16).digest()
-            if known := self._remembered.get((state, target, top)):
+            if not observe and (known := self._remembered.get((state, target, top))):
                 verdicts[row] = known
             else:
                 rows_by_state.setdefault(state, []).append(row)
@@ -154,6 +163,8 @@ class Scorer:
                     target = targets[row]
                     verdict = _Verdict(distribution.logprob(target), distribution.rank(target), distribution.top(top))
                     verdicts[row] = verdict
+                    if observe:
+                        observe(first_index + row, distribution)
                     if top <= _MOST_CANDIDATES_REMEMBERED:
                         self._remembered[state, target, top] = verdict
             del logits, state_logits, distribution  # before the next ones are made

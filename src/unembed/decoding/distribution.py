@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from unembed.arrays import Floats
+from unembed.arrays import Floats, Ints
 from unembed.backends.logits import Logits
 from unembed.decoding.ranked import Ranked
 from unembed.errors import NotFinite
@@ -42,16 +42,20 @@ class Distribution:
     def logits(self) -> Floats:
         return np.asarray(self.ranked.scores)
 
-    def divergence(self, other: Distribution) -> float:
-        """KL(self ‖ other), in nats. Rows that only pad the longer embedding are left out."""
-        size = min(len(self.logits), len(other.logits))
-        own, theirs = (each.logits[:size] - each.ranked.peak for each in (self, other))
-        own_log_total, their_log_total = (each.log_total - each.ranked.peak for each in (self, other))
-        mean_gap = float((np.exp(own) * (own - theirs)).sum()) / math.exp(own_log_total)
-        return max(0.0, mean_gap + their_log_total - own_log_total)
+    def divergence(self, other: Distribution, size: int) -> float:
+        """KL(self ‖ other) in nats, where each is the softmax of only its first `size` logits."""
+        own, theirs = (logits - logits.max() for logits in (self.logits[:size], other.logits[:size]))
+        weights = np.exp(own)
+        own_total, their_total = float(weights.sum()), float(np.exp(theirs).sum())
+        return max(0.0, float((weights * (own - theirs)).sum()) / own_total + math.log(their_total / own_total))
 
     def logprob(self, token: int) -> float:
         return self.ranked.scores.item(token) - self.log_total
+
+    def total_logprob(self, tokens: Ints) -> float:
+        """The log of the probability that the next token is one of these."""
+        logits = self.ranked.scores.take(tokens)
+        return float(logits.max()) + math.log(np.exp(logits - logits.max()).sum()) - self.log_total
 
     def candidate(self, token: int) -> Candidate:
         return Candidate(token, *self._tokenizer.piece(token), self.logprob(token))

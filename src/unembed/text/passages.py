@@ -36,7 +36,7 @@ class Passages:
     def of_text(self, text: object, context: object, settings: Settings) -> Passage:
         """The text may be a conversation, whose last message is then the one scored."""
         if isinstance(text, str):
-            return self.of_choices([text], context, settings, what="the text")[0]
+            return self._continuing([text], context, settings, "the text", self._prompts.start_ids)[0]
         parsed = self._prompts.understood(text, settings)
         if isinstance(parsed, IdPrompt):
             return self._of_ids(parsed.ids, context, settings)
@@ -47,9 +47,14 @@ class Passages:
             raise InputError("To score `messages`, end them with the answer to score, or give choices.")
         return self._of_answers([*parsed[:-1], parsed[-1] | {"content": ""}], [parsed[-1]["content"]], settings)[0]
 
-    def of_choices(
-        self, texts: Sequence[str], context: object, settings: Settings, what: str = "a choice"
+    def of_choices(self, texts: Sequence[str], context: object, settings: Settings) -> list[Passage]:
+        """Their context is read as a prompt is, so that they rank as they do in generating."""
+        return self._continuing(texts, context, settings, "a choice", start=[])
+
+    def _continuing(
+        self, texts: Sequence[str], context: object, settings: Settings, what: str, start: list[int]
     ) -> list[Passage]:
+        """`start` goes before a plain context. With the start token there, a text's parts add up to its own score."""
         if not all(map(check_text, texts)):
             raise InputError(f"There is nothing to score: {what} is empty.")
         parsed = self._prompts.understood("" if is_empty(context) else context, settings)
@@ -60,6 +65,7 @@ class Passages:
                 raise InputError("With no start token, choices need a context to follow.")
             return [self._of_document(text, settings) for text in texts]
         before, owes_space = self._context(parsed, settings)
+        before = self._prompts.started(before, settings.bos, start if isinstance(parsed, str) else [])
         if owes_space and all(text.startswith(" ") for text in texts):
             log.warning("The context ends in a space and the text starts with one, so two spaces are scored.")
         passages = []
@@ -95,7 +101,8 @@ class Passages:
             before = self._prompts.to_inspect(context, settings).ids
         else:
             before = self._prompts.plain(parsed, settings.bos, False).ids if isinstance(parsed, str) else parsed.ids
-        return self._sized(self._prompts.started(before, settings.bos, by_default=[]), ids, text, len(data), settings)
+        start = self._prompts.start_ids if isinstance(parsed, str) else []
+        return self._sized(self._prompts.started(before, settings.bos, start), ids, text, len(data), settings)
 
     def _from_the_start(self, ids: list[int], text: str, data: bytes, settings: Settings) -> Passage:
         """After the start token. Without one, nothing predicts the first token, so it is only read."""
