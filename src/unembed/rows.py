@@ -3,6 +3,7 @@
 import ast
 import difflib
 import json
+import logging
 import re
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -24,6 +25,9 @@ from unembed.text.prompts import Prompt
 type Finish[Task, T] = Callable[[Iterator[Task | UnembedError], Callable[[], bool]], Iterator[T | UnembedError]]
 # An error in a row's place comes back as its result, so a reader can pass on what it couldn't parse.
 type Row = Prompt | Mapping[str, Any] | UnembedError
+log = logging.getLogger(__name__)
+_NOT_GIVEN = ("", "na", "n/a", "#n/a", "nan", "null", "none")
+_SWITCHES = dict.fromkeys(("true", "yes", "1", "1.0"), True) | dict.fromkeys(("false", "no", "0", "0.0"), False)
 _PROMPT_KEYS = (*TEXT_COLUMNS, "messages", "ids")
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _OTHER_NAMES = {
@@ -70,16 +74,23 @@ def _listed(cell: str) -> list[Any] | None:
 
 
 def _from_cell(name: str, cell: str) -> object:
-    """A setting as a table holds it: text as it is, and anything else as JSON."""
+    """A setting as a table holds it: text as it is, numbers and switches as a spreadsheet writes them, or else JSON."""
     kind = SETTINGS[name].kind if name in SETTINGS else None
     if kind is None or (kind.on_command_line is str and name != "json_schema"):
         return cell
     if kind in (TEXTS, SITES):
         return _listed(cell) or cell
-    try:
-        return json.loads(cell.lower() if kind is SWITCH else cell)
-    except ValueError, RecursionError:
-        return cell  # which the setting's own check will refuse
+    if cell.strip().lower() in _NOT_GIVEN:
+        return None
+    if kind is SWITCH:
+        return _SWITCHES.get(cell.strip().lower(), cell)
+    with suppress(ValueError, RecursionError):
+        if kind.on_command_line is float:
+            return float(cell.replace(",", "."))
+        if kind.on_command_line is int:
+            return int(re.sub(r"[.,]0{1,2}$", "", cell.strip()))  # three zeros could be thousands
+        return json.loads(cell)
+    return cell  # which the setting's own check will refuse
 
 
 class RowReader:
@@ -93,6 +104,7 @@ class RowReader:
         if column is not None and template is not None:
             raise SettingError("Give only one of `column` and `template`.")
         self._settings = tuple(settings)
+        self._by_columns: dict[tuple[str, ...], dict[str, str]] = {}  # the setting keys of each table so far
         self._column = column
         self._template = None if template is None else RowTemplate(template)
         texts = SETTINGS["choice"].check(choices) if choices is not None and template is not None else ()
@@ -106,12 +118,27 @@ class RowReader:
             return [key for key in row if folded(key) in map(folded, names) and folded(key) not in ("messages", "ids")]
         return [key for key in names if row.get(key) is not None]
 
-    def _setting_keys(self, row: Mapping[Any, Any]) -> tuple[str, ...]:
-        """A table whose text has to be picked out was made for something else, so its columns are all data."""
-        if isinstance(row, TableRow) and (self._template or self._column is not None):
-            return ()
-        taken = self._template.names if self._template else [self._column]
-        return tuple(name for name in self._settings if name not in taken)
+    def _could_be_data(self, name: str) -> bool:
+        """A table whose text has to be picked out was made for something else, such as temperatures or seeds."""
+        if self._template:
+            return "_" not in name and name not in ("token", "versus")
+        is_picked_out = self._column is not None and folded(self._column) not in TEXT_COLUMNS
+        return is_picked_out and "_" not in name and name not in ("token", "versus", "context")
+
+    def _setting_keys(self, row: Mapping[Any, Any]) -> dict[Any, str]:
+        """The row's keys that are settings, each with the setting's name."""
+        taken = self._template.names if self._template else [self._column or ""]
+        if not isinstance(row, TableRow):
+            return {name: name for name in self._settings if name in row and name not in taken}
+        if (columns := tuple(row)) not in self._by_columns:
+            by_bare_name = {_bare(name): name for name in self._settings}
+            named = {key: by_bare_name[_bare(key)] for key in row if _bare(key) in by_bare_name}
+            named = {key: name for key, name in named.items() if folded(key) not in map(folded, taken)}
+            for key, name in named.items():
+                if self._could_be_data(name) and name != "choice":
+                    log.warning("The column %r is taken as data, not as a setting, since the text is picked out.", key)
+            self._by_columns[columns] = {key: name for key, name in named.items() if not self._could_be_data(name)}
+        return self._by_columns[columns]
 
     def _choice_key(self, row: Mapping[Any, Any]) -> str | None:
         """A list of choices counts even where other columns are data, and under the name that benchmarks give it."""
@@ -122,11 +149,14 @@ class RowReader:
         return None
 
     def _own_settings(self, row: Mapping[Any, Any]) -> dict[str, Any]:
-        own = {key: row[key] for key in self._setting_keys(row) if row.get(key) is not None}
+        keys = self._setting_keys(row)
+        if len(set(keys.values())) < len(keys):
+            raise InputError(f"Two of the columns {', '.join(map(repr, keys))} name one setting. Remove one.")
+        own = {name: row[key] for key, name in keys.items() if row[key] is not None}
         if key := self._choice_key(row):
             own["choice"] = row[key]
         if isinstance(row, TableRow):
-            own = {key: _from_cell(key, cell) for key, cell in own.items() if cell}
+            own = {name: value for name, cell in own.items() if cell and (value := _from_cell(name, cell)) is not None}
         if "choice" not in own and any(isinstance(each, RowTemplate) for each in self._choices):
             own["choice"] = [each if isinstance(each, str) else each.filled(row) for each in self._choices]
         return own
@@ -135,7 +165,7 @@ class RowReader:
         """The names of those that a row has a key for, even with no value."""
         if not isinstance(row, Mapping):
             return set()
-        names = {key for key in self._setting_keys(row) if key in row}
+        names = set(self._setting_keys(row).values())
         return names | {"choice"} if self._choice_key(row) else names
 
     def fields(self, row: object) -> dict[str, Any]:
@@ -159,7 +189,8 @@ class RowReader:
                 raise InputError("A template needs a row that is a text or an object.")
             return Split(self._template.filled(dict.fromkeys(TEXT_COLUMNS, row)) if self._template else row, {}, {})
 
-        settings = self._setting_keys(row)
+        is_picked_out = isinstance(row, TableRow) and (self._template or self._column is not None)
+        settings = () if is_picked_out else self._settings
         fields = self.fields(row)
         for key in fields:
             is_data = not isinstance(key, str) or (self._template and key in self._template.names)

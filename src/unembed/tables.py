@@ -1,24 +1,39 @@
 """CSV and TSV as spreadsheets save them."""
 
 import csv
+import logging
 import os
+import re
+import tempfile
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
-from typing import NamedTuple
+from typing import IO, Any, Literal, NamedTuple
 
-from unembed.errors import InputError
+from unembed.errors import InputError, SettingError
 from unembed.limits import MAX_TEXT
 
+log = logging.getLogger(__name__)
 TEXT_COLUMNS = ("prompt", "text")
 HEAD_LINES = 60  # in which the header has to be
+IS_QUOTED = {"plain-tsv": False, "quoted-tsv": True}  # the formats that say how to read a TSV
 _DELIMITERS = ",;\t|"
+_FENCES = ("```", "~~~")
+_DECIMAL = re.compile(r"[-+]?\d+([.,])(\d{1,2}|\d{4,})")  # three digits could be thousands
+
+
+class Dialect(NamedTuple):
+    """How a spreadsheet wrote a table, and so how it will read one back."""
+
+    delimiter: str = ","
+    decimal_mark: str = "."
 
 
 class TableRow(dict[str, str]):
     """A row's cells by column. It differs from a JSON object in that every value is text."""
 
     line = 0
+    dialect = Dialect()
     fault: str | None = None  # why the row can't be run
 
 
@@ -62,7 +77,7 @@ def _header_at(records: list[list[str]], place: int, delimiter: str) -> Header:
     return Header(delimiter, place, _names(cells, least=used))
 
 
-def find_header(lines: Sequence[str], wanted: Sequence[str]) -> Header | None:
+def find_header(lines: Sequence[str], wanted: Sequence[str], prefer_tabs: bool = False) -> Header | None:
     """The first record with all the wanted columns, or with `prompt` or `text` if none are named.
 
     Where several delimiters would give one, it is the delimiter under which most later records fit it.
@@ -73,7 +88,7 @@ def find_header(lines: Sequence[str], wanted: Sequence[str]) -> Header | None:
         return present.issuperset(map(folded, wanted)) if wanted else not present.isdisjoint(TEXT_COLUMNS)
 
     candidates = []
-    for delimiter in _DELIMITERS:
+    for delimiter in ("\t" if prefer_tabs else "") + _DELIMITERS:
         records = _records(lines, delimiter)
         if places := [place for place, record in enumerate(records) if has_columns(record)]:
             has_title = len(places) > 1 and _is_a_title(records, places[0], places[1])
@@ -95,25 +110,81 @@ def _no_header(lines: Sequence[str], wanted: Sequence[str], name: str) -> InputE
     return InputError(f"{name} has no column called prompt or text, so name one or give a template. It has {columns}.")
 
 
-def table_rows(file: Iterable[str], wanted: Sequence[str], name: str) -> Iterator[TableRow]:
-    """It finds the header at once, or refuses. Empty rows, and repeats of the header, are skipped."""
+def _dialect(records: list[list[str]], delimiter: str) -> Dialect:
+    """Spreadsheets turn to semicolons where the comma is the decimal mark, unless the cells show otherwise."""
+    marks = {match[1] for record in records for cell in record if (match := _DECIMAL.fullmatch(cell))}
+    if delimiter == "," or len(marks) != 1:
+        return Dialect(delimiter, "," if delimiter == ";" else ".")
+    return Dialect(delimiter, marks.pop())
+
+
+def _check_title(title: list[list[str]], header: Header, name: str) -> None:
+    """What stands above the header is skipped, so it mustn't be the start of the table."""
+    widths = [sum(bool(cell.strip()) for cell in record) for record in title]
+    if widths and min(widths) >= max(2, len(header.names)):
+        raise InputError(
+            f"{name} has a table's rows above line {len(title) + 1}, which is the first that could be its header. "
+            "Name a column of its real header, or put an empty line below the title."
+        )
+    if words := [
+        cell for record in title for cell in record if cell.strip() and not cell.startswith(("sep=", *_FENCES))
+    ]:
+        log.warning("Skipped what stands above the header of %s, from %r on.", name, words[0][:40])
+
+
+def table_rows(
+    file: Iterable[str], wanted: Sequence[str], name: str, prefer_tabs: bool = False, is_quoted: bool | None = None
+) -> Iterator[TableRow]:
+    """It finds the header at once, or refuses. `is_quoted` says how to read a TSV, where the file doesn't show that."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_TEXT))
     lines = iter(file)
     head = list(islice(lines, HEAD_LINES))
-    header = find_header(head, wanted)
+    header = find_header(head, wanted, prefer_tabs)
     if header is None:
         raise _no_header(head, wanted, name)
+    records = _records(head, header.delimiter)
     for column in wanted or TEXT_COLUMNS:
-        if [folded(cell) for cell in _records(head, header.delimiter)[header.place]].count(folded(column)) > 1:
+        if [folded(cell) for cell in records[header.place]].count(folded(column)) > 1:
             raise InputError(f"{name} has two columns called {column!r}. Rename one.")
+    _check_title(records[: header.place], header, name)
     title = csv.reader(head, delimiter=header.delimiter)
     for _ in range(header.place + 1):
         next(title)
-    return _rows(chain(head[title.line_num :], lines), header, lines_before=title.line_num)
+    first_line = title.line_num + 1
+    body: Iterator[str] = chain(head[title.line_num :], lines)
+    if head[0].startswith(_FENCES):  # a table copied from a chat
+        body = (line if line.strip() not in _FENCES else "\n" for line in body)
+    has_quoted_header = head[title.line_num - 1].startswith('"')
+    if header.delimiter == "\t" and is_quoted is None and not has_quoted_header:
+        body = copy = _copied(body)
+        is_quoted = _is_quoted_tsv(_read_records(copy, "\t", first_line), len(header.names), name)
+        copy.seek(0)
+    quoting = csv.QUOTE_NONE if is_quoted is False else csv.QUOTE_MINIMAL
+    dialect = _dialect(records[header.place :], header.delimiter)
+    return _rows(_read_records(body, header.delimiter, first_line, quoting), header, dialect)
 
 
-def _cells_by_line(lines: Iterator[str], delimiter: str, number: int) -> Iterator[tuple[int, list[str], str | None]]:
-    """Each record with its line's number and any fault. A stray quote spoils only the line that it is on."""
+def _copied(lines: Iterable[str]) -> IO[str]:
+    """So that they can be read twice, even from a pipe."""
+    copy = tempfile.SpooledTemporaryFile(1 << 24, "w+", encoding="utf-8", errors="surrogateescape", newline="")  # noqa: SIM115
+    for line in lines:
+        copy.write(line)
+    copy.seek(0)
+    return copy
+
+
+class _Record(NamedTuple):
+    line: int  # where it starts
+    cells: list[str]
+    fault: str | None
+    raw_lines: list[str]
+
+
+def _read_records(
+    file: Iterable[str], delimiter: str, number: int, quoting: Any = csv.QUOTE_MINIMAL
+) -> Iterator[_Record]:
+    """A stray quote spoils only the line that it is on."""
+    lines = iter(file)
     taken: list[str] = []  # by the record that is being read
     again: deque[str] = deque()
 
@@ -124,38 +195,71 @@ def _cells_by_line(lines: Iterator[str], delimiter: str, number: int) -> Iterato
 
     while True:
         try:
-            for cells in csv.reader(source(), delimiter=delimiter, strict=True):
-                yield number, cells, None
+            for cells in csv.reader(source(), delimiter=delimiter, quoting=quoting, strict=True):
+                yield _Record(number, cells, None, taken.copy())
                 number += len(taken)
                 taken.clear()
             return
         except csv.Error as error:
             fault = f"The row isn't valid ({error}). Put a cell that holds quotes in quotes, and double its own."
-            yield number, taken[0].rstrip("\r\n").split(delimiter), fault
+            yield _Record(number, taken[0].rstrip("\r\n").split(delimiter), fault, taken[:1])
             number += 1
             again.extendleft(reversed(taken[1:]))
             taken.clear()
 
 
-def _rows(lines: Iterator[str], header: Header, lines_before: int) -> Iterator[TableRow]:
+def _is_quoted_tsv(records: Iterable[_Record], width: int, name: str) -> bool:
+    """Spreadsheets quote a TSV's cells as in CSV, while most other programs write quotes as plain text."""
+    first_doubt = 0
+    readings = set()
+    for line, cells, fault, raw_lines in records:
+        plain = [each.rstrip("\n").split("\t") for each in raw_lines]
+        if not fault and (not cells or plain == [cells]):
+            continue
+        first_doubt = first_doubt or line
+        if fault:
+            readings.add("plain")
+        elif len(plain) == 1 and '""' in raw_lines[0]:
+            readings.add("quoted")
+        elif any(len(each) != width for each in plain) != (len(cells) != width):
+            readings.add("quoted" if len(cells) == width else "plain")
+    if first_doubt and len(readings) != 1:
+        raise SettingError(
+            f"In line {first_doubt} of {name}, a cell starts with a quote that may enclose it or be part of its text. "
+            "Give `input_format` quoted-tsv if a spreadsheet saved it, or plain-tsv to keep every quote."
+        )
+    return readings == {"quoted"}
+
+
+def _rows(records: Iterable[_Record], header: Header, dialect: Dialect) -> Iterator[TableRow]:
+    """Only rows with nothing in them are skipped."""
     width = len(header.names)
-    for line, cells, fault in _cells_by_line(lines, header.delimiter, lines_before + 1):
+    for line, cells, fault, _ in records:
         if any(cell.strip() for cell in cells[width:]):
             advice = "Name every column, and quote any cell that holds a separator."
             fault = fault or f"The row has {len(cells)} cells for {width} columns. {advice}"
             cells[width - 1 :] = [header.delimiter.join(cells[width - 1 :])]
-        is_empty = "".join(cells).strip() in ("", "```")  # the last line of a table copied from a chat
-        if fault or not (is_empty or _names(cells, least=width) == header.names):
+        if fault or "".join(cells).strip():
             row = TableRow(zip(header.names, cells + [""] * width, strict=False))
             row.line = line
             row.fault = fault
+            row.dialect = dialect
             yield row
 
 
-def read_table(path: str | os.PathLike[str], columns: Sequence[str] = ()) -> Iterator[TableRow]:
+def read_table(
+    path: str | os.PathLike[str],
+    columns: Sequence[str] = (),
+    input_format: Literal["plain-tsv", "quoted-tsv"] | None = None,
+) -> Iterator[TableRow]:
     """The rows of a CSV or TSV file, for a batch. Its header has these columns, or else prompt or text."""
+    name = os.fspath(path)
+    if input_format not in (None, *IS_QUOTED):
+        raise SettingError(f"`input_format` must be {' or '.join(IS_QUOTED)}, not {input_format!r}.")
+    wanted = [columns] if isinstance(columns, str) else columns
+    is_tsv = name.lower().endswith(".tsv") or input_format is not None
     try:
         with open(path, encoding="utf-8-sig") as file:  # noqa: PTH123
-            yield from table_rows(file, [columns] if isinstance(columns, str) else columns, os.fspath(path))
+            yield from table_rows(file, wanted, name, is_tsv, IS_QUOTED.get(input_format or ""))
     except (OSError, UnicodeError) as error:
-        raise InputError(f"Can't read {os.fspath(path)} as UTF-8 text ({error}).") from error
+        raise InputError(f"Can't read {name} as UTF-8 text ({error}).") from error

@@ -106,6 +106,8 @@ def test_each_form_of_a_batch_gives_its_real_rows(tmp_path, form, name):
         ["Yes, and", "No, but"],
         ["[ ] buy milk", "[x] eggs"],
         ["12", "true"],
+        ["Hello, world", "Goodbye, moon", "So long, sun"],
+        ["Dear Sam", "hello,text", "bye"],
     ],
 )
 def test_prompts_that_look_a_little_like_something_else_are_prompts(tmp_path, lines):
@@ -119,12 +121,8 @@ def test_prompts_that_look_a_little_like_something_else_are_prompts(tmp_path, li
         ("The cat\nthe fox".encode("utf-16-le"), "UTF-16"),
         (f"Here are the prompts:\n{JSONL}", "holds JSON too"),
         (json.dumps(ROWS, indent=2)[:-9], "not valid JSON.*line"),
-        ('Here they are:\n```json\n["a", "b"]\n```', "holds JSON too"),
-        ('"The cat",\n"The dog"', "holds JSON too"),
         ('# What is a header?\n"To be"', "prompts or comments"),
-        ("Ticket ID,What happened?\n1,hello\n", "no column called"),
         (str(ROWS), "not valid JSON"),
-        ('id,body\n1,Hello\n2,"Two\nlines"\n', "no column called prompt or text.*'id', 'body'"),
     ],
 )
 def test_a_batch_that_cannot_be_read_for_sure_is_refused_before_any_row(tmp_path, data, message):

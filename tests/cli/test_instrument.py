@@ -114,7 +114,7 @@ def test_answers_give_accuracy(smollm):
 )
 def test_choices_come_as_benchmarks_hold_them(smollm, rows, options):
     [line] = table(run("unembed", "score", "--batch", *options, "--format", "csv", stdin=rows).out)
-    assert (line["best"], line["correct"]) == (" green", "false")
+    assert (line["best"], line["correct"]) == ("green", "false")
 
 
 def test_a_cell_that_could_be_a_choice_or_its_number_is_refused(tiny):
@@ -149,9 +149,10 @@ def test_compare_takes_int8_for_the_second_model_and_rows(tiny, model):
     assert found["quantize"] == ["none", "int8"]
     assert found["mean_kl"] > 0
     assert [token["logprobs"][0] for token in found["tokens"]] == [t.logprob for t in model.score(PROMPT).tokens]
-    lines = table(
-        run("unembed", "compare", "-m", tiny, "-m", tiny, "--batch", "--format", "csv", stdin="a b\nc d\n").out
-    )
+    batch = "unembed", "compare", "-m", tiny, "-m", tiny, "--batch", "--format", "csv"
+    lines = table(run(*batch, stdin="z?\n").out)
+    assert [(line["prompt"], line["token"], line["kl"]) for line in lines] == [("z?", "z", "0.0"), ("z?", "?", "0.0")]
+    lines = table(run(*batch, "--by", "text", stdin="a b\nc d\n").out)
     assert [(line["prompt"], line["mean_kl"]) for line in lines] == [("a b", "0.0"), ("c d", "0.0")]
     assert "Name two models" in refusal("unembed", "compare", "-m", tiny, PROMPT)
 

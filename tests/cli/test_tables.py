@@ -1,16 +1,15 @@
 """Tables in and out, and output files that can be finished."""
 
 import csv
-import hashlib
 import io
 import json
-import struct
+import shutil
 import subprocess
 import time
-import zlib
 
 import pytest
-from support.running import PATIENCE, command, json_lines, refusal, run
+from support.checkpoints import edit_json
+from support.running import PATIENCE, command, json_lines, needs_posix, refusal, run
 
 import unembed
 
@@ -36,7 +35,6 @@ FORMS = {
     "empty rows and columns": saved(
         [[*row, "", ""] for row in [HEADER, CELLS[0], ["", "", ""], *CELLS[1:], [" "] * 3]]
     ),
-    "header again": saved([HEADER, CELLS[0], HEADER, *CELLS[1:]]),
     "padded names": saved([[" id", "Body ", " system"], *CELLS]),
 }
 
@@ -165,20 +163,31 @@ def test_a_file_from_other_input_or_settings_or_hands_is_not_resumed(batch, tmp_
     assert "journal" in refused()
 
 
-def test_a_journal_of_version_1_is_resumed(tiny, tmp_path):
-    """Written out here by its documented layout, which later releases must go on reading."""
-    weights = (tiny / "model.safetensors").stat()
-    recipe = {"max_tokens": 0, "command": "generate", "echo": False, "quantize": "none", "format": "text"}
-    recipe["model"] = [["model.safetensors", weights.st_size, weights.st_mtime_ns]]
-    entry = hashlib.blake2b(b'"a"', digest_size=8).digest() + struct.pack("<QI?", 5, zlib.crc32(b"kept\n"), False)
-    (tmp_path / ".out.resume").write_bytes(
-        json.dumps({"version": 1, "seed": 7, "recipe": recipe}).encode() + b"\n" + entry
-    )
-    (tmp_path / "out").write_bytes(b"kept\n")
-    run(
-        "generate", "--batch", "-m", tiny, "-n", 0, "--format", "text", "-o", tmp_path / "out", "--resume", stdin="a\nb"
-    )
-    assert (tmp_path / "out").read_text() == "kept\n\n"
+@pytest.mark.parametrize("name", ["out.csv", "out.jsonl"])
+@pytest.mark.parametrize("end", [b"\n", b""])
+def test_a_last_row_that_was_edited_to_be_shorter_is_not_overwritten(tiny, tmp_path, name, end):
+    arguments = "generate", "--batch", "-m", tiny, "-n", 2, "-o", (out := tmp_path / name), "--resume"
+    run(*arguments, stdin="The cat\nthe fox")
+    start, _, rest = out.read_bytes().rpartition(b"the fox")
+    out.write_bytes(edited := start + b"dog" + rest.removesuffix(b"\n") + end)
+    assert "edited" in run(*arguments, stdin="The cat\nthe fox", status=2).err
+    assert out.read_bytes() == edited
+
+
+def test_a_model_is_known_by_the_content_of_all_that_decides_its_output(folder, tmp_path):
+    def resumed(model, status):
+        options = "-m", model, "-n", 1, "-o", tmp_path / "out", "--resume"
+        return run("generate", "--batch", *options, stdin="a", status=status)
+
+    resumed(folder, 0)
+    resumed(shutil.copytree(folder, tmp_path / "fetched again", copy_function=shutil.copy), 0)
+    for file, change, named in (
+        ("config.json", {"rms_norm_eps": 0.1}, "model config"),
+        ("generation_config.json", {"top_k": 2}, "generation config"),
+        ("tokenizer_config.json", {"add_bos_token": True}, "tokenizer config"),
+    ):
+        edit_json(folder / file, **change)
+        assert named in resumed(folder, 2).err
 
 
 @pytest.mark.parametrize("program", [["generate"], ["inspect-logits"], ["unembed", "score"]])
@@ -209,3 +218,92 @@ def test_a_last_column_with_no_name_is_kept(tmp_path):
         {"id": "1", "text": "hi", "": "note"},
         {"id": "2", "text": "yo", "": ""},
     ]
+
+
+def tsv_rows(tmp_path, *lines, **options):
+    (tmp_path / "t.tsv").write_text("".join(f"{line}\n" for line in ("id\ttext", *lines)))
+    return [row["text"] for row in unembed.read_table(tmp_path / "t.tsv", **options)]
+
+
+def test_a_tsv_keeps_its_quotes_unless_it_shows_that_they_enclose_cells(tmp_path):
+    texts = ['"Open', "plain", 'shut"', '"Stop," he said.']
+    assert tsv_rows(tmp_path, *(f"{i}\t{text}" for i, text in enumerate(texts))) == texts
+    assert tsv_rows(tmp_path, '1\t"two', 'lines"', '2\t"a, b"') == ["two\nlines", "a, b"]
+    assert tsv_rows(tmp_path, '1\t"say ""no"""') == ['say "no"']
+
+
+def test_a_tsv_that_can_be_read_in_both_ways_is_refused_until_told_which(tmp_path):
+    lines = "0\tfirst", '1\t"Open', "2\tplain", '3\tshut"'
+    with pytest.raises(unembed.InputError, match="line 3 of"):
+        tsv_rows(tmp_path, *lines)
+    assert tsv_rows(tmp_path, *lines, input_format="plain-tsv") == ["first", '"Open', "plain", 'shut"']
+    assert tsv_rows(tmp_path, *lines, input_format="quoted-tsv") == ["first", "Open\n2\tplain\n3\tshut"]
+
+
+def test_no_row_vanishes_without_a_word(tmp_path, caplog):
+    (tmp_path / "t.csv").write_text("My words\n\ntext\nword\ntext\n```\n")
+    assert [row["text"] for row in unembed.read_table(tmp_path / "t.csv")] == ["word", "text", "```"]
+    assert "'My words'" in caplog.text
+    (tmp_path / "t.csv").write_text("id,kind\n1,image\n2,text\n3,audio\n")
+    with pytest.raises(unembed.InputError, match="above line 3"):
+        list(unembed.read_table(tmp_path / "t.csv"))
+
+
+def test_a_spreadsheet_gets_its_table_back_as_it_wrote_it(tiny, model, tmp_path):
+    kept = ["+44 20 7946 0958", "-.5", "-", "+1 (555) 010-9999", "@sam hi", "\u202b123\u202c"]
+    formulas = ["=A1", "-1+A1", "@SUM(A1)"]
+    table = saved([["text", "note"], *(["a", each] for each in kept + formulas)], ";")
+    (tmp_path / "in.csv").write_text(table, "utf-8-sig")
+    run("unembed", "score", "--batch", tmp_path / "in.csv", "-m", tiny, "--choice", " x", "-o", tmp_path / "out.csv")
+    text = (tmp_path / "out.csv").read_text("utf-8")
+    assert text.startswith("\ufefftext;note;")
+    rows = list(csv.DictReader(io.StringIO(text), delimiter=";"))
+    assert [row["note"] for row in rows] == [*kept, *(f"'{each}" for each in formulas)]
+    logprob = str(model.rank("a", [" x"]).choices[0].logprob)
+    assert (rows[0]["best"], rows[0]["logprob"]) == ("x", logprob.replace(".", ","))
+
+
+def test_settings_are_read_as_a_spreadsheet_writes_them(model, tmp_path):
+    (tmp_path / "t.csv").write_text("Text;Temperature;MAX_TOKENS;Ignore EOS;top_p\nThe cat;0,5;3,0;YES;NA\n")
+    [row] = model.generate_batch(unembed.read_table(tmp_path / "t.csv"), seed=1)
+    assert row.tokens == model.generate("The cat", temperature=0.5, max_tokens=3, ignore_eos=True, seed=1).tokens
+
+
+def test_a_column_is_used_where_it_applies_and_is_data_where_it_does_not(model, tmp_path):
+    (tmp_path / "t.csv").write_text("context,region,patch_from\nThe, cat,the fox\n")
+    [scored] = model.score_batch(unembed.read_table(tmp_path / "t.csv", "region"), column="region")
+    assert scored.logprob == model.score(" cat", context="The").logprob
+    [inspected] = model.inspect_batch(unembed.read_table(tmp_path / "t.csv", "region"), column="region", heads=True)
+    assert inspected.heads
+    assert inspected.fields["patch_from"] == "the fox"
+
+
+def test_by_token_gives_a_line_a_token(tiny, model):
+    output = run("unembed", "score", "--batch", "--by", "token", "--format", "csv", "-m", tiny, stdin="The cat").out
+    found = [(row["token"], float(row["logprob"])) for row in csv.DictReader(io.StringIO(output))]
+    assert found == [(token.token, token.logprob) for token in model.score("The cat").tokens]
+
+
+@pytest.mark.parametrize("name", ["out.xlsx", "out.parquet", "out.csv.gz", "out.html"])
+def test_a_format_that_is_not_written_is_refused(tiny, tmp_path, name):
+    assert ".csv and .tsv" in refusal("generate", "--batch", "-m", tiny, "-o", tmp_path / name, stdin="a")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_picture_that_is_too_large_does_not_cost_the_result(tiny, tmp_path):
+    arguments = "-m", tiny, "-o", tmp_path / "r.json", "--save", tmp_path / "p.png"
+    run("unembed", "score", *arguments, stdin="a\n" * 3000, status=2)
+    assert len(json.loads((tmp_path / "r.json").read_text())["tokens"]) == 5999
+
+
+@needs_posix
+def test_an_output_that_hits_the_limit_on_file_size_is_named_in_one_line_and_can_be_finished(batch, tmp_path):
+    import resource
+
+    def limit():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
+
+    out = tmp_path / "out.jsonl"
+    assert refusal(*batch, out, status=1, preexec_fn=limit) == f"Error: File too large: {out}."
+    run(*batch, out, "--resume")
+    assert len(json_lines(out.read_text())) == 600

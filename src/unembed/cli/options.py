@@ -71,7 +71,7 @@ OutputFile = Annotated[
     option("Output", "Write to this new file, in its extension's format.", "--output", "-o", metavar="FILE"),
 ]
 Markup = Annotated[bool, option("Output", "Show a chat in its template's markup.", "--markup")]
-InputFormat = Literal["lines", "jsonl", "json", "csv", "tsv"]
+InputFormat = Literal["lines", "jsonl", "json", "csv", "tsv", "plain-tsv", "quoted-tsv"]
 
 
 @dataclass
@@ -98,7 +98,11 @@ class BatchOptions:
     ] = False
     input_format: Annotated[
         InputFormat | None,
-        option("Batches", "lines, jsonl, json, csv or tsv. Default: by the extension or the rows.", metavar="FORMAT"),
+        option(
+            "Batches",
+            "lines, jsonl, json, csv, tsv, plain-tsv or quoted-tsv. Default: by the extension or the first row.",
+            metavar="FORMAT",
+        ),
     ] = None
     column: Annotated[
         str | None, option("Batches", "The column or key with the text. Default: prompt or text.", metavar="NAME")
@@ -172,9 +176,9 @@ class Windows:
 @dataclass
 class ScoreFlags:
     by: Annotated[
-        Literal["token", "word"],
-        option("Scoring", "token (default), or word for each word's surprisal.", metavar="UNIT"),
-    ] = "token"
+        Literal["token", "word"] | None,
+        option("Scoring", "A line for each token, or for each word with its surprisal.", metavar="UNIT"),
+    ] = None
     normalize: Annotated[
         Literal["tokens", "bytes"] | None,
         option("Scoring", "Rank choices by log-probability over their length in tokens or bytes.", metavar="UNIT"),

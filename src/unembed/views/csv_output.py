@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import TextIO
 
 from unembed.results import Result
-from unembed.views.escape import reversible, spreadsheet_cell
+from unembed.views.escape import inert, reversible, spreadsheet_cell
 from unembed.views.rows import Cells, rows_of
 
 
@@ -14,7 +14,7 @@ def write_csv(stream: TextIO, rows: Iterable[Cells], format: str = "csv") -> Non
     for i, row in enumerate(rows):
         if not i:
             writer.writerow(row)
-        writer.writerow(spreadsheet_cell(value) if isinstance(value, str) else value for value in row.values())
+        writer.writerow(spreadsheet_cell(inert(value)) if isinstance(value, str) else value for value in row.values())
 
 
 def exact_spelling(name: str, data: bytes) -> str:

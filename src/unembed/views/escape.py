@@ -7,7 +7,8 @@ from unembed.systems import system
 
 # Controls other than tab and newline, the marks that reorder or break lines, and what XML forbids.
 _ACTIVE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
-_SIGNED_NUMBER = re.compile(r"[-+]\d[\d.,]*([eE][-+]?\d+)?%?")
+# What starts as a formula does, but can't run as one: a number, a phone number, bare punctuation or a handle.
+_HARMLESS = re.compile(r"[-+][\d\s.,/()$€£¥-]*([eE][-+]?\d+)?\s*%?|(?!=)[\W_]*|@\w[^(|=+*&]*")
 _WHITE_SPACE = str.maketrans({" ": "␣", "\n": "↵", "\t": "⇥"})
 
 
@@ -50,7 +51,12 @@ def visible(token: str) -> str:
 
 
 def spreadsheet_cell(text: str) -> str:
-    """With a quote mark before what a spreadsheet would run as a formula. A signed number is harmless."""
-    text = inert(text)
-    is_formula = text.lstrip().startswith(("=", "+", "-", "@", "＝", "＋", "－", "＠"))
-    return f"'{text}" if is_formula and not _SIGNED_NUMBER.fullmatch(text) else text
+    """With a quote mark before what a spreadsheet would run as a formula."""
+    bare = text.replace("\0", "").strip()
+    is_formula = bare.startswith(("=", "+", "-", "@", "＝", "＋", "－", "＠")) and not _HARMLESS.fullmatch(bare)
+    return f"'{text}" if is_formula else text
+
+
+def label(choice: str) -> str:
+    """A choice as a table holds it: without the outer spaces that only serve to continue a prompt."""
+    return choice.strip(" ") or choice

@@ -1,22 +1,16 @@
-"""Decides, once for a whole input, what format its rows are in."""
+"""Decides what format an input's rows are in, where --input-format doesn't say."""
 
-import csv
 import json
 import re
-from itertools import islice
 from typing import Any
 
 from unembed.cli.fences import is_aside
 from unembed.cli.options import InputFormat
 from unembed.errors import InputError
-from unembed.tables import HEAD_LINES, find_header
+from unembed.tables import TEXT_COLUMNS, find_header, folded
 
-Format = InputFormat
-_TABLE_EXTENSIONS = (".csv", ".tsv")
 _JSON_EXTENSIONS = (".json", ".jsonl", ".ndjson")
 _OPENS_JSON = re.compile(r"""\s*(\{\s*($|["'}]|\w+\s*:)|\[\s*($|["'{\[]|\]\s*$))""")
-_PART_OF_JSON = re.compile(r"""\s*([\[{]\s*$|\[\s*\{\s*"|\[\s*".*"\s*[,\]]|".*",\s*$|(```|~~~)json)""")
-_COLUMN_NAME = re.compile(r"[^\W\d]([\w #/().-]{0,38}[\w)#?])?|")
 _NOT_JSON = object()
 
 
@@ -38,27 +32,7 @@ def is_json_row(line: str) -> bool:
     return isinstance(value, dict) or (isinstance(value, list) and is_one_prompt(value))
 
 
-def _looks_like_a_table(lines: list[str]) -> bool:
-    """A table starts with short names, and goes on with as many cells a row."""
-    for delimiter in ",\t;":
-        try:
-            header, *rows = islice(csv.reader((f"{line}\n" for line in lines), delimiter=delimiter), 20)
-        except csv.Error:
-            continue
-        is_header = len(header) > 1 and header[-1] and all(_COLUMN_NAME.fullmatch(name) for name in header)
-        whole_rows = [row for row in rows[:-1] or rows if row]  # the last may have been cut off
-        if is_header and whole_rows and all(len(row) == len(header) for row in whole_rows):
-            return True
-    return False
-
-
-def is_undecided(head: list[str]) -> bool:
-    """Whether lines so far are only comments, or could be a table's header."""
-    lines = [line for line in head if not is_aside(line)]
-    return not lines or (len(lines) == 1 and _looks_like_a_table(lines * 2))
-
-
-def _json_format(lines: list[str]) -> Format:
+def _json_format(lines: list[str]) -> InputFormat:
     """JSONL if rows stand whole on unindented lines, even if a broken one comes first."""
     first = _parsed(lines[0])
     if first is not _NOT_JSON:
@@ -67,33 +41,23 @@ def _json_format(lines: list[str]) -> Format:
     return "jsonl" if not spans_lines and any(is_json_row(line) for line in lines if line[0] != " ") else "json"
 
 
-def _ambiguous(name: str, why: str) -> InputError:
-    return InputError(f"{name} {why}. Make it all JSON, or give --input-format lines to run each line as it is.")
-
-
-def sniff(head: list[str], extension: str, columns: list[str], name: str) -> Format:
-    """From an input's extension and first lines. It refuses one that could be read in two ways."""
-    if extension in _TABLE_EXTENSIONS:
-        return "csv"
+def format_of(extension: str, head: list[str], column: str | None, template_names: list[str], name: str) -> InputFormat:
+    """By the extension, or else by how the input starts: as JSON, with a table's header, or with a plain prompt."""
+    if extension in (".csv", ".tsv"):
+        return "csv" if extension == ".csv" else "tsv"
     lines = [line for line in head if not is_aside(line)]
     if not lines:
-        return "lines"
+        return "jsonl" if extension in _JSON_EXTENSIONS else "lines"
     if extension in _JSON_EXTENSIONS or _OPENS_JSON.match(lines[0]):
         return _json_format(lines)
-    header = find_header(head[:HEAD_LINES], columns)
-    if header and (header.place == 0 or len(header.names) > 1) and len(lines) > 1:
-        return "csv"
-
-    values = list(map(_parsed, lines))
-    has_rows = any(map(is_json_row, lines))
-    if _NOT_JSON not in values and any(isinstance(value, str | list) for value in values):
-        if not has_rows and any(line.lstrip().startswith(("#", "//")) for line in head):
-            raise _ambiguous(name, "has quoted lines, and lines that may be prompts or comments")
+    if isinstance(_parsed(lines[0]), str | list) and _NOT_JSON not in map(_parsed, lines):
+        if any(line.lstrip().startswith(("#", "//")) for line in head) and not any(map(is_json_row, lines)):
+            raise InputError(f"{name} has lines that may be prompts or comments. Give --input-format lines or jsonl.")
         return "jsonl"
-    if has_rows and (lines[0].lstrip().startswith("{") or values[0] is not _NOT_JSON):
-        return "jsonl"  # with a broken row
-    if _looks_like_a_table([line for line in head if line.strip()]):
+    needs_columns = column is not None or any(folded(each) not in TEXT_COLUMNS for each in template_names)
+    has_header = find_header(lines[:1], template_names) or re.fullmatch("sep=.", lines[0])
+    if needs_columns or has_header:
         return "csv"
-    if has_rows or any(map(_PART_OF_JSON.match, head)):
-        raise _ambiguous(name, "starts with plain text but holds JSON too")
+    if any(map(is_json_row, lines)):
+        raise InputError(f"{name} starts with plain text but holds JSON too. Give --input-format lines or jsonl.")
     return "lines"

@@ -6,9 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from unembed.cli.batch.formats import Format
 from unembed.cli.batch.source import Source
-from unembed.cli.options import Input
+from unembed.cli.options import Input, InputFormat
 from unembed.cli.reading import paths_of
 from unembed.errors import InputError
 from unembed.row_template import RowTemplate
@@ -20,7 +19,7 @@ class Placed(NamedTuple):
     row: Any  # for the API, which may be an error
     file: str | None  # if there are several
     line: int
-    share: float | None  # of the input that had been read by then
+    share: float | None  # of the input, up to this row
     had_bom: bool
     may_differ: bool  # whether other rows may have other keys
 
@@ -29,37 +28,36 @@ class Inputs:
     """With a pipe among them, they are read on another thread, so that waiting for a row holds up no answer."""
 
     def __init__(
-        self, source: Input, format: Format | None = None, column: str | None = None, template: str | None = None
+        self, source: Input, format: InputFormat | None = None, column: str | None = None, template: str | None = None
     ) -> None:
         if source.ids is not None:
             raise InputError('--ids is one prompt. In a batch, give rows such as {"ids": [464, 3797]}.')
         paths = paths_of(source)
         if source.text is not None and source.text != "-":
             paths.append(Path(source.text))
-        columns = RowTemplate(template).names if template is not None else [column] if column is not None else []
-        self._sources = [Source(path, format, columns) for path in paths]
+        template_names = [] if template is None else RowTemplate(template).names
+        self._sources = [Source(path, format, column, template_names) for path in paths]
         self.is_typed = any(each.is_typed for each in self._sources)
         self.first: Placed | None = None
 
         # Files are looked at now, so that one that is refused is refused before any row runs.
-        self._opened = {each: each.rows() for each in self._sources if each.size is not None}
+        self._opened = {each: each.rows() for each in self._sources if each.is_file}
         self._queue: queue.Queue[Placed | Exception | None] | None = None
         if len(self._opened) < len(self._sources):
             self._queue = queue.Queue(_READ_AHEAD)
             threading.Thread(target=self._fill, daemon=True).start()
 
-    def _share_read(self) -> float | None:
-        size = sum(each.size or 0 for each in self._sources)
-        return sum(each.bytes_read for each in self._sources) / size if size and self._queue is None else None
-
     def _placed_rows(self) -> Iterator[Placed]:
         several = len(self._sources) > 1
+        length = sum(each.length for each in self._sources)
+        before = 0  # the length of the sources that are done
         for source in self._sources:
-            for line, row in self._opened.get(source) or source.rows():
+            for count, (line, row) in enumerate(self._opened.get(source) or source.rows(), 1):
+                done = before + min(source.length, count if source.format == "json" else line)
+                share = done / length if len(self._opened) == len(self._sources) else None
                 may_differ = several or source.format in ("json", "jsonl")
-                yield Placed(
-                    row, source.name if several else None, line, self._share_read(), source.had_bom, may_differ
-                )
+                yield Placed(row, source.name if several else None, line, share, source.had_bom, may_differ)
+            before += source.length
 
     def _fill(self) -> None:
         assert self._queue

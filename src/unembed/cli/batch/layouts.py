@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from unembed.cli.batch.inputs import Placed
 from unembed.errors import UnembedError
 from unembed.records import one_level
-from unembed.tables import TableRow, folded
-from unembed.views.escape import reversible, spreadsheet_cell
+from unembed.tables import Dialect, folded
+from unembed.views.escape import inert, reversible, spreadsheet_cell
 from unembed.views.json_output import json_line
 
 
@@ -49,17 +49,23 @@ def _json(outcome: Outcome) -> str:
     return json_line(record)
 
 
+class Destination(NamedTuple):
+    """Where a table goes, which decides how it is written."""
+
+    dialect: Dialect
+    start: str  # a BOM, or nothing
+    is_terminal: bool
+
+
 class _Table:
     """The first row decides the columns. Keys that only later rows have go into one more, as JSON."""
 
-    def __init__(self, view: ResultView, delimiter: str, first: Placed, options: set[str], start: str) -> None:
+    def __init__(self, view: ResultView, first: Placed, options: set[str], destination: Destination) -> None:
         self._view = view
-        self._delimiter = delimiter
-        self._start = start
+        self._destination = destination
         self._own = list(self._own_cells(first))
-        self._has_overflow = first.may_differ
-        columns = view.columns(options | {"answer"} & {folded(str(key)) for key in self._own})
-        self._added = ["row", *columns, "error", *(["other_keys"] if self._has_overflow else [])]
+        options |= {"answer"} & {folded(str(key)) for key in self._own}
+        self._added = ["row", *view.columns(options), "error", *(["other_keys"] if first.may_differ else [])]
 
     @staticmethod
     def _own_cells(placed: Placed) -> Mapping[str, Any]:
@@ -67,13 +73,19 @@ class _Table:
             return placed.row
         return {"prompt": "" if isinstance(placed.row, UnembedError) else placed.row}
 
+    def _cell(self, value: Any, is_own: bool) -> Any:
+        """The user's own text is changed only where it would act on a terminal or a spreadsheet."""
+        if isinstance(value, float):
+            return repr(value).replace(".", self._destination.dialect.decimal_mark)
+        text = json.dumps(value, ensure_ascii=False) if isinstance(value, dict | list | bool) else value
+        if not isinstance(text, str):
+            return text
+        return spreadsheet_cell(text if is_own and not self._destination.is_terminal else inert(text))
+
     def _line(self, cells: list[Any]) -> str:
-        texts = [
-            json.dumps(cell, ensure_ascii=False) if isinstance(cell, dict | list | bool) else cell for cell in cells
-        ]
         line = io.StringIO()
-        writer = csv.writer(line, delimiter=self._delimiter, lineterminator="\n")
-        writer.writerow(spreadsheet_cell(cell) if isinstance(cell, str) else cell for cell in texts)
+        writer = csv.writer(line, delimiter=self._destination.dialect.delimiter, lineterminator="\n")
+        writer.writerow(self._cell(cell, is_own=i < len(self._own)) for i, cell in enumerate(cells))
         return line.getvalue()
 
     def _header(self) -> str:
@@ -82,7 +94,7 @@ class _Table:
             while name in names:
                 name = f"result_{name}"
             names.append(name)
-        return self._start + self._line(names)
+        return self._destination.start + self._line(names)
 
     def __call__(self, outcome: Outcome) -> str:
         placed, result, problem = outcome
@@ -96,11 +108,7 @@ class _Table:
         return "".join(lines if result.row else [self._header(), *lines])
 
 
-def layout_for(format: str | None, view: ResultView, first: Placed, options: set[str], to_file: bool) -> Layout:
+def layout_for(format: str | None, view: ResultView, first: Placed, options: set[str], table: Destination) -> Layout:
     if format == "text":
         return lambda outcome: "\n" if outcome.problem else f"{reversible(view.text(outcome.result))}\n"
-    if format in ("csv", "tsv"):
-        # Excel, which is what writes a BOM, needs one to read UTF-8.
-        start = "\ufeff" if to_file and first.had_bom and isinstance(first.row, TableRow) else ""
-        return _Table(view, "\t" if format == "tsv" else ",", first, options, start)
-    return _json
+    return _Table(view, first, options, table) if format in ("csv", "tsv") else _json

@@ -11,28 +11,21 @@ from typing import TYPE_CHECKING, Any
 import typer
 
 from unembed.cli.batch.inputs import Inputs, Placed
-from unembed.cli.batch.layouts import Layout, Outcome, ResultView, layout_for
+from unembed.cli.batch.layouts import Destination, Layout, Outcome, ResultView, layout_for
 from unembed.cli.options import BatchOptions, Input
-from unembed.cli.output_file import format_for
+from unembed.cli.output_file import format_for, naming_in_errors
 from unembed.cli.setting_options import unescaped
 from unembed.cli.setup import Setup
 from unembed.cli.stderr import tell
 from unembed.errors import InputError, UnembedError
 from unembed.rows import RowReader
 from unembed.systems import system
+from unembed.tables import Dialect, TableRow
 from unembed.views.progress import ProgressBar
 
 if TYPE_CHECKING:
     from unembed.api import Model
     from unembed.cli.batch.resuming import ResumableFile
-
-
-def fingerprint(model: Model) -> dict[str, Any]:
-    """What tells a resumed run that it has the same model."""
-    checkpoint = model.checkpoint
-    files = [*checkpoint.weights, checkpoint.adapter.file] if checkpoint.adapter else checkpoint.weights
-    weights = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
-    return {"model": weights, "quantize": model.runtime.quantize, "tokenizer": model.runtime.tokenizer}
 
 
 class BatchRun:
@@ -46,6 +39,7 @@ class BatchRun:
         output: Path | None,
         format: str | None,
         more: dict[str, Any],
+        second_model: Model | None = None,
     ) -> None:
         output = None if output == Path("-") else output
         if options.resume and output is None:
@@ -64,19 +58,32 @@ class BatchRun:
         if output:
             from unembed.cli.batch import resuming
 
-            self._file = resuming.ResumableFile(output, self._recipe(more), options.resume)
-            if self._file.is_resumed:
+            recipe, recipe_of_version_1 = self._recipes(more, second_model)
+            self._file = resuming.ResumableFile(output, recipe, recipe_of_version_1, options.resume)
+            if self._file.version == 1 and more["command"] != "generate":
+                self._file.start_again()
+            elif self._file.is_resumed:
                 tell(f"Resuming {output}.")
             self._placed = self._file.unfinished(self._placed)
             self.keywords["first_row"] = self._file.rows_done
         self.keywords["ready"] = self._inputs.ready
 
-    def _recipe(self, more: dict[str, Any]) -> dict[str, Any]:
-        recipe = self.keywords | more | fingerprint(self.model)
-        for name in {"replace", "steer"} & recipe.keys():
-            recipe[name] = {site: zlib.crc32(values.tobytes()) for site, values in recipe[name].items()}
-        recipe["format"] = self._format if self._format in ("text", "csv", "tsv") else "json"
-        return {name: value for name, value in recipe.items() if value is not None and name != "speculate"}
+    def _recipes(self, more: dict[str, Any], second_model: Model | None) -> Iterator[dict[str, Any]]:
+        """All that decides the results: as journals now hold it, and as those of version 1 do."""
+        from unembed.cli.batch.fingerprints import fingerprint, fingerprint_of_version_1
+
+        for of_model in (fingerprint, fingerprint_of_version_1):
+            recipe = self.keywords | more | of_model(self.model)
+            recipe["second model"] = second_model and of_model(second_model)
+            for name in {"replace", "steer"} & recipe.keys():
+                recipe[name] = {site: zlib.crc32(values.tobytes()) for site, values in recipe[name].items()}
+            recipe["format"] = self._format if self._format in ("text", "csv", "tsv") else "json"
+            yield {name: value for name, value in recipe.items() if value is not None and name != "speculate"}
+
+    @property
+    def is_version_1(self) -> bool:
+        """Whether it finishes a file with a journal of that version, whose table has to go on as it began."""
+        return self._file is not None and self._file.version == 1
 
     @property
     def seed(self) -> int | None:
@@ -88,17 +95,31 @@ class BatchRun:
             self._unanswered.append(placed)
             yield placed.row
 
+    def _destination(self, first: Placed) -> Destination:
+        """A file is written as the input was, so that the spreadsheet that saved the one opens the other."""
+        dialect, start = Dialect(), ""
+        if self._file and isinstance(first.row, TableRow):
+            dialect = Dialect() if self.is_version_1 else first.row.dialect
+            start = "\ufeff" if first.had_bom else ""
+        if self._format == "tsv":
+            dialect = dialect._replace(delimiter="\t")
+        elif dialect.delimiter == "\t":
+            dialect = dialect._replace(delimiter=";" if dialect.decimal_mark == "," else ",")
+        return Destination(dialect, start, is_terminal=not self._file and system.is_terminal(sys.stdout))
+
     def _layout(self, view: ResultView, first: Placed) -> Layout:
         reader = RowReader(view.row_settings, self.keywords["column"], self.keywords["template"])
-        return layout_for(self._format, view, first, self._options | reader.settings_in(first.row), bool(self._file))
+        given = self._options | reader.settings_in(first.row)
+        return layout_for(self._format, view, first, given, self._destination(first))
 
     def _write(self, outcome: Outcome, layout: Layout) -> None:
         text = layout(outcome)
         if self._file:
             self._file.write(outcome.placed.row, text.encode(errors="backslashreplace"), bool(outcome.problem))
         else:
-            sys.stdout.write(text)
-            sys.stdout.flush()
+            with naming_in_errors("stdout"):
+                sys.stdout.write(text)
+                sys.stdout.flush()
         if outcome.problem:
             of_file = f" of {outcome.placed.file}" if outcome.placed.file else ""
             tell(f"Error in line {outcome.placed.line}{of_file}: {outcome.problem}")
@@ -124,5 +145,7 @@ class BatchRun:
                 if not self._inputs.is_typed:
                     rate = count / (time.perf_counter() - started)
                     bar.update(f"{result.row + 1:,} rows, {rate:,.1f} a second", placed.share)
+        if self._file:
+            self._file.finish()
         if failed:
             raise typer.Exit(1)

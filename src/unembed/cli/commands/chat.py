@@ -4,8 +4,9 @@ from typing import Annotated, Any
 
 from unembed.cli.command import command
 from unembed.cli.options import ChatOptions, ModelChoice
-from unembed.cli.output_file import stdout_to
+from unembed.cli.output_file import format_for, stdout_to
 from unembed.cli.setting_options import SettingOptions
+from unembed.errors import InputError
 from unembed.settings.call import ALL_BUT_CHAT
 from unembed.settings.runtime import RUNTIME
 
@@ -30,6 +31,9 @@ def chat(
 
     from unembed.cli.runs.chat_loop import ChatLoop
 
+    options.format = format_for(options.format, options.output, ("json", "jsonl", "csv", "tsv"), is_prose=True)
+    if options.format not in (None, "text", "json", "jsonl"):
+        raise InputError("A chat is written as text or JSON, not as a table. For a table, use `generate --batch`.")
     with stdout_to(options.output):
         loaded = setup.open_model()
         conversation = loaded.chat(options.session, **setup.settings)

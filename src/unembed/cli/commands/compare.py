@@ -1,6 +1,6 @@
 """The `compare` command."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from unembed.cli.command import command
 from unembed.cli.options import BatchOptions, Config, Input, ModelChoice, ResultOutput, Windows, model_names, option
@@ -49,6 +49,10 @@ def compare(
     windows: Windows,
     output: ResultOutput,
     batching: BatchOptions,
+    by: Annotated[
+        Literal["token", "text"] | None,
+        option("Batches", "In a table, a line for each token (default), or each text's totals.", metavar="UNIT"),
+    ] = None,
 ) -> None:
     """Show where two models with one vocabulary differ over a text: a base and its fine-tune, or its int8 copy."""
     from unembed.cli.setup import Setup
@@ -58,6 +62,8 @@ def compare(
         raise InputError("Name two models, as in -m smollm2 -m smollm2-instruct, or one with --adapter or --quantize.")
     if name_b is None and adapter:
         raise InputError("Name the adapter's base too, with -m.")
+    if by == "text" and not batching.batch:
+        raise InputError("--by text gives the totals of each row, so add --batch.")
     setups = []
     for name, precision, own_adapter in zip(
         (name_a or name_b, name_b),
@@ -75,7 +81,7 @@ def compare(
 
     if batching.batch:
         refuse_saving_rows(output)
-        compare_rows(first, second, source, batching, windows, output)
+        compare_rows(first, second, source, batching, windows, output, by)
     else:
         with one_result(output):
             compare_one(first, second, source, windows, output)

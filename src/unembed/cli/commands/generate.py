@@ -55,7 +55,7 @@ def generate(
 
         generate_rows(setup, source, batching, output)
         return
-    output.format = format_for(output.format, output.output, ("json", "jsonl", "csv", "tsv"))
+    output.format = format_for(output.format, output.output, ("json", "jsonl", "csv", "tsv"), is_prose=True)
     if output.format in ("csv", "tsv"):
         raise InputError(f"{output.format} is a format for rows, so it needs --batch.")
     with stdout_to(output.output):

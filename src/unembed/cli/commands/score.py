@@ -39,8 +39,10 @@ def score(
     from unembed.cli.setup import Setup
 
     setup = Setup(model_choice, typed, _SETTINGS)
-    if flags.by == "word" and "choice" in setup.settings:
-        raise InputError("--by word splits a text's score, so it doesn't go with --choice.")
+    if flags.by and "choice" in setup.settings:
+        raise InputError(f"--by {flags.by} splits a text's score, so it doesn't go with --choice.")
+    if flags.by and batching.batch and output.format == "text":
+        raise InputError("--format text has one value a row, so it can't show --by. Use csv or jsonl.")
     if flags.normalize and "choice" not in setup.settings and not batching.batch:
         raise InputError("--normalize ranks choices, so it needs --choice.")
     if batching.batch:

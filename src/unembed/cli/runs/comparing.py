@@ -9,7 +9,11 @@ from unembed.cli.reading import read_prompt
 from unembed.cli.runs.showing import show
 from unembed.cli.setup import Setup
 from unembed.views.comparison import comparison_lines
+from unembed.views.csv_output import csv_rows
 from unembed.views.progress import ProgressBar
+
+_TOKEN_COLUMNS = ["index", "id", "token", "logprob_a", "logprob_b", "kl", "agree", "top_a", "top_b"]
+_TOTAL_COLUMNS = ["mean_kl", "agreement", "logprob_a", "logprob_b", "tokens"]
 
 
 def compare_one(first: Setup, second: Setup, source: Input, windows: Windows, output: ResultOutput) -> None:
@@ -32,14 +36,21 @@ def _totals(result: Comparison) -> list[dict[str, Any]]:
 
 
 def compare_rows(
-    first: Setup, second: Setup, source: Input, rows: BatchOptions, windows: Windows, output: ResultOutput
+    first: Setup,
+    second: Setup,
+    source: Input,
+    rows: BatchOptions,
+    windows: Windows,
+    output: ResultOutput,
+    by: str | None,
 ) -> None:
     from unembed.cli.batch.layouts import ResultView
-    from unembed.cli.batch.running import BatchRun, fingerprint
+    from unembed.cli.batch.running import BatchRun
 
     other = second.open_model()
-    more = asdict(windows) | {"command": "compare", "second model": fingerprint(other)}
-    run = BatchRun(first, source, rows, output.output, output.format, more)
+    more = asdict(windows) | {"command": "compare", "by": by}
+    run = BatchRun(first, source, rows, output.output, output.format, more, other)
     results = run.model.compare_batch(other, run.rows(), **asdict(windows), **run.keywords)
-    columns = ["mean_kl", "agreement", "logprob_a", "logprob_b", "tokens"]
-    run.write(results, ResultView(lambda result: f"{result.mean_kl:.6g}", lambda given: columns, _totals))
+    columns = _TOTAL_COLUMNS if by == "text" else _TOKEN_COLUMNS
+    lines = _totals if by == "text" else csv_rows
+    run.write(results, ResultView(lambda result: f"{result.mean_kl:.6g}", lambda given: columns, lines))

@@ -3,7 +3,7 @@
 from typing import Any
 
 from unembed.analysis.inspection import Inspection
-from unembed.analysis.questions import ROW_SETTINGS
+from unembed.analysis.questions import row_settings
 from unembed.cli.batch.layouts import ResultView
 from unembed.cli.batch.running import BatchRun
 from unembed.cli.options import BatchOptions, Input, ResultOutput
@@ -14,7 +14,7 @@ from unembed.views.csv_output import csv_rows
 
 # In the order in which a result chooses its table.
 _COLUMNS = {
-    "sweep": ["site", "change", "logprob_change"],
+    "sweep": ["site", "change", "logprob_change", "layer", "head"],
     "heads": ["layer", "head", "logit"],
     "attention": ["layer", "head", "query", "key", "weight"],
     "explain": ["id", "token", "part", "layer", "logit", "block"],
@@ -51,4 +51,4 @@ def inspect_rows(
         raise InputError(f"--format text has one value a row, so it can't show --{asked[0]}. Use csv or jsonl.")
     run = BatchRun(setup, source, rows, output.output, output.format, question | {"command": "inspect-logits"})
     results = run.model.inspect_batch(run.rows(), **question, **run.keywords)
-    run.write(results, ResultView(_text, _columns, csv_rows, row_settings=ROW_SETTINGS))
+    run.write(results, ResultView(_text, _columns, csv_rows, row_settings=row_settings("sweep" in question)))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 from unembed.analysis.score_requests import ROW_SETTINGS
@@ -14,6 +15,7 @@ from unembed.cli.stderr import tell
 from unembed.errors import UnembedError
 from unembed.settings.call import INTERVENTIONS
 from unembed.views.csv_output import csv_rows
+from unembed.views.escape import label
 
 type Outcome = Score | Ranking | UnembedError
 
@@ -22,20 +24,23 @@ def _text(result: Score | Ranking) -> str:
     return result.best if isinstance(result, Ranking) else f"{result.perplexity:.6f}"
 
 
-def _lines(result: Score | Ranking) -> Iterable[dict[str, Any]]:
+def _lines(result: Score | Ranking, by: str | None) -> Iterable[dict[str, Any]]:
     if isinstance(result, Ranking):
         best = max(result.choices, key=lambda choice: choice.merit)
-        cells = {"best": best.text, "prob": best.prob, "logprob": best.logprob}
-        return [cells | {"correct": result.correct, "best_before": result.best_before}]
-    if result.words is not None:
+        cells = {"best": label(best.text), "prob": best.prob, "logprob": best.logprob}
+        return [cells | {"correct": result.correct, "best_before": result.best_before and label(result.best_before)}]
+    if by:
         return csv_rows(result)
     totals = ("logprob", "perplexity", "bits_per_byte", "logprob_before", "perplexity_before")
     return [{name: getattr(result, name) for name in totals} | {"tokens": len(result.tokens)}]
 
 
-def _columns(given: set[str]) -> list[str]:
-    if "by" in given:
-        columns, before = ["index", "word", "start", "end", "logprob", "surprisal"], ["surprisal_before"]
+def _columns(given: set[str], by: str | None) -> list[str]:
+    if by == "word":
+        columns = ["index", "word", "start", "end", "logprob", "surprisal", "token_surprisal"]
+        before = ["surprisal_before"]
+    elif by == "token" and "choice" not in given:
+        columns, before = ["index", "id", "token", "logprob", "rank"], ["logprob_before"]
     elif "choice" in given:
         columns, before = ["best", "prob", "logprob"], ["best_before"]
         if "answer" in given:
@@ -74,11 +79,11 @@ def score_rows(
     setup: Setup, source: Input, rows: BatchOptions, windows: Windows, flags: ScoreFlags, output: ResultOutput
 ) -> None:
     more: dict[str, Any] = asdict(windows) | {"normalize": flags.normalize}
-    if flags.by == "word":
+    if flags.by:
         more["by"] = flags.by
     run = BatchRun(setup, source, rows, output.output, output.format, more | {"command": "score"})
     results = run.model.score_batch(run.rows(), **more, **run.keywords)
     run.write(
         _with_accuracy(results, run.keywords.get("first_row", 0)),
-        ResultView(_text, _columns, _lines, row_settings=ROW_SETTINGS),
+        ResultView(_text, partial(_columns, by=flags.by), partial(_lines, by=flags.by), row_settings=ROW_SETTINGS),
     )

@@ -16,7 +16,7 @@ from unembed.cli.stderr import tell
 from unembed.decoding.events import Generation
 from unembed.errors import UnembedError
 from unembed.systems import system
-from unembed.views.escape import write_text
+from unembed.views.escape import label, write_text
 from unembed.views.json_output import write_json
 from unembed.views.progress import ProgressBar
 
@@ -49,7 +49,9 @@ def _text(result: Generation, echo: bool) -> str:
 
 def generate_rows(setup: Setup, source: Input, options: BatchOptions, output: GenerateOutput) -> None:
     def lines(result: Generation) -> list[dict[str, Any]]:
-        return [{"text": _text(result, output.echo), "finish_reason": result.finish_reason}]
+        is_label = result.is_choice and not (output.echo or run.is_version_1)
+        text = label(result.text) if is_label else _text(result, output.echo)
+        return [{"text": text, "finish_reason": result.finish_reason}]
 
     more = {"command": "generate", "echo": output.echo}
     run = BatchRun(setup, source, options, output.output, output.format, more)

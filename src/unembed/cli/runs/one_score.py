@@ -30,6 +30,8 @@ def score_one(setup: Setup, source: Input, windows: Windows, flags: ScoreFlags, 
         show(ranking, output, "choices", lambda screen: _show_ranking(ranking, screen))
         return
     with ProgressBar() as bar:
-        score = model.score(text, context=windows.context, by=flags.by, progress=bar.counting("tokens"), **settings)
+        score = model.score(
+            text, context=windows.context, by=flags.by or "token", progress=bar.counting("tokens"), **settings
+        )
     items = "tokens" if score.words is None else "words"
     show(score, output, items, lambda screen: screen.show(score_lines(score, screen.size[0], screen.has_colour)))
