@@ -26,7 +26,7 @@ RECIPES = dict(
 CHECKS = {
     "Pick fields with jq": lambda lines: len(lines) == 3 and all(0 < float(line.split("\t")[1]) < 1 for line in lines),
     "Classify lines": lambda lines: [line.split()[0] for line in lines] == ["great", "terrible"],
-    "Label a CSV of tickets": lambda lines: [line.split(",")[3] for line in lines] == ["best", " billing", " login"],
+    "Label a CSV of tickets": lambda lines: [line.split(",")[3] for line in lines] == ["best", "billing", "login"],
     "Extract JSON": lambda lines: json.loads(*lines) == {"name": "Ada", "age": 36},
     "Filter by perplexity": lambda lines: lines == ["The meeting starts at ten on Monday."],
     "Keep a model running as a coprocess": lambda lines: (

@@ -189,10 +189,10 @@ class Model:
     ) -> Iterator["Inspection | UnembedError"]:
         """An Inspection for each row, as in generate_batch. A row may have its own token, versus and patch_from."""
         from unembed.analysis.inspector import row_starter
-        from unembed.analysis.questions import ROW_SETTINGS, question_and_settings
+        from unembed.analysis.questions import question_and_settings, row_settings
 
-        batch = Rows(rows, RowReader(ROW_SETTINGS, column, template), ready, first_row)
         question, given = question_and_settings(keywords)
+        batch = Rows(rows, RowReader(row_settings(bool(question.sweep)), column, template), ready, first_row)
         return batch.run(self.engine, row_starter(self.backend, self.prompts, self.origin, question, given))
 
     def embeddings(self, kind: Literal["input", "output", "positions"] = "input") -> Floats:

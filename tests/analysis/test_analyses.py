@@ -54,7 +54,7 @@ def test_the_lens_applies_the_final_norm_afresh_and_ends_at_the_real_output(ours
     normed = [*map(final_norm(theirs), states[:-1]), states[-1]]  # Transformers has normed the last already
     expected = theirs.get_output_embeddings()(torch.cat(normed)).log_softmax(-1).numpy()
     for position in result.positions:
-        assert [view.layer for view in position.layers] == list(range(len(states)))
+        assert [view.layer for view in position.layers] == [None, *range(len(states) - 1)]
         for view in position.layers:
             assert_close(view.top_logprobs + view.named, expected[view.layer, position.position])
         assert position.layers[-1].top_logprobs == position.top_logprobs
@@ -89,7 +89,7 @@ def test_each_part_of_a_logit_is_its_own_sublayers(model):
     logits = parts * body.norm.weight @ theirs.lm_head.weight.T / parts.sum(0).square().mean().sqrt()
     expected = [*(logits[:, split.id] - logits.mean(1)), logits.sum(0).mean()]
     assert split.parts[-1].name == "shift"
-    assert [(part.name, part.layer) for part in split.parts[:3]] == [("embedding", 0), ("attention", 1), ("mlp", 1)]
+    assert [(part.name, part.layer) for part in split.parts[:3]] == [("embedding", None), ("attention", 0), ("mlp", 0)]
     np.testing.assert_allclose([part.logit for part in split.parts], expected, atol=1e-3)
 
 
@@ -117,7 +117,7 @@ def test_a_short_text_is_scored_from_the_start(ours, theirs):
 def test_a_long_text_is_scored_in_sliding_windows(tiny, runtime, window, stride, context):
     model, theirs, seen = unembed.load(tiny, **runtime), reference(tiny), []
     result = model.score(BOOK, context=context, window=window, stride=stride, progress=lambda *both: seen.append(both))
-    before = model.tokenizer.encode(context) or [0]
+    before = [0, *model.tokenizer.encode(context)]
     ids, window = before + model.tokenizer.encode(BOOK), window or 400
     expected = {}
     for begin in range(0, len(ids), stride or window // 2):
@@ -203,13 +203,16 @@ def test_the_parts_add_up_in_int8_too(tiny):
 def test_a_continuation_that_would_merge_with_its_context_is_scored_apart(smollm):
     assert len(smollm.tokenizer.encode("Play football")) == 2
     [token] = smollm.score("ball", context="Play foot").tokens
-    assert (token.token, token.logprob) == ("ball", smollm.inspect("Play foot", tokens=["ball"]).named[0].logprob)
+    assert (token.token, token.logprob) == (
+        "ball",
+        smollm.inspect("Play foot", tokens=["ball"], bos=True).named[0].logprob,
+    )
     assert smollm.score("blue", context="The sky is ").logprob == smollm.score(" blue", context="The sky is").logprob
 
 
 def test_choices_share_their_context(model, monkeypatch):
     context, choices = BOOK[:300] + "the", [" mat", " mat. the cat", " mat. the fox", "?"]
-    alone = [model.score(choice, context=context).logprob for choice in choices]
+    alone = [model.score(choice, context=context, bos=False).logprob for choice in choices]
     passes, ranking = count_rows(model, monkeypatch), model.rank(context, choices)
     assert [choice.logprob for choice in ranking.choices] == alone
     np.testing.assert_allclose([choice.prob for choice in ranking.choices], torch.tensor(alone).softmax(0), atol=1e-6)

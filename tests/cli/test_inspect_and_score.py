@@ -63,7 +63,7 @@ def test_deep_views_as_records(tiny):
     options = ("inspect-logits", PROMPT, "-m", tiny, "--top", 2)
     deep = (*options, "--layers", "--positions", "all")
     found = run_json(*deep)
-    assert [[view["layer"] for view in position["layers"]] for position in found["positions"]] == [[0, 1, 2]] * 5
+    assert [[view["layer"] for view in position["layers"]] for position in found["positions"]] == [[None, 0, 1]] * 5
     assert json_lines(run(*deep, "--format", "jsonl").out)[:-1] == found["positions"]
     assert len(csv_rows(*deep)) == 5 * 3 * 2
     logit = run_json(*options, "--explain")["explanation"]["attributions"][0]["logit"]
@@ -134,8 +134,8 @@ def test_hostile_text_stays_text_in_csv(smollm):
     [choice] = csv_rows("unembed", "score", "a", "--choice", HOSTILE)
     assert choice["text"] == "'" + HOSTILE.replace("\x1b", r"\x1b")
     tokens = [row["token"] for row in csv_rows("inspect-logits", "x", "--top", 0)]
-    assert {"'=", "' -", "'@", r"\x1b"} <= set(tokens)
-    assert not [token for token in tokens if token.lstrip()[:1] in tuple("=+-@") or not token.isprintable()]
+    assert {"'=", " -", "@", r"\x1b"} <= set(tokens)
+    assert not [token for token in tokens if re.match(r"\s*(=|[-+@].*\w)", token) or not token.isprintable()]
 
 
 def test_score_in_each_format(smollm):

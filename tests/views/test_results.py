@@ -12,9 +12,13 @@ import pytest
 from PIL import Image
 from rich.color import blend_rgb
 from safetensors.numpy import load_file
+from support.checkpoints import save_random
+from support.running import run
 
 import unembed
 from unembed.views import colours
+from unembed.views.colours import in_theme, shade
+from unembed.views.inspection import inspection_lines
 from unembed.views.pictures import DIM, THEMES, parsed
 
 HOSTILE = "<img src=x onerror=alert(1)> $x$ \x1b[2J"
@@ -22,7 +26,7 @@ HOSTILE = "<img src=x onerror=alert(1)> $x$ \x1b[2J"
 
 @pytest.fixture(scope="module")
 def results(model):
-    everything = {"layers": True, "explain": True, "heads": True, "attention": "all", "sweep": "heads", "logits": True}
+    everything = {"layers": True, "explain": True, "heads": True, "attention": "all", "logits": True}
     return [
         model.generate(HOSTILE, seed=1, max_tokens=30),
         model.generate(HOSTILE, max_tokens=0),
@@ -33,6 +37,7 @@ def results(model):
         model.compare(model, HOSTILE),
         model.similar("<", context=HOSTILE),
         model.tokenize(HOSTILE),
+        model.inspect(HOSTILE, sweep="heads"),
     ]
 
 
@@ -124,3 +129,39 @@ def test_steps_are_readable_and_apart_for_colour_blind_readers(scale, theme):
 
 def test_11_bits_and_22_bits_differ():
     assert colours.tint(2**-11) != colours.tint(2**-22)
+
+
+def test_a_sweeps_table_keeps_head_10_apart_from_head_1(tmp_path):
+    model = unembed.load(save_random(tmp_path, "gpt2", n_head=12))
+    run("inspect-logits", "The cat", "-m", tmp_path, "--sweep", "heads", "-o", tmp_path / "s.csv")
+    frame = pandas.read_csv(tmp_path / "s.csv")
+    assert len(frame.groupby("site")) == len(frame.groupby(["layer", "head"])) == 24
+    site = frame.site[(frame.layer == 1) & (frame["head"] == 10)].item()
+    assert model.score("The cat", ablate=site).logprob == model.score("The cat", ablate="1.10").logprob
+    with pytest.raises(unembed.InputError, match="last position"):
+        model.inspect("The cat", sweep="heads", positions="all")
+
+
+@pytest.mark.parametrize("theme", THEMES)
+def test_more_stands_out_more_from_either_background(theme):
+    [line] = in_theme([[("", shade(weight)) for weight in (0.04, 0.2, 0.4, 0.81)]], theme)
+    paper = sum(THEMES[theme].background_color)
+    contrasts = [abs(sum(parsed(style)[2]) - paper) for _, style in line]
+    assert contrasts == sorted(contrasts)
+
+
+def test_the_bars_follow_the_sampler_settings_that_are_given(model):
+    def bars(**settings):
+        lines = inspection_lines(model.inspect("The cat", **settings), 100)
+        return sum(text.count("█") for line in lines for text, _ in line)
+
+    assert bars(temperature=0.2) < bars() < bars(temperature=5)
+    flatter = model.inspect("The cat", temperature=2).positions[0].top_logprobs[0]
+    filtered = model.inspect("The cat", temperature=2, top_k=3).positions[0].top_logprobs[0]
+    assert filtered.tempered_prob == pytest.approx(flatter.sample_prob)
+
+
+def test_every_view_shows_a_start_token_that_it_added(model):
+    results = [model.score("a", context="b"), model.compare(model, "a"), model.rank("", ["a", "b"])]
+    for result in [*results, model.generate("a", bos=True, max_tokens=1), model.inspect("a", bos=True)]:
+        assert "&lt;|endoftext|&gt;" in result._repr_html_()

@@ -10,7 +10,7 @@ from support.running import run
 from support.terminal import Terminal
 
 import unembed
-from unembed.views.lines import Flow, length
+from unembed.views.lines import Flow, length, percent
 
 PROMPT = "The cat sat on the"
 HOSTILE = "[/INST] list[str] [red]\x1b]0;title\x07\x1b[2J\x9b1m"
@@ -130,3 +130,13 @@ def test_wrapping_keeps_every_character_within_the_width(pieces, width):
     rows = [*flow.done, flow.row]
     assert max(map(length, rows)) <= width
     assert "".join(text for row in rows for text, _ in row).replace(" ", "") == "".join("".join(pieces).split())
+
+
+def test_the_live_view_names_each_filter_and_shows_what_the_temperature_alone_does(tiny, model):
+    with Terminal("generate", PROMPT, "-m", tiny, "-t", 1.5, "-n", 1, "--seed", 1) as terminal:
+        terminal.finish()
+    best = model.inspect(PROMPT, temperature=1.5).positions[0].top_logprobs[0]
+    assert "sampled with temperature 1.5, top-k 40, top-p 0.95" in terminal.text
+    assert re.search(
+        rf"model  temp only *sampled\n.* {percent(best.prob)} +{percent(best.sample_prob)} ", terminal.text
+    )

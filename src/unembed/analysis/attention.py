@@ -9,7 +9,7 @@ import numpy as np
 from unembed.arrays import Floats, Mask
 from unembed.backends.base import Backend
 from unembed.engine.requests import Read, Work, read
-from unembed.engine.sites import heads_of
+from unembed.engine.sites import dotted, heads_of
 from unembed.errors import SettingError
 from unembed.records import Record
 
@@ -33,7 +33,7 @@ def chosen_heads(names: Sequence[str], backend: Backend, positions: int) -> list
     attentions = backend.spec.attentions
     every = [(block, head) for block, head in heads_of(backend) if block in attentions]
     chosen = []
-    for name in names:
+    for name in map(dotted, names):
         block_name = re.sub(r"\.(attn|heads)$", "", name)
         named = [
             (block, head) for block, head in every if name in ("all", f"{block}.{head}") or block_name == str(block)

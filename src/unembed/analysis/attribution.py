@@ -19,8 +19,8 @@ class Part(Record):
     """What something adds to the followed logit, beyond what it adds to the average token's."""
 
     name: str
-    layer: int | None  # 0 is the embedding
-    block: int | None  # one less
+    layer: int | None  # from 0, or None for a part outside the blocks
+    block: int | None  # the same
     logit: float
 
 
@@ -80,14 +80,14 @@ class Readout:
 def _stream_parts(backend: Backend, values: dict[str, Floats], edits: tuple[Edit, ...], readout: Readout) -> list[Part]:
     streams = [values[site] for site in stream_sites(backend)]
     writers = writer_sites(backend)
-    parts = [Part("embedding", 0, None, readout.share(streams[0], 0))]
+    parts = [Part("embedding", None, None, readout.share(streams[0], 0))]
     for block in range(len(backend.spec.layers)):
         written = {name: values[site] for site, (own_block, name) in writers.items() if own_block == block}
-        parts += [Part(name, block + 1, block, readout.share(vector, block)) for name, vector in written.items()]
+        parts += [Part(name, block, block, readout.share(vector, block)) for name, vector in written.items()]
         if own_edits := [edit for edit in edits if edit.site == str(block)]:
             before = sum(written.values(), streams[block])
             share = readout.edit_share(before, streams[block + 1], block, any(edit.overwrites for edit in own_edits))
-            parts.append(Part("intervention", block + 1, block, share))
+            parts.append(Part("intervention", block, block, share))
     return parts
 
 

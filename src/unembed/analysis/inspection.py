@@ -27,7 +27,7 @@ class Named(Record):
 
 @dataclass(slots=True)
 class LayerView(Record):
-    layer: int  # 0 is the embedding
+    layer: int | None  # the block, from 0, or None for the embedding
     entropy: float
     top_logprobs: list[Prediction]
     named: list[Prediction]  # the first piece of each named text

@@ -181,7 +181,7 @@ class Inspector:
             position.displaced = predictor.displaced(self._top)
         if self._question.layers:
             position.layers = []
-            for layer, distribution in enumerate(by_depth):
+            for layer, distribution in zip([None, *range(len(by_depth) - 1)], by_depth, strict=True):
                 predictor = Predictor(distribution)
                 named = [predictor.of(token) for token in self._first_pieces]
                 position.layers.append(LayerView(layer, distribution.entropy, predictor.top(self._top), named))

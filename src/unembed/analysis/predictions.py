@@ -16,6 +16,7 @@ class Prediction(Candidate):
     logit: float
     rank: int
     sample_prob: float | None = field(default=None, metadata=OPTIONAL)  # after the sampler's settings, if any
+    tempered_prob: float | None = field(default=None, metadata=OPTIONAL)  # under the temperature alone, among others
     cut_by: str | None = field(default=None, metadata=OPTIONAL)
     # Without the interventions, if there are any:
     prob_before: float | None = field(default=None, metadata=OPTIONAL)
@@ -35,6 +36,7 @@ class Predictor:
         prediction = Prediction(token, candidate.token, candidate.bytes, candidate.logprob, logit, rank)
         if self.shaped:
             prediction.sample_prob = math.exp(self.shaped.logprob(token))
+            prediction.tempered_prob = self.shaped.tempered(token) if self.shaped.tempering else None
             prediction.cut_by = self.shaped.cut_by(token)
         if self.before:
             prediction.prob_before = math.exp(self.before.logprob(token))

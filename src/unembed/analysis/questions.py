@@ -10,7 +10,10 @@ from unembed.settings.call import INSPECTING, checked
 from unembed.settings.declaring import SITES, TEXTS, Kind
 from unembed.text.prompts import Prompt
 
-ROW_SETTINGS = [*INSPECTING, "token", "versus", "patch_from"]
+
+def row_settings(has_sweep: bool) -> list[str]:
+    """The keys that a batch's row may set. Without a sweep, a `patch_from` is only data."""
+    return [*INSPECTING, "token", "versus", *(["patch_from"] if has_sweep else [])]
 
 
 def _tidy(value: object, kind: Kind, what: str) -> tuple[str, ...]:
@@ -43,6 +46,8 @@ class Question:
             raise InputError(f"positions must be last or all, not {self.positions!r}.")
         if self.sweep not in (None, "heads", "blocks"):
             raise SettingError(f"`sweep` must be heads or blocks, not {self.sweep!r}.")
+        if self.sweep and self.positions == "all":
+            raise SettingError("`sweep` follows the logit at the last position, so it doesn't go with `positions` all.")
         if self.patch_from is not None and not self.sweep:
             raise SettingError("`patch_from` gives a sweep its values, so add `sweep` heads or blocks.")
         if self.versus is not None and not (isinstance(self.versus, str) and self.versus):

@@ -93,5 +93,5 @@ def similar(
         neighbors=[neighbor(other) for other in nearest],
         mean_cosine=float(cosines.mean()),
         tied=backend.spec.tied,
-        context=context.text if context else None,
+        context=context.added_start + context.text if context else None,
     )

@@ -22,14 +22,17 @@ type SweepKind = Literal["heads", "blocks"]
 @dataclass(slots=True)
 class Effect(Record):
     site: str
+    layer: int
+    head: int | None
     change: float  # in the followed logit
     logprob_change: float  # of the followed token, which a shift common to all logits leaves alone
 
 
-def _site_names(kind: SweepKind, backend: Backend) -> list[str]:
+def _sites(kind: SweepKind, backend: Backend) -> dict[str, tuple[int, int | None]]:
+    """By name, each with its layer and any head."""
     if kind == "heads":
-        return [f"{block}.{head}" for block, head in heads_of(backend)]
-    return [f"{block}.{part}" for block in range(len(backend.spec.layers)) for part in ("attn", "mlp")]
+        return {f"{block}.{head}": (block, head) for block, head in heads_of(backend)}
+    return {f"{block}.{part}": (block, None) for block in range(len(backend.spec.layers)) for part in ("attn", "mlp")}
 
 
 def sweep(
@@ -42,7 +45,8 @@ def sweep(
     progress: bool,
 ) -> Work[list[Effect]]:
     """Each site is zeroed, or given the values that it has for the `other` prompt."""
-    names = _site_names(kind, backend)
+    swept = _sites(kind, backend)
+    names = list(swept)
     places = {name: place_of(name, backend) for name in names}
     baseline = Distribution((yield from next_logits(ids)), tokenizer)
     others: dict[str, Floats] = {}
@@ -66,7 +70,7 @@ def sweep(
         for name, row in zip(some, logits, strict=True):
             change = followed.value(row.values) - followed.value(baseline.logits)
             logprob = Distribution(row, tokenizer).logprob(followed.id)
-            effects.append(Effect(name, change, logprob - baseline.logprob(followed.id)))
+            effects.append(Effect(name, *swept[name], change, logprob - baseline.logprob(followed.id)))
         if progress:
             yield Emit(Progress(len(effects), len(names)))
     return effects

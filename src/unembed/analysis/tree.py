@@ -36,7 +36,7 @@ class Tree:
         self.path = [Node()]
         self._edits = edits_for(rules.settings, engine.backend, len(self.prompt.ids))
         self._recent: dict[object, Distribution] = {}  # by the edits, and the tokens after the prompt
-        self._shaped()
+        self.shaped()
 
     @property
     def settings(self) -> Settings:
@@ -81,12 +81,13 @@ class Tree:
                 del self._recent[next(iter(self._recent))]
         return self._recent[key]
 
-    def _shaped(self) -> Shaped:
+    def shaped(self) -> Shaped:
+        """What the next token is drawn from."""
         return self._rules.shape(self.distribution.ranked, self.ids)
 
     def candidates(self, count: int) -> list[Prediction]:
         """The most likely tokens here, then others: taken from here, left by a constraint, or pushed out by edits."""
-        shaped = self._shaped()
+        shaped = self.shaped()
         before = self._distribution_after(self.ids, ()) if self._edits else None
         predictor = Predictor(self.distribution, shaped, before)
         top = predictor.top(count)
@@ -106,7 +107,7 @@ class Tree:
             raise InputError(f"The model's context of {spec.max_positions} tokens is full.")
         if not isinstance(token, Integral) or not 0 <= token < spec.vocab:
             raise InputError(f"No token has the id {token!r}.")
-        if self._rules.constraint and self._shaped().cut_by(token) in ("constraint", "padding"):
+        if self._rules.constraint and self.shaped().cut_by(token) in ("constraint", "padding"):
             raise InputError(f"The constraint doesn't allow {self._rules.tokenizer.piece(token).text!r} here.")
         candidate = self.distribution.candidate(int(token))
         candidate.bytes = self._rules.tokenizer.spelling.bytes_after(self.ids[-1], candidate.id)
@@ -138,7 +139,7 @@ class Tree:
 
     def sample(self) -> bool:
         """Draw a token and step to it. False if it ends the text."""
-        shaped = self._shaped()
+        shaped = self.shaped()
         if not len(shaped.ids):
             raise InputError("The constraint is complete, so nothing can follow.")
         self._seed = (self._seed + 1) % SEEDS  # so that drawing again from one place can differ

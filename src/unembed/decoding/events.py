@@ -1,6 +1,6 @@
 """What a generation yields."""
 
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -72,6 +72,8 @@ class Generation(Result):
     row: int | None = field(default=None, compare=False, metadata=OPTIONAL)  # of a batch, from 0
     fields: dict[str, Any] | None = field(default=None, compare=False, metadata=OPTIONAL)  # that row's other keys
     is_answer: bool = field(default=False, repr=False)  # to a conversation
+    is_choice: bool = field(default=False, repr=False, compare=False)  # one of those given
+    sampler_steps: Sequence[str] = field(default=(), repr=False, compare=False)  # in words
     shown_prompt: str = field(default="", repr=False, compare=False)  # without a template's markup
 
 

@@ -161,5 +161,7 @@ class Writer:
             matched=matched,
             interventions=settings.interventions or None,
             is_answer=prompt.is_chat,
+            is_choice=bool(settings.choice),
+            sampler_steps=settings.sampler_steps,
             shown_prompt=shown_prompt(prompt, markup=False),
         )

@@ -1,5 +1,6 @@
 """The names that users give to places in the decoder. Blocks and heads count from 0."""
 
+import re
 from typing import NamedTuple
 
 from unembed.backends.base import Backend
@@ -23,14 +24,20 @@ def heads_of(backend: Backend) -> list[tuple[int, int]]:
     return [(block, head) for block, layer in enumerate(backend.spec.layers) for head in range(layer.heads)]
 
 
+def dotted(name: str) -> str:
+    """L9H6 is another spelling of the head 9.6."""
+    return re.sub(r"^L(\d+)H(\d+)$", r"\1.\2", name, flags=re.IGNORECASE)
+
+
 def place_of(name: str, backend: Backend) -> Place:
     """A head, such as 9.6, is its part of the site 9.heads."""
     if name in backend.sites:
         return Place(name, 0, backend.sites[name])
     layers = backend.spec.layers
     heads = heads_of(backend)
+    head_name = dotted(name)
     for block, head in heads:
-        if name == f"{block}.{head}":
+        if head_name == f"{block}.{head}":
             width = backend.sites[f"{block}.heads"] // layers[block].heads
             return Place(f"{block}.heads", head * width, width)
     last = len(layers) - 1

@@ -40,6 +40,7 @@ class Encoded(NamedTuple):
     messages: Sequence[Message] = ()  # if it is a conversation
     hides_space: bool = False  # a space that starts what follows is the prompt's or the template's, and not the text's
     owes_space: bool = False  # and there has to be one
+    added_start: str = ""  # the name of a start token that is among the ids, though the text doesn't have it
 
     @property
     def is_chat(self) -> bool:
@@ -147,6 +148,9 @@ class Prompts:
             return ids[len(self.start_ids) :]
         return self.started(ids, bos, by_default=[])
 
+    def _added(self, own: list[int], started: list[int]) -> str:
+        return "".join(self.tokenizer.piece(token).text for token in started[: max(0, len(started) - len(own))])
+
     def plain(self, text: str, bos: bool | None, back_up: bool) -> Encoded:
         """With `back_up`, a final space is left out: models expect it at the start of the next word's token."""
         tokenizer = self.tokenizer
@@ -159,7 +163,7 @@ class Prompts:
         if tokenizer.spelling.implies_spaces and text[-1:].isspace():
             hides_space = True
             owes_space = owes_space and not tokenizer.spelling.marks_word_ends
-        return Encoded(text, ids, tokenizer.eos_ids, hides_space=hides_space, owes_space=owes_space)
+        return Encoded(text, ids, tokenizer.eos_ids, (), hides_space, owes_space, self._added(own, ids))
 
     def _from_opening(self, messages: list[Message], opening: Opening, bos: bool | None) -> Encoded:
         end_ids = list(dict.fromkeys(self.tokenizer.eos_ids + self.chat.template.end_ids))
@@ -167,12 +171,14 @@ class Prompts:
         if not ids:
             raise InputError("The chat template writes nothing for these messages.")
         owes_space = opening.owes_space and not self.tokenizer.spelling.implies_spaces
-        return Encoded(opening.text, ids, end_ids, messages, hides_space=opening.owes_space, owes_space=owes_space)
+        added_start = self._added(opening.ids, ids)
+        return Encoded(opening.text, ids, end_ids, messages, opening.owes_space, owes_space, added_start)
 
     def _encode(self, parsed: str | IdPrompt | list[Message], settings: Settings, inspecting: bool) -> Encoded:
         if isinstance(parsed, IdPrompt):
             text = self.tokenizer.spelling.bytes_of(parsed.ids).decode(errors="replace")
-            return Encoded(text, self.started(parsed.ids, settings.bos, by_default=[]), self.tokenizer.eos_ids)
+            ids = self.started(parsed.ids, settings.bos, by_default=[])
+            return Encoded(text, ids, self.tokenizer.eos_ids, added_start=self._added(parsed.ids, ids))
 
         if isinstance(parsed, str):
             if settings.think is not None or settings.template_vars:
@@ -197,17 +203,18 @@ class Prompts:
     def _fitting(self, prompt: object, settings: Settings, inspecting: bool) -> Encoded:
         limit = self._checkpoint.spec.max_positions
         parsed = self.understood(prompt, settings)
+        remedy = "Shorten it." if inspecting or settings.choice else "Shorten it, or use `slide` to read only its end."
         if settings.slide:
             return self._encode(parsed, settings, inspecting)
         if not isinstance(parsed, IdPrompt):
             characters = len(parsed) if isinstance(parsed, str) else sum(len(each["content"]) for each in parsed)
             if characters > max(1 << 20, _SURELY_TOO_LONG * limit):
                 raise PromptTooLong(
-                    f"The prompt has {characters:,} characters, far beyond the context of {limit} tokens."
+                    f"The prompt has {characters:,} characters, far beyond the context of {limit} tokens. {remedy}"
                 )
         encoded = self._encode(parsed, settings, inspecting)
         if (count := len(encoded.ids)) > limit:
-            raise PromptTooLong(f"The prompt has {count} tokens, but the model's context holds {limit}. Shorten it.")
+            raise PromptTooLong(f"The prompt has {count} tokens, but the model's context holds {limit}. {remedy}")
         return encoded
 
     def to_continue(self, prompt: object, settings: Settings) -> Encoded:

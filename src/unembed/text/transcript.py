@@ -13,7 +13,7 @@ def transcript(messages: Sequence[Message]) -> str:
 def shown_prompt(prompt: Encoded, markup: bool) -> str:
     """What goes before the text that the model writes."""
     if markup or not prompt.messages:
-        return prompt.text
+        return prompt.added_start + prompt.text
     if prompt.messages[-1]["role"] == "assistant":
         return transcript(prompt.messages)
     return f"{transcript(prompt.messages)}\n\nassistant: "

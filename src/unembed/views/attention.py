@@ -6,7 +6,7 @@ from itertools import groupby
 import numpy as np
 
 from unembed.analysis.attention import Attention
-from unembed.views.colours import shade, shade_legend
+from unembed.views.colours import shade, shade_legend, solid
 from unembed.views.escape import visible
 from unembed.views.lines import MAX_WIDTH, Column, Line, Span, clip, facts, heading, paragraph, stacked, table
 from unembed.views.maps import heat_map
@@ -23,8 +23,7 @@ def _cell(weight: float, size: int) -> Span:
         return f"{round(100 * weight) or '·':>{size}}", style
     if style == "dim":
         return "·", style
-    background = style.rpartition(" ")[2]
-    return "█▓▒░"[shade.styles.index(style)], f"{background} on {background}"
+    return "█▓▒░"[shade.styles.index(style)], solid(style)
 
 
 def _ruler(count: int, size: int) -> str:

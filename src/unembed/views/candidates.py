@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from unembed.views.colours import ACCENT, tint
 from unembed.views.escape import visible
-from unembed.views.lines import Cell, Column, Line, bar, clip, percent
+from unembed.views.lines import Cell, Column, Line, bar, clip, paragraph, percent
 
 if TYPE_CHECKING:
     from unembed.analysis.inspection import LayerView, Position
@@ -28,7 +28,12 @@ def sampler_columns(predictions: list[Prediction]) -> list[Column]:
     if predictions[0].sample_prob is None:
         return []
     after: list[Cell] = [(f"✕ {f.cut_by}", "dim") if f.cut_by else percent(f.sample_prob or 0) for f in predictions]
-    return [Column("sampled", after)]
+    tempered = Column("temp only", [percent(each.tempered_prob or 0) for each in predictions], spare=2)
+    return [Column("sampled", after)] if predictions[0].tempered_prob is None else [tempered, Column("sampled", after)]
+
+
+def sampler_facts(steps: Sequence[str], width: int) -> list[Line]:
+    return paragraph(width, (f"sampled with {', '.join(steps)}", "dim")) if steps else []
 
 
 def before_columns(predictions: list[Prediction]) -> list[Column]:

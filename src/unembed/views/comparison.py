@@ -9,6 +9,7 @@ from unembed.views.candidates import name, with_share
 from unembed.views.colours import above_average
 from unembed.views.escape import one_line, visible
 from unembed.views.lines import Cell, Column, Line, clip, counted, facts, heading, percent, stacked, table
+from unembed.views.scores import start_facts
 from unembed.views.tinted import tinted_text
 
 _MOST_DIFFERENT = 6
@@ -72,5 +73,6 @@ def comparison_lines(result: Comparison, width: int, with_text: bool = True) -> 
         f"the same top token at {result.agreement:.1%}",
         style="bold",
     )
+    totals += facts(width, *start_facts(result.start_token)) if result.start_token else []
     text = [_text(result, width)] if with_text else []
     return stacked([*text, _most_different(result, width), totals])

@@ -134,9 +134,11 @@ class Explorer(App[bool]):
 
     def _draw(self) -> None:
         width, height = max(12, self.picture.size.width - 1), self.picture.size.height
-        temperature = f"temperature {self.walk.settings.temperature:.1f}"
-        entropy = f"entropy {bits(self.walk.distribution.entropy)}"
-        footer = facts(width, temperature, entropy, *self.walk.settings.interventions, style="")
+        settings = self.walk.settings
+        others = [step for step in settings.sampler_steps if not step.startswith("temperature")]
+        footer = facts(width, f"temperature {settings.temperature:.1f}", *others, *settings.interventions, style="")
+        entropies = {"model": self.walk.distribution.entropy, "sampled": self.walk.shaped().entropy}
+        footer += facts(width, *(f"{whose} entropy {bits(nats)}" for whose, nats in entropies.items()), style="")
         footer += paragraph(width, (self._notice, "bold")) if self._notice else [[]]
         footer += facts(width, *_KEYS, *_KEYS_TO_LEAVE)
         choices = self._table(width, max(2, height - len(footer) - 4))

@@ -4,7 +4,7 @@ import heapq
 import math
 
 from unembed.decoding.events import Generation
-from unembed.views.candidates import name, side_by_side
+from unembed.views.candidates import name, sampler_facts, side_by_side
 from unembed.views.colours import tint, tint_legend
 from unembed.views.lines import ENDINGS, Column, Line, counted, facts, heading, percent, stacked, table
 from unembed.views.tinted import tinted_text
@@ -47,4 +47,5 @@ def generation_lines(result: Generation, width: int) -> list[Line]:
     text = [*tinted_text(result.shown_prompt, _pieces(result), width), tint_legend()]
     about = counted(len(result.tokens), "token"), ENDINGS[result.finish_reason], f"seed {result.seed}"
     alternatives = [_alternatives(result, width)] if result.tokens else []
-    return stacked([text, *alternatives, facts(width, *about, *result.interventions or ())])
+    footer = facts(width, *about, *result.interventions or ()) + sampler_facts(result.sampler_steps, width)
+    return stacked([text, *alternatives, footer])

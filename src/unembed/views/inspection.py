@@ -27,6 +27,7 @@ def _next_token(result: Inspection, width: int) -> list[Line]:
     rows = top + list(others.values())
     named = {each.id for each in position.named}
     totals = list(accumulate(each.prob for each in top))
+    bar_size = min(24, max(6, width // 5))
     columns = [
         Column("rank", [(f"{each.rank:,}", "dim") for each in rows]),
         Column("token", [(name(f.token, width), "bold underline" if f.id in named else "bold") for f in rows], "<"),
@@ -34,13 +35,14 @@ def _next_token(result: Inspection, width: int) -> list[Line]:
         Column("logit", [f"{each.logit:.2f}" for each in rows], spare=2),
         *before_columns(rows),
         Column("after" if result.interventions else "prob", [percent(each.prob) for each in rows]),
-        bars([each.prob for each in rows], min(24, max(6, width // 5)), spare=1),
+        *([] if result.sampler else [bars([each.prob for each in rows], bar_size, spare=1)]),
         Column("total", [*((percent(min(total, 1.0)), "dim") for total in totals), *[""] * len(others)], spare=3),
         *sampler_columns(rows),
+        *([bars([each.sample_prob or 0 for each in rows], bar_size, spare=1)] if result.sampler else []),
     ]
     left_over = max(0.0, 1 - totals[-1]) if vocab > len(top) else 0.0
     rest = f"the other {vocab - len(top):,} tokens hold {percent(left_over)}"
-    summary = facts(width, f"entropy {bits(position.entropy)}", rest)
+    summary = facts(width, f"model entropy {bits(position.entropy)}", rest)
     title = f"Next token, before and after {', '.join(result.interventions)}" if result.interventions else "Next token"
     return [heading(title, width), *table(columns, width), *summary]
 

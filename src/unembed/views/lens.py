@@ -12,7 +12,7 @@ _WITH_SHARE = 15
 
 
 def _block(view: LayerView) -> str:
-    return str(view.layer - 1) if view.layer else "embed"
+    return "embed" if view.layer is None else str(view.layer)
 
 
 def _top_token(view: LayerView, size: int) -> Span:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from unembed.decoding.distribution import Candidate, Distribution
 from unembed.decoding.events import Generation, Step
+from unembed.views.candidates import sampler_facts
 from unembed.views.colours import ACCENT, tint, tint_legend
 from unembed.views.escape import visible
 from unembed.views.lines import ENDINGS, Flow, Line, bar, bits, clip, crop, facts, heading, length, percent
@@ -29,8 +30,8 @@ def _candidate(candidate: Candidate, step: Step, odds: list[str], width: int) ->
     elif drawn:
         style, note = "bold", "drawn"
     name = clip(visible(candidate.token), _name_width(width))
-    numbers = " " * (_name_width(width) - length([(name, "")])) + "".join(each.rjust(_NUMBER) for each in odds)
-    room = width - _name_width(width) - _NUMBER * len(odds) - 4 - max(12, len(note) + 1)
+    numbers = " " * (_name_width(width) - length([(name, "")])) + "".join(odds)
+    room = width - _name_width(width) - len("".join(odds)) - 4 - max(12, len(note) + 1)
     meter = bar(candidate.prob, max(1, room)).rstrip()
     return [
         ("▸ " if drawn else "  ", "bold"),
@@ -44,7 +45,14 @@ def _candidate(candidate: Candidate, step: Step, odds: list[str], width: int) ->
 class LiveView:
     """`before` gives what the model would expect after the tokens written, were there no interventions."""
 
-    def __init__(self, screen: Screen, prompt: str, before: Callable[[list[int]], Distribution] | None) -> None:
+    def __init__(
+        self,
+        screen: Screen,
+        prompt: str,
+        before: Callable[[list[int]], Distribution] | None,
+        shows_temperature: bool = False,
+    ) -> None:
+        self._shows_temperature = shows_temperature  # in a column of its own, apart from the filters
         self._screen = screen
         self._before = before
         self._flow = Flow(screen.size[0])
@@ -69,12 +77,13 @@ class LiveView:
             before = self._before(self._written[:-1])
             odds = {"before": [math.exp(before.logprob(each.id)) for each in shown], "after": odds["model"]}
         if self._is_reshaped and width >= 48:
+            if self._shows_temperature and width >= 64 and step.drawn_from.tempering:
+                odds["temp only"] = [step.drawn_from.tempered(each.id) for each in shown]
             odds["sampled"] = [math.exp(step.drawn_from.logprob(each.id)) for each in shown]
-        titles = " " * (2 + _name_width(width)) + "".join(title.rjust(_NUMBER) for title in odds)
-        rows = [
-            _candidate(each, step, [percent(column[i]) if column[i] else "" for column in odds.values()], width)
-            for i, each in enumerate(shown)
-        ]
+        sizes = {title: _NUMBER if len(title) < _NUMBER else len(title) + 2 for title in odds}
+        titles = " " * (2 + _name_width(width)) + "".join(title.rjust(size) for title, size in sizes.items())
+        columns = [[(percent(prob) if prob else "").rjust(sizes[title]) for prob in odds[title]] for title in odds]
+        rows = [_candidate(each, step, [column[i] for column in columns], width) for i, each in enumerate(shown)]
         return [crop(line, width) for line in [[(titles, "dim")], *rows]]
 
     def _panel(self, hint: str) -> list[Line]:
@@ -84,10 +93,11 @@ class LiveView:
         if (step := self._step) is None:
             return []
         speed = [f"{step.tokens_per_second:,.0f} tok/s"] if step.tokens_per_second else []
-        footer = facts(width, f"entropy {bits(step.token.entropy)}", *speed)
+        footer = facts(width, f"model entropy {bits(step.token.entropy)}", *speed)
         legend = tint_legend("")
         if self._screen.has_colour and (gap := width - length(footer[-1]) - length(legend)) > 0:
             footer[-1] += [(" " * gap, ""), *legend]
+        footer += sampler_facts(step.drawn_from.steps, width)
         footer += facts(width, *hint.split(" · ")) if hint else []
         # What is redrawn must fit on the screen, or it would pile up in the scrollback.
         room = rows - len(footer) - 5

@@ -13,6 +13,7 @@ from unembed.decoding.events import Generation
 from unembed.results import Result, ThemeName
 from unembed.text.tokenization import Tokenization
 from unembed.views import saving
+from unembed.views.colours import in_theme
 from unembed.views.comparison import comparison_lines, model_name
 from unembed.views.generation import generation_lines
 from unembed.views.inspection import inspection_lines
@@ -83,7 +84,7 @@ def save(result: Result, path: Path, theme: ThemeName) -> None:
 
 
 def notebook_html(result: Result) -> str:
-    lines = _lines(result)
+    lines = in_theme(_lines(result), "light")
     if (left_out := len(lines) - _NOTEBOOK_LINES) > 0:
         note = f"… {counted(left_out, 'more line')}, which save() would write …"
         lines[_NOTEBOOK_LINES // 2 : -_NOTEBOOK_LINES // 2] = [[(note, "dim")]]

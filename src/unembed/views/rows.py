@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from unembed.errors import InputError
+from unembed.views.escape import label
 
 if TYPE_CHECKING:
     from unembed.analysis.comparison import Comparison
@@ -72,6 +73,14 @@ def _records(name: str) -> Callable[[Any, Spell], Iterator[Cells]]:
     return lambda result, spell: (each.to_dict() for each in getattr(result, name))
 
 
+def _effects(result: Inspection, spell: Spell) -> Iterator[Cells]:
+    """A head is spelled as L8H10, since 8.10 would be read as the number 8.1."""
+    for each in result.sweep or ():
+        site = each.site if each.head is None else f"L{each.layer}H{each.head}"
+        numbers = {"change": each.change, "logprob_change": each.logprob_change}
+        yield {"site": site} | numbers | {"layer": each.layer, "head": each.head}
+
+
 def _words(result: Score, spell: Spell) -> Iterator[Cells]:
     for i, word in enumerate(result.words or ()):
         cells = {"index": i} | word.to_dict()
@@ -85,9 +94,12 @@ def _scored_tokens(result: Score, spell: Spell) -> Iterator[Cells]:
 
 
 def _choices(result: Ranking, spell: Spell) -> Iterator[Cells]:
-    for choice in result.choices:
+    labels = [label(choice.text) for choice in result.choices]
+    if len(set(labels)) < len(labels):
+        labels = [choice.text for choice in result.choices]
+    for choice, text in zip(result.choices, labels, strict=True):
         numbers = _given(choice, "logprob", "prob", "normalized", "logprob_before", "prob_before")
-        yield {"text": spell(choice.text, choice.text.encode())} | numbers
+        yield {"text": spell(text, text.encode())} | numbers
 
 
 def _written_tokens(result: Generation, spell: Spell) -> Iterator[Cells]:
@@ -119,7 +131,7 @@ def _pieces(result: Tokenization, spell: Spell) -> Iterator[Cells]:
 # Each kind of result's tables, with the field that must be there. The first that applies is the default.
 _TABLES: dict[str, dict[str, tuple[str, Callable[[Any, Spell], Iterator[Cells]]]]] = {
     "Inspection": {
-        "sweep": ("sweep", _records("sweep")),
+        "sweep": ("sweep", _effects),
         "heads": ("heads", _records("heads")),
         "attention": ("attention", _attention),
         "parts": ("explanation", _parts),

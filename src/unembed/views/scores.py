@@ -53,6 +53,10 @@ def _word_table(words: list[Word], is_edited: bool, width: int) -> list[Line]:
     return [heading(title, width), *table(columns, width)]
 
 
+def start_facts(start_token: str | None) -> list[str]:
+    return [f"read after {visible(start_token)}, the start token"] if start_token else []
+
+
 def _totals(result: Score, width: int) -> list[Line]:
     summary = (
         counted(len(result.tokens), "token"),
@@ -64,7 +68,7 @@ def _totals(result: Score, width: int) -> list[Line]:
     if result.interventions:
         before = f"before {', '.join(result.interventions)}: log-probability {result.logprob_before:,.3f}"
         lines += facts(width, before, f"perplexity {result.perplexity_before:,.2f}", style="")
-    method = [f"after {visible(result.start_token)}"] if result.start_token else []
+    method = start_facts(result.start_token)
     if len(result.tokens) >= result.window:
         method.append(f"in windows of {result.window:,} tokens, {result.stride:,} apart")
     return lines + facts(width, *method) if method else lines
@@ -95,8 +99,8 @@ def ranking_lines(result: Ranking, width: int) -> list[Line]:
     ]
     if result.normalize:
         columns.append(Column(f"per {result.normalize[:-1]}", [f"{choice.merit:.3f}" for choice in choices]))
-    lines = table(columns, width)
-    return lines + facts(width, *result.interventions) if result.interventions else lines
+    notes = [*start_facts(result.start_token), *(result.interventions or ())]
+    return table(columns, width) + (facts(width, *notes) if notes else [])
 
 
 def ranking_fields(result: Ranking) -> list[str]:

@@ -17,7 +17,7 @@ from unembed.errors import InputError, UnembedError
 from unembed.limits import MAX_TEXT
 from unembed.settings.call import INTERVENTIONS, SETTINGS
 from unembed.systems import system
-from unembed.text.transcript import transcript
+from unembed.text.transcript import shown_prompt, transcript
 from unembed.views.escape import write_text
 from unembed.views.json_output import write_json
 from unembed.views.live import LiveView
@@ -31,6 +31,7 @@ HELP = """\
 /markup          show or hide the template's markup
 /quit            leave, as Ctrl-D does
 Ctrl-C stops an answer. Alt-Enter starts a new line, and // a message with a slash."""
+_MESSAGES_RECALLED = 40  # that are shown when a session is opened
 _LOOKS_LIKE_A_COMMAND = re.compile(r"/([a-z]+|\?)(?:\s+(.*))?", re.DOTALL)
 
 
@@ -76,7 +77,7 @@ class ChatLoop:
         messages = self._conversation.messages
         tell(f"Talking to {model_name}.\n/help lists the commands, and Ctrl-D leaves.")
         if messages:
-            tell(f"\n{transcript(messages)}\n")
+            tell(f"\n{transcript(messages[-_MESSAGES_RECALLED:])}\n")
         said = [message["content"] for message in messages if message["role"] == "user"]
         return typed_lines(said, [f"/{name}" for name in self._names])
 
@@ -124,8 +125,8 @@ class ChatLoop:
         tell(f"The template's markup will be {'shown' if self._options.markup else 'hidden'}.")
 
     def _show(self, stream: Stream) -> None:
-        prompt = stream.prompt.text if self._options.markup else ""
-        as_text = self._options.format != "json"
+        prompt = shown_prompt(stream.prompt, markup=True) if self._options.markup else ""
+        as_text = self._options.format in (None, "text")
         screen = Screen(sys.stdout)
         result = None
         view = None
@@ -133,7 +134,7 @@ class ChatLoop:
             stack.enter_context(notices_held())
             stack.enter_context(closing(stream))
             if as_text and self._options.live is not False and screen.can_redraw:
-                view = LiveView(screen, prompt, stream.before)
+                view = LiveView(screen, prompt, stream.before, "temperature" in self._conversation.settings)
                 stack.enter_context(system.keyboard(on_resume=view.redraw_below))
                 stack.callback(view.close_briefly)
             elif as_text:

@@ -36,7 +36,7 @@ def _stats(result: Generation) -> str:
     return f"{prompt} · {generated} · {result.finish_reason} · seed {result.seed}"
 
 
-def _live_view(output: GenerateOutput, stream: Stream) -> LiveView | None:
+def _live_view(output: GenerateOutput, stream: Stream, sets_temperature: bool) -> LiveView | None:
     """The view is on stdout if that is a terminal waiting for text, and on stderr only if asked for."""
     if output.live is False:
         return None
@@ -53,7 +53,9 @@ def _live_view(output: GenerateOutput, stream: Stream) -> LiveView | None:
     from unembed.views.screen import Screen
 
     screen = Screen(place)
-    return LiveView(screen, shown_prompt(stream.prompt, output.markup), stream.before) if screen.can_redraw else None
+    if not screen.can_redraw:
+        return None
+    return LiveView(screen, shown_prompt(stream.prompt, output.markup), stream.before, output.step or sets_temperature)
 
 
 def _paced(
@@ -78,7 +80,7 @@ def _paced(
             time.sleep(output.delay)
 
 
-def _show(events: Stream, output: GenerateOutput) -> Generation | None:
+def _show(events: Stream, output: GenerateOutput, sets_temperature: bool) -> Generation | None:
     """The result, unless the user quit before the end."""
     result = None
     with ExitStack() as stack:
@@ -88,7 +90,7 @@ def _show(events: Stream, output: GenerateOutput) -> Generation | None:
             wait_for_key = stack.enter_context(system.keyboard(on_resume=lambda: view and view.redraw_below()))
         if output.step and not wait_for_key:
             raise InputError("--step needs a terminal to read keys from. Use --delay instead.")
-        if view := _live_view(output, events):
+        if view := _live_view(output, events, sets_temperature):
             stack.callback(lambda: view.close(result))
         elif output.step:
             tell(_STEP_KEYS)
@@ -113,7 +115,7 @@ def _show(events: Stream, output: GenerateOutput) -> Generation | None:
 def generate_one(setup: Setup, source: Input, output: GenerateOutput, sampling: bool) -> None:
     prompt = read_prompt(source, setup.is_chat)
     stream = setup.open_model().stream(prompt, sampling=sampling, **setup.settings)
-    result = _show(stream, output)
+    result = _show(stream, output, "temperature" in setup.settings)
     if result is None:
         if output.format in ("json", "jsonl") or output.save or any(name in setup.settings for name in CONSTRAINTS):
             raise KeyboardInterrupt  # what was written must not pass for a whole result
