@@ -202,3 +202,21 @@ def test_a_stalled_pipe_idles_and_a_closed_one_ends_quietly(tiny):
         assert cpu_seconds(process.pid) - before < 0.03
         process.stdout.close()
         assert (process.stderr.read(), process.wait()) == (b"", 0)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "advice"),
+    [
+        (["chat", "smollm2-instruct"], "with -m"),
+        (["serve", "gpt2"], "with -m"),
+        (["pull", "gpt2"], "unembed models pull"),
+        (["ls"], "unembed models list"),
+    ],
+)
+def test_a_command_line_from_another_tool_gets_the_right_advice(arguments, advice):
+    assert advice in refusal("unembed", *arguments)
+
+
+def test_a_prompt_that_is_too_long_names_slide_and_an_absent_model_has_nothing_to_clear(tiny, tmp_path):
+    assert "--slide" in refusal("generate", "z" * 500, "-m", tiny)
+    assert "nothing to clear" in run("unembed", "models", "clear", "gpt2", env={"HF_HUB_CACHE": str(tmp_path)}).err

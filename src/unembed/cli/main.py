@@ -18,7 +18,7 @@ from unembed.cli.stderr import explain, tell
 from unembed.systems import system
 
 _MODEL_COMMANDS = ("generate", "chat", "inspect-logits", "score", "compare", "explore", "tokenize", "similar", "serve")
-_REMEDIES = {"extra argument": "Put the text in quotes.", "option: - ": "Put -- before a text that starts with a dash."}
+_WITHOUT_TEXT = ("chat", "serve")
 
 
 def _add(app: typer.Typer, name: str) -> None:
@@ -51,6 +51,22 @@ def application(program: str) -> typer.Typer:
     return app
 
 
+def _remedy(message: str, command: str) -> str:
+    """For a command line that can't be parsed."""
+    if "No such command" in message and command in ("list", "ls", "show", "pull", "download", "clear", "rm"):
+        own = {"ls": "list", "download": "pull", "rm": "clear"}.get(command, command)
+        return f"Try `unembed models {own}`."
+    if "No such command" in message and command == "run":
+        return "Try `unembed chat -m MODEL`, or `generate -m MODEL TEXT`."
+    if "No such command" in message and " " in command:
+        return "To continue a text, give it to `generate`."
+    if "extra argument" in message and command in _WITHOUT_TEXT:
+        return "Name the model with -m." + (" Messages are typed or piped in." if command == "chat" else "")
+    if "extra argument" in message and command != "models":
+        return "Put the text in quotes, and name a model with -m."
+    return "Put -- before a text that starts with a dash." if "option: - " in message else "See --help."
+
+
 def run(program: str, arguments: list[str]) -> int:
     """Run a command line, and return its exit status."""
     if program == "unembed" and not arguments:
@@ -60,8 +76,7 @@ def run(program: str, arguments: list[str]) -> int:
         return int(command.main(arguments, program, standalone_mode=False) or 0)
     except typer.TyperException as error:
         message = error.format_message()
-        remedy = next((remedy for cause, remedy in _REMEDIES.items() if cause in message), "See --help.")
-        tell(f"Error: {message.rstrip('. ')}. {remedy}")
+        tell(f"Error: {message.rstrip('. ')}. {_remedy(message, arguments[0] if program == 'unembed' else program)}")
         return error.exit_code
     except (KeyboardInterrupt, OSError) as error:  # outside any command, as while writing --help
         message, status = explain(error)
