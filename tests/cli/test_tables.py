@@ -307,3 +307,10 @@ def test_an_output_that_hits_the_limit_on_file_size_is_named_in_one_line_and_can
     assert refusal(*batch, out, status=1, preexec_fn=limit) == f"Error: File too large: {out}."
     run(*batch, out, "--resume")
     assert len(json_lines(out.read_text())) == 600
+
+
+def test_the_accuracy_of_a_resumed_run_counts_the_earlier_rows(tiny, tmp_path):
+    arguments = "unembed", "score", "--batch", "-m", tiny, "--choice", "a", "--choice", "b", "-o", tmp_path / "out"
+    rows = [json.dumps({"text": "The", "answer": answer}) + "\n" for answer in "ab"]
+    run(*arguments, stdin=rows[0])
+    assert "accuracy 0.5000 (1 of 2)" in run(*arguments, "--resume", stdin="".join(rows)).err

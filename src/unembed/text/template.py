@@ -119,7 +119,7 @@ class ChatTemplate:
         messages = self._with_system_kept(messages)
         given = marked_with(str.__str__)
         text = self._render_as_given(*given, open_answer)
-        self._notice_omissions(messages, text)
+        self._check_omissions(messages, text)
         # Marks mustn't change what is written. If many do, as where a template looks for <think>, try with few.
         for mark in (self.markup.mark_beginnings, self.markup.mark_names):
             if (marked := marked_with(mark)) == given:
@@ -129,16 +129,14 @@ class ChatTemplate:
                 return self.markup.tidied(marked_text)
         raise InputError("A message holds a special token's name, which this chat template can't keep as text.")
 
-    @staticmethod
-    def _notice_omissions(messages: list[Message], text: str) -> None:
+    def _check_omissions(self, messages: list[Message], text: str) -> None:
+        """Some templates shorten or rewrite a message on purpose. One that has no place for its role would lose it."""
         for message in messages:
-            words = re.findall(r"[^\W\d]{3,}", message["content"][:200])
-            if (
-                message["role"] != "assistant"
-                and words
-                and not any(word in text or word.upper() in text for word in words)
-            ):
-                log.warning("The model's chat template leaves out a %s message.", message["role"])
+            role, words = message["role"], re.findall(r"[^\W\d]{3,}", message["content"][:200])
+            if role != "assistant" and words and not any(word in text or word.upper() in text for word in words):
+                if role not in self._content_form.roles_written:
+                    raise InputError(f"The model's chat template has no place for a {role} message here.")
+                log.warning("The model's chat template leaves out a %s message.", role)
 
     def _frame_of(self, *roles: str) -> Frame | None:
         slots = [nonce() for _ in roles]

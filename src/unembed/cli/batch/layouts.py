@@ -3,7 +3,9 @@
 import csv
 import io
 import json
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
+from enum import IntFlag
 from typing import Any, NamedTuple
 
 from unembed.cli.batch.inputs import Placed
@@ -12,6 +14,16 @@ from unembed.records import one_level
 from unembed.tables import Dialect, folded
 from unembed.views.escape import inert, reversible, spreadsheet_cell
 from unembed.views.json_output import json_line
+
+
+class Marks(IntFlag):
+    """What is counted over a batch's rows. A journal keeps them, so that the counts of a resumed run are whole."""
+
+    FAILED = 1
+    ANSWERED = 2
+    CORRECT = 4
+    INTERVENED = 8
+    CORRECT_BEFORE = 16  # without the interventions
 
 
 class Outcome(NamedTuple):
@@ -28,6 +40,8 @@ class ResultView(NamedTuple):
     lines: Callable[[Any], Iterable[dict[str, Any]]]  # of a table
     shortfall: Callable[[Any], str | None] = lambda result: None  # what makes a result a failure
     row_settings: Collection[str] = ()  # that a row may have
+    marks: Callable[[Any], Marks] = lambda result: Marks(0)
+    summary: Callable[[Counter[Marks], int], str | None] = lambda marks, rows: None  # for stderr, after the last row
 
 
 type Layout = Callable[[Outcome], str]

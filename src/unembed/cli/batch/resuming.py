@@ -8,6 +8,7 @@ import json
 import os
 import struct
 import zlib
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from hashlib import blake2b
@@ -16,12 +17,13 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from unembed.cli.batch.inputs import Placed
+from unembed.cli.batch.layouts import Marks
 from unembed.cli.output_file import naming_in_errors, open_new
 from unembed.cli.stderr import tell
 from unembed.errors import InputError
 
 VERSION = 2
-_ENTRY = struct.Struct("<8sQI?")  # a digest of the row; its result's length and CRC-32; whether it failed
+_ENTRY = struct.Struct("<8sQIB")  # a digest of the row; its result's length and CRC-32; its Marks
 _JSON_ROW_START = b'{"row": '
 
 
@@ -58,7 +60,7 @@ class ResumableFile:
         self.is_resumed = resume and path.is_file() and path.stat().st_size > 0
         self.version = VERSION
         self.rows_done = 0
-        self.any_failed = False
+        self.marks = Counter[Marks]()  # of the rows that were done earlier
         self._torn = b""  # what follows the last whole result, and has to be the start of the next
         if self.is_resumed and not journal.is_file():
             raise self._refusal(f"its journal, {journal.name}, is not beside it")
@@ -109,7 +111,7 @@ class ResumableFile:
             return rows
         placed = next(rows, None)
         while len(entry := self._journal.read(_ENTRY.size)) == _ENTRY.size:
-            digest, size, checksum, failed = _ENTRY.unpack(entry)
+            digest, size, checksum, marks = _ENTRY.unpack(entry)
             if placed is None or digest != _digest(placed.row):
                 raise self._refusal(f"it was made from other input, from row {self.rows_done} on")
             result = self._file.read(size)
@@ -119,7 +121,7 @@ class ResumableFile:
             if zlib.crc32(result) != checksum:
                 raise self._refusal(f"it has been edited, at row {self.rows_done}")
             self.rows_done += 1
-            self.any_failed |= failed
+            self.marks.update(Marks(marks))
             placed = next(rows, None)
         self._journal.seek(-len(entry), os.SEEK_CUR)
         self._torn = self._file.read()  # after a power cut, the journal can lag behind by several rows
@@ -141,13 +143,13 @@ class ResumableFile:
                     file.close()  # or Python would try the write again when it frees the file
                 raise
 
-    def write(self, row: object, result: bytes, failed: bool) -> None:
+    def write(self, row: object, result: bytes, marks: Marks) -> None:
         written, self._torn = self._torn[: len(result)], self._torn[len(result) :]
         if not result.startswith(written):
             raise self._refusal(f"it has been edited or added to, at row {self.rows_done}")
         if self.is_resumed:
             self._journal.truncate()  # only now, so that a refusal leaves it whole
-        self._append(self._journal, _ENTRY.pack(_digest(row), len(result), zlib.crc32(result), failed))
+        self._append(self._journal, _ENTRY.pack(_digest(row), len(result), zlib.crc32(result), marks))
         self._append(self._file, result[len(written) :])
         self.rows_done += 1
 

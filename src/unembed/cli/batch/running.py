@@ -3,7 +3,7 @@
 import sys
 import time
 import zlib
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import typer
 
 from unembed.cli.batch.inputs import Inputs, Placed
-from unembed.cli.batch.layouts import Destination, Layout, Outcome, ResultView, layout_for
+from unembed.cli.batch.layouts import Destination, Layout, Marks, Outcome, ResultView, layout_for
 from unembed.cli.options import BatchOptions, Input
 from unembed.cli.output_file import format_for, naming_in_errors
 from unembed.cli.setting_options import unescaped
@@ -112,10 +112,10 @@ class BatchRun:
         given = self._options | reader.settings_in(first.row)
         return layout_for(self._format, view, first, given, self._destination(first))
 
-    def _write(self, outcome: Outcome, layout: Layout) -> None:
+    def _write(self, outcome: Outcome, layout: Layout, marks: Marks) -> None:
         text = layout(outcome)
         if self._file:
-            self._file.write(outcome.placed.row, text.encode(errors="backslashreplace"), bool(outcome.problem))
+            self._file.write(outcome.placed.row, text.encode(errors="backslashreplace"), marks)
         else:
             with naming_in_errors("stdout"):
                 sys.stdout.write(text)
@@ -126,7 +126,8 @@ class BatchRun:
 
     def write(self, results: Iterator[Any], view: ResultView) -> None:
         """Any row's failure makes the status 1."""
-        failed = bool(self._file and self._file.any_failed)
+        counts = self._file.marks.copy() if self._file else Counter[Marks]()
+        rows = self.keywords.get("first_row", 0)
         layout: Layout | None = None
         started = time.perf_counter()
         with ProgressBar(after=0) as bar:
@@ -137,15 +138,19 @@ class BatchRun:
             for count, result in enumerate(results, 1):
                 placed = self._unanswered.popleft()
                 problem = str(result) if isinstance(result, UnembedError) else view.shortfall(result)
-                failed = failed or bool(problem)
+                marks = Marks.FAILED if problem else view.marks(result)
+                counts.update(marks)
+                rows += 1
                 if system.is_terminal(sys.stdout) and not self._file:
                     bar.clear()
                 layout = layout or self._layout(view, self._inputs.first or placed)
-                self._write(Outcome(placed, result, problem), layout)
+                self._write(Outcome(placed, result, problem), layout, marks)
                 if not self._inputs.is_typed:
                     rate = count / (time.perf_counter() - started)
                     bar.update(f"{result.row + 1:,} rows, {rate:,.1f} a second", placed.share)
         if self._file:
             self._file.finish()
-        if failed:
+        if summary := view.summary(counts, rows):
+            tell(summary)
+        if counts[Marks.FAILED]:
             raise typer.Exit(1)

@@ -1,23 +1,20 @@
 """`score` for the rows of a batch."""
 
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import asdict
 from functools import partial
 from typing import Any
 
 from unembed.analysis.score_requests import ROW_SETTINGS
 from unembed.analysis.scores import Ranking, Score
-from unembed.cli.batch.layouts import ResultView
+from unembed.cli.batch.layouts import Marks, ResultView
 from unembed.cli.batch.running import BatchRun
 from unembed.cli.options import BatchOptions, Input, ResultOutput, ScoreFlags, Windows
 from unembed.cli.setup import Setup
-from unembed.cli.stderr import tell
-from unembed.errors import UnembedError
 from unembed.settings.call import INTERVENTIONS
 from unembed.views.csv_output import csv_rows
 from unembed.views.escape import label
-
-type Outcome = Score | Ranking | UnembedError
 
 
 def _text(result: Score | Ranking) -> str:
@@ -51,28 +48,29 @@ def _columns(given: set[str], by: str | None) -> list[str]:
     return columns if given.isdisjoint(INTERVENTIONS) else columns + before
 
 
-def _with_accuracy(results: Iterator[Outcome], first_row: int) -> Iterator[Outcome]:
-    """After the last, it reports on the rows that had an answer."""
-    rows = answered = right = right_before = 0
-    is_edited = False
-    for result in results:
-        rows += 1
-        if isinstance(result, Ranking) and result.answer is not None:
-            answered += 1
-            right += result.best == result.answer
-            right_before += (result.best_before or result.best) == result.answer
-            is_edited |= result.best_before is not None
-        yield result
+def _marks(result: Score | Ranking) -> Marks:
+    if not isinstance(result, Ranking) or result.answer is None:
+        return Marks(0)
+    applies = {
+        Marks.ANSWERED: True,
+        Marks.CORRECT: result.correct,
+        Marks.INTERVENED: result.best_before is not None,
+        Marks.CORRECT_BEFORE: (result.best_before or result.best) == result.answer,
+    }
+    return Marks(sum(mark for mark, is_so in applies.items() if is_so))
+
+
+def _accuracy(counts: Counter[Marks], rows: int) -> str | None:
+    """Over the rows that had an answer."""
+    answered, right = counts[Marks.ANSWERED], counts[Marks.CORRECT]
     if not answered:
-        return
+        return None
     notes = [f"accuracy {right / answered:.4f} ({right:,} of {answered:,})"]
-    if is_edited:
-        notes.append(f"{right_before / answered:.4f} before the interventions")
+    if counts[Marks.INTERVENED]:
+        notes.append(f"{counts[Marks.CORRECT_BEFORE] / answered:.4f} before the interventions")
     if rows > answered:
         notes.append(f"{rows - answered:,} more failed or had no answer")
-    if first_row:
-        notes.append(f"without the {first_row:,} rows done earlier, whose `correct` is in the file")
-    tell("; ".join(notes))
+    return "; ".join(notes)
 
 
 def score_rows(
@@ -83,7 +81,5 @@ def score_rows(
         more["by"] = flags.by
     run = BatchRun(setup, source, rows, output.output, output.format, more | {"command": "score"})
     results = run.model.score_batch(run.rows(), **more, **run.keywords)
-    run.write(
-        _with_accuracy(results, run.keywords.get("first_row", 0)),
-        ResultView(_text, partial(_columns, by=flags.by), partial(_lines, by=flags.by), row_settings=ROW_SETTINGS),
-    )
+    columns, lines = partial(_columns, by=flags.by), partial(_lines, by=flags.by)
+    run.write(results, ResultView(_text, columns, lines, row_settings=ROW_SETTINGS, marks=_marks, summary=_accuracy))
