@@ -45,6 +45,8 @@ class Speculator:
         self._rules = rules
         self._seed = seed
         self._tokens = tokens
+        self._with_guesses: list[int] = []
+        self._round_start = 0  # where the last round's guesses begin
         self._has_draft = has_draft
         self.limit = 0
         self._repeat: Repeat | None = None
@@ -86,7 +88,9 @@ class Speculator:
     def guess(self, pace: Pace) -> Guessing:
         repeat = self._catch_up()
         start = len(self._tokens)
-        tokens = list(self._tokens)
+        tokens = self._with_guesses  # is brought up to date, since copying a long text would outlast a pass
+        tokens[self._round_start :] = self._tokens[self._round_start :]
+        self._round_start = start
         all_right = 1.0  # the chance of that
         try:
             while len(tokens) < min(self.limit - 1, start + MAX_GUESSES) and not self._rules.is_over(tokens):

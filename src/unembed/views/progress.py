@@ -23,6 +23,7 @@ class ProgressBar:
     def __init__(self, after: float = 0.3) -> None:
         self._due = time.monotonic() + after
         self._screen: Screen | None = None  # while the bar is on it
+        self._shown = 0.0  # the share that it shows
         self._first: tuple[float, float] | None = None  # the time and the share done at the first sign of progress
 
     def start_over(self) -> None:
@@ -42,7 +43,9 @@ class ProgressBar:
 
     def update(self, label: str, done: float | None) -> None:
         time_left = self._time_left(done)
-        if time.monotonic() < self._due or not system.is_terminal(sys.stderr):
+        # Rows finish in bursts, after which the bar mustn't be left far behind.
+        has_moved = self._screen is not None and abs((done or 0) - self._shown) >= 0.005
+        if (time.monotonic() < self._due and not has_moved) or not system.is_terminal(sys.stderr):
             return
         from unembed.views.colours import ACCENT
         from unembed.views.lines import crop
@@ -57,6 +60,7 @@ class ProgressBar:
             screen.redraw([], [crop([*meter, (inert(label), "")], screen.size[0])])
             self._due = time.monotonic() + 0.1
             self._screen = screen
+            self._shown = done or 0
             ProgressBar.showing = self
 
     def counting(self, things: str) -> Callable[[int, int], None]:
