@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import math
 from array import array
 from collections.abc import Collection
 from dataclasses import replace
@@ -55,7 +56,7 @@ class _Slabs:
 def _scratch_floats(layer: Mixer, queries: int, lanes: int) -> int:
     """That a thread needs for one task."""
     if isinstance(layer, Attention):
-        return (queries + 1) * (2 * layout.head_floats(layer.head_dim, lanes) + layout.SEGMENT + 64)
+        return (queries + 1) * (3 * layout.head_floats(layer.head_dim, lanes) + layout.SEGMENT + 64)
     return (layer.key_dim + 1) * lanes if isinstance(layer, DeltaNet) else 1
 
 
@@ -90,6 +91,10 @@ class KernelBackend(Backend):
         self._turns = Turns(manifest["ropes"], self._lanes)
 
         group = max((layer.heads // layer.kv_heads for layer in spec.attentions.values()), default=1)
+        kv_heads = [layer.kv_heads for layer in spec.attentions.values()] or [1]
+        self._fewest_kv_heads, self._most_kv_heads = min(kv_heads), max(kv_heads)
+        head_dim = max((layer.head_dim for layer in spec.attentions.values()), default=0)
+        self._state_floats = group * (layout.round_up(head_dim, self._lanes) + 16)  # of a row's queries for one KV head
         self._band_rows = max(1, layout.QUERIES // group)
         scratch_floats = max(_scratch_floats(layer, max(layout.QUERIES, group), self._lanes) for layer in spec.layers)
         self._new_team = partial(Team, code, threads, max(scratch_floats, layout.BLOCK))
@@ -143,6 +148,7 @@ class KernelBackend(Backend):
         call.page_table = page_table.buffer_info()[0]
         call.bands = bands.buffer_info()[0]
         call.band_count = len(bands) - 1
+        _kept = self._share_out_segments(len(bands) - 1, min(count, self._band_rows), positions)
         call.turns = self._turns.covering(positions)
         call.visits = 0 if visits is None else address(visits)
         if self.state_bytes:
@@ -153,6 +159,19 @@ class KernelBackend(Backend):
         name = "draft" if draft else "decoder"
         self._team.run(self._programs[name], count)
         return self._outputs[name][:count], values
+
+    def _share_out_segments(self, bands: int, band_rows: int, positions: int) -> tuple[Array, ...]:
+        """Where a task for each band and KV head would leave threads idle. It returns the arrays that the call uses."""
+        call = self._team.call
+        if positions <= layout.SEGMENT or bands * self._fewest_kv_heads >= 2 * call.threads or call.threads == 1:
+            call.splits = 1
+            return ()
+        call.splits = math.ceil(positions / layout.SEGMENT)
+        finished = np.zeros(bands * self._most_kv_heads, np.int64)
+        partials = np.empty((len(finished) * call.splits, band_rows * self._state_floats), np.float32)
+        call.finished = address(finished)
+        call.partials = address(partials), partials.shape[1]
+        return finished, partials
 
     def _carries(self, feeds: list[Placed]) -> tuple[Array, Array]:
         records: list[tuple[int, int, int]] = []

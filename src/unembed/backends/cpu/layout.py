@@ -125,6 +125,9 @@ CALL = np.dtype(
         ("row_count", "i8"),
         ("bands", "i8"),  # the first row of each band of rows that attend together, then the row count
         ("band_count", "i8"),
+        ("splits", "i8"),  # 1, or the most segments that a band sees, if each is to be a task
+        ("partials", MATRIX),  # for each such task, its segment's states
+        ("finished", "i8"),  # for each band and KV head, how many of those tasks are done
         ("page_table", "i8"),
         ("carries", "i8"),
         ("feed_tops", "i8"),  # the first row of each sequence, then the row count

@@ -1,8 +1,9 @@
 """Attention over the paged KV cache.
 
 In a page, each head of each layer has its keys as panels [PAGE / LANES][head_dim][LANES], then its values as
-panels [head_dim / LANES][PAGE][LANES], so both products are the one that linear layers use. The softmax runs
-over segments that start at fixed positions, so a row's bits don't depend on the rows it is computed with.
+panels [head_dim / LANES][PAGE][LANES], so both products are the one that linear layers use. Each segment of
+positions gets a softmax of its own, and these are merged in order. The segments start at fixed positions, so a row's
+bits depend neither on the rows that it is computed with, nor on whether threads share its segments out.
 """
 
 import numpy as np
@@ -14,6 +15,7 @@ from unembed.backends.cpu.kernels.vector import (
     LANES,
     Pointer,
     Record,
+    atomic_add,
     floats,
     kernel,
     lane,
@@ -68,11 +70,11 @@ def store_kv(op: Record, call: Record, row: int) -> None:
 
 @kernel
 def _soften(scores: Pointer, count: int, begin: int, end: int, state: Pointer, width: int) -> None:
-    """Turn `count` scores, visible from `begin` to `end`, into weights, and rescale the sums made so far.
+    """Turn `count` scores, visible from `begin` to `end`, into weights, and note those in their state.
 
-    `state` holds `width` weighted sums of values, then the largest score and the sum of the weights.
+    A state holds `width` weighted sums of values, then the largest score and the sum of the weights.
     """
-    largest = zeros() + state[width]
+    largest = zeros() + _NOTHING
     for i in range(0, count, LANES):
         score = load(scores + i)
         if i < begin or i + LANES > end:
@@ -86,11 +88,19 @@ def _soften(scores: Pointer, count: int, begin: int, end: int, state: Pointer, w
         weight = exp_negative(load(scores + i) - peak)
         store(scores + i, weight)
         weights = weights + weight
-    shrink = exp_negative(zeros() + (state[width] - peak))
-    for i in range(0, width, LANES):
-        store(state + i, load(state + i) * shrink)
     state[width] = peak
-    state[width + 1] = state[width + 1] * lane(shrink, 0) + lane_sum(weights)
+    state[width + 1] = lane_sum(weights)
+
+
+@kernel
+def _merge(state: Pointer, later: Pointer, width: int) -> None:
+    """Take the state of a later segment into this one."""
+    peak = max(state[width], later[width])
+    own, theirs = exp_negative(zeros() + (state[width] - peak)), exp_negative(zeros() + (later[width] - peak))
+    for i in range(0, width, LANES):
+        store(state + i, load(state + i) * own + load(later + i) * theirs)
+    state[width] = peak
+    state[width + 1] = state[width + 1] * lane(own, 0) + later[width + 1] * lane(theirs, 0)
 
 
 @kernel
@@ -109,8 +119,10 @@ def _score(
 
 
 @kernel
-def _mix(history: History, segment: Segment, head_dim: int, count: int, sums: Matrix, weights: Matrix) -> None:
-    """sums += weights · values, for `count` queries."""
+def _mix(
+    history: History, segment: Segment, head_dim: int, count: int, sums: Matrix, blank: Matrix, weights: Matrix
+) -> None:
+    """sums = weights · values, for `count` queries."""
     begin, stop = segment
     for position in range(begin, stop, PAGE):
         values = _keys(history, position) + head_dim * PAGE
@@ -120,13 +132,17 @@ def _mix(history: History, segment: Segment, head_dim: int, count: int, sums: Ma
         for i in range(0, head_dim, LANES):
             out = sums[0] + i, sums[1]
             coming = ahead + i * PAGE
-            float_product(count, out, out, x, values + i * PAGE, depth, coming, coming)
+            float_product(count, out, blank if position == begin else out, x, values + i * PAGE, depth, coming, coming)
 
 
 @kernel
 def attend(op: Record, call: Record, task: int, thread: int) -> None:
-    """One band of consecutive rows of a sequence, for the group of query heads that share one KV head."""
-    kv_head, band = task // call.band_count, task % call.band_count
+    """One band of consecutive rows of a sequence, for the group of query heads that share one KV head.
+
+    If the call has more than one split, a task does only one segment of that, and the last to finish merges them.
+    """
+    unit, split = task // call.splits, task % call.splits
+    kv_head, band = unit // call.band_count, unit % call.band_count
     top, bottom = longs(call.bands)[band], longs(call.bands)[band + 1]
     token = token_at(call.tokens, top)
     history = _history(op, call, token, kv_head)
@@ -134,28 +150,34 @@ def attend(op: Record, call: Record, task: int, thread: int) -> None:
     group = op.inputs // head_dim // op.kv_heads
     count = (bottom - top) * group  # of queries
     width = head_floats(head_dim, LANES) - head_dim  # of a value, padded to whole vectors
+    end = token.position + bottom - top
+    window = op.window if op.window else end
+    oldest = max(0, token.position + 1 - window) // PAGE * PAGE
+    first_segment, segment_end = oldest // SEGMENT, (end - 1) // SEGMENT + 1
+    is_split = call.splits > 1
+    if is_split and not first_segment <= split < segment_end:
+        return
 
     stride = width + 16
     score_stride = np.int64(SEGMENT + 16)
     blank = row_of(call.scratch, thread)
     queries = blank + LANES
-    states = queries + count * stride
-    scores = states + count * stride
+    merged = queries + count * stride
+    scores = merged + 2 * count * stride
 
     store(blank, zeros())
     for j in range(count):
         q = row_of(op.x, top + j // group) + (kv_head * group + j % group) * head_dim
         for i in range(0, width, LANES):
             store(queries + (j * stride + i), load(q + i) * op.factor)
-            store(states + (j * stride + i), zeros())
-        states[j * stride + width] = _NOTHING
-        states[j * stride + width + 1] = 0
 
-    end = token.position + bottom - top
-    window = op.window if op.window else end
-    begin = max(0, token.position + 1 - window) // PAGE * PAGE
-    while begin < end:
-        stop = min(end, begin // SEGMENT * SEGMENT + SEGMENT)
+    for index in range(first_segment, segment_end):
+        states = merged + (count * stride if index > first_segment else 0)
+        if is_split:
+            states = row_of(call.partials, task)
+            if index != split:
+                continue
+        begin, stop = max(oldest, index * SEGMENT), min(end, (index + 1) * SEGMENT)
         segment = begin, stop
         _score(history, segment, head_dim, count, (scores, score_stride), (blank, np.int64(0)), (queries, stride))
         for j in range(count):
@@ -165,11 +187,23 @@ def attend(op: Record, call: Record, task: int, thread: int) -> None:
                 for i in range(j * score_stride, j * score_stride + stop - begin, LANES):
                     store(scores + i, soft_cap(load(scores + i), op.cap))
             _soften(scores + j * score_stride, stop - begin, seen - window, min(seen, stop - begin), state, width)
-        _mix(history, segment, head_dim, count, (states, stride), (scores, score_stride))
-        begin = stop
+        _mix(history, segment, head_dim, count, (states, stride), (blank, np.int64(0)), (scores, score_stride))
+        if not is_split and index > first_segment:
+            for j in range(count):
+                _merge(merged + j * stride, states + j * stride, width)
+
+    if is_split:
+        finished = longs(call.finished) + unit
+        if atomic_add(finished, 1) < segment_end - first_segment - 1:
+            return
+        finished[0] = 0  # for the next layer
+        merged = row_of(call.partials, unit * call.splits + first_segment)
+        for index in range(first_segment + 1, segment_end):
+            for j in range(count):
+                _merge(merged + j * stride, row_of(call.partials, unit * call.splits + index) + j * stride, width)
 
     for j in range(count):
-        state = states + j * stride
+        state = merged + j * stride
         out = row_of(op.out, top + j // group) + (kv_head * group + j % group) * head_dim
         inverse = np.float32(1) / state[width + 1]
         for i in range(head_dim):

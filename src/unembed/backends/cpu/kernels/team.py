@@ -61,7 +61,7 @@ def _task_count(op: Record, call: Record) -> int:
     if op.kind == Kind.LINEAR:
         return int(-(-op.outputs // LANES))
     if op.kind == Kind.ATTEND:
-        return int(call.band_count * op.kv_heads)
+        return int(call.band_count * op.kv_heads * call.splits)
     if op.kind == Kind.DELTA:
         return int(call.feed_count * (op.outputs // op.head_dim))
     if op.kind == Kind.REFINE:
