@@ -63,7 +63,7 @@ def test_sampling_fetches_no_whole_row_unless_it_needs_one(folder, monkeypatch):
     from unembed.backends.cuda import head
 
     model, on_torch = (unembed.load(folder, device="cuda", backend=name) for name in ("kernels", "torch"))
-    for settings in ({"top_k": 0}, {"repetition_penalty": 1.3}, {"regex": "[a-z ]+"}, {"top": 100}):
+    for settings in ({"top_k": 0}, {"repeat_penalty": 1.3}, {"regex": "[a-z ]+"}, {"top": 100}):
         texts = {each.generate("The cat", seed=1, max_tokens=20, **settings).text for each in (model, on_torch)}
         assert len(texts) == 1
     monkeypatch.delattr(head._Matrix, "on_host")

@@ -27,6 +27,7 @@ class CudaBackend(TorchBackend):
 
     def __init__(self, decoder: Decoder, device: str, threads: int, are_kernels_ready: Callable[[], bool]) -> None:
         super().__init__(decoder, device, threads)
+        self._index = decoder.head.weight.device.index
         self._are_kernels_ready = are_kernels_ready
         with computing(device, threads), torch.cuda.device(device):
             self._fused = FusedDecoder(decoder)
@@ -45,7 +46,7 @@ class CudaBackend(TorchBackend):
         if sites or rewrites or not self._are_kernels_ready():
             return super()._forward(feeds, sites, rewrites, draft)
         rows = sum(len(feed.tokens) for feed in feeds)
-        with torch.cuda.device(self.device):
+        with torch.cuda.device(self._index):
             if self._memory_units != (units := (self._pages.units, self._states.units)):
                 self._memory_units = units
                 self._graphs.clear()
@@ -59,7 +60,7 @@ class CudaBackend(TorchBackend):
         return hidden, {}
 
     def _start_head(self, hidden: Tensor) -> Projection:
-        with computing(self.device, self._threads), torch.cuda.device(self.device):
+        with computing(self.device, self._threads), torch.cuda.device(self._index):
             return Projection(self.decoder, hidden.to(self.device))
 
     def _project(self, hidden: Floats, draft: bool) -> list[Logits]:
