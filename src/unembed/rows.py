@@ -142,10 +142,14 @@ class RowReader:
 
     def _choice_key(self, row: Mapping[Any, Any]) -> str | None:
         """A list of choices counts even where other columns are data, and under the name that benchmarks give it."""
-        for key in ("choice", "choices") if "choice" in self._settings else ():
-            value = row.get(key)
-            if _listed(value) if isinstance(row, TableRow) and value else isinstance(value, list | tuple):
-                return key
+        for key in row if "choice" in self._settings else ():
+            value = row[key]
+            if isinstance(row, TableRow):
+                is_list = folded(key) in ("choice", "choices") and bool(_listed(value))
+            else:
+                is_list = key in ("choice", "choices") and isinstance(value, list | tuple)
+            if is_list:
+                return str(key)
         return None
 
     def _own_settings(self, row: Mapping[Any, Any]) -> dict[str, Any]:

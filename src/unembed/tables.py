@@ -19,7 +19,7 @@ HEAD_LINES = 60  # in which the header has to be
 IS_QUOTED = {"plain-tsv": False, "quoted-tsv": True}  # the formats that say how to read a TSV
 _DELIMITERS = ",;\t|"
 _FENCES = ("```", "~~~")
-_DECIMAL = re.compile(r"[-+]?\d+([.,])(\d{1,2}|\d{4,})")  # three digits could be thousands
+_DECIMAL = re.compile(r"[-+]?(?![1-9]\d{0,2}[.,]\d{3}$)\d+([.,])\d+")  # but not what could be thousands
 
 
 class Dialect(NamedTuple):
@@ -113,9 +113,8 @@ def _no_header(lines: Sequence[str], wanted: Sequence[str], name: str) -> InputE
 def _dialect(records: list[list[str]], delimiter: str) -> Dialect:
     """Spreadsheets turn to semicolons where the comma is the decimal mark, unless the cells show otherwise."""
     marks = {match[1] for record in records for cell in record if (match := _DECIMAL.fullmatch(cell))}
-    if delimiter == "," or len(marks) != 1:
-        return Dialect(delimiter, "," if delimiter == ";" else ".")
-    return Dialect(delimiter, marks.pop())
+    has_comma = delimiter != "," and ("," in marks or (delimiter == ";" and not marks))  # 1.1 may only number an item
+    return Dialect(delimiter, "," if has_comma else ".")
 
 
 def _check_title(title: list[list[str]], header: Header, name: str) -> None:
@@ -155,9 +154,9 @@ def table_rows(
     if head[0].startswith(_FENCES):  # a table copied from a chat
         body = (line if line.strip() not in _FENCES else "\n" for line in body)
     has_quoted_header = head[title.line_num - 1].startswith('"')
-    if header.delimiter == "\t" and is_quoted is None and not has_quoted_header:
+    if header.delimiter == "\t" and is_quoted is None:
         body = copy = _copied(body)
-        is_quoted = _is_quoted_tsv(_read_records(copy, "\t", first_line), len(header.names), name)
+        is_quoted = _is_quoted_tsv(_read_records(copy, "\t", first_line), len(header.names), has_quoted_header, name)
         copy.seek(0)
     quoting = csv.QUOTE_NONE if is_quoted is False else csv.QUOTE_MINIMAL
     dialect = _dialect(records[header.place :], header.delimiter)
@@ -208,10 +207,10 @@ def _read_records(
             taken.clear()
 
 
-def _is_quoted_tsv(records: Iterable[_Record], width: int, name: str) -> bool:
+def _is_quoted_tsv(records: Iterable[_Record], width: int, has_quoted_header: bool, name: str) -> bool:
     """Spreadsheets quote a TSV's cells as in CSV, while most other programs write quotes as plain text."""
-    first_doubt = 0
-    readings = set()
+    first_doubt = first_merge = 0
+    readings = {"quoted"} if has_quoted_header else set()
     for line, cells, fault, raw_lines in records:
         plain = [each.rstrip("\n").split("\t") for each in raw_lines]
         if not fault and (not cells or plain == [cells]):
@@ -219,13 +218,16 @@ def _is_quoted_tsv(records: Iterable[_Record], width: int, name: str) -> bool:
         first_doubt = first_doubt or line
         if fault:
             readings.add("plain")
+        elif len(plain) > 1 and min(len(plain[0]), len(plain[-1])) >= width:
+            first_merge = first_merge or line  # the quotes are on lines that could each be a whole row
         elif len(plain) == 1 and '""' in raw_lines[0]:
             readings.add("quoted")
         elif any(len(each) != width for each in plain) != (len(cells) != width):
             readings.add("quoted" if len(cells) == width else "plain")
-    if first_doubt and len(readings) != 1:
+    if first_doubt and readings != {"plain"} and (first_merge or readings != {"quoted"}):
         raise SettingError(
-            f"In line {first_doubt} of {name}, a cell starts with a quote that may enclose it or be part of its text. "
+            f"In line {first_merge or first_doubt} of {name}, "
+            "a cell starts with a quote that may enclose it or be part of its text. "
             "Give `input_format` quoted-tsv if a spreadsheet saved it, or plain-tsv to keep every quote."
         )
     return readings == {"quoted"}

@@ -276,7 +276,7 @@ def test_a_change_to_what_shapes_a_prepared_copy_is_weighed():
             if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
                 node.value.value = ""  # a docstring
         code.append(ast.unparse(tree))
-    assert (cache.VERSION, cache.digest(code, PAGE, MAX_ROWS, BEST)) == (1, "f8673b5e79bdccdf")
+    assert (cache.VERSION, cache.digest(code, PAGE, MAX_ROWS, BEST)) == (1, "a094101ba19c6ff3")
 
 
 def test_an_edit_of_the_package_prepares_nothing_again(tiny, tmp_path):

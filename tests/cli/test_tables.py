@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 import shutil
 import subprocess
 import time
@@ -236,6 +237,9 @@ def test_a_tsv_that_can_be_read_in_both_ways_is_refused_until_told_which(tmp_pat
     lines = "0\tfirst", '1\t"Open', "2\tplain", '3\tshut"'
     with pytest.raises(unembed.InputError, match="line 3 of"):
         tsv_rows(tmp_path, *lines)
+    for others in (['4\t""'], []):
+        with pytest.raises(unembed.InputError, match="line 2 of"):
+            tsv_rows(tmp_path, '1\t"Open', "", "2", '3\tshut"', *others)
     assert tsv_rows(tmp_path, *lines, input_format="plain-tsv") == ["first", '"Open', "plain", 'shut"']
     assert tsv_rows(tmp_path, *lines, input_format="quoted-tsv") == ["first", "Open\n2\tplain\n3\tshut"]
 
@@ -314,3 +318,10 @@ def test_the_accuracy_of_a_resumed_run_counts_the_earlier_rows(tiny, tmp_path):
     rows = [json.dumps({"text": "The", "answer": answer}) + "\n" for answer in "ab"]
     run(*arguments, stdin=rows[0])
     assert "accuracy 0.5000 (1 of 2)" in run(*arguments, "--resume", stdin="".join(rows)).err
+
+
+def test_a_resumed_table_goes_on_as_it_began(tiny, tmp_path):
+    arguments = "unembed", "score", "--batch", "-m", tiny, "-o", tmp_path / "out.csv", "--resume"
+    run(*arguments, stdin="id;text\n1;a\n")
+    run(*arguments, stdin="id,text\n1,a\n2.5,b\n")
+    assert re.match(r"2\.5;b;1;-\d+,\d+;", (tmp_path / "out.csv").read_text().splitlines()[-1])

@@ -265,4 +265,4 @@ def test_gemma_starts_with_bos_even_if_its_tokenizer_adds_none(tmp_path):
 def test_a_message_whose_role_the_template_never_writes_is_refused(tmp_path):
     model = with_template(tmp_path, CHATML, "m.content if m.role != 'tool' else ''")
     with pytest.raises(unembed.InputError, match="no place for a tool message"):
-        model.generate([QUESTION, answer("Let me look."), {"role": "tool", "content": "Sunny"}])
+        model.generate([QUESTION, answer("Let me look."), {"role": "tool", "content": "42"}])

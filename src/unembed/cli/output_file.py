@@ -12,7 +12,7 @@ from unembed.errors import InputError
 # Extensions that promise a format which no command writes. The markup ones suit a text that a model writes.
 _BINARY = "xlsx xlsm xls ods numbers parquet feather arrow orc avro pkl pickle npy npz h5 hdf5 rds sav dta db sqlite"
 _BINARY += " duckdb safetensors pt docx doc odt pdf png jpg jpeg gif gz bz2 xz zst zip"
-_MARKUP = "html htm svg xml yaml yml toml"
+_MARKUP = "md tab html htm svg xml yaml yml toml"
 
 
 def format_for(given: str | None, path: Path | None, formats: Collection[str], is_prose: bool = False) -> Any:

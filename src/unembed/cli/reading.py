@@ -15,6 +15,7 @@ from unembed.systems import system
 
 STDIN = Path("-")
 _SECONDS_BEFORE_NOTICE = 1
+_LONGEST_WATCH = 3600  # seconds
 
 
 def name_of(path: Path) -> str:
@@ -79,12 +80,23 @@ def _read_unasked() -> str:
         notice.cancel()
 
 
-def _has_unread_input() -> bool:
-    """A pipe that is still silent counts only where a person is watching, since scripts often inherit an idle one."""
+def _point_out_unread_input(notice: str) -> None:
+    """Scripts often inherit an idle pipe, so unless a person is watching, a silent one counts only once it speaks."""
+
+    def watch() -> None:
+        if system.has_input(0, _LONGEST_WATCH) and system.holds_data(0):
+            tell(notice)
+
     status = os.fstat(0)
-    if stat.S_ISFIFO(status.st_mode):
-        return system.holds_data(0) or (system.is_terminal(sys.stderr) and not system.has_input(0, 0))
-    return _stdin_is_for_us() and status.st_size > 0
+    if not stat.S_ISFIFO(status.st_mode):
+        if _stdin_is_for_us() and status.st_size:
+            tell(notice)
+    elif system.has_input(0, 0):
+        watch()
+    elif system.is_terminal(sys.stderr):  # where a later message would break into the live view
+        tell(notice)
+    else:
+        threading.Thread(target=watch, daemon=True).start()
 
 
 def _parse_ids(typed: str) -> list[int]:
@@ -108,9 +120,9 @@ def read_prompt(source: Input, chat: bool) -> str | list[int]:
         if _stdin_is_for_us() and (piped := _read_unasked()):
             tell(f"Read {len(piped):,} characters from stdin, and put them before the text.")
             parts.append(piped)
-    elif STDIN not in paths and _has_unread_input():
+    elif STDIN not in paths:
         or_chat = ", or --chat to ask a question about it" if has_text else ""
-        tell(f"Stdin is not read. Add -f - to put it in the prompt{or_chat}.")
+        _point_out_unread_input(f"Stdin is not read. Add -f - to put it in the prompt{or_chat}.")
     if has_text:
         parts.append(source.text or "")
     return "\n\n".join(filter(None, parts))

@@ -4,7 +4,10 @@ import re
 from typing import Any
 
 type Schema = dict[str, Any]
-_ENFORCED_FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
+# Zod writes each of these together with a pattern that says the same.
+_ZOD_FORMATS = "emoji nanoid cuid cuid2 ulid xid ksuid guid cidrv4 cidrv6 e164 mac hex lowercase uppercase regex"
+_ZOD_FORMATS += " starts_with ends_with includes base64url"
+_ZOD_TIME = r"^(?:[01]\d|2[0-3]):"  # which unlike the format has no time zone
 _ANY_STRING_FORMATS = ("path", "file-path", "directory-path", "password", "binary")
 _UUID = "^[0-9a-f]{8}-[0-9a-f]{4}-%s[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}$"
 _FORMAT_MEANINGS: dict[str, Schema] = {f"uuid{version}": {"pattern": _UUID % version} for version in range(1, 9)} | {
@@ -15,17 +18,25 @@ _FORMAT_MEANINGS: dict[str, Schema] = {f"uuid{version}": {"pattern": _UUID % ver
 # A look-ahead with no group inside it.
 _LOOK_AHEAD = re.compile(r"\(\?([=!])((?:\\.|\[(?:\\.|[^\]\\])*\]|[^()\\\[])*)\)")
 _ONLY_THESE = re.compile(r"\^?\[((?:\\.|[^\]\\^])(?:\\.|[^\]\\])*)\]\*\$")
+# Negative look-aheads at the start of a pattern, each with a pattern that says the same.
+_NEGATIONS = {r"\.": r"^([^.]|$)", r".*\.\.": r"^([^.]|\.[^.])*\.?$"}
+_IMPLIED_BY_DURATION = r"(?!.*W)", r"(?=\d|T\d)", r"(?=\d)"  # in Zod's pattern
+_NAME_PATTERNS = {
+    "uuid": "^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$",
+    "date": "^[1-9][0-9]{3}-((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)$",
+}
 
 
-def _without_look_aheads(pattern: str, has_format: bool) -> list[str]:
+def _without_look_aheads(pattern: str) -> list[str]:
     """Patterns that all have to match. Look-aheads that can't be rewritten stay, to be refused."""
-    if has_format:  # the look-aheads of a pattern for e-mail addresses and the like only repeat the format's own rules
-        return [_LOOK_AHEAD.sub("", pattern)]
     others = []
     while pattern.startswith("^") and (ahead := _LOOK_AHEAD.match(pattern, 1)):
-        if ahead[1] == "=" and "|" not in ahead[2]:
-            others.append(f"^{ahead[2].removeprefix('^')}")
-        elif ahead[1] == "!" and (only := _ONLY_THESE.fullmatch(ahead[2])):
+        sign, inside = ahead.groups()
+        if sign == "=" and "|" not in inside:
+            others.append(f"^{inside.removeprefix('^')}")
+        elif sign == "!" and inside in _NEGATIONS:
+            others.append(_NEGATIONS[inside])
+        elif sign == "!" and (only := _ONLY_THESE.fullmatch(inside)):
             others.append(f"[^{only[1]}]")
         else:
             break
@@ -34,24 +45,31 @@ def _without_look_aheads(pattern: str, has_format: bool) -> list[str]:
 
 
 def _of_string(schema: Schema) -> Schema:
-    format, pattern = schema.get("format"), schema.get("pattern")
-    if format in _ANY_STRING_FORMATS or (isinstance(pattern, str) and format not in _ENFORCED_FORMATS):
-        schema.pop("format", None)  # Zod gives a format of its own together with a pattern that says the same
-    elif isinstance(format, str) and format in _FORMAT_MEANINGS:
+    format, pattern, parts = schema.get("format"), schema.get("pattern"), schema.get("allOf", [])
+    if not isinstance(format, str | None) or not isinstance(pattern, str | None) or not isinstance(parts, list):
+        return schema
+    is_zods = pattern and (format in _ZOD_FORMATS.split() or (format == "time" and pattern.startswith(_ZOD_TIME)))
+    if is_zods or format in _ANY_STRING_FORMATS:
         del schema["format"]
-        schema["allOf"] = [*schema.get("allOf", []), _FORMAT_MEANINGS[format]]
-    if isinstance(pattern, str):
-        schema["pattern"], *others = _without_look_aheads(pattern, has_format="format" in schema)
-        if others:
-            schema["allOf"] = [*schema.get("allOf", []), *({"pattern": other} for other in others)]
-    return schema
+    elif format in _FORMAT_MEANINGS:
+        parts = [*parts, _FORMAT_MEANINGS[schema.pop("format")]]
+    if pattern:
+        if format == "duration" and all(each in pattern for each in _IMPLIED_BY_DURATION):
+            pattern = _LOOK_AHEAD.sub(lambda ahead: "" if ahead[0] in _IMPLIED_BY_DURATION else ahead[0], pattern)
+        schema["pattern"], *others = _without_look_aheads(pattern)
+        parts = [*parts, *({"pattern": other} for other in others)]
+    return schema | {"allOf": parts} if parts else schema
 
 
 def _of_dictionary(schema: Schema, root: Schema) -> Schema:
     """`propertyNames` becomes the properties that it allows."""
     names = schema.get("propertyNames")
-    if isinstance(names, dict) and str(names.get("$ref")).startswith("#/$defs/"):
-        names = root.get("$defs", {}).get(names["$ref"].removeprefix("#/$defs/"))
+    if (
+        isinstance(names, dict)
+        and isinstance(root.get("$defs"), dict)
+        and str(names.get("$ref")).startswith("#/$defs/")
+    ):
+        names = root["$defs"].get(names["$ref"].removeprefix("#/$defs/"))
     if not isinstance(names, dict):
         return schema
     rules = {key: value for key, value in names.items() if key not in ("type", "title", "description")}
@@ -61,6 +79,10 @@ def _of_dictionary(schema: Schema, root: Schema) -> Schema:
         return others
     if "properties" in schema or "patternProperties" in schema:
         return schema
+    if rules.keys() == {"const"}:
+        rules = {"enum": [rules["const"]]}
+    if rules.keys() == {"format"} and str(rules["format"]) in _NAME_PATTERNS:
+        rules = {"pattern": _NAME_PATTERNS[rules["format"]]}
     match rules:
         case {"enum": list(keys), **rest} if not rest and all(isinstance(key, str) for key in keys):
             return others | {"properties": dict.fromkeys(keys, values), "additionalProperties": False}

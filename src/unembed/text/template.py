@@ -54,10 +54,10 @@ class ChatTemplate:
     def _render_with_parts(
         self, messages: list[Message], variables: Mapping[str, Any], open_answer: bool, roles: Collection[str]
     ) -> str:
-        """The content of these roles' messages is given as a list of parts."""
+        """The content of these roles' messages is given as a list of parts. Other roles go as the user does."""
         messages = [
             message | {"content": [{"type": "text", "text": message["content"]}]}
-            if message["role"] in roles
+            if (message["role"] if message["role"] in _ROLES else "user") in roles
             else message
             for message in messages
         ]
@@ -119,7 +119,8 @@ class ChatTemplate:
         messages = self._with_system_kept(messages)
         given = marked_with(str.__str__)
         text = self._render_as_given(*given, open_answer)
-        self._check_omissions(messages, text)
+        self._check_omissions(*given, open_answer)
+        self._notice_omissions(messages, text)
         # Marks mustn't change what is written. If many do, as where a template looks for <think>, try with few.
         for mark in (self.markup.mark_beginnings, self.markup.mark_names):
             if (marked := marked_with(mark)) == given:
@@ -129,14 +130,27 @@ class ChatTemplate:
                 return self.markup.tidied(marked_text)
         raise InputError("A message holds a special token's name, which this chat template can't keep as text.")
 
-    def _check_omissions(self, messages: list[Message], text: str) -> None:
-        """Some templates shorten or rewrite a message on purpose. One that has no place for its role would lose it."""
+    def _check_omissions(self, messages: list[Message], variables: Mapping[str, Any], open_answer: bool) -> None:
+        """Tries a slot in place of each message that is of an unusual role, or in an unusual place."""
+        written = self._content_form.roles_written | {"user", "assistant"}
+        slots = {
+            i: nonce()
+            for i, message in enumerate(messages)
+            if message["content"] and (message["role"] not in written or (i and message["role"] == "system"))
+        }
+        if slots:
+            tried = [message | {"content": slots[i]} if i in slots else message for i, message in enumerate(messages)]
+            text = self._render_as_given(tried, variables, open_answer)
+            if lost := [messages[i]["role"] for i, slot in slots.items() if slot not in text]:
+                raise InputError(f"The model's chat template has no place for a {lost[0]} message here.")
+
+    @staticmethod
+    def _notice_omissions(messages: list[Message], text: str) -> None:
+        """Some templates keep only the last few turns."""
         for message in messages:
-            role, words = message["role"], re.findall(r"[^\W\d]{3,}", message["content"][:200])
-            if role != "assistant" and words and not any(word in text or word.upper() in text for word in words):
-                if role not in self._content_form.roles_written:
-                    raise InputError(f"The model's chat template has no place for a {role} message here.")
-                log.warning("The model's chat template leaves out a %s message.", role)
+            words = re.findall(r"[^\W\d]{3,}", message["content"][:200])
+            if message["role"] == "user" and words and not any(word in text or word.upper() in text for word in words):
+                log.warning("The model's chat template leaves out a user message.")
 
     def _frame_of(self, *roles: str) -> Frame | None:
         slots = [nonce() for _ in roles]

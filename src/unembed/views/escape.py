@@ -59,4 +59,4 @@ def spreadsheet_cell(text: str) -> str:
 
 def label(choice: str) -> str:
     """A choice as a table holds it: without the outer spaces that only serve to continue a prompt."""
-    return choice.strip(" ") or choice
+    return choice.strip() or choice

@@ -1,6 +1,7 @@
 """Decides what format an input's rows are in, where --input-format doesn't say."""
 
 import json
+import logging
 import re
 from typing import Any
 
@@ -9,6 +10,7 @@ from unembed.cli.options import InputFormat
 from unembed.errors import InputError
 from unembed.tables import TEXT_COLUMNS, find_header, folded
 
+log = logging.getLogger(__name__)
 _JSON_EXTENSIONS = (".json", ".jsonl", ".ndjson")
 _OPENS_JSON = re.compile(r"""\s*(\{\s*($|["'}]|\w+\s*:)|\[\s*($|["'{\[]|\]\s*$))""")
 _NOT_JSON = object()
@@ -60,4 +62,6 @@ def format_of(extension: str, head: list[str], column: str | None, template_name
         return "csv"
     if any(map(is_json_row, lines)):
         raise InputError(f"{name} starts with plain text but holds JSON too. Give --input-format lines or jsonl.")
+    if len(lines) > 1 and re.fullmatch(r"\w+([,;\t]\w+)+", lines[0]):
+        log.warning("Each line of %s is run as a prompt. If it is a table, name its text's --column.", name)
     return "lines"

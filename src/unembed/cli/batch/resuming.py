@@ -21,6 +21,7 @@ from unembed.cli.batch.layouts import Marks
 from unembed.cli.output_file import naming_in_errors, open_new
 from unembed.cli.stderr import tell
 from unembed.errors import InputError
+from unembed.tables import Dialect
 
 VERSION = 2
 _ENTRY = struct.Struct("<8sQIB")  # a digest of the row; its result's length and CRC-32; its Marks
@@ -59,6 +60,7 @@ class ResumableFile:
         self._recipes = json.loads(json.dumps({1: recipe_of_version_1, VERSION: recipe}, default=str))
         self.is_resumed = resume and path.is_file() and path.stat().st_size > 0
         self.version = VERSION
+        self._dialect: Dialect | None = None  # of a table, once it has begun
         self.rows_done = 0
         self.marks = Counter[Marks]()  # of the rows that were done earlier
         self._torn = b""  # what follows the last whole result, and has to be the start of the next
@@ -76,7 +78,12 @@ class ResumableFile:
         return InputError(f"Can't resume {self._path}: {why}. Choose another name, or remove it.")
 
     def _write_header(self) -> None:
-        header = {"version": VERSION, "seed": self.seed, "recipe": self._recipes[str(VERSION)]}
+        header = {
+            "version": VERSION,
+            "seed": self.seed,
+            "dialect": self._dialect,
+            "recipe": self._recipes[str(VERSION)],
+        }
         self._journal.seek(0)
         self._journal.truncate()
         self._append(self._journal, json.dumps(header).encode() + b"\n")
@@ -85,6 +92,7 @@ class ResumableFile:
         try:
             header = json.loads(self._journal.readline())
             self.version, self.seed, earlier = header["version"], int(header["seed"]), dict(header["recipe"])
+            self._dialect = Dialect(*header.get("dialect") or ())
         except (ValueError, KeyError, TypeError) as error:
             raise self._refusal("its journal is damaged") from error
         if str(self.version) not in self._recipes:
@@ -93,6 +101,13 @@ class ResumableFile:
         recipe = {"seed": self.seed} | self._recipes[str(self.version)]
         if changed := sorted(name for name in {*earlier, *recipe} if earlier.get(name) != recipe.get(name)):
             raise self._refusal(f"it was made with another {' and '.join(changed)}")
+
+    def settle(self, dialect: Dialect) -> Dialect:
+        """Before the first row is written. A resumed table keeps the dialect that it began in."""
+        if not self.is_resumed or self._dialect is None:
+            self._dialect = dialect
+            self._write_header()
+        return self._dialect
 
     def start_again(self) -> None:
         """The results so far move to a file beside this one, so that nothing is lost."""

@@ -99,12 +99,14 @@ class BatchRun:
         """A file is written as the input was, so that the spreadsheet that saved the one opens the other."""
         dialect, start = Dialect(), ""
         if self._file and isinstance(first.row, TableRow):
-            dialect = Dialect() if self.is_version_1 else first.row.dialect
+            dialect = first.row.dialect
             start = "\ufeff" if first.had_bom else ""
+        if dialect.delimiter == "\t":
+            dialect = dialect._replace(delimiter=";" if dialect.decimal_mark == "," else ",")
+        if self._file:
+            dialect = self._file.settle(dialect)
         if self._format == "tsv":
             dialect = dialect._replace(delimiter="\t")
-        elif dialect.delimiter == "\t":
-            dialect = dialect._replace(delimiter=";" if dialect.decimal_mark == "," else ",")
         return Destination(dialect, start, is_terminal=not self._file and system.is_terminal(sys.stdout))
 
     def _layout(self, view: ResultView, first: Placed) -> Layout:
