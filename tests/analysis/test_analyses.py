@@ -55,8 +55,8 @@ def test_the_lens_applies_the_final_norm_afresh_and_ends_at_the_real_output(ours
     expected = theirs.get_output_embeddings()(torch.cat(normed)).log_softmax(-1).numpy()
     for position in result.positions:
         assert [view.layer for view in position.layers] == [None, *range(len(states) - 1)]
-        for view in position.layers:
-            assert_close(view.top_logprobs + view.named, expected[view.layer, position.position])
+        for view, logprobs in zip(position.layers, expected, strict=True):
+            assert_close(view.top_logprobs + view.named, logprobs[position.position])
         assert position.layers[-1].top_logprobs == position.top_logprobs
     plain = ours.inspect(PROMPT).positions[0].top_logprobs
     assert [each.logprob for each in position.top_logprobs] == pytest.approx([each.logprob for each in plain], abs=1e-4)

@@ -22,7 +22,12 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 IDS = random_ids(40)
 # The interpreter is slow, so it takes only the families that between them use every kernel and every fusion.
 SOME_FAMILIES = FAMILIES if DEVICE == "cuda" else ["gpt_neox", "gemma2", "gemma4_text", "lfm2", "qwen3_5_text"]
-FEWER_HEADS = {} if DEVICE == "cuda" else {"num_attention_heads": 2, "num_key_value_heads": 1}
+
+
+def fewer_heads(family):
+    if DEVICE == "cuda":
+        return {}
+    return {"num_attention_heads": 2} | ({} if family == "gpt_neox" else {"num_key_value_heads": 1})
 
 
 class WithoutGraphs(TorchBackend):
@@ -37,7 +42,7 @@ class WithoutGraphs(TorchBackend):
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # rows that only pad a pass hold anything
 @pytest.mark.parametrize("family", SOME_FAMILIES)
 def test_passes_that_mix_prefill_and_decoding_match_transformers(tmp_path, family):
-    expected = reference_logprobs(reference(save_random(tmp_path, family, **FEWER_HEADS)), IDS)
+    expected = reference_logprobs(reference(save_random(tmp_path, family, **fewer_heads(family))), IDS)
     backend = WithoutGraphs(load_onto(DEVICE, locate(tmp_path), 1), DEVICE, 1)
     sequences = KVSequence(), KVSequence()
     for counts in ((31,), (2, 1), (1,)):
