@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 from pydoc_data.topics import topics
 
-from unembed.backends.machine import usable_cores
+from unembed.systems.resources import usable_cores
 
 HERE, BIN = Path(__file__).parent, Path(sys.executable).parent
 THREADS = usable_cores()

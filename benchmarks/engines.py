@@ -11,8 +11,8 @@ import peers
 from common import GPT2, HERE, LARGE, MANUAL, MEDIUM, PROMPTS, SMOL, THREADS, alternate, argv, cold, report, seconds
 
 import unembed
+from unembed.api.inventory import describe
 from unembed.engine.requests import Read, read
-from unembed.inventory import describe
 
 TOKENS = 256
 

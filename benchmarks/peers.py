@@ -5,7 +5,7 @@ from itertools import pairwise, product
 
 from common import THREADS, WORK, seconds
 
-from unembed.checkpoint.places import hub_id
+from unembed.checkpoint.resolve import hub_id
 
 
 def gguf(name, kind=None):

@@ -9,10 +9,8 @@ from dataclasses import fields, is_dataclass
 import pytest
 from support.running import ON_WINDOWS, ROOT
 
-from unembed.analysis import attribution, comparison, explanation, inspection, scores, similarity
-from unembed.decoding import events
-from unembed.records import Record
-from unembed.text import tokenization
+from unembed.results import candidates, comparison, generation, inspection, interpretability, scores, vocabulary
+from unembed.results.base import Record
 
 if ON_WINDOWS:
     pytest.skip("The docs' commands are for a POSIX shell", allow_module_level=True)
@@ -72,7 +70,7 @@ def test_the_python_page_has_every_setting_and_field():
     page = (ROOT / "docs/python.md").read_text()
     assert UPDATE["with_settings"](page) == page, "Run python docs/update.py"
     listed = dict(re.findall(r"^\| `([A-Z]\w+)` \| (.*) \|$", page, re.MULTILINE))
-    modules = events, scores, inspection, explanation, attribution, comparison, similarity, tokenization
+    modules = candidates, comparison, generation, inspection, interpretability, scores, vocabulary
     kinds = [kind for module in modules for kind in vars(module).values()]
     for kind in (kind for kind in kinds if is_dataclass(kind) and issubclass(kind, Record)):
         cells = listed[kind.__name__].replace("A candidate's", listed["Candidate"])

@@ -10,21 +10,22 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from unembed.errors import CheckpointError, InputError, UnembedError
+from unembed.results.base import Result
 
 if TYPE_CHECKING:
-    from unembed.analysis.comparison import Comparison
-    from unembed.analysis.explanation import Explanation
-    from unembed.analysis.inspection import Inspection
-    from unembed.analysis.predictions import Prediction
-    from unembed.analysis.scores import Ranking, Score
-    from unembed.analysis.similarity import Similarity
-    from unembed.analysis.tree import Tree
-    from unembed.api import Model, load
-    from unembed.conversation import Conversation
-    from unembed.decoding.distribution import Candidate
-    from unembed.decoding.events import Generation, Step, Token
-    from unembed.tables import read_table
-    from unembed.text.tokenization import Tokenization, tokenize
+    from unembed.api.conversation import Conversation
+    from unembed.api.model import Model, load
+    from unembed.api.tokenization import tokenize
+    from unembed.batch.tables import read_table
+    from unembed.decoding.stream import Step
+    from unembed.decoding.tree import Tree
+    from unembed.results.candidates import Candidate, Prediction
+    from unembed.results.comparison import Comparison
+    from unembed.results.generation import Generation, Token
+    from unembed.results.inspection import Inspection
+    from unembed.results.interpretability import Explanation
+    from unembed.results.scores import Ranking, Score
+    from unembed.results.vocabulary import Similarity, Tokenization
 
 __version__ = "0.3.0.dev0"
 __all__ = [
@@ -50,24 +51,32 @@ __all__ = [
     "read_table",
     "tokenize",
 ]
-_HOMES = (
-    "decoding.events",
-    "api",
-    "analysis.scores",
-    "analysis.inspection",
-    "analysis.tree",
-    "analysis.comparison",
-    "analysis.similarity",
-    "text.tokenization",
-    "tables",
-    "conversation",
-)
+_PUBLIC_MODULES = {
+    "api.conversation": ["Conversation"],
+    "api.model": ["Model", "load"],
+    "api.tokenization": ["tokenize"],
+    "batch.tables": ["read_table"],
+    "decoding.stream": ["Step"],
+    "decoding.tree": ["Tree"],
+    "results.candidates": ["Candidate", "Prediction"],
+    "results.comparison": ["Comparison"],
+    "results.generation": ["Generation", "Token"],
+    "results.inspection": ["Inspection"],
+    "results.interpretability": ["Explanation"],
+    "results.scores": ["Ranking", "Score"],
+    "results.vocabulary": ["Similarity", "Tokenization"],
+}
+# Results are drawn by the views, which import them, so they are told from here where to find those.
+Result.load_renderer = staticmethod(lambda: import_module("unembed.views.results"))
 
 
 def __getattr__(name: str) -> Any:
-    """Import on first use, so that `--help` doesn't wait for NumPy."""
-    if name in __all__:
-        for home in _HOMES:
-            if hasattr(module := import_module(f"{__name__}.{home}"), name):
-                return getattr(module, name)
+    """Import a public name on first use, so that `--help` doesn't wait for NumPy."""
+    for module, names in _PUBLIC_MODULES.items():
+        if name in names:
+            return getattr(import_module(f"{__name__}.{module}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -11,11 +11,10 @@ from support.checkpoints import edit_weights, random_ids, save_random
 from support.running import logits_of, projected, refusal
 
 import unembed
-from unembed.backends import machine
 from unembed.backends.base import Feed
 from unembed.backends.logits import BEST, Logits
 from unembed.backends.pages import PAGE, KVSequence
-from unembed.systems import system
+from unembed.systems import resources, system
 
 IDS = random_ids(390)
 
@@ -74,11 +73,11 @@ def test_threads_follow_physical_cores_affinity_and_quotas(tmp_path, monkeypatch
     for name, text in (files | {"membership": membership}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    monkeypatch.setattr(machine, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(machine, "_MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(resources, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(resources, "_MEMBERSHIP", tmp_path / "membership")
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(12)))
     monkeypatch.setattr(system, "_core_of", lambda cpu: str(cpu // 2))
-    assert machine.usable_cores() == cores
+    assert resources.usable_cores() == cores
 
 
 @pytest.mark.parametrize("vocab", [27, 331, 5000])

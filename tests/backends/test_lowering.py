@@ -7,7 +7,7 @@ from torch import nn
 from unembed.backends.cpu.lower import Lowering
 from unembed.backends.cpu.storing import Store
 from unembed.errors import KernelsUnavailable
-from unembed.model.leaves import Linear, Site
+from unembed.model.layers import Linear, Site
 
 
 def lowered(forward):

@@ -24,7 +24,7 @@ import unembed
 from unembed.backends import cache
 from unembed.backends.base import MAX_ROWS
 from unembed.backends.cpu import building, integrity, prepare, target
-from unembed.backends.cpu.orders import KernelsOrder, ModelOrder
+from unembed.backends.cpu.build_jobs import KernelsOrder, ModelOrder
 from unembed.backends.logits import BEST
 from unembed.backends.pages import PAGE
 

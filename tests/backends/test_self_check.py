@@ -11,9 +11,9 @@ from support.running import refusal, run
 import unembed
 from unembed.backends import cache
 from unembed.backends.cpu import compile, worker
-from unembed.backends.cpu.orders import KernelsOrder
+from unembed.backends.cpu.build_jobs import KernelsOrder
 from unembed.backends.cpu.self_check import checked
-from unembed.backends.cpu.specimen import Specimen
+from unembed.backends.cpu.self_test_model import Specimen
 from unembed.backends.cpu.target import host_target, kernels_stamp
 
 

@@ -11,9 +11,9 @@ from support.checkpoints import FAMILIES, edit_json, edit_weights, save_random
 from support.running import ON_WINDOWS, refusal
 
 import unembed
-from unembed.backends import machine
 from unembed.checkpoint.config import Config
 from unembed.checkpoint.families import read_spec
+from unembed.systems import resources
 
 UP = "model.layers.1.mlp.up_proj.weight"
 POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 5\n"
@@ -169,6 +169,6 @@ def test_a_model_too_large_for_memory_is_refused_before_it_is_read(folder):
 
 def test_a_kv_cache_that_outgrows_memory_is_an_error(tiny, monkeypatch):
     model = unembed.load(tiny, backend="torch")
-    monkeypatch.setattr(machine, "free_memory", lambda: 0)
+    monkeypatch.setattr(resources, "free_memory", lambda: 0)
     with pytest.raises(unembed.UnembedError, match="KV cache"):
         model.generate("The cat")

@@ -9,7 +9,7 @@ from support.running import ON_WINDOWS, count_rows, json_lines, refusal, run
 from support.terminal import Terminal
 
 import unembed
-from unembed.session_file import SessionFile
+from unembed.chat.session import SessionFile
 
 TEMPLATE = "{% for m in messages %}<|eot|>{{ m.role[0] }}:{{ m.content }}<|end|>{% endfor %}<|eot|>a:"
 LETTERS = {"regex": "[xyzq]{12}"}

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.running import json_lines, refusal, run
 
-from unembed.decoding.grammars import Grammar
+from unembed.decoding.constraints.grammar import Grammar
 from unembed.settings.call import Settings
 
 SCHEMA = {

@@ -11,7 +11,7 @@ from support.checkpoints import edit_json, save_random
 from support.running import RUNTIMES, always_guess, count_rows, projected
 
 import unembed
-from unembed.decoding import speculation
+from unembed.decoding.speculative import proposer
 from unembed.engine.requests import Read, read
 
 OPTIONS = st.fixed_dictionaries(
@@ -60,7 +60,7 @@ def test_speculation_is_bit_identical(by_threads, prompt, options, ending, threa
     plain = by_threads[1].generate(prompt, speculate=False, **options, **ending)
     with pytest.MonkeyPatch.context() as patch:
         always_guess(patch)
-        patch.setattr(speculation, "MAX_GUESSES", guesses)
+        patch.setattr(proposer, "MAX_GUESSES", guesses)
         drafted = by_threads[threads].generate(prompt, **options, **ending)
     assert timeless(drafted) == timeless(plain)
     assert plain.timings.drafted == 0

@@ -13,8 +13,8 @@ from support.checkpoints import save_random
 import unembed
 from unembed.backends.logits import Logits
 from unembed.decoding.distribution import Distribution
-from unembed.decoding.ranked import Ranked
 from unembed.decoding.sampler import Sampler
+from unembed.decoding.top_k import Ranked
 from unembed.settings.call import Settings
 
 PROMPT, GENERATED = [5, 9, 5, 700], [9, 11, 11, 11, 2000, 9, 11]

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from support.running import run
 
 import unembed
-from unembed.decoding.schemas import enforceable
+from unembed.decoding.constraints.schemas import enforceable
 from unembed.settings.call import Settings
 
 

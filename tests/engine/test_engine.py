@@ -17,7 +17,7 @@ from support.running import RUNTIMES, count_rows, logits_of
 import unembed
 from unembed.backends.edits import Edit
 from unembed.backends.pages import PAGE
-from unembed.engine import planning, prefixes
+from unembed.engine import prefix_cache, scheduler
 from unembed.engine.requests import Emit, Read, project, read, read_together
 
 PREFIX = random_ids(300)
@@ -56,7 +56,7 @@ def test_a_text_that_was_scored_before_needs_no_logits_again(model, monkeypatch)
 def test_rows_that_alternate_contexts_compute_each_once(model, monkeypatch):
     contexts, passes = [PREFIX, random_ids(300, seed=1)], count_rows(model, monkeypatch)
     list(model.generate_batch([[*contexts[i % 2], i] for i in range(8)], max_tokens=1))
-    assert sum(passes) <= 2 * 300 + 8 * planning._WORTH_WAITING_FOR
+    assert sum(passes) <= 2 * 300 + 8 * scheduler._WORTH_WAITING_FOR
 
 
 def test_choices_run_their_context_once_even_with_no_cache(tiny, monkeypatch):
@@ -131,7 +131,7 @@ def test_the_cache_keeps_to_its_bound_and_drops_the_least_recently_used(tiny, mo
     roomy = unembed.load(tiny)
     list(roomy.generate_batch([[i] for i in range(200)], max_tokens=1))
     roomy.inspect(a)
-    assert len(roomy.engine.cache) <= prefixes.MAX_PART_FILLED + 3
+    assert len(roomy.engine.cache) <= prefix_cache.MAX_PART_FILLED + 3
 
 
 def test_threads_share_passes(model, monkeypatch):
@@ -155,7 +155,7 @@ def test_a_long_prompt_is_fed_in_pieces_between_a_running_rows_tokens(model, mon
     next(running)
     passes.clear()
     model.inspect(PREFIX)
-    assert passes == [planning.PROMPT_PIECE + 1] * 4 + [300 - 4 * planning.PROMPT_PIECE + 1]
+    assert passes == [scheduler.PROMPT_PIECE + 1] * 4 + [300 - 4 * scheduler.PROMPT_PIECE + 1]
     assert list(running)[-1].tokens == model.generate("The", max_tokens=20, **STEADY).tokens
 
 

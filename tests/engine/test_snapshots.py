@@ -8,7 +8,7 @@ from support.running import always_guess, count_rows
 
 import unembed
 from unembed.backends.pages import PAGE
-from unembed.engine.snapshots import landmarks
+from unembed.engine.state_cache import landmarks
 
 PREFIX = random_ids(300)
 STEADY = {"seed": 1, "ignore_eos": True}
@@ -51,7 +51,7 @@ def test_a_wrong_guess_is_taken_back_without_a_replay(hybrid, monkeypatch):
         yield ids[done : done + 2]
         return [*ids[done : done + 2], 330, 330]
 
-    monkeypatch.setattr("unembed.decoding.speculation.Speculator.guess", two_right_then_wrong)
+    monkeypatch.setattr("unembed.decoding.speculative.proposer.Speculator.guess", two_right_then_wrong)
     always_guess(monkeypatch)
     passes = count_rows(hybrid, monkeypatch)
     assert hybrid.generate(PREFIX[:40], max_tokens=19, **STEADY).tokens == expected[:19]

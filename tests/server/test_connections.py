@@ -10,7 +10,7 @@ import uvicorn
 from support.running import PATIENCE
 
 import unembed
-from unembed.decoding import grammars
+from unembed.decoding.constraints import grammar
 from unembed.server import connections, responding
 from unembed.server.app import application
 from unembed.server.listening import listen
@@ -98,8 +98,8 @@ def test_a_large_schema_is_compiled_once_and_never_for_a_client_that_has_gone(se
         released.wait(PATIENCE)
         return matcher(*args, **options)
 
-    compiled, released, matcher = [], threading.Event(), grammars.LLMatcher
-    monkeypatch.setattr(grammars, "LLMatcher", compile_when_released)
+    compiled, released, matcher = [], threading.Event(), grammar.LLMatcher
+    monkeypatch.setattr(grammar, "LLMatcher", compile_when_released)
     first = request(server, body("kept"))
     wait_until(lambda: compiled)
     for number in range(6):

@@ -9,7 +9,7 @@ from support.checkpoints import save_random, sentencepiece_tokenizer
 from tokenizers import Tokenizer, models
 
 import unembed
-from unembed.text import excerpts, quick_start
+from unembed.text import partial_tokenizer, tokenizer_cache
 
 PIECES = [
     *"The cat sat é日🙂\n\t09",
@@ -29,7 +29,7 @@ def opened(name):
     """The whole, and then from the cache."""
     with pytest.MonkeyPatch.context() as patch:
         whole = unembed.Model(name).tokenizer
-        patch.setattr(quick_start, "LARGE", 0)
+        patch.setattr(tokenizer_cache, "LARGE", 0)
         unembed.Model(name)
         return whole, unembed.Model(name).tokenizer
 
@@ -50,7 +50,7 @@ def pair(request, tmp_path_factory):
 @given(st.lists(st.sampled_from(PIECES) | st.text(st.characters(codec="utf-8"), max_size=3), max_size=30).map("".join))
 def test_any_text_has_the_same_tokens_and_offsets(pair, text):
     whole, quick = pair
-    quick.inner._budget = excerpts._BUDGET
+    quick.inner._budget = partial_tokenizer._BUDGET
     expected, found = whole.inner.encode(text), quick.inner.encode(text)
     assert (found.ids, found.offsets) == (expected.ids, expected.offsets)
     assert quick.encode_continuation(text) == whole.encode_continuation(text)
@@ -73,7 +73,7 @@ def test_other_kinds_are_loaded_whole(tmp_path):
 def test_a_changed_file_is_read_again(tmp_path, monkeypatch):
     opened(save_random(tmp_path))
     sentencepiece_tokenizer().save(str(tmp_path / "tokenizer.json"))
-    monkeypatch.setattr(quick_start, "LARGE", 0)
+    monkeypatch.setattr(tokenizer_cache, "LARGE", 0)
     assert unembed.tokenize("The cat", tmp_path).ids == sentencepiece_tokenizer().encode("The cat").ids
 
 

@@ -6,7 +6,7 @@ from support.checkpoints import edit_json, save_random, sentencepiece_tokenizer
 
 import unembed
 from unembed.settings.call import Settings
-from unembed.text.stream import TextStream
+from unembed.text.detokenizer import TextStream
 
 
 @pytest.fixture(scope="module")

@@ -7,11 +7,11 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from unembed.arrays import Floats
-from unembed.backends import machine
 from unembed.backends.edits import Rewrite
 from unembed.backends.logits import Logits
 from unembed.backends.pages import KVSequence, PagePool, SnapshotPool
 from unembed.checkpoint.spec import Spec
+from unembed.systems import resources
 
 MAX_ROWS = 288  # tokens in one pass, which bounds every working buffer
 type MatrixName = Literal["embed", "positions", "head"]
@@ -114,7 +114,7 @@ class Backend(ABC):
 
     def free_memory(self) -> int:
         """The bytes that are free where the KV cache is kept."""
-        return machine.free_memory()
+        return resources.free_memory()
 
     def check_weights(self) -> None:  # noqa: B027 (only a back end with a copy on disk has anything to check)
         """Raise an error if the weights have been damaged since they were read from the checkpoint."""

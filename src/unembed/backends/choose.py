@@ -4,13 +4,14 @@ import logging
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from unembed.backends.base import Backend
-from unembed.backends.machine import usable_cores
 from unembed.checkpoint.locate import Checkpoint
 from unembed.errors import KernelsUnavailable
 from unembed.settings.runtime import Runtime
 from unembed.systems import system
+from unembed.systems.resources import usable_cores
 
 log = logging.getLogger(__name__)
 
@@ -25,13 +26,18 @@ def _or_else_torch(runtime: Runtime) -> Iterator[None]:
         log.warning("%s Using torch, which is slower.", error)
 
 
-def open_backend(checkpoint: Checkpoint, runtime: Runtime, sample: Callable[[], list[int]]) -> Backend:
+def open_backend(checkpoint: Checkpoint, runtime: Runtime, encode: Callable[[str], list[int]]) -> Backend:
+    """Open the fastest back end that `runtime` allows. `encode` tokenizes the calibration text, should it be needed."""
+
+    def calibration_ids() -> list[int]:
+        return encode(Path(__file__).with_name("calibration.txt").read_text(encoding="utf-8"))
+
     threads = runtime.threads or usable_cores()
     if runtime.backend != "torch" and runtime.device == "cpu":
         from unembed.backends.cpu import prepare as cpu
 
         with _or_else_torch(runtime):
-            return cpu.open_kernels(checkpoint, threads, runtime.quantize == "int8", sample)
+            return cpu.open_kernels(checkpoint, threads, runtime.quantize == "int8", calibration_ids)
     if "torch" in sys.modules and system.is_forked():
         threads = 1
     from unembed.backends.torch_backend import TorchBackend, load_onto

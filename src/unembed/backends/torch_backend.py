@@ -15,18 +15,18 @@ from unembed.arrays import Floats
 from unembed.backends.base import Backend, MatrixName, Placed, VectorName
 from unembed.backends.edits import Rewrite
 from unembed.backends.logits import Logits
-from unembed.backends.machine import require_memory
+from unembed.backends.lora import side_paths
 from unembed.backends.pages import PAGE, PagePool, SnapshotPool
-from unembed.backends.side_paths import side_paths
 from unembed.checkpoint.locate import Checkpoint
 from unembed.checkpoint.tensors import stored_tensors
 from unembed.errors import InputError, UnembedError
+from unembed.model.cached_layers import Attend, Convolve, DeltaRule, memory_shapes
 from unembed.model.decoder import Decoder
-from unembed.model.leaves import Linear, Site
+from unembed.model.layers import Linear, Site
 from unembed.model.load import load_decoder, readout_vectors
 from unembed.model.pass_state import PassState, Visitor
-from unembed.model.remembering import Attend, Convolve, DeltaRule, memory_shapes
-from unembed.model.sources import PIECE_ROWS, projections
+from unembed.model.weights import PIECE_ROWS, projections
+from unembed.systems.resources import require_memory
 
 BLANK, UNWANTED = 0, 1
 

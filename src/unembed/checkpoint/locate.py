@@ -11,7 +11,7 @@ from unembed.checkpoint.adapters import Adapter, adapter_config, read_adapter
 from unembed.checkpoint.config import Config, read_json
 from unembed.checkpoint.families import read_spec
 from unembed.checkpoint.files import Parts
-from unembed.checkpoint.places import Place, find
+from unembed.checkpoint.resolve import Place, find
 from unembed.checkpoint.spec import Spec
 from unembed.checkpoint.tensors import Changes
 from unembed.errors import CheckpointError, InputError, MissingPart, UnembedError

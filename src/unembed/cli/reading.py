@@ -10,7 +10,7 @@ from pathlib import Path
 from unembed.cli.options import Input
 from unembed.cli.stderr import tell
 from unembed.errors import InputError
-from unembed.limits import MAX_TEXT
+from unembed.settings.call import MAX_TEXT
 from unembed.systems import system
 
 STDIN = Path("-")

@@ -11,7 +11,7 @@ from unembed.settings.presets import read_preset
 from unembed.settings.runtime import RUNTIME, Runtime
 
 if TYPE_CHECKING:
-    from unembed.api import Model
+    from unembed.api.model import Model
 
 
 class Setup:
@@ -33,11 +33,11 @@ class Setup:
             self.model_name = self.runtime.adapter
             self.runtime = replace(self.runtime, adapter=None)
         if self.is_chat:
-            from unembed.text import sandbox
+            from unembed.chat import sandbox
 
             sandbox.warm_up()
 
     def open_model(self) -> Model:
-        from unembed.api import Model
+        from unembed.api.model import Model
 
         return Model(self.model_name, self.runtime)

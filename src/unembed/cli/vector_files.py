@@ -6,7 +6,7 @@ import numpy as np
 import safetensors
 
 from unembed.arrays import Floats
-from unembed.checkpoint.numbers import read_arrays
+from unembed.checkpoint.numpy_arrays import read_arrays
 from unembed.errors import InputError
 
 _MAX_BYTES = 1 << 30

@@ -1,30 +1,15 @@
 """The model's own distribution over the next token: the softmax of one row of logits."""
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
 
 from unembed.arrays import Floats, Ints
 from unembed.backends.logits import Logits
-from unembed.decoding.ranked import Ranked
+from unembed.decoding.top_k import Ranked
 from unembed.errors import NotFinite
-from unembed.records import Record
+from unembed.results.candidates import Candidate
 from unembed.text.tokenizer import Tokenizer
-
-
-@dataclass(slots=True)
-class Candidate(Record):
-    """A token, and the model's natural-log probability for it before any sampler setting."""
-
-    id: int
-    token: str
-    bytes: bytes
-    logprob: float
-
-    @property
-    def prob(self) -> float:
-        return math.exp(self.logprob)
 
 
 class Distribution:

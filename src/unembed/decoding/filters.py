@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from unembed.arrays import Floats, Ints, Mask
-from unembed.decoding.ranked import Ranked
+from unembed.decoding.top_k import Ranked
 from unembed.settings.call import Settings
 
 

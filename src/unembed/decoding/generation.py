@@ -4,20 +4,21 @@ import sys
 
 from unembed.backends.base import Backend
 from unembed.backends.logits import Logits
-from unembed.decoding.choices import Choices
+from unembed.decoding.constraints.choices import Choices
+from unembed.decoding.context_shift import Sliding
 from unembed.decoding.distribution import Distribution
-from unembed.decoding.events import FinishReason, Generation, Step, Timings, Token, Usage
-from unembed.decoding.rules import Rules
+from unembed.decoding.logits_processor import Rules
 from unembed.decoding.sampler import Shaped
-from unembed.decoding.sliding import Sliding
-from unembed.decoding.speculation import Speculator
+from unembed.decoding.speculative.proposer import Speculator
+from unembed.decoding.stream import Step
 from unembed.engine.clock import Clock
 from unembed.engine.requests import Emit, Read, Work, project, read
 from unembed.errors import UnembedError
-from unembed.records import Origin
+from unembed.prompts import shown_prompt
+from unembed.results.base import Origin
+from unembed.results.generation import FinishReason, Generation, Timings, Token, Usage
 from unembed.settings.call import PLAIN_MAX_TOKENS
-from unembed.text.stream import TextStream
-from unembed.text.transcript import shown_prompt
+from unembed.text.detokenizer import TextStream
 
 
 class Writer:
@@ -144,7 +145,7 @@ class Writer:
         text = "".join(self._pieces)
         matched = self._finish_reason in ("eos", "stop") if settings.constraints else None
         if matched and settings.json_schema is not None:
-            from unembed.decoding.schemas import repeated_key
+            from unembed.decoding.constraints.schemas import repeated_key
 
             if (key := repeated_key(text)) is not None:
                 raise UnembedError(f"The model wrote the key {key!r} twice. List the object's properties to stop that.")

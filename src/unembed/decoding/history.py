@@ -4,8 +4,7 @@ from collections import Counter, defaultdict
 
 import numpy as np
 
-from unembed.arrays import Ints
-from unembed.ids import common_length
+from unembed.arrays import Ints, common_length
 
 _USUAL_CHANGE = 16  # tokens at the end of a text, which speculation may have taken back
 

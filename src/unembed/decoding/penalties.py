@@ -11,7 +11,7 @@ from unembed.arrays import Floats
 from unembed.decoding.history import History
 from unembed.errors import SettingError
 from unembed.settings.call import Settings
-from unembed.text.losses import lost
+from unembed.text.dropped_text import lost
 from unembed.text.tokenizer import Tokenizer
 
 DRY_BASE = 1.75  # the penalty grows by this factor with each further token of a repeat

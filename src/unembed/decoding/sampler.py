@@ -12,7 +12,7 @@ from unembed.arrays import Floats, Ints, Mask, Row
 from unembed.decoding.filters import Pool, filters_for
 from unembed.decoding.noise import gumbel
 from unembed.decoding.penalties import Lowered, history_for, penalties_for
-from unembed.decoding.ranked import Ranked
+from unembed.decoding.top_k import Ranked
 from unembed.errors import UnembedError
 from unembed.settings.call import Settings
 from unembed.text.tokenizer import Tokenizer

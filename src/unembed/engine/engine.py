@@ -15,14 +15,14 @@ import numpy as np
 from unembed.arrays import Floats
 from unembed.backends.base import MAX_ROWS, Backend, Feed
 from unembed.engine.clock import Clock
-from unembed.engine.guessing import MOST_TEXTS, add_guesses
+from unembed.engine.cost_model import Pace
+from unembed.engine.drafting import MOST_TEXTS, add_guesses
 from unembed.engine.job import Job, Reading
 from unembed.engine.job_stream import JobStream
-from unembed.engine.pace import Pace
-from unembed.engine.planning import plan_pass
-from unembed.engine.prefixes import TOKENS_PER_SNAPSHOT, PrefixCache
+from unembed.engine.prefix_cache import TOKENS_PER_SNAPSHOT, PrefixCache
 from unembed.engine.requests import LOGIT_ROWS, Progress, Project, Read, Work
-from unembed.engine.turns import Turns
+from unembed.engine.scheduler import plan_pass
+from unembed.engine.step_lock import Turns
 from unembed.errors import InputError, NotFinite, UnembedError
 
 CACHED_TOKENS = 8192  # by default, unless they would take more than CACHED_BYTES

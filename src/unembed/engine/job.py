@@ -7,12 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from unembed.arrays import Floats
+from unembed.arrays import Floats, common_length
 from unembed.backends.pages import KVSequence
 from unembed.engine.requests import Emit, Project, Read, States, Work
-from unembed.engine.snapshots import landmarks
+from unembed.engine.state_cache import landmarks
 from unembed.errors import UnembedError
-from unembed.ids import common_length
 
 MAX_UNCOLLECTED = 32  # events; beyond that a job waits for its caller, and others run without it
 

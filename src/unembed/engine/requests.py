@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from unembed.arrays import Floats
 from unembed.backends.edits import Edit
 from unembed.backends.logits import Logits
-from unembed.engine.pace import Pace
+from unembed.engine.cost_model import Pace
 
 LOGIT_ROWS = 36  # the most that work should ask for at once, since each is as long as the vocabulary
 # It yields its guesses so far whenever it wants the draft model's logits after them, which it may not get.

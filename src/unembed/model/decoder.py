@@ -3,10 +3,10 @@
 from torch import Tensor, nn
 
 from unembed.checkpoint.spec import Spec
-from unembed.model.layer_inputs import LayerInput, LayerInputs
-from unembed.model.leaves import Activation, Embedding, Gain, Linear, Norm, Scale, Site, norm_if
+from unembed.model.layers import Activation, Embedding, Gain, Linear, Norm, Scale, Site, norm_if
 from unembed.model.mixers import mixer_for
 from unembed.model.pass_state import PassState
+from unembed.model.per_layer_embeddings import LayerInput, LayerInputs
 
 
 class Block(nn.Module):

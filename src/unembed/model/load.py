@@ -10,8 +10,8 @@ from unembed.checkpoint.families import FAMILIES
 from unembed.checkpoint.spec import Spec
 from unembed.checkpoint.tensors import Stored
 from unembed.model.decoder import Decoder
-from unembed.model.leaves import Gain
-from unembed.model.sources import Source, find_sources
+from unembed.model.layers import Gain
+from unembed.model.weights import Source, find_sources
 
 
 def _filled(

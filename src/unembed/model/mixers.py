@@ -5,9 +5,9 @@ from itertools import accumulate, pairwise
 from torch import Tensor, nn
 
 from unembed.checkpoint.spec import Attention, DeltaNet, ShortConv, Spec
-from unembed.model.leaves import Activation, Linear, Norm, Rotary, Site, norm_if
+from unembed.model.cached_layers import Attend, Convolve, DeltaRule
+from unembed.model.layers import Activation, Linear, Norm, Rotary, Site, norm_if
 from unembed.model.pass_state import PassState
-from unembed.model.remembering import Attend, Convolve, DeltaRule
 
 
 def _split(x: Tensor, widths: list[int]) -> list[Tensor]:

@@ -17,15 +17,15 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from unembed.api import Model
+from unembed.api.model import Model
+from unembed.chat.messages import conversation
 from unembed.server.completion import Completion
 from unembed.server.connections import PATIENCE
 from unembed.server.driver import Driver
+from unembed.server.errors import Refusal, json_response, refusal_for
 from unembed.server.parameters import Parameters, messages_of, parameters_of
-from unembed.server.refusals import Refusal, json_response, refusal_for
 from unembed.server.responding import CompletionResponse, client_gone
 from unembed.settings.call import CONSTRAINTS, Settings
-from unembed.text.messages import conversation
 
 MAX_BODY = 4 << 20  # bytes
 MAX_QUEUE = 512  # texts that are running or waiting

@@ -5,10 +5,10 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from unembed.analysis.scores import ScoredToken
-from unembed.decoding.distribution import Candidate
-from unembed.decoding.events import Generation, Token
-from unembed.decoding.rules import Rules
+from unembed.decoding.logits_processor import Rules
+from unembed.results.candidates import Candidate
+from unembed.results.generation import Generation, Token
+from unembed.results.scores import ScoredToken
 from unembed.server.parameters import Parameters
 
 type Json = dict[str, Any]

@@ -8,12 +8,12 @@ from typing import Any
 
 from starlette.requests import ClientDisconnect
 
-from unembed.api import Model
+from unembed.api.model import Model
 from unembed.backends.edits import Edit
-from unembed.decoding.events import Generation
-from unembed.decoding.rules import Rules
+from unembed.decoding.logits_processor import Rules
 from unembed.engine.interventions import edited, edits_for
 from unembed.engine.requests import Emit, Work
+from unembed.results.generation import Generation
 from unembed.server.choices import ChatChoice, Json, ReadPrompt, TextChoice, prompt_logprobs
 from unembed.server.driver import Written
 from unembed.server.parameters import Parameters

@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from unembed.decoding.events import Step, Token
+from unembed.decoding.stream import Step
 from unembed.engine.engine import Engine
 from unembed.engine.job import Job
 from unembed.engine.requests import Work
+from unembed.results.generation import Token
 
 
 class Written(NamedTuple):

@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from unembed.server.refusals import Refusal
+from unembed.server.errors import Refusal
 
 
 class Access(NamedTuple):

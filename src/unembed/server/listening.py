@@ -10,7 +10,7 @@ from typing import Any
 
 import uvicorn
 
-from unembed.api import Model
+from unembed.api.model import Model
 from unembed.errors import InputError
 from unembed.server.app import application
 from unembed.server.connections import SEND_BUFFER, WatchedConnection

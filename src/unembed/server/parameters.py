@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from unembed.errors import InputError
-from unembed.server.refusals import Refusal
+from unembed.server.errors import Refusal
 from unembed.settings.call import SEEDS, SETTINGS, checked
 
 MAX_TEXTS = 128  # in one request: its prompts times n

@@ -8,7 +8,7 @@ from starlette.types import Receive, Scope, Send
 
 from unembed.server.completion import Completion, event
 from unembed.server.driver import Driver, Ticket
-from unembed.server.refusals import json_response, refusal_for
+from unembed.server.errors import json_response, refusal_for
 
 _KEEP_ALIVE_SECONDS = 1
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]

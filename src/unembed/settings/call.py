@@ -220,3 +220,6 @@ def overridden(weaker: Mapping[str, Any], stronger: Mapping[str, Any]) -> dict[s
     if "template_vars" in weaker and "template_vars" in stronger:
         merged["template_vars"] = {**weaker["template_vars"], **stronger["template_vars"]}
     return merged
+
+
+MAX_TEXT = 8 << 20  # characters in any text

@@ -6,7 +6,7 @@ stretch where both cut the text alike.
 
 from bisect import bisect_left
 
-from unembed.text.spelling import Inner
+from unembed.text.token_bytes import Inner
 
 PART = 1 << 16  # characters
 _OVERLAP = 1 << 10

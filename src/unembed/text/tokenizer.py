@@ -12,7 +12,7 @@ from unembed.checkpoint.families import FAMILIES
 from unembed.checkpoint.locate import Checkpoint
 from unembed.errors import CheckpointError, InputError
 from unembed.text.long_texts import encode_in_parts
-from unembed.text.quick_start import open_spelling
+from unembed.text.tokenizer_cache import open_spelling
 from unembed.text.tokenizer_files import read_config, special_names
 
 

@@ -5,7 +5,7 @@ from itertools import groupby
 
 import numpy as np
 
-from unembed.analysis.attention import Attention
+from unembed.results.interpretability import Attention
 from unembed.views.colours import shade, shade_legend, solid
 from unembed.views.escape import visible
 from unembed.views.lines import MAX_WIDTH, Column, Line, Span, clip, facts, heading, paragraph, stacked, table

@@ -1,6 +1,6 @@
 """The tree that the explorer has walked, with a line for each stretch between forks."""
 
-from unembed.analysis.tree import Node
+from unembed.decoding.tree import Node
 from unembed.views.colours import tint
 from unembed.views.escape import visible
 from unembed.views.lines import Line, crop, length

@@ -8,9 +8,8 @@ from unembed.views.escape import visible
 from unembed.views.lines import Cell, Column, Line, bar, clip, paragraph, percent
 
 if TYPE_CHECKING:
-    from unembed.analysis.inspection import LayerView, Position
-    from unembed.analysis.predictions import Prediction
-    from unembed.decoding.distribution import Candidate
+    from unembed.results.candidates import Candidate, Prediction
+    from unembed.results.inspection import LayerView, Position
 
 
 def name(token: str, width: int) -> str:

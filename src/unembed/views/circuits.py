@@ -2,9 +2,8 @@
 
 from collections.abc import Sequence
 
-from unembed.analysis.followed import Followed
-from unembed.analysis.inspection import Inspection
-from unembed.analysis.sweeps import Effect
+from unembed.results.inspection import Inspection
+from unembed.results.interpretability import Effect, Followed
 from unembed.views.colours import Scale, signed, signed_legend
 from unembed.views.escape import visible
 from unembed.views.lines import MAX_WIDTH, Column, Line, Span, clip, facts, heading, paragraph, signed_bar, table

@@ -3,8 +3,8 @@
 import heapq
 import math
 
-from unembed.analysis.comparison import ComparedToken, Comparison
-from unembed.decoding.distribution import Candidate
+from unembed.results.candidates import Candidate
+from unembed.results.comparison import ComparedToken, Comparison
 from unembed.views.candidates import name, with_share
 from unembed.views.colours import above_average
 from unembed.views.escape import one_line, visible

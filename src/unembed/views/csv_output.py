@@ -4,9 +4,9 @@ import csv
 from collections.abc import Iterable, Iterator
 from typing import TextIO
 
-from unembed.results import Result
+from unembed.results.base import Result
+from unembed.results.tables import Cells, rows_of
 from unembed.views.escape import inert, reversible, spreadsheet_cell
-from unembed.views.rows import Cells, rows_of
 
 
 def write_csv(stream: TextIO, rows: Iterable[Cells], format: str = "csv") -> None:

@@ -3,8 +3,7 @@
 import math
 from itertools import accumulate
 
-from unembed.analysis.attribution import Attribution
-from unembed.analysis.explanation import Explanation
+from unembed.results.interpretability import Attribution, Explanation
 from unembed.views.circuits import followed_name
 from unembed.views.colours import ACCENT
 from unembed.views.escape import visible

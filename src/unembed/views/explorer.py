@@ -12,10 +12,10 @@ from textual.strip import Strip
 from textual.widget import Widget
 from textual.widgets import Input
 
-from unembed.analysis.predictions import Prediction
-from unembed.analysis.tree import Node, Tree
+from unembed.decoding.tree import Node, Tree
 from unembed.errors import UnembedError
-from unembed.text.stream import TextStream
+from unembed.results.candidates import Prediction
+from unembed.text.detokenizer import TextStream
 from unembed.views.branches import branch_lines
 from unembed.views.candidates import before_columns, name, sampler_columns
 from unembed.views.colours import ACCENT, tint

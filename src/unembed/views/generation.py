@@ -3,7 +3,7 @@
 import heapq
 import math
 
-from unembed.decoding.events import Generation
+from unembed.results.generation import Generation
 from unembed.views.candidates import name, sampler_facts, side_by_side
 from unembed.views.colours import tint, tint_legend
 from unembed.views.lines import ENDINGS, Column, Line, counted, facts, heading, percent, stacked, table

@@ -2,7 +2,7 @@
 
 from itertools import accumulate
 
-from unembed.analysis.inspection import Inspection, Named
+from unembed.results.inspection import Inspection, Named
 from unembed.views.attention import attention_lines
 from unembed.views.candidates import bars, before_columns, followed_columns, name, ranked_columns, sampler_columns
 from unembed.views.circuits import followed_name, head_lines, sweep_lines

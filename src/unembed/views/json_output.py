@@ -3,7 +3,7 @@
 import json
 from typing import Any, TextIO
 
-from unembed.records import Record, one_level
+from unembed.results.base import Record, one_level
 
 _ENCODER = json.JSONEncoder(allow_nan=False, default=one_level)
 

@@ -1,6 +1,6 @@
 """Pictures of the logit lens: what the model would predict if it ended after each block."""
 
-from unembed.analysis.inspection import Inspection, LayerView
+from unembed.results.inspection import Inspection, LayerView
 from unembed.views.candidates import followed_columns, ranked_columns
 from unembed.views.colours import rank_legend, rank_shade, shade, shade_legend, tint_legend
 from unembed.views.escape import visible

@@ -4,8 +4,10 @@ import math
 import time
 from collections.abc import Callable
 
-from unembed.decoding.distribution import Candidate, Distribution
-from unembed.decoding.events import Generation, Step
+from unembed.decoding.distribution import Distribution
+from unembed.decoding.stream import Step
+from unembed.results.candidates import Candidate
+from unembed.results.generation import Generation
 from unembed.views.candidates import sampler_facts
 from unembed.views.colours import ACCENT, tint, tint_legend
 from unembed.views.escape import visible

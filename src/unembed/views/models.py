@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from unembed.inventory import Description, Listed
-from unembed.sizes import size
+from unembed.api.inventory import Description, Listed
+from unembed.systems.resources import size
 from unembed.views.escape import one_line
 from unembed.views.lines import Column, Line, grid, paragraph, table
 

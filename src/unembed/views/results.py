@@ -5,13 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from unembed.analysis.comparison import Comparison
-from unembed.analysis.inspection import Inspection
-from unembed.analysis.scores import Ranking, Score
-from unembed.analysis.similarity import Similarity
-from unembed.decoding.events import Generation
-from unembed.results import Result, ThemeName
-from unembed.text.tokenization import Tokenization
+from unembed.results.base import Result, ThemeName
+from unembed.results.comparison import Comparison
+from unembed.results.generation import Generation
+from unembed.results.inspection import Inspection
+from unembed.results.scores import Ranking, Score
+from unembed.results.vocabulary import Similarity, Tokenization
 from unembed.views import saving
 from unembed.views.colours import in_theme
 from unembed.views.comparison import comparison_lines, model_name

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from unembed.errors import InputError
-from unembed.replacing import real_path, replace_file, saving_in
+from unembed.systems.atomic_write import real_path, replace_file, saving_in
 from unembed.views.colours import in_theme
 from unembed.views.lines import Line
 from unembed.views.pictures import THEMES, html_page, svg

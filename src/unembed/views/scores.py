@@ -3,7 +3,7 @@
 import heapq
 import math
 
-from unembed.analysis.scores import Ranking, Score, Word
+from unembed.results.scores import Ranking, Score, Word
 from unembed.views.candidates import bars, name
 from unembed.views.colours import ACCENT, tint, tint_legend
 from unembed.views.escape import reversible, visible

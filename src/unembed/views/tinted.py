@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from unembed.text.stream import TextStream
+from unembed.text.detokenizer import TextStream
 from unembed.views.lines import Flow, Line
 
 

@@ -20,8 +20,7 @@ from unembed.views.lines import (
 )
 
 if TYPE_CHECKING:
-    from unembed.analysis.similarity import Similarity
-    from unembed.text.tokenization import Tokenization
+    from unembed.results.vocabulary import Similarity, Tokenization
 
 
 def token_chips(tokens: Sequence[str], ids: Sequence[int], width: int) -> list[Line]:

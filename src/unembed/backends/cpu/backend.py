@@ -15,17 +15,17 @@ from unembed.backends import cache
 from unembed.backends.base import MAX_ROWS, Backend, MatrixName, Placed, VectorName
 from unembed.backends.cpu import integrity, layout
 from unembed.backends.cpu.head import Head
+from unembed.backends.cpu.rope_tables import Turns
 from unembed.backends.cpu.runtime import Program, Team, address, allocate
-from unembed.backends.cpu.turns import Turns
 from unembed.backends.edits import Rewrite
 from unembed.backends.logits import Logits
-from unembed.backends.machine import require_memory
 from unembed.backends.pages import PagePool, SnapshotPool
 from unembed.checkpoint.adapters import Adapter
 from unembed.checkpoint.spec import Attention, DeltaNet, Mixer, Spec
 from unembed.checkpoint.tensors import Projection
 from unembed.errors import UnembedError
 from unembed.systems import system
+from unembed.systems.resources import require_memory
 
 _SLAB_BYTES = 32 << 20
 _PROGRAMS = ("decoder", "norm", "head", "embed_rows", "positions_rows", "head_rows", "draft", "draft_head")
@@ -101,8 +101,8 @@ class KernelBackend(Backend):
         self._team = self._new_team()
 
     def adapt(self, adapter: Adapter) -> None:
-        from unembed.backends.cpu.adapting import AdaptedProgram
-        from unembed.backends.side_paths import side_paths
+        from unembed.backends.cpu.lora import AdaptedProgram
+        from unembed.backends.lora import side_paths
 
         about = json.loads(self._prepared.checked_part("for_adapters"))
         paths = side_paths(adapter, {name: Projection(*place) for name, place in about["projections"].items()})

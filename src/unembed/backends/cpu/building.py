@@ -12,15 +12,15 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from unembed.backends import cache, machine
+from unembed.backends import cache
 from unembed.backends.cpu import worker
-from unembed.backends.cpu.orders import ModelOrder, Order
+from unembed.backends.cpu.build_jobs import ModelOrder, Order
 from unembed.checkpoint.locate import Checkpoint
 from unembed.checkpoint.tensors import stored_tensors
-from unembed.children import start_python
 from unembed.errors import KernelsUnavailable
-from unembed.sizes import size
-from unembed.systems import system
+from unembed.systems import resources, system
+from unembed.systems.resources import size
+from unembed.systems.subprocesses import start_python
 
 log = logging.getLogger(__name__)
 _SCALE_BITS = 0.5  # a weight's share of its group's scale
@@ -46,7 +46,7 @@ def prepared_size(checkpoint: Checkpoint, int8: bool) -> int:
 
 
 def check_room(checkpoint: Checkpoint, model_bytes: int, folder: Path) -> None:
-    machine.require_memory(checkpoint.size // 2, f"Preparing {checkpoint.name}")
+    resources.require_memory(checkpoint.size // 2, f"Preparing {checkpoint.name}")
     if shutil.disk_usage(folder).free < model_bytes:
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 

@@ -7,10 +7,10 @@ from typing import Protocol
 import torch
 from torch import Tensor, nn
 
+from unembed.model.cached_layers import Attend, Convolve, DeltaRule, memory_shapes
 from unembed.model.decoder import Decoder
-from unembed.model.leaves import Embedding, Linear
+from unembed.model.layers import Embedding, Linear
 from unembed.model.pass_state import PassState
-from unembed.model.remembering import Attend, Convolve, DeltaRule, memory_shapes
 
 # The first position's activations are huge and unlike the rest. They would spoil the means, but need precision too.
 _FIRST_WEIGHT = 0.1

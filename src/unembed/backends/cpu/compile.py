@@ -16,10 +16,10 @@ def optimized_module(target: Target) -> llvm.ModuleRef:
     os.environ.update(UNEMBED_KERNEL_TARGET=json.dumps(asdict(target)), NUMBA_OPT="0", NUMBA_DISABLE_JIT="0")
     import numba
 
-    from unembed.backends.cpu.kernels import team
+    from unembed.backends.cpu.kernels import executor
     from unembed.backends.cpu.kernels.vector.instructions import target_instructions
 
-    entry = numba.cfunc("void(int64, int64)", _nrt=False, error_model="numpy")(team.unembed_run)
+    entry = numba.cfunc("void(int64, int64)", _nrt=False, error_model="numpy")(executor.unembed_run)
     machine = target.machine()
     module = llvm.parse_assembly(entry.inspect_llvm())
     extras = llvm.parse_assembly(target_instructions())

@@ -8,18 +8,18 @@ import torch
 from torch import Tensor, nn
 
 from unembed.backends import cache
+from unembed.backends.cpu.build_jobs import ModelOrder
 from unembed.backends.cpu.calibrate import Matrix, measure_inputs
+from unembed.backends.cpu.draft_head import Shortlisting
 from unembed.backends.cpu.lower import Lowering
-from unembed.backends.cpu.orders import ModelOrder
 from unembed.backends.cpu.progress import Counted, Progress
 from unembed.backends.cpu.quantize import Quantized, quantize
-from unembed.backends.cpu.shortlist import Shortlisting
 from unembed.backends.cpu.storing import Store
 from unembed.checkpoint.tensors import stored_tensors
 from unembed.model.decoder import Decoder
-from unembed.model.leaves import Embedding, Linear
+from unembed.model.layers import Embedding, Linear
 from unembed.model.load import hollow_decoder, readout_vectors
-from unembed.model.sources import projections
+from unembed.model.weights import projections
 
 
 class _Lookup(nn.Module):

@@ -53,7 +53,7 @@ def is_sound(entry: cache.Entry) -> bool:
 def _check_in_background(path: Path) -> None:
     from subprocess import DEVNULL
 
-    from unembed.children import start_python
+    from unembed.systems.subprocesses import start_python
 
     start_python("-m", __name__, str(path), stdin=DEVNULL, stdout=DEVNULL, stderr=DEVNULL, **system.APART)
 

@@ -14,16 +14,16 @@ from torch import fx, nn
 
 from unembed.backends.base import MAX_ROWS
 from unembed.backends.cpu import layout
+from unembed.backends.cpu.draft_head import Refine
 from unembed.backends.cpu.layout import Format, Function, Kind
 from unembed.backends.cpu.quantize import Quantized
-from unembed.backends.cpu.shortlist import Refine
 from unembed.backends.cpu.storing import FORMATS, Store
 from unembed.backends.pages import PAGE
 from unembed.checkpoint.spec import Rope
 from unembed.errors import KernelsUnavailable
-from unembed.model import leaves, remembering
+from unembed.model import cached_layers, layers
 
-type Quantizer = Callable[[leaves.Linear], Quantized]
+type Quantizer = Callable[[layers.Linear], Quantized]
 # Arguments that the kernels find in the call's own records, rather than in the workspace.
 _IMPLICIT = ("tokens", "positions", "state")
 
@@ -63,7 +63,7 @@ class _Parts:
 
 class _Tracer(fx.Tracer):
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
-        return isinstance(m, leaves.Leaf | nn.Identity)
+        return isinstance(m, layers.Leaf | nn.Identity)
 
 
 def _refuse(node: fx.Node) -> NoReturn:
@@ -128,38 +128,44 @@ class Lowering:
             case operator.getitem, [Value() as x, (slice(start=None, stop=None, step=None), slice(step=None) as part)]:
                 start, stop, _ = part.indices(x.width)
                 return replace(x, column=x.column + start, width=stop - start)
-            case nn.Identity() | leaves.Scale(factor=1, cap=0), [Value() as x]:
+            case nn.Identity() | layers.Scale(factor=1, cap=0), [Value() as x]:
                 return x
-            case leaves.Scale() as leaf, [Value() as x]:
+            case layers.Scale() as leaf, [Value() as x]:
                 return self._emit(Kind.SCALE, x, x.width, factor=leaf.factor, cap=leaf.cap)
-            case leaves.Gain() as leaf, [Value() as x]:
+            case layers.Gain() as leaf, [Value() as x]:
                 return self._emit(Kind.SCALE, x, x.width, factor=leaf.weight.item())
-            case leaves.Embedding() as leaf, ["tokens" | "positions" as index]:
+            case layers.Embedding() as leaf, ["tokens" | "positions" as index]:
                 return self._embedding(leaf, by_position=index == "positions")
-            case leaves.Linear() as leaf, [Value() as x]:
+            case layers.Linear() as leaf, [Value() as x]:
                 result = self._linear(leaf, x)
                 self.linears[str(node.target)] = len(self._ops) - 1
                 return result
             case Refine() as leaf, [Value() as estimates, Value() as x]:
                 return self._refinement(leaf.head, estimates, x)
-            case leaves.Norm() as leaf, [Value() as x]:
+            case layers.Norm() as leaf, [Value() as x]:
                 weights = {"weight": self._store.vector(leaf.weight), "bias": self._store.vector(leaf.bias)}
                 return self._emit(Kind.NORM, x, x.width, norm_size=len(leaf.weight), epsilon=leaf.eps, **weights)
-            case leaves.Activation() as leaf, [Value() as x]:
+            case layers.Activation() as leaf, [Value() as x]:
                 outputs = x.width // 2 if leaf.gated else x.width
                 return self._emit(Kind.ACTIVATE, x, outputs, function=Function[leaf.name.upper()])
-            case leaves.Rotary() as leaf, [Value() as x, "positions"]:
+            case layers.Rotary() as leaf, [Value() as x, "positions"]:
                 return self._rotary(leaf, x)
-            case remembering.Attend() as leaf, [Value() as q, Value() as k, Value() as v, "positions", "state"]:
+            case cached_layers.Attend() as leaf, [Value() as q, Value() as k, Value() as v, "positions", "state"]:
                 self._ops.append({"kind": Kind.STORE, "x": k, "y": v, **self._place_in_page(leaf)})
                 return self._attention(leaf, q)
-            case remembering.Attend() as leaf, [Value() as q, None, None, "positions", "state"]:
+            case cached_layers.Attend() as leaf, [Value() as q, None, None, "positions", "state"]:
                 return self._attention(leaf, q)
-            case remembering.Convolve() as leaf, [Value() as x, "state"]:
+            case cached_layers.Convolve() as leaf, [Value() as x, "state"]:
                 return self._convolution(leaf, x)
-            case remembering.DeltaRule() as leaf, [Value() as q, Value() as k, Value() as v, Value() as rates, "state"]:
+            case cached_layers.DeltaRule() as leaf, [
+                Value() as q,
+                Value() as k,
+                Value() as v,
+                Value() as rates,
+                "state",
+            ]:
                 return self._delta_rule(leaf, q, k, v, rates)
-            case leaves.Site() as leaf, [Value() as x, "state"] if self._is_only_reader(node, x):  # it edits in place
+            case layers.Site() as leaf, [Value() as x, "state"] if self._is_only_reader(node, x):  # it edits in place
                 self.sites[leaf.name] = x.width
                 site = list(self.sites).index(leaf.name)
                 self._ops.append({"kind": Kind.SITE, "x": x, "inputs": x.width, "site": site})
@@ -186,35 +192,35 @@ class Lowering:
         self._ops.append({"kind": kind, "x": x, "inputs": x.width, "out": out, "outputs": outputs, **fields})
         return out
 
-    def _embedding(self, leaf: leaves.Embedding, by_position: bool) -> Value:
+    def _embedding(self, leaf: layers.Embedding, by_position: bool) -> Value:
         width = leaf.weight.shape[1]
         table = {"weight": self._store.matrix(leaf.weight), "format": FORMATS[leaf.weight.dtype]}
         no_input = Value(buffer=-1, stride=0, width=width)
         return self._emit(Kind.EMBED, no_input, width, by_position=by_position, factor=leaf.scale, **table)
 
-    def _rotary(self, leaf: leaves.Rotary, x: Value) -> Value:
+    def _rotary(self, leaf: layers.Rotary, x: Value) -> Value:
         columns_used = sum(rope.dims for rope in self.ropes)
         column, _ = self.ropes.setdefault(leaf.rope, (columns_used, leaf.frequencies.tolist()))
         pairs = leaf.rope.dims // 2
         return self._emit(Kind.ROTATE, x, x.width, head_dim=leaf.head_dim, rope_pairs=pairs, rope_column=column)
 
-    def _place_in_page(self, leaf: remembering.Attend) -> dict[str, int]:
+    def _place_in_page(self, leaf: cached_layers.Attend) -> dict[str, int]:
         layer = leaf.layer
         floats = PAGE * layer.kv_heads * layout.head_floats(layer.head_dim, self._store.lanes)
         return {"memory": self.page.start_of(leaf.key, floats), "kv_heads": layer.kv_heads, "head_dim": layer.head_dim}
 
-    def _attention(self, leaf: remembering.Attend, q: Value) -> Value:
+    def _attention(self, leaf: cached_layers.Attend, q: Value) -> Value:
         layer = leaf.layer
         settings = {"window": layer.window, "factor": layer.scale, "cap": layer.cap}
         return self._emit(Kind.ATTEND, q, q.width, **settings, **self._place_in_page(leaf))
 
-    def _convolution(self, leaf: remembering.Convolve, x: Value) -> Value:
+    def _convolution(self, leaf: cached_layers.Convolve, x: Value) -> Value:
         taps = leaf.weight.shape[2]
         memory = self.snapshot.start_of(leaf.key, (taps - 1) * layout.round_up(x.width, self._store.lanes))
         weights = {"weight": self._store.vector(leaf.weight[:, 0].t()), "bias": self._store.bias(leaf.bias, x.width)}
         return self._emit(Kind.CONVOLVE, x, x.width, taps=taps, memory=memory, **weights)
 
-    def _delta_rule(self, leaf: remembering.DeltaRule, q: Value, k: Value, v: Value, rates: Value) -> Value:
+    def _delta_rule(self, leaf: cached_layers.DeltaRule, q: Value, k: Value, v: Value, rates: Value) -> Value:
         layer = leaf.layer
         floats = layer.heads * layer.key_dim * layout.round_up(layer.head_dim, self._store.lanes)
         place = {
@@ -225,14 +231,14 @@ class Lowering:
         weights = {"weight": self._store.vector(-leaf.log_rate.exp()), "bias": self._store.vector(leaf.step_bias)}
         return self._emit(Kind.DELTA, q, v.width, y=k, z=v, rates=rates, **place, **weights)
 
-    def _refinement(self, head: leaves.Linear, estimates: Value, x: Value) -> Value:
+    def _refinement(self, head: layers.Linear, estimates: Value, x: Value) -> Value:
         assert self._quantizer
         quantized = self._quantizer(head)
         shaping = {"gains": self._store.vector(quantized.gains), "means": self._store.vector(quantized.means)}
         weight, bias = self._store.integers(quantized, head.bias, in_panels=False)
         return self._emit(Kind.REFINE, x, estimates.width, y=estimates, weight=weight, bias=bias, **shaping)
 
-    def _linear(self, leaf: leaves.Linear, x: Value) -> Value:
+    def _linear(self, leaf: layers.Linear, x: Value) -> Value:
         outputs, inputs = leaf.weight.shape
         store = self._store
         if self._quantizer is None:

@@ -53,7 +53,7 @@ def open_kernels(checkpoint: Checkpoint, threads: int, int8: bool, sample: Calla
         prepared = _open(model_path, model_stamp)
         if not (kernels and prepared):
             from unembed.backends.cpu import building
-            from unembed.backends.cpu.orders import KernelsOrder, ModelOrder, Order
+            from unembed.backends.cpu.build_jobs import KernelsOrder, ModelOrder, Order
 
             cache.remove_obsolete()
             orders: list[Order] = []

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from unembed.backends.cpu.calibrate import Inputs
 from unembed.backends.cpu.layout import GROUP
-from unembed.model.leaves import Linear
+from unembed.model.layers import Linear
 
 _BALANCE = 0.5  # how far to even out the inputs' sizes at the weights' expense
 _ROWS_AT_ONCE = 256

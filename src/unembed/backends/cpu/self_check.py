@@ -9,7 +9,7 @@ import sys
 import threading
 from collections.abc import Callable
 
-from unembed.children import line_to_parent, start_python
+from unembed.systems.subprocesses import line_to_parent, start_python
 
 MAX_SECONDS = 300  # it takes under one, but may be on a busy or emulated machine
 _READY = "ready"
@@ -40,7 +40,7 @@ def checked(compile_code: Callable[[], bytes], lanes: int) -> tuple[bytes, str |
 def _main() -> None:
     import torch
 
-    from unembed.backends.cpu.specimen import Specimen
+    from unembed.backends.cpu.self_test_model import Specimen
 
     messages = line_to_parent()
 

@@ -8,9 +8,9 @@ from collections.abc import Callable
 
 from unembed.backends import cache
 from unembed.backends.cpu import integrity
-from unembed.backends.cpu.orders import KernelsOrder, Order
-from unembed.children import line_to_parent
+from unembed.backends.cpu.build_jobs import KernelsOrder, Order
 from unembed.errors import CheckpointError
+from unembed.systems.subprocesses import line_to_parent
 
 type Report = Callable[[float], None]
 

@@ -14,9 +14,9 @@ from unembed.backends.cuda.batch import Batch
 from unembed.backends.cuda.kernels.attention import attend
 from unembed.backends.cuda.kernels.linear import linear
 from unembed.backends.cuda.kernels.recurrence import convolve, delta_rule
+from unembed.model.cached_layers import Attend, Convolve, DeltaRule
 from unembed.model.decoder import Decoder
-from unembed.model.leaves import Activation, Leaf, Linear, Norm, Rotary, Scale, Site
-from unembed.model.remembering import Attend, Convolve, DeltaRule
+from unembed.model.layers import Activation, Leaf, Linear, Norm, Rotary, Scale, Site
 
 
 def _trace(decoder: Decoder) -> fx.Graph:

@@ -12,10 +12,10 @@ import torch
 from unembed.backends import cache
 from unembed.backends.base import Backend
 from unembed.backends.cuda import self_check
-from unembed.children import start_python
 from unembed.errors import KernelsUnavailable
 from unembed.model.decoder import Decoder
 from unembed.systems import system
+from unembed.systems.subprocesses import start_python
 
 log = logging.getLogger(__name__)
 
@@ -78,7 +78,7 @@ def open_kernels(decoder: Decoder, model_name: str, device: str, threads: int, w
     if not find_spec("triton"):
         raise KernelsUnavailable("The CUDA kernels need Triton, which this torch came without.")
     from unembed.backends.cuda.backend import CudaBackend
-    from unembed.backends.cuda.specimen import Specimen
+    from unembed.backends.cuda.self_test_model import Specimen
 
     with cache.writing():
         verdict = _Verdict(Specimen.of(decoder), device)

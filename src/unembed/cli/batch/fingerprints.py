@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from unembed.api import Model
+from unembed.api.model import Model
 from unembed.checkpoint.config import read_json
 from unembed.checkpoint.files import ADAPTER_CONFIG, TEMPLATES
 

@@ -5,10 +5,10 @@ import logging
 import re
 from typing import Any
 
+from unembed.batch.tables import TEXT_COLUMNS, find_header, folded
 from unembed.cli.fences import is_aside
 from unembed.cli.options import InputFormat
 from unembed.errors import InputError
-from unembed.tables import TEXT_COLUMNS, find_header, folded
 
 log = logging.getLogger(__name__)
 _JSON_EXTENSIONS = (".json", ".jsonl", ".ndjson")

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from unembed.batch.template import RowTemplate
 from unembed.cli.batch.source import Source
 from unembed.cli.options import Input, InputFormat
 from unembed.cli.reading import paths_of
 from unembed.errors import InputError
-from unembed.row_template import RowTemplate
 
 _READ_AHEAD = 128
 

@@ -8,10 +8,10 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from enum import IntFlag
 from typing import Any, NamedTuple
 
+from unembed.batch.tables import Dialect, folded
 from unembed.cli.batch.inputs import Placed
 from unembed.errors import UnembedError
-from unembed.records import one_level
-from unembed.tables import Dialect, folded
+from unembed.results.base import one_level
 from unembed.views.escape import inert, reversible, spreadsheet_cell
 from unembed.views.json_output import json_line
 

@@ -9,7 +9,7 @@ from unembed.cli.batch.formats import is_json_row, is_one_prompt
 from unembed.cli.fences import is_aside
 from unembed.cli.reading import check_utf8
 from unembed.errors import InputError
-from unembed.limits import MAX_TEXT
+from unembed.settings.call import MAX_TEXT
 
 MAX_JSON = 256 << 20  # characters in an input that has to be read whole
 _BETWEEN_VALUES = re.compile(r"(?:\s|(?:#|//|```|~~~)[^\n]*)*+")

@@ -16,12 +16,12 @@ from itertools import chain, count
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from unembed.batch.tables import Dialect
 from unembed.cli.batch.inputs import Placed
 from unembed.cli.batch.layouts import Marks
 from unembed.cli.output_file import naming_in_errors, open_new
 from unembed.cli.stderr import tell
 from unembed.errors import InputError
-from unembed.tables import Dialect
 
 VERSION = 2
 _ENTRY = struct.Struct("<8sQIB")  # a digest of the row; its result's length and CRC-32; its Marks

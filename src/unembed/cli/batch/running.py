@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import typer
 
+from unembed.batch.rows import RowReader
+from unembed.batch.tables import Dialect, TableRow
 from unembed.cli.batch.inputs import Inputs, Placed
 from unembed.cli.batch.layouts import Destination, Layout, Marks, Outcome, ResultView, layout_for
 from unembed.cli.options import BatchOptions, Input
@@ -18,13 +20,11 @@ from unembed.cli.setting_options import unescaped
 from unembed.cli.setup import Setup
 from unembed.cli.stderr import tell
 from unembed.errors import InputError, UnembedError
-from unembed.rows import RowReader
 from unembed.systems import system
-from unembed.tables import Dialect, TableRow
 from unembed.views.progress import ProgressBar
 
 if TYPE_CHECKING:
-    from unembed.api import Model
+    from unembed.api.model import Model
     from unembed.cli.batch.resuming import ResumableFile
 
 

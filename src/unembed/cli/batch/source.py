@@ -10,13 +10,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from unembed.batch.tables import IS_QUOTED, table_rows
 from unembed.cli.batch import parsing
 from unembed.cli.batch.formats import format_of
 from unembed.cli.options import InputFormat
 from unembed.cli.reading import STDIN, cannot_read, check_utf8, name_of
 from unembed.errors import InputError
 from unembed.systems import system
-from unembed.tables import IS_QUOTED, table_rows
 
 _HEAD_BYTES = 1 << 18
 _WHOLE_LINE = re.compile(rb"\S[^\S\r\n]*[\r\n]")

@@ -17,7 +17,7 @@ Format = Annotated[Literal["text", "json", "csv"], option("Options", "text (defa
 @command
 def list_models(format: Format = "text") -> None:
     """List the models on disk that can be run, with their sizes."""
-    from unembed import inventory
+    from unembed.api import inventory
     from unembed.views import csv_output, json_output, models
     from unembed.views.screen import Screen
 
@@ -37,7 +37,7 @@ def list_models(format: Format = "text") -> None:
 @command
 def show(model: Name, format: Format = "text") -> None:
     """Show a model's family, shapes and parameters, and what tying its head saves."""
-    from unembed import inventory
+    from unembed.api import inventory
     from unembed.views import csv_output, json_output, models
     from unembed.views.screen import Screen
 
@@ -58,7 +58,7 @@ def pull(
     ] = False,
 ) -> None:
     """Fetch a model from the Hub, and print its folder."""
-    from unembed import inventory
+    from unembed.api import inventory
 
     typer.echo(inventory.pull(model, checkpoints))
 
@@ -66,8 +66,8 @@ def pull(
 @command
 def clear(model: Annotated[str | None, typer.Argument(help="Default: all.", metavar="MODEL")] = None) -> None:
     """Delete prepared copies, which are made again when needed. Weights are never deleted."""
-    from unembed import inventory
-    from unembed.sizes import size
+    from unembed.api import inventory
+    from unembed.systems.resources import size
 
     freed = inventory.clear(model)
     tell(f"Freed {size(freed)}." if freed else "There is nothing to clear.")

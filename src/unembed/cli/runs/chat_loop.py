@@ -6,18 +6,19 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, suppress
 
+from unembed.api.conversation import Conversation
+from unembed.chat.messages import transcript
 from unembed.cli.options import ChatOptions
 from unembed.cli.reading import check_utf8
 from unembed.cli.runs.endings import cut_short, unmet_constraint
 from unembed.cli.setting_options import SettingOptions
 from unembed.cli.stderr import notices_held, tell
-from unembed.conversation import Conversation
-from unembed.decoding.events import Generation, Stream
+from unembed.decoding.stream import Stream
 from unembed.errors import InputError, UnembedError
-from unembed.limits import MAX_TEXT
-from unembed.settings.call import INTERVENTIONS, SETTINGS
+from unembed.prompts import shown_prompt
+from unembed.results.generation import Generation
+from unembed.settings.call import INTERVENTIONS, MAX_TEXT, SETTINGS
 from unembed.systems import system
-from unembed.text.transcript import shown_prompt, transcript
 from unembed.views.escape import write_text
 from unembed.views.json_output import write_json
 from unembed.views.live import LiveView

@@ -3,11 +3,11 @@
 from dataclasses import asdict
 from typing import Any
 
-from unembed.analysis.comparison import Comparison
 from unembed.cli.options import BatchOptions, Input, ResultOutput, Windows
 from unembed.cli.reading import read_prompt
 from unembed.cli.runs.showing import show
 from unembed.cli.setup import Setup
+from unembed.results.comparison import Comparison
 from unembed.views.comparison import comparison_lines
 from unembed.views.csv_output import csv_rows
 from unembed.views.progress import ProgressBar

@@ -1,6 +1,6 @@
 """What to say of a text that a limit cut short."""
 
-from unembed.decoding.events import Generation
+from unembed.results.generation import Generation
 
 
 def unmet_constraint(result: Generation) -> str | None:

@@ -4,9 +4,9 @@ import sys
 
 import typer
 
-from unembed.analysis.tree import Tree
+from unembed.decoding.tree import Tree
+from unembed.prompts import shown_prompt
 from unembed.systems import system
-from unembed.text.transcript import shown_prompt
 from unembed.views.explorer import Explorer
 
 

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from unembed.analysis.inspection import Inspection
-from unembed.analysis.questions import row_settings
 from unembed.cli.batch.layouts import ResultView
 from unembed.cli.batch.running import BatchRun
 from unembed.cli.options import BatchOptions, Input, ResultOutput
 from unembed.cli.setup import Setup
 from unembed.errors import InputError
+from unembed.interpret.questions import row_settings
+from unembed.results.inspection import Inspection
 from unembed.settings.call import INTERVENTIONS, RESHAPING
 from unembed.views.csv_output import csv_rows
 

@@ -6,12 +6,12 @@ from dataclasses import asdict
 from functools import partial
 from typing import Any
 
-from unembed.analysis.score_requests import ROW_SETTINGS
-from unembed.analysis.scores import Ranking, Score
 from unembed.cli.batch.layouts import Marks, ResultView
 from unembed.cli.batch.running import BatchRun
 from unembed.cli.options import BatchOptions, Input, ResultOutput, ScoreFlags, Windows
 from unembed.cli.setup import Setup
+from unembed.results.scores import Ranking, Score
+from unembed.scoring.requests import ROW_SETTINGS
 from unembed.settings.call import INTERVENTIONS
 from unembed.views.csv_output import csv_rows
 from unembed.views.escape import label

@@ -13,8 +13,8 @@ from unembed.cli.reading import read_prompt
 from unembed.cli.runs.endings import cut_short, unmet_constraint
 from unembed.cli.setup import Setup
 from unembed.cli.stderr import tell
-from unembed.decoding.events import Generation
 from unembed.errors import UnembedError
+from unembed.results.generation import Generation
 from unembed.systems import system
 from unembed.views.escape import label, write_text
 from unembed.views.json_output import write_json

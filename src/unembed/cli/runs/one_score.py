@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from unembed.analysis.score_requests import context_for_choices
-from unembed.analysis.scores import Ranking
 from unembed.cli.options import Input, ResultOutput, ScoreFlags, Windows
 from unembed.cli.reading import read_prompt
 from unembed.cli.runs.showing import show
 from unembed.cli.setup import Setup
+from unembed.results.scores import Ranking
+from unembed.scoring.requests import context_for_choices
 from unembed.views.progress import ProgressBar
 from unembed.views.scores import ranking_fields, ranking_lines, score_lines
 from unembed.views.screen import Screen

@@ -11,8 +11,9 @@ from unembed.cli.reading import read_prompt
 from unembed.cli.runs.endings import cut_short, unmet_constraint
 from unembed.cli.setup import Setup
 from unembed.cli.stderr import tell
-from unembed.decoding.events import Generation, Step, Stream
+from unembed.decoding.stream import Step, Stream
 from unembed.errors import InputError, UnembedError
+from unembed.results.generation import Generation
 from unembed.settings.call import CONSTRAINTS
 from unembed.systems import system
 from unembed.views.escape import write_text
@@ -48,7 +49,7 @@ def _live_view(output: GenerateOutput, stream: Stream, sets_temperature: bool) -
         wanted = bool(output.live or output.step)
     if not (wanted and system.is_terminal(place)):
         return None
-    from unembed.text.transcript import shown_prompt
+    from unembed.prompts import shown_prompt
     from unembed.views.live import LiveView
     from unembed.views.screen import Screen
 

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable
 
 from unembed.cli.options import ResultOutput
-from unembed.results import Result
+from unembed.results.base import Result
 from unembed.views.csv_output import csv_rows, write_csv
 from unembed.views.json_output import write_json, write_json_lines
 from unembed.views.screen import Screen

@@ -1,10 +1,10 @@
 """`tokenize` and `similar`."""
 
+from unembed.api.tokenization import tokenize
 from unembed.cli.options import Input, ResultOutput
 from unembed.cli.reading import read_prompt
 from unembed.cli.runs.showing import show
 from unembed.cli.setup import Setup
-from unembed.text.tokenization import tokenize
 from unembed.views.csv_output import csv_rows
 from unembed.views.escape import write_text
 from unembed.views.screen import Screen

@@ -10,8 +10,8 @@ from torch import Tensor
 from unembed.backends import pages
 from unembed.backends.cuda.batch import Batch
 from unembed.backends.cuda.kernels.launch import kernel, launch_options, wait_for_inputs
-from unembed.model.leaves import Rotary
-from unembed.model.remembering import Attend
+from unembed.model.cached_layers import Attend
+from unembed.model.layers import Rotary
 
 PAGE = tl.constexpr(pages.PAGE)
 QUERY_TILE = tl.constexpr(16)  # rows of one feed that share each read of the keys and values

@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from unembed.backends.cuda.kernels.launch import kernel, launch_options, wait_for_inputs
-from unembed.model.leaves import Activation, Norm
+from unembed.model.layers import Activation, Norm
 
 _WEIGHTS_PER_WARP = 2048  # that it holds in its registers
 _LARGE_MATRIX = 1 << 22  # weights, from which reading it takes longer than starting a kernel

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from unembed.backends.cuda.batch import Batch
 from unembed.backends.cuda.kernels.launch import kernel, launch_options, wait_for_inputs
-from unembed.model.remembering import Convolve, DeltaRule
+from unembed.model.cached_layers import Convolve, DeltaRule
 
 CONV_COLUMNS = tl.constexpr(256)  # for one program
 VALUE_COLUMNS = tl.constexpr(16)  # of a head's matrix, for one program

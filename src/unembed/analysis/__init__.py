@@ -1,1 +1,0 @@
-"""What the model predicts, and why."""

@@ -1,0 +1,1 @@
+"""The Python API, which the commands and the server are thin layers on."""

@@ -1,0 +1,172 @@
+"""A conversation that goes on from turn to turn."""
+
+import logging
+from bisect import bisect_left
+from collections.abc import Generator
+from contextlib import closing
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
+
+from unembed.chat.messages import Message
+from unembed.chat.session import SessionFile
+from unembed.decoding.stream import Step, Stream
+from unembed.errors import InputError, PromptTooLong
+from unembed.prompts import Prompt, Prompts, check_text
+from unembed.results.generation import Generation
+from unembed.settings.call import EXPLORING, MAX_TEXT, SEEDS, Settings, checked, overridden
+
+if TYPE_CHECKING:
+    from unembed.decoding.tree import Tree
+
+log = logging.getLogger(__name__)
+_ROOM_TO_ANSWER = 512  # tokens, or a quarter of a smaller context
+
+
+class Speaker(Protocol):
+    """What a conversation needs of a Model."""
+
+    prompts: Prompts
+    max_positions: int
+
+    def stream(self, prompt: Prompt, **settings: Any) -> Stream: ...
+
+    def explore(self, prompt: Prompt, **settings: Any) -> "Tree": ...
+
+
+class Conversation:
+    """A turn is a user's message and what follows it. The prefix cache spares each turn the ones before."""
+
+    def __init__(self, model: Speaker, session: Path | None, settings: dict[str, Any]) -> None:
+        self._model = model
+        self._file = SessionFile(session) if session else None
+        self.messages: list[Message] = list(self._file.messages) if self._file else []
+        self.settings: dict[str, Any] = {}
+        self._turns_left_out = 0
+        self._answers = 0  # so far; with a seed, each uses the next
+        self._last_ids: list[int] | None = None  # of the last answer, if it was written here
+        model.prompts.stand_in(Settings(chat=True))
+        self._change(settings)
+
+    def _change(self, changes: dict[str, Any]) -> None:
+        kept = {name: value for name, value in self.settings.items() if changes.get(name, value) is not None}
+        settings = overridden(kept, checked(changes))
+        settings.pop("chat", None)
+        system = settings.pop("system", None)
+        Settings(**settings)
+        self.settings = settings
+        if "system" in changes:
+            rest = self.messages[1:] if self.messages and self.messages[0]["role"] == "system" else self.messages
+            self.messages = rest if system is None else [{"role": "system", "content": system}, *rest]
+
+    def set(self, **settings: Any) -> None:
+        """Change settings for later answers. None puts one back to its default."""
+        self._change(settings)
+        if "system" in settings:
+            self._keep(self.messages)
+
+    def _keep(self, messages: list[Message]) -> None:
+        self.messages = messages
+        if self._file:
+            self._file.save(messages)
+
+    def _turn_starts(self, messages: list[Message]) -> list[int]:
+        return [i for i, message in enumerate(messages) if message["role"] == "user"]
+
+    def _without_first_turns(self, messages: list[Message], count: int) -> list[Message]:
+        starts = self._turn_starts(messages)
+        return messages[: starts[0]] + messages[starts[min(count, len(starts) - 1)] :] if starts else messages
+
+    def _fits(self, messages: list[Message], tokens: int) -> bool:
+        if sum(len(message["content"]) for message in messages) > MAX_TEXT:
+            return False
+        try:
+            return len(self._model.prompts.to_continue(messages, Settings(**self.settings)).ids) <= tokens
+        except PromptTooLong:
+            return False
+
+    def _in_view(self, messages: list[Message]) -> list[Message]:
+        """Without the oldest turns, if they leave no room to answer.
+
+        Leaving one out means reading all the rest again, so enough go at once to make room for several more.
+        """
+        limit = self._model.max_positions
+        room = min(self.settings.get("max_tokens", _ROOM_TO_ANSWER), limit // 4)
+        most = max(0, len(self._turn_starts(messages)) - 1)
+        count = min(self._turns_left_out, most)
+        if not self._fits(self._without_first_turns(messages, count), limit - room):
+            count += bisect_left(
+                range(count, most), True, key=lambda n: self._fits(self._without_first_turns(messages, n), limit // 2)
+            )
+        if count > self._turns_left_out and self._fits(self._without_first_turns(messages, count), limit):
+            turns = "turn 1" if count == 1 else f"turns 1 to {count}"
+            log.warning("The context of %d tokens is full, so the model no longer sees %s.", limit, turns)
+            self._turns_left_out = count
+        return self._without_first_turns(messages, count)
+
+    def _answer(self, messages: list[Message]) -> Stream:
+        settings = dict(self.settings)
+        if "seed" in settings:
+            settings["seed"] = (settings["seed"] + self._answers) % SEEDS
+        stream = self._model.stream(self._in_view(messages), **settings)
+        self._answers += 1
+
+        def events() -> Generator[Step | Generation]:
+            steps: list[tuple[int, str]] = []
+            result = None
+            try:
+                with closing(stream):
+                    for event in stream:
+                        if isinstance(event, Generation):
+                            result = event
+                        else:
+                            steps.append((event.token.id, event.text))
+                            yield event
+            finally:  # an answer that is stopped is kept as far as it got
+                if steps or result:
+                    self._last_ids = [token for token, _ in steps if token not in stream.prompt.end_ids]
+                    self._keep([*messages, {"role": "assistant", "content": "".join(text for _, text in steps)}])
+            assert result
+            yield result
+
+        return Stream(stream.prompt, events(), stream.before)
+
+    def say(self, text: str) -> Stream:
+        """The answer to a message, as from `Model.stream`. The turn is kept when the stream ends or is closed."""
+        return self._answer([*self.messages, {"role": "user", "content": check_text(text)}])
+
+    def _last_turn_start(self) -> int:
+        starts = self._turn_starts(self.messages)
+        if not starts:
+            raise InputError("Nothing has been said yet.")
+        return starts[-1]
+
+    def retry(self) -> Stream:
+        """Another answer to the last message, in place of the one it has."""
+        return self._answer(self.messages[: self._last_turn_start() + 1])
+
+    def undo(self) -> str:
+        """Take back the last turn, and return its message."""
+        start = self._last_turn_start()
+        text: str = self.messages[start]["content"]
+        self._last_ids = None
+        self._turns_left_out = 0  # they may fit again
+        self._keep(self.messages[:start])
+        return text
+
+    def explore(self) -> "Tree":
+        """The continuations of the last message, walked to the end of its answer."""
+        start = self._last_turn_start()
+        settings = {name: value for name, value in self.settings.items() if name in EXPLORING}
+        tree = self._model.explore(self._in_view(self.messages[: start + 1]), **settings)
+        if self._last_ids is not None:
+            for token in self._last_ids:
+                tree.forward(token)
+        elif self.messages[start + 1 :]:
+            tree.write(self.messages[-1]["content"])
+        return tree
+
+    def take_answer(self, tree: "Tree") -> None:
+        """Make the text that a walk from `explore` has reached the last answer."""
+        text = tree.text.removeprefix(" ") if tree.prompt.hides_space else tree.text
+        self._last_ids = [token.id for token in tree.tokens]
+        self._keep([*self.messages[: self._last_turn_start() + 1], {"role": "assistant", "content": text}])

@@ -1,0 +1,167 @@
+"""The models on disk, and our prepared copies of them."""
+
+import shutil
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from unembed.backends import cache
+from unembed.checkpoint import hub, hub_cache
+from unembed.checkpoint.catalog import aliases
+from unembed.checkpoint.families import FAMILIES
+from unembed.checkpoint.files import ADAPTER_WEIGHTS, Parts
+from unembed.checkpoint.locate import Checkpoint, locate
+from unembed.checkpoint.resolve import CHECKPOINTS, hub_id
+from unembed.checkpoint.spec import Attention
+from unembed.checkpoint.tensors import missing_tensor, stored_tensors
+from unembed.errors import InputError, NotOnDisk, UnembedError
+from unembed.results.base import Record
+
+_DEEPEST = 4  # folders under checkpoints/
+
+
+@dataclass(frozen=True)
+class Listed(Record):
+    name: str
+    alias: str
+    family: str
+    bytes: int
+    prepared_bytes: int
+    path: str
+    base: str  # of an adapter
+
+
+@dataclass(frozen=True)
+class Description(Record):
+    name: str
+    path: str
+    family: str
+    layers: int
+    width: int
+    mlp_width: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    context: int
+    vocab_size: int
+    dtype: str
+    parameters: int
+    bytes: int
+    tied: bool
+    head_parameters: int  # what tying saves, or would
+    head_bytes: int
+    kv_bytes_per_token: int
+    attention_layers: int  # the other sizes are the first one's
+
+
+def _on_disk(name: str) -> Checkpoint:
+    """With or without a tokenizer."""
+    return locate(name, parts=Parts.CONFIG | Parts.WEIGHTS, download=False)
+
+
+def _saved_under(folder: Path, depth: int = _DEEPEST) -> Iterator[Path]:
+    """The folders with weights in them."""
+    for child in sorted(folder.glob("[!.]*/")) if depth else ():
+        if any(child.glob("*.safetensors")):
+            yield child
+        yield from _saved_under(child, depth - 1)
+
+
+def _prepared_from(checkpoint: Checkpoint) -> list[Path]:
+    own = checkpoint.adapter.file if checkpoint.adapter else checkpoint.weights[0]
+    return [entry.path for entry in cache.readable_entries() if own in entry.weights]
+
+
+def list_models() -> list[Listed]:
+    """Those that can be run: under checkpoints/, in the Hub's cache, and wherever else one has been prepared from."""
+    cache.remove_obsolete()
+    prepared_bytes = Counter[Path]()
+    for entry in cache.readable_entries():
+        if entry.weights:
+            is_adapted = entry.weights[-1].name == ADAPTER_WEIGHTS
+            prepared_bytes[entry.weights[-1 if is_adapted else 0]] += len(entry.data)
+    alias_of = {repo: alias for alias, repo in aliases().items()}
+    listed: dict[Path, Listed] = {}
+
+    def add(name: str) -> None:
+        with suppress(UnembedError, OSError):
+            model = _on_disk(name)
+            adapter = model.adapter
+            first = adapter.file if adapter else model.weights[0]
+            size = first.stat().st_size if adapter else model.size
+            base = model.name.removesuffix(f" + {adapter.name}") if adapter else ""
+            about = model.spec.family, size, prepared_bytes[first], str(first.parent), base
+            listed[first] = Listed(name, alias_of.get(name, ""), *about)
+
+    for name in [*map(Path.as_posix, _saved_under(CHECKPOINTS)), *hub_cache.repos()]:
+        add(name)
+    for first in sorted(prepared_bytes.keys() - listed.keys()):
+        add(str(first))
+    return list(listed.values())
+
+
+def cache_use() -> tuple[Path, int]:
+    """Where the prepared copies and the kernels are, and their bytes."""
+    return cache.location(), sum(map(cache.size_on_disk, cache.entries()))
+
+
+def describe(name: str) -> Description:
+    model = _on_disk(name)
+    spec = model.spec
+    family = FAMILIES[spec.family]
+    tensors = stored_tensors(spec, model.weights, model.changes)
+    tied = spec.tied and family.weight_name("head") not in tensors
+    head_name = family.weight_name("embed" if tied else "head")
+    if head_name not in tensors:
+        raise missing_tensor(head_name)
+    head = tensors[head_name]
+    attention = next(iter(spec.attentions.values()), Attention(heads=0, kv_heads=0, head_dim=0, scale=1))
+    return Description(
+        name=model.name,
+        path=str(model.folder),
+        family=spec.family,
+        layers=len(spec.layers),
+        width=spec.width,
+        attention_layers=len(spec.attentions),
+        mlp_width=spec.mlp_widths[0],
+        heads=attention.heads,
+        kv_heads=attention.kv_heads,
+        head_dim=attention.head_dim,
+        context=spec.max_positions,
+        vocab_size=spec.vocab,
+        dtype={"F32": "float32", "F16": "float16", "BF16": "bfloat16"}[head.dtype],
+        parameters=sum(tensor.parameters for tensor in tensors.values()),
+        bytes=model.size,
+        tied=tied,
+        head_parameters=head.parameters,
+        head_bytes=head.size,
+        kv_bytes_per_token=spec.kv_bytes_per_token,
+    )
+
+
+def pull(name: str, to_checkpoints: bool = False) -> Path:
+    """Fetch a model, or its latest files. A folder under checkpoints/ is never written over."""
+    repo, revision = hub_id(name)
+    folder = CHECKPOINTS / repo.rpartition("/")[2]
+    if to_checkpoints and folder.exists():
+        raise InputError(f"{folder} exists already. Move it away first.")
+    on_disk = hub_cache.snapshot(repo, revision)
+    if not to_checkpoints:
+        return on_disk if on_disk and hub.offline() else hub.download(repo, revision)
+    unfinished = folder.with_name(f".{folder.name}.part")
+    if on_disk:
+        shutil.copytree(on_disk, unfinished, dirs_exist_ok=True)
+    else:
+        hub.download(repo, revision, unfinished)
+    return unfinished.rename(folder)
+
+
+def clear(name: str | None = None) -> int:
+    """Delete the prepared copies of one model or all, and return the bytes freed. Weights are never touched."""
+    try:
+        paths = cache.entries() if name is None else _prepared_from(_on_disk(name))
+    except NotOnDisk:
+        paths = []
+    return sum(map(cache.remove, paths))

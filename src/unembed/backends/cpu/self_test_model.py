@@ -1,0 +1,129 @@
+"""A tiny random model that uses every operation of the kernels, for trying them against torch."""
+
+import io
+from collections.abc import Iterator
+from itertools import cycle
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from unembed.arrays import Floats
+from unembed.backends import cache
+from unembed.backends.base import Feed
+from unembed.backends.cpu.backend import KernelBackend
+from unembed.backends.cpu.calibrate import Matrix, fresh_state
+from unembed.backends.cpu.convert import write_programs
+from unembed.backends.logits import Logits
+from unembed.backends.pages import KVSequence
+from unembed.checkpoint.spec import ActivationName, Attention, DeltaNet, Rope, ShortConv, Spec
+from unembed.model.decoder import Decoder
+from unembed.model.layers import Activation
+from unembed.systems import system
+
+_SPEC = Spec(
+    family="specimen",
+    vocab=200,
+    max_positions=512,
+    width=72,
+    layers=(
+        Attention(heads=4, kv_heads=2, head_dim=24, scale=0.2, rope=Rope(16, 500.0)),
+        Attention(heads=2, kv_heads=2, head_dim=40, scale=0.2, window=20, cap=5.0, gated=True),
+        ShortConv(taps=3, bias=True),
+        DeltaNet(heads=4, head_dim=16, key_heads=2, key_dim=16, taps=4),
+    ),
+    mlp_widths=(100,) * 4,
+    activation="silu",
+    eps=1e-5,
+    tied=False,
+    layer_norm=True,
+    learned_positions=True,
+    qk_norm="head",
+    mlp_bias=True,
+    embed_scale=8.0,
+    residual_scale=0.5,
+    logit_cap=20.0,
+)
+_ACTIVATIONS: tuple[ActivationName, ...] = ("silu", "gelu", "gelu_tanh", "relu")
+_PASSES = (*range(1, 14), 200)  # rows: every height of tile, and then more than a segment of attention
+# The root mean square error allowed in a pass, as a share of the logits' spread. Sound kernels give 1e-6 and 0.1.
+_EXACT = 1e-4
+_DRAFT = 0.3
+
+
+class _Held:
+    def __init__(self, matrix: Tensor) -> None:
+        self._matrix = matrix
+
+    def read(self) -> Tensor:
+        return self._matrix
+
+    def pieces(self) -> Iterator[Tensor]:
+        yield self._matrix
+
+
+def _random_decoder() -> Decoder:
+    """Its matrices take turns at the three precisions, so its draft has both 5 and 8 bits."""
+    decoder = Decoder(_SPEC)
+    precisions = cycle((torch.bfloat16, torch.float16, torch.float32))
+    state = {}
+    for name, empty in decoder.named_parameters():
+        values = torch.randn(empty.shape)
+        if empty.dim() == 2:
+            state[name] = (values / empty.shape[1] ** 0.5).to(next(precisions))
+        else:
+            state[name] = 1 + values / 4 if name.endswith("weight") else values / 10
+    decoder.load_state_dict(state, assign=True)
+    for block, activation in zip(decoder.blocks, _ACTIVATIONS, strict=True):
+        block.activation = Activation(activation, gated=True)
+    return decoder
+
+
+def _prepared(decoder: Decoder, sample: list[int], lanes: int) -> cache.Entry:
+    """In memory, so that a crash leaves nothing behind."""
+    sources: dict[Tensor, Matrix] = {each: _Held(each) for each in decoder.parameters()}
+    writer = cache.Writer(file := io.BytesIO())
+    write_programs(writer, decoder, sources, sample, lanes, int8=False)
+    memory = system.private_memory(file.tell())
+    memory.write(file.getvalue())
+    return cache.Entry(Path(), 0, writer.manifest, memory)
+
+
+class Specimen:
+    def __init__(self, lanes: int) -> None:
+        torch.manual_seed(0)
+        decoder = _random_decoder()
+        tokens = torch.randint(_SPEC.vocab, (sum(_PASSES),))
+        hidden = decoder(tokens, torch.arange(len(tokens)), fresh_state(decoder, len(tokens)))
+        self._tokens: list[int] = tokens.tolist()
+        self._expected: Floats = decoder.unembed()(hidden).numpy()
+        self._prepared = _prepared(decoder, self._tokens, lanes)
+
+    def _logits(self, backend: KernelBackend, draft: bool) -> list[Logits]:
+        sequence = KVSequence()
+        rows = []
+        for count in _PASSES:
+            start = len(sequence)
+            backend.forward([Feed(sequence, self._tokens[start : start + count])], ["embed"], draft)
+            rows += backend.project(sequence.hidden(start), draft)
+        return rows
+
+    def _is_close(self, rows: list[Logits], allowed: float) -> bool:
+        errors = (np.stack([row.values for row in rows]) - self._expected) / self._expected.std()
+        by_pass = np.split(errors, np.cumsum(_PASSES)[:-1])
+        return all(np.sqrt(np.square(each).mean()) <= allowed for each in by_pass)
+
+    def mismatch(self, code: bytes) -> str | None:
+        """What these kernels get wrong, if anything."""
+        backend = KernelBackend(_SPEC, code, self._prepared, threads=2)
+        exact = self._logits(backend, draft=False)
+        if not self._is_close(exact, _EXACT):
+            return "their logits differ from torch's"
+        for row in exact:
+            own = Logits.of(row.values)
+            if row.best[0] != row.values.argmax() or not np.allclose(row[1:4], own[1:4], rtol=_EXACT, atol=0):
+                return "their softmax differs from NumPy's"
+        if not self._is_close(self._logits(backend, draft=True), _DRAFT):
+            return "their quantised logits are far from torch's"
+        return None

@@ -1,0 +1,1 @@
+"""Batches: reading tables and rows, and resuming a run that was stopped."""

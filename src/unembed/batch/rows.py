@@ -1,0 +1,270 @@
+"""The rows of a batch: which part of one is its text, which its settings, and which the user's own."""
+
+import ast
+import difflib
+import json
+import logging
+import re
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
+
+from unembed.batch.tables import TEXT_COLUMNS, TableRow, folded
+from unembed.batch.template import RowTemplate, has_names
+from unembed.engine.batch import run_in_order
+from unembed.engine.engine import Engine
+from unembed.engine.requests import Work
+from unembed.errors import InputError, SettingError, UnembedError
+from unembed.prompts import Prompt
+from unembed.settings.call import SETTINGS
+from unembed.settings.declaring import SITES, SWITCH, TEXTS
+
+# Given tasks, and whether the next has arrived, it yields their outcomes in order.
+type Finish[Task, T] = Callable[[Iterator[Task | UnembedError], Callable[[], bool]], Iterator[T | UnembedError]]
+# An error in a row's place comes back as its result, so a reader can pass on what it couldn't parse.
+type Row = Prompt | Mapping[str, Any] | UnembedError
+log = logging.getLogger(__name__)
+_NOT_GIVEN = ("", "na", "n/a", "#n/a", "nan", "null", "none")
+_SWITCHES = dict.fromkeys(("true", "yes", "1", "1.0"), True) | dict.fromkeys(("false", "no", "0", "0.0"), False)
+_PROMPT_KEYS = (*TEXT_COLUMNS, "messages", "ids")
+_QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
+_OTHER_NAMES = {
+    "temp": "temperature",
+    "maxnewtokens": "max_tokens",
+    "maxcompletiontokens": "max_tokens",
+    "repetitionpenalty": "repeat_penalty",
+    "stops": "stop",
+    "tokens": "token",
+}
+
+
+class Split(NamedTuple):
+    prompt: object
+    own: dict[str, Any]  # settings
+    fields: dict[str, Any]  # the user's other keys
+    is_table: bool = False  # then a number can't be told from a text
+
+
+def _bare(name: str) -> str:
+    return re.sub(r"[\s_-]", "", name).casefold()
+
+
+@lru_cache(1024)
+def _nearly(key: str, settings: tuple[str, ...]) -> str | None:
+    """The setting that a key seems meant to be. Short names have too many innocent neighbours, as seed has speed."""
+    by_bare_name = {_bare(name): name for name in settings} | {k: v for k, v in _OTHER_NAMES.items() if v in settings}
+    long_names = [name for name in by_bare_name if len(name) > 5 and name != "context"]
+    close = [_bare(key)] if _bare(key) in by_bare_name else difflib.get_close_matches(_bare(key), long_names, 1, 0.85)
+    return by_bare_name[close[0]] if close else None
+
+
+def _listed(cell: str) -> list[Any] | None:
+    """A list as JSON, pandas or NumPy writes one."""
+    if not cell.startswith("["):
+        return None
+    with suppress(ValueError, RecursionError):
+        items: list[Any] = json.loads(cell)
+        return items
+    if re.fullmatch(rf"\[\s*(({_QUOTED})[\s,]*)+\]\s*", cell):
+        with suppress(ValueError, SyntaxError):
+            return [ast.literal_eval(item) for item in re.findall(_QUOTED, cell)]
+    return None
+
+
+def _from_cell(name: str, cell: str) -> object:
+    """A setting as a table holds it: text as it is, numbers and switches as a spreadsheet writes them, or else JSON."""
+    kind = SETTINGS[name].kind if name in SETTINGS else None
+    if kind is None or (kind.on_command_line is str and name != "json_schema"):
+        return cell
+    if kind in (TEXTS, SITES):
+        return _listed(cell) or cell
+    if cell.strip().lower() in _NOT_GIVEN:
+        return None
+    if kind is SWITCH:
+        return _SWITCHES.get(cell.strip().lower(), cell)
+    with suppress(ValueError, RecursionError):
+        if kind.on_command_line is float:
+            return float(cell.replace(",", "."))
+        if kind.on_command_line is int:
+            return int(re.sub(r"[.,]0{1,2}$", "", cell.strip()))  # three zeros could be thousands
+        return json.loads(cell)
+    return cell  # which the setting's own check will refuse
+
+
+class RowReader:
+    """`settings` are the keys that a row may set for itself. With a template, the `choices` may name its keys too."""
+
+    def __init__(
+        self, settings: Collection[str], column: str | None, template: str | None, choices: object = None
+    ) -> None:
+        if not all(isinstance(value, str | None) for value in (column, template)):
+            raise SettingError("`column` and `template` must be strings.")
+        if column is not None and template is not None:
+            raise SettingError("Give only one of `column` and `template`.")
+        self._settings = tuple(settings)
+        self._by_columns: dict[tuple[str, ...], dict[str, str]] = {}  # the setting keys of each table so far
+        self._column = column
+        self._template = None if template is None else RowTemplate(template)
+        texts = SETTINGS["choice"].check(choices) if choices is not None and template is not None else ()
+        self._choices = [RowTemplate(text) if has_names(text) else text for text in texts]
+
+    def _text_keys(self, row: Mapping[Any, Any]) -> list[str]:
+        if self._template:
+            return []
+        names = [self._column] if self._column is not None else _PROMPT_KEYS
+        if isinstance(row, TableRow):
+            return [key for key in row if folded(key) in map(folded, names) and folded(key) not in ("messages", "ids")]
+        return [key for key in names if row.get(key) is not None]
+
+    def _could_be_data(self, name: str) -> bool:
+        """A table whose text has to be picked out was made for something else, such as temperatures or seeds."""
+        if self._template:
+            return "_" not in name and name not in ("token", "versus")
+        is_picked_out = self._column is not None and folded(self._column) not in TEXT_COLUMNS
+        return is_picked_out and "_" not in name and name not in ("token", "versus", "context")
+
+    def _setting_keys(self, row: Mapping[Any, Any]) -> dict[Any, str]:
+        """The row's keys that are settings, each with the setting's name."""
+        taken = self._template.names if self._template else [self._column or ""]
+        if not isinstance(row, TableRow):
+            return {name: name for name in self._settings if name in row and name not in taken}
+        if (columns := tuple(row)) not in self._by_columns:
+            by_bare_name = {_bare(name): name for name in self._settings}
+            named = {key: by_bare_name[_bare(key)] for key in row if _bare(key) in by_bare_name}
+            named = {key: name for key, name in named.items() if folded(key) not in map(folded, taken)}
+            for key, name in named.items():
+                if self._could_be_data(name) and name != "choice":
+                    log.warning("The column %r is taken as data, not as a setting, since the text is picked out.", key)
+            self._by_columns[columns] = {key: name for key, name in named.items() if not self._could_be_data(name)}
+        return self._by_columns[columns]
+
+    def _choice_key(self, row: Mapping[Any, Any]) -> str | None:
+        """A list of choices counts even where other columns are data, and under the name that benchmarks give it."""
+        for key in row if "choice" in self._settings else ():
+            value = row[key]
+            if isinstance(row, TableRow):
+                is_list = folded(key) in ("choice", "choices") and bool(_listed(value))
+            else:
+                is_list = key in ("choice", "choices") and isinstance(value, list | tuple)
+            if is_list:
+                return str(key)
+        return None
+
+    def _own_settings(self, row: Mapping[Any, Any]) -> dict[str, Any]:
+        keys = self._setting_keys(row)
+        if len(set(keys.values())) < len(keys):
+            raise InputError(f"Two of the columns {', '.join(map(repr, keys))} name one setting. Remove one.")
+        own = {name: row[key] for key, name in keys.items() if row[key] is not None}
+        if key := self._choice_key(row):
+            own["choice"] = row[key]
+        if isinstance(row, TableRow):
+            own = {name: value for name, cell in own.items() if cell and (value := _from_cell(name, cell)) is not None}
+        if "choice" not in own and any(isinstance(each, RowTemplate) for each in self._choices):
+            own["choice"] = [each if isinstance(each, str) else each.filled(row) for each in self._choices]
+        return own
+
+    def settings_in(self, row: object) -> set[str]:
+        """The names of those that a row has a key for, even with no value."""
+        if not isinstance(row, Mapping):
+            return set()
+        names = set(self._setting_keys(row).values())
+        return names | {"choice"} if self._choice_key(row) else names
+
+    def fields(self, row: object) -> dict[str, Any]:
+        """What a row holds besides its text and settings."""
+        if not isinstance(row, Mapping):
+            return {}
+        used = {*self._text_keys(row), *self._setting_keys(row), self._choice_key(row)}
+        return {
+            key: value for key, value in row.items() if key not in used and not (key in _PROMPT_KEYS and value is None)
+        }
+
+    def split(self, row: object) -> Split:
+        if isinstance(row, UnembedError):
+            raise row
+        if isinstance(row, TableRow) and row.fault:
+            raise InputError(row.fault)
+        if not isinstance(row, Mapping):
+            if self._column is not None:
+                raise InputError(f"The row is no object, so it has no {self._column!r}.")
+            if self._template and not isinstance(row, str):
+                raise InputError("A template needs a row that is a text or an object.")
+            return Split(self._template.filled(dict.fromkeys(TEXT_COLUMNS, row)) if self._template else row, {}, {})
+
+        is_picked_out = isinstance(row, TableRow) and (self._template or self._column is not None)
+        settings = () if is_picked_out else self._settings
+        fields = self.fields(row)
+        for key in fields:
+            is_data = not isinstance(key, str) or (self._template and key in self._template.names)
+            if not is_data and (meant := _nearly(key, settings)):
+                raise InputError(
+                    f"{key!r} is no setting. Spell it {meant!r}, or if it is data, call it something else."
+                )
+        prompt = self._template.filled(row) if self._template else self._prompt(row)
+        return Split(prompt, self._own_settings(row), fields, isinstance(row, TableRow))
+
+    def _prompt(self, row: Mapping[str, Any]) -> object:
+        keys = self._text_keys(row)
+        if self._column is not None and not keys:
+            raise InputError(f"The row has no {self._column!r}.")
+        if len(keys) > 1 and keys[0] == "prompt" and "context" not in self._settings:
+            keys = [key for key in keys if key != "text"]  # beside a prompt, it is likelier an earlier result
+        if len(keys) != 1:
+            raise InputError(f"A row needs exactly one of {', '.join(f'`{key}`' for key in _PROMPT_KEYS)}.")
+        prompt = row[keys[0]]
+        if isinstance(row, TableRow) and not prompt.strip():
+            raise InputError(f"The row's {keys[0]!r} is empty.")
+        if keys[0] in ("messages", "ids") and isinstance(prompt, str) and self._column is None:
+            raise InputError(f"`{keys[0]}` must be a list, not a string.")
+        return prompt
+
+
+class Rows:
+    """A batch that is ready to run. The wrong kind of batch is refused here, before any row is read."""
+
+    def __init__(self, rows: Iterable[Row], reader: RowReader, ready: Callable[[], bool], first_row: int) -> None:
+        # These can be iterated over, but give letters, keys and the names of columns.
+        if isinstance(rows, str | bytes):
+            raise InputError("A batch is a list of rows, not one string.")
+        if (
+            isinstance(rows, Mapping)
+            or hasattr(rows, "columns")
+            or not isinstance(rows, Iterable)
+            or getattr(rows, "ndim", 1) == 0
+        ):
+            raise InputError(f"A batch is a list of rows, not a {type(rows).__name__}.")
+        if not isinstance(first_row, int) or first_row < 0:
+            raise InputError(f"first_row must be a whole number, 0 or more, not {first_row!r}.")
+        if not callable(ready):
+            raise InputError("ready must be a function.")
+        self._rows = rows
+        self._reader = reader
+        self._ready = ready
+        self._first_row = first_row
+
+    def run[T](self, engine: Engine, start: Callable[[int, Split], Work[T]]) -> Iterator[T | UnembedError]:
+        """The outcome of the work that `start` makes of each row and its number."""
+        return self.answered(start, partial(run_in_order, engine))
+
+    def answered[Task, T](
+        self, start: Callable[[int, Split], Task], finish: Finish[Task, T]
+    ) -> Iterator[T | UnembedError]:
+        """What `finish` makes of the tasks that `start` makes of the rows, each with its `row` and `fields` set."""
+        unanswered: deque[dict[str, Any]] = deque()
+
+        def tasks() -> Iterator[Task | UnembedError]:
+            for index, row in enumerate(self._rows, self._first_row):
+                unanswered.append(self._reader.fields(row))
+                try:
+                    task: Task | UnembedError = start(index, self._reader.split(row))
+                except UnembedError as error:
+                    task = error
+                yield task
+
+        outcome: Any
+        for index, outcome in enumerate(finish(tasks(), self._ready), self._first_row):
+            outcome.row = index
+            outcome.fields = unanswered.popleft() or None
+            yield outcome

@@ -1,0 +1,37 @@
+"""A text with a row's values in it, such as `Ticket: {body}`."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from unembed.batch.tables import folded
+from unembed.errors import InputError, SettingError
+
+# Braces around anything with a quote in it are left alone, so that a template can show an example of JSON.
+_PLACE = re.compile(r'\{\{([^{}"\n]+)\}\}|\{([^{}"\n]+)\}')
+
+
+def has_names(text: str) -> bool:
+    return any(match[2] for match in _PLACE.finditer(text))
+
+
+class RowTemplate:
+    def __init__(self, text: str) -> None:
+        self._text = text
+        self.names = list(dict.fromkeys(match[2] for match in _PLACE.finditer(text) if match[2]))
+        if not self.names:
+            raise SettingError("`template` names no column, so all rows would be alike. Write one as in {body}.")
+
+    def filled(self, row: Mapping[Any, Any]) -> str:
+        values = {folded(str(key)): value for key, value in row.items()} | dict(row)
+
+        def value_of(match: re.Match[str]) -> str:
+            if match[1]:
+                return f"{{{match[1]}}}"
+            value = values.get(match[2], values.get(folded(match[2])))
+            if value is None:
+                raise InputError(f"The row has no {match[2]!r} for the template.")
+            return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+
+        return _PLACE.sub(value_of, self._text)

@@ -1,0 +1,1 @@
+"""Chat messages, chat templates and session files."""

@@ -1,0 +1,218 @@
+"""The constraint to a regular expression, a JSON schema or a Lark grammar, using llguidance."""
+
+import json
+import re
+from collections import deque
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper, regex_to_lark
+
+from unembed.arrays import Mask, common_length
+from unembed.decoding.constraints.schemas import MAX_ALTERNATIVES, enforceable
+from unembed.errors import InputError, UnembedError
+from unembed.prompts import Encoded
+from unembed.settings.call import Settings
+from unembed.text.tokenizer import Tokenizer
+
+# One line with the usual spaces. Given free white space, small models write little else.
+_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_ASCII_DIGITS = "d"  # or \d would let a model write any script's digits, which it does where it would rather not
+_STATES_KEPT = 32  # more than a draft ever has to go back
+_LIMITS = LLParserLimits(
+    max_items_in_row=5 * MAX_ALTERNATIVES,
+    step_max_items=100 * MAX_ALTERNATIVES,
+    initial_lexer_fuel=50_000_000,
+    step_lexer_fuel=20_000_000,
+    verbose_errors=False,
+)
+_TOO_COMPLEX = re.compile("too (big|large|many|complex|expensive)|fuel|max is|limit", re.IGNORECASE)
+# In Lark: a string, a pattern, a comment, or else a token by its name.
+_LARK_PART = re.compile(r'"(?:\\.|[^"\\])*"|//.*|#.*|/(?P<pattern>(?:\\.|[^/\\])+)/|(?P<name><[^<>\s\[]+>)')
+_NAMES = {"regex": "regular expression", "json_schema": "JSON schema", "grammar": "grammar"}
+
+
+def _complaint(message: str) -> str:
+    """llguidance's, without its pointers into a grammar that the user never wrote."""
+    lines = [line.strip() for line in re.sub(r"^at \d+\(\d+\): ", "", message).splitlines()]
+    words = " ".join(line for line in lines if any(map(str.isalpha, line)) and not line.partition(" |")[0].isdigit())
+    words = words.replace("<non-verbose/>", "").strip()
+    if words.startswith("NoExtension"):
+        return "none of this model's tokens can spell what has to come next."
+    if _TOO_COMPLEX.search(words):
+        return (
+            f"it is too complex. The limit is about {MAX_ALTERNATIVES:,} alternatives at one place: "
+            "require more of the properties, lower the counts, or split the job."
+        )
+    if "coerce_one_of" in words:
+        return 'its "oneOf" has alternatives that could overlap. Use "anyOf", or tell them apart by a required "const".'
+    if "registry" in words:
+        return 'a "$ref" points outside it, and other files are never read. Copy that schema under "$defs".'
+    if unknown := re.search(r"Unknown format: (\S+)", words):
+        return f'the format {unknown[1]!r} can\'t be enforced. Leave it out, or describe it with a "pattern".'
+    return words[:300]
+
+
+def _has_only_words(tokenizer: Tokenizer) -> bool:
+    """If so, no token can carry on a word that another has begun."""
+    return tokenizer.spelling.implies_spaces and len(tokenizer.spelling.space_ids) == tokenizer.size
+
+
+class _Tokens:
+    """The tokenizer as llguidance wants it. Each token spells its text, and after them come the end and a space."""
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer, end_ids: tuple[int, ...]) -> None:
+        self._tokenizer = tokenizer
+        self._end_ids = end_ids
+        self.eos_token_id = tokenizer.size
+        self.tokens = [*tokenizer.spelling.table, b"<end>", b" " if _has_only_words(tokenizer) else b""]
+        # llguidance takes a leading 0xFF, which is in no valid text, as its own sign of a special token.
+        unusable = [token for token, data in enumerate(self.tokens) if not data or data.startswith(b"\xff")]
+        self.special_token_ids = [*end_ids, *unusable, self.eos_token_id]
+        for token in self.special_token_ids:
+            self.tokens[token] = b"<[%d]>" % token
+
+    def __call__(self, data: bytes) -> list[int]:
+        """The tokens of text that the grammar forces, as far as there are any."""
+        text = data.decode(errors="ignore")
+        while (ids := self._tokenizer.encode_exactly(text, self._end_ids)) is None:
+            text = text[: len(text) // 2]
+        return ids
+
+
+@lru_cache(4)
+def _vocabulary(tokenizer: Tokenizer, end_ids: tuple[int, ...]) -> LLTokenizer:
+    return LLTokenizer(TokenizerWrapper(_Tokens(tokenizer, end_ids)))
+
+
+@lru_cache(8)
+def _compiled(tokenizer: Tokenizer, end_ids: tuple[int, ...], source: str) -> LLMatcher:
+    """Samples, rows and requests with one constraint each take a copy of this."""
+    return LLMatcher(_vocabulary(tokenizer, end_ids), source, log_level=0, limits=_LIMITS)
+
+
+@lru_cache(64)
+def _json_rule(schema: str) -> str:
+    return "%json " + json.dumps(enforceable(json.loads(schema)) | {"x-guidance": _JSON_STYLE}, ensure_ascii=False)
+
+
+def _lark(settings: Settings, tokenizer: Tokenizer) -> str:
+    if settings.regex is not None:
+        return f"start: /{regex_to_lark(settings.regex, _ASCII_DIGITS)}/" if settings.regex else 'start: ""'
+    if settings.json_schema is not None:
+        try:
+            schema = json.dumps(settings.json_schema, allow_nan=False)
+        except (TypeError, ValueError, RecursionError) as error:
+            raise InputError(f"The JSON schema must be plain JSON ({error}).") from error
+        return f"start: {_json_rule(schema)}"
+
+    def translated(match: re.Match[str]) -> str:
+        if match["pattern"] and "\n" not in match["pattern"]:
+            return f"/{regex_to_lark(match['pattern'], _ASCII_DIGITS)}/"
+        token = tokenizer.inner.token_to_id(match["name"]) if match["name"] else None
+        return match[0] if token is None else f"<[{token}]>"
+
+    return _LARK_PART.sub(translated, settings.grammar or "")
+
+
+class _State(NamedTuple):
+    matcher: LLMatcher
+    allowed: Mask | None
+
+
+class Grammar:
+    """It goes back by keeping copies of the matcher, since after llguidance's own rollback a mask can be stale."""
+
+    def __init__(self, settings: Settings, prompt: Encoded, tokenizer: Tokenizer) -> None:
+        self._what = _NAMES[settings.constraints[0]]
+        self._tokenizer = tokenizer
+        self._end_ids = prompt.end_ids
+        if tokenizer.spelling.marks_word_ends:
+            raise InputError(f"A {self._what} can't be used with a tokenizer that marks the ends of words.")
+        try:
+            lark = _lark(settings, tokenizer)
+            lark.encode()
+        except UnicodeError as error:
+            raise InputError(f"The {self._what} is not valid UTF-8.") from error
+        # A special token spells its name like any other, but only where the constraint asks for that name.
+        unescaped = lark.replace("\\", "")
+        self._unasked = [
+            token
+            for token in tokenizer.special_ids
+            if token < tokenizer.size and tokenizer.piece(token).text.strip() not in unescaped
+            if f"<[{token}]>" not in lark
+        ]
+
+        self.hides_space = prompt.owes_space
+        if prompt.owes_space:
+            self._first = self._start(lark, space='" "')
+        elif (prompt.hides_space or tokenizer.spelling.implies_spaces) and not self._takes_a_space_first(lark):
+            self.hides_space = True
+            self._first = self._start(lark, space='" "?')
+        else:
+            self._first = self._start(lark, space="")
+        self._consumed: list[int] = []
+        self._states = deque([self._first], _STATES_KEPT)  # after each of the last few tokens of `_consumed`
+
+    def _takes_a_space_first(self, lark: str) -> bool:
+        try:
+            allowed = self._start(lark, space="").allowed
+        except InputError:  # as when every token begins with a space, and the text mustn't
+            return False
+        return allowed is None or bool(allowed[self._tokenizer.spelling.space_ids].any())
+
+    def _start(self, lark: str, space: str) -> _State:
+        # With whole words for tokens, text that is forced so far may have no tokens until more of it is chosen.
+        options = '%llguidance {"no_forcing": true}\n' if self._tokenizer.spelling.implies_spaces else ""
+        grammars = [{"name": "text", "lark_grammar": lark}]
+        if space or options:
+            grammars.insert(0, {"lark_grammar": f"{options}start: {space} @text"})
+        source = json.dumps({"grammars": grammars}, ensure_ascii=False)
+        matcher = _compiled(self._tokenizer, tuple(self._end_ids), source).deep_copy()
+        state = self._state(matcher)
+        if matcher.is_error():
+            raise InputError(f"The {self._what} can't be used: {_complaint(matcher.get_error())}")
+        return state
+
+    def _state(self, matcher: LLMatcher) -> _State:
+        if matcher.is_stopped():
+            return _State(matcher, None)
+        size = self._tokenizer.size
+        bits = np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), count=size + 1, bitorder="little")
+        allowed = bits[:size].view(bool)
+        unasked = allowed[self._unasked]
+        if unasked.any() and np.count_nonzero(allowed) > np.count_nonzero(unasked):
+            allowed[self._unasked] = False
+        if _has_only_words(self._tokenizer):
+            for token in allowed.nonzero()[0].tolist():
+                allowed[token] = any(matcher.validate_tokens([token, then]) == 2 for then in (size + 1, size))
+        may_end = bool(bits[size])
+        if may_end and not allowed.any():
+            return _State(matcher, None)
+        allowed[self._end_ids] |= may_end
+        return _State(matcher, allowed)
+
+    def allowed(self, generated: list[int]) -> Mask | None:
+        shared = common_length(self._consumed, generated)
+        back = len(self._consumed) - shared
+        if back >= len(self._states):
+            self._consumed = []
+            self._states = deque([self._first], _STATES_KEPT)
+            shared = back = 0
+        if shared == len(generated):
+            return self._states[-1 - back].allowed
+        for _ in range(back):
+            self._consumed.pop()
+            self._states.pop()
+        for token in generated[shared:]:
+            matcher = self._states[-1].matcher.deep_copy()
+            matcher.consume_token(token)
+            state = self._state(matcher)
+            if matcher.is_error():
+                raise UnembedError(f"The {self._what} can't be met: {_complaint(matcher.get_error())}")
+            self._states.append(state)
+            self._consumed.append(token)
+        return self._states[-1].allowed

@@ -1,0 +1,225 @@
+"""From a JSON schema as people bring it to the one that is enforced."""
+
+import difflib
+import json
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from unembed.decoding.constraints.schema_libraries import Schema, in_enforceable_terms
+from unembed.errors import InputError
+
+_MAX_DEPTH = 50
+MAX_ALTERNATIVES = 20_000  # ways to go on from one place, such as an object's optional properties
+# As model APIs take schemas and tools.
+_WRAPPERS = ("json_schema", "schema", "function", "parameters", "input_schema", "inputSchema", "response_format")
+_SINGLES = ("items", "additionalProperties")  # keywords that hold a schema
+_COMBINERS = ("allOf", "anyOf", "oneOf")
+_LISTS = ("prefixItems", *_COMBINERS)  # a list of them
+_TABLES = ("properties", "patternProperties", "$defs", "definitions")  # or an object of them
+_COUNTS = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")
+_OPENERS = ("additionalProperties", "patternProperties")
+_UNENFORCEABLE = (
+    *("not", "if", "then", "else", "contains", "minContains", "maxContains", "uniqueItems", "propertyNames"),
+    *("dependencies", "dependentRequired", "dependentSchemas", "unevaluatedItems", "unevaluatedProperties"),
+)
+_ASSERTIONS = (
+    *("type", "enum", "const", "required", "pattern", "format", "$ref", "additionalItems", "multipleOf"),
+    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"),
+    *(*_SINGLES, *_LISTS, "properties", "patternProperties", *_COUNTS, *_UNENFORCEABLE),
+)
+_ANNOTATIONS = (
+    *("$schema", "$id", "id", "$anchor", "$comment", "$defs", "definitions", "title", "description", "default"),
+    *("examples", "example", "deprecated", "readOnly", "writeOnly", "contentMediaType", "contentEncoding"),
+    "discriminator",
+)
+_TYPE_NAMES = (
+    "string",
+    "str",
+    "integer",
+    "int",
+    "number",
+    "float",
+    "boolean",
+    "bool",
+    "array",
+    "list",
+    "object",
+    "dict",
+)
+# What other libraries call some keywords.
+_MISTAKEN = dict.fromkeys(("min", "ge"), "minimum") | dict.fromkeys(("max", "le"), "maximum")
+_MISTAKEN |= dict.fromkeys(("choices", "options", "values"), "enum") | {"regex": "pattern", "fields": "properties"}
+_MISTAKEN |= {"gt": "exclusiveMinimum", "lt": "exclusiveMaximum"} | {key.lower(): key for key in _ASSERTIONS}
+
+
+def _refuse(place: str, problem: str) -> InputError:
+    where = f"at {place}, " if place else ""
+    return InputError(f"The JSON schema can't be used: {where}{problem}")
+
+
+def _unwrapped(schema: Schema) -> Schema:
+    if schema == {"type": "json_object"}:
+        return {"type": "object"}
+    asserts = any(key in schema for key in _ASSERTIONS if key != "type")
+    if not asserts and schema.get("type") in (None, "json_schema", "function"):
+        for key in _WRAPPERS:
+            if isinstance(schema.get(key), dict):
+                return _unwrapped(schema[key])
+    return schema
+
+
+def _check_keywords(schema: Schema, place: str) -> None:
+    """JSON Schema ignores a key that it doesn't know, which would leave the text freer than its author meant."""
+    unknown = [key for key in schema if key not in (*_ASSERTIONS, *_ANNOTATIONS) and not key.startswith("x-")]
+    is_whole_schema = not place and schema
+    if (unknown or is_whole_schema) and not any(key in schema for key in _ASSERTIONS):
+        example = json.dumps({"type": "object", "properties": {[*unknown, *schema][0]: {"type": "string"}}})
+        raise _refuse(place, f"it has no keyword, so it would allow any JSON. Write it as in {example}.")
+    for key in unknown:
+        close = difflib.get_close_matches(key, _ASSERTIONS, 1, cutoff=0.85)
+        if meant := _MISTAKEN.get(key.lower().replace("_", "").replace("-", ""), close[0] if close else None):
+            raise _refuse(place, f"{key!r} is no keyword. Did you mean {meant!r}?")
+        if schema[key] in _TYPE_NAMES or (isinstance(schema[key], dict) and "type" in schema[key]):
+            raise _refuse(place, f'{key!r} is no keyword. If it is a field, put it under "properties".')
+    for key in _UNENFORCEABLE:
+        if key in schema:
+            remedy = "Use a list rather than a set" if key == "uniqueItems" else "Leave it out"
+            raise _refuse(place, f"{key!r} can't be enforced token by token. {remedy}, and check that afterwards.")
+
+
+def _each_inside(schema: Schema, change: Callable[[Any, str, str], Any]) -> Schema:
+    """A copy, with `change(inner, keyword, its path from here)` in place of each schema directly inside."""
+    copy = dict(schema)
+    for key, value in schema.items():
+        if key in _TABLES and isinstance(value, dict):
+            copy[key] = {name: change(inner, key, f"/{key}/{name}") for name, inner in value.items()}
+        elif key in (*_LISTS, "items") and isinstance(value, list):
+            copy[key] = [change(inner, key, f"/{key}/{i}") for i, inner in enumerate(value)]
+        elif key in _SINGLES:
+            copy[key] = change(value, key, f"/{key}")
+    return copy
+
+
+def _tidied(schema: object, place: str, root: Schema) -> Any:
+    if isinstance(schema, bool):
+        return schema
+    if not isinstance(schema, dict):
+        raise _refuse(place, f'{json.dumps(schema)[:40]} is not a schema. Write one such as {{"type": "string"}}.')
+    if place.count("/") > 2 * _MAX_DEPTH:
+        raise _refuse("", f"it is nested more than {_MAX_DEPTH} deep.")
+    if place and schema == {"not": {}}:  # how Zod says that nothing is allowed
+        return False
+    schema = in_enforceable_terms(schema, root)
+    if schema.pop("nullable", False) is True:  # OpenAPI's way to allow null
+        tidied = _tidied(schema, place, root)
+        definitions = {key: tidied.pop(key) for key in ("$defs", "definitions") if key in tidied}
+        return {"anyOf": [tidied, {"type": "null"}]} | definitions
+    if not any(key in schema for key in ("type", "enum", "const")) and not place.rpartition("/")[0].endswith("Of"):
+        # To the letter, such a schema allows a string too, but nobody means that.
+        if "properties" in schema:
+            schema["type"] = "object"
+        elif "items" in schema:
+            schema["type"] = "array"
+    for key in _COUNTS:
+        if isinstance(schema.get(key), float) and schema[key].is_integer():
+            schema[key] = int(schema[key])
+    properties, required = schema.get("properties"), schema.get("required")
+    if (
+        isinstance(properties, dict)
+        and len(properties) - len(required if isinstance(required, list) else ()) > MAX_ALTERNATIVES
+    ):
+        # llguidance would take minutes to find that out.
+        raise _refuse(place, f"it is too complex. The limit is about {MAX_ALTERNATIVES:,} optional properties.")
+    _check_keywords(schema, place)
+    return _each_inside(schema, lambda inner, keyword, path: _tidied(inner, place + path, root))
+
+
+def _property_names(parts: list[Schema]) -> list[str] | None:
+    """That any of these schemas of one object names, or None if one of them opens it."""
+    if any(part.get(key, False) is not False for part in parts for key in _OPENERS):
+        return None
+    lists = (part.get(key) for part in parts for key in ("properties", "required"))
+    return list(dict.fromkeys(str(name) for names in lists if isinstance(names, dict | list) for name in names))
+
+
+class _Closer:
+    """Closes each object that lists its properties and isn't opened.
+
+    Several schemas can describe one object, through allOf, anyOf, oneOf and $ref. Each must then allow the
+    properties of the others. `followed` are the references that led to a schema, which mustn't be followed again.
+    """
+
+    def __init__(self, root: Schema) -> None:
+        self._root = root
+
+    def _target(self, schema: Schema, followed: tuple[str, ...]) -> Schema | None:
+        reference = schema.get("$ref")
+        if not isinstance(reference, str) or not reference.startswith("#") or reference in followed:
+            return None
+        target: Any = self._root
+        for step in reference.split("/")[1:]:
+            target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
+        return target if isinstance(target, dict) else None
+
+    def _parts(self, schema: object, followed: tuple[str, ...], without: str = "") -> Iterator[Schema]:
+        """The schema, and all that it brings in for the same value, but by the keyword left out."""
+        if not isinstance(schema, dict):
+            return
+        yield schema
+        for key in _COMBINERS:
+            if key != without and isinstance(schema.get(key), list):
+                for part in schema[key]:
+                    yield from self._parts(part, followed)
+        if without != "$ref" and (target := self._target(schema, followed)):
+            yield from self._parts(target, (*followed, schema["$ref"]))
+
+    def closed(self, schema: Any, around: list[Schema], followed: tuple[str, ...]) -> Any:
+        """`around` are the schemas outside this one that describe the same value."""
+        if not isinstance(schema, dict):
+            return schema
+        target = self._target(schema, followed)
+        if target and _property_names([*around, *self._parts(schema, followed, without="$ref")]) != []:
+            # The definition is closed to its own properties, so this use of it needs a copy.
+            inlined = {k: v for k, v in schema.items() if k != "$ref"} | {"allOf": [target, *schema.get("allOf", [])]}
+            return self.closed(inlined, around, (*followed, schema["$ref"]))
+
+        together = [*around, *self._parts(schema, followed)]
+
+        def close_inner(inner: Any, keyword: str, path: str) -> Any:
+            if keyword == "allOf":
+                return self.closed(inner, together, followed)
+            if keyword in _COMBINERS:  # the other alternatives don't apply where this one does
+                return self.closed(inner, [*around, *self._parts(schema, followed, without=keyword)], followed)
+            twins = [part.get(keyword) for part in together] if keyword in ("properties", "items") else []
+            if keyword == "properties":
+                twins = [each.get(path.removeprefix("/properties/")) for each in twins if isinstance(each, dict)]
+            others = [part for twin in twins if twin is not inner for part in self._parts(twin, followed)]
+            return self.closed(inner, others, followed)
+
+        copy, names = _each_inside(schema, close_inner), _property_names(together)
+        if isinstance(copy.get("properties"), dict) and names is not None and "additionalProperties" not in copy:
+            copy["properties"] |= {name: True for name in names if name not in copy["properties"]}
+            copy["additionalProperties"] = False
+        return copy
+
+
+def enforceable(schema: Schema) -> Schema:
+    root = _unwrapped(schema)
+    tidied: Schema = _tidied(root, "", root)
+    closed: Schema = _Closer(tidied).closed(tidied, [], ())
+    return closed
+
+
+def repeated_key(text: str) -> str | None:
+    """A grammar can't keep an open object from having a key twice, and whoever reads it would lose a value."""
+    repeated = []
+
+    def check(pairs: list[tuple[str, Any]]) -> None:
+        seen = set()
+        for key, _ in pairs:
+            if key in seen:
+                repeated.append(key)
+            seen.add(key)
+
+    json.loads(text, object_pairs_hook=check, parse_int=str)
+    return repeated[0] if repeated else None

@@ -1,0 +1,71 @@
+"""What may follow a prompt, and how likely: the same for generating, drafting, inspecting and exploring."""
+
+import math
+from typing import Protocol
+
+import numpy as np
+
+from unembed.arrays import Mask
+from unembed.decoding.constraints.choices import Choices
+from unembed.decoding.sampler import Sampler, Shaped
+from unembed.decoding.top_k import Ranked
+from unembed.prompts import Encoded
+from unembed.settings.call import Settings
+from unembed.text.tokenizer import Tokenizer
+
+
+class Constraint(Protocol):
+    hides_space: bool  # whether it lets a space that isn't part of the text come first
+
+    def allowed(self, generated: list[int]) -> Mask | None:
+        """The tokens that may follow, or None if the text is complete and nothing can."""
+
+
+def _constraint(settings: Settings, prompt: Encoded, tokenizer: Tokenizer) -> Constraint | None:
+    if settings.choice:
+        return Choices(settings.choice, prompt, tokenizer)
+    if settings.constraints:
+        from unembed.decoding.constraints.grammar import Grammar
+
+        return Grammar(settings, prompt, tokenizer)
+    return None
+
+
+class Rules:
+    """Wherever it takes `tokens`, they begin with the prompt's."""
+
+    def __init__(self, prompt: Encoded, settings: Settings, tokenizer: Tokenizer) -> None:
+        self.prompt = prompt
+        self.settings = settings
+        self.tokenizer = tokenizer
+        self.constraint = _constraint(settings, prompt, tokenizer)
+        self.hides_space = self.constraint.hides_space if self.constraint else prompt.hides_space
+        self._sampler = Sampler(settings, tokenizer, len(prompt.ids))
+
+    def is_end(self, token: int) -> bool:
+        return token in self.prompt.end_ids and not self.settings.ignore_eos
+
+    def is_over(self, tokens: list[int]) -> bool:
+        """Whether these tokens end the text, by an end token or by completing the constraint."""
+        start = len(self.prompt.ids)
+        if len(tokens) > start and self.is_end(tokens[-1]):
+            return True
+        return self.constraint is not None and self.constraint.allowed(tokens[start:]) is None
+
+    def allowed(self, tokens: list[int]) -> Mask | None:
+        """What may follow a text that isn't over, unless that is anything."""
+        start = len(self.prompt.ids)
+        if self.constraint and len(tokens) >= start:
+            return self.constraint.allowed(tokens[start:])
+        if self.prompt.owes_space and len(tokens) == start:
+            allowed = np.zeros(self.tokenizer.size, bool)
+            allowed[self.tokenizer.spelling.space_ids] = True
+            return allowed
+        return None
+
+    def shape(self, logits: Ranked, tokens: list[int]) -> Shaped:
+        """What the token after these is drawn from. After a complete constraint, that is nothing."""
+        if self.constraint and len(tokens) >= len(self.prompt.ids) and self.is_over(tokens):
+            size = self.tokenizer.size
+            return Shaped(np.zeros(0, int), np.zeros(0), np.full(size, -math.inf), allowed=np.zeros(size, bool))
+        return self._sampler.shape(logits, tokens, self.allowed(tokens))

@@ -1,0 +1,47 @@
+"""A streamed generation: the iterator, and the step that it yields for each token."""
+
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from unembed.decoding.distribution import Distribution
+from unembed.decoding.sampler import Shaped
+from unembed.engine.job_stream import JobStream
+from unembed.prompts import Encoded
+from unembed.results.generation import Generation, Token
+
+
+@dataclass(slots=True)
+class Step:
+    """A token as it is generated. The `text` of all steps joins to the whole continuation."""
+
+    token: Token
+    text: str
+    drawn_from: Shaped = field(repr=False)
+    tokens_per_second: float | None
+    is_last: bool
+
+    def to_dict(self) -> dict[str, Any]:
+        """Its line of the command's `jsonl`."""
+        return self.token.to_dict()
+
+
+class Stream(Iterator[Step | Generation]):
+    """A generation under way. Closing or dropping it cancels the rest."""
+
+    def __init__(
+        self,
+        prompt: Encoded,
+        events: JobStream | Generator[Step | Generation],
+        before: Callable[[list[int]], Distribution] | None,
+    ) -> None:
+        self.prompt = prompt  # as the model reads it
+        self.before = before  # under interventions: what the unchanged model expects after these written tokens
+        self._events = events
+
+    def __next__(self) -> Step | Generation:
+        event: Step | Generation = next(self._events)
+        return event
+
+    def close(self) -> None:
+        self._events.close()

@@ -1,0 +1,1 @@
+"""Interpretability: the logit lens, direct logit attribution, attention patterns and activation patching."""

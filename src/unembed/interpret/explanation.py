@@ -1,0 +1,56 @@
+"""The arithmetic between the final hidden state and one token's probability, with a prompt's real numbers."""
+
+import math
+
+import numpy as np
+
+from unembed.backends.base import Backend
+from unembed.backends.edits import Edit
+from unembed.decoding.distribution import Distribution
+from unembed.engine.requests import Read, Work, project, read
+from unembed.interpret.attribution import attribute, stream_sites, writer_sites
+from unembed.results.interpretability import Explanation, Followed, Product
+from unembed.text.tokenizer import Tokenizer
+
+
+def explain(
+    backend: Backend,
+    tokenizer: Tokenizer,
+    ids: list[int],
+    edits: tuple[Edit, ...],
+    shown: list[int],
+    followed: list[Followed],
+) -> Work[Explanation]:
+    """For the last position. The tokens in `shown` get a product, and those in `followed` an attribution too."""
+    states = yield from read(Read(ids, sites=(*stream_sites(backend), *writer_sites(backend)), edits=edits))
+    values = {site: rows[0] for site, rows in states.sites.items()}
+    logits = yield from project(np.concatenate([backend.normalize(states.sites["embed"]), states.hidden]))
+    before_blocks, output = (Distribution(row, tokenizer) for row in logits)
+    hidden = states.hidden[0].astype(np.float64)
+    hidden_norm = float(np.linalg.norm(hidden))
+    peak = output.ranked.peak
+
+    def product(token: int) -> Product:
+        candidate = output.candidate(token)
+        row = backend.rows("head", [token])[0].astype(np.float64)
+        logit = float(output.logits[token])
+        norm = float(np.linalg.norm(row))
+        cosine = float(row @ hidden) / (norm * hidden_norm or 1.0)
+        basics = token, candidate.token, candidate.bytes, candidate.logprob
+        bias = float(backend.vector("head_bias")[token]) if backend.spec.head_bias else None
+        return Product(*basics, output.rank(token), norm, cosine, logit, math.exp(logit - peak), bias)
+
+    return Explanation(
+        hidden=hidden.tolist(),
+        hidden_norm=hidden_norm,
+        projection_shape=(backend.spec.vocab, backend.spec.width),
+        tied=backend.spec.tied,
+        max_logit=peak,
+        exp_sum=math.exp(output.log_total - peak),
+        products=[product(token) for token in dict.fromkeys(shown + [each.id for each in followed])],
+        input_token=product(ids[-1]),
+        input_rank_before_blocks=before_blocks.rank(ids[-1]),
+        attributions=[attribute(backend, values, edits, each, each.value(output.logits)) for each in followed],
+        logit_scale=None if backend.spec.logit_scale == 1 else backend.spec.logit_scale,
+        logit_cap=backend.spec.logit_cap or None,
+    )

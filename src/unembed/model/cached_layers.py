@@ -1,0 +1,107 @@
+"""The leaves that remember earlier positions. Each has a `key` for its memory, and the `shape` of one cell or slot.
+
+Attention keeps something for every position, so it can go back to any. The others keep only a running state, and can
+go on only from a snapshot of that.
+"""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from unembed.checkpoint.spec import Attention, DeltaNet
+from unembed.model.layers import Leaf, parameter, soft_cap
+from unembed.model.pass_state import PassState
+
+
+class Attend(Leaf):
+    """Stores the rows' keys and values, if it is given any. Then each row attends to its own sequence up to itself."""
+
+    def __init__(self, index: int, layer: Attention) -> None:
+        super().__init__()
+        self.layer = layer
+        self.key = f"{index if layer.source is None else layer.source}.kv"
+        self.shape = (2, layer.kv_heads, layer.head_dim)
+
+    def forward(self, q: Tensor, k: Tensor | None, v: Tensor | None, positions: Tensor, state: PassState) -> Tensor:
+        layer = self.layer
+        cache = state.memory[self.key]
+        if k is not None and v is not None:
+            cache[state.new_cells] = torch.stack([k, v], dim=1).unflatten(2, (-1, layer.head_dim))
+        sequences, length = state.cells.shape
+        keys, values = cache[state.cells].permute(2, 0, 3, 1, 4)  # each (S, kv_heads, C, head_dim)
+        queries = q.unflatten(1, (-1, layer.head_dim)).unflatten(0, (sequences, -1)).transpose(1, 2)
+        distance = positions.view(sequences, 1, -1, 1) - torch.arange(length, device=q.device)
+        visible = (distance >= 0) & (distance < (layer.window or length))
+        if layer.cap:
+            keys, values = (each.repeat_interleave(layer.heads // layer.kv_heads, dim=1) for each in (keys, values))
+            scores = soft_cap(queries @ keys.mT * layer.scale, layer.cap)
+            mixed = scores.masked_fill(~visible, -torch.inf).softmax(-1) @ values
+        else:
+            mixed = functional.scaled_dot_product_attention(
+                queries, keys, values, visible, scale=layer.scale, enable_gqa=True
+            )
+        heads: Tensor = mixed.transpose(1, 2).reshape(q.shape)
+        return heads
+
+
+class Convolve(Leaf):
+    """Each column becomes a weighted sum of its own last few values. Its state is all of those but the newest."""
+
+    def __init__(self, index: int, width: int, taps: int, bias: bool) -> None:
+        super().__init__()
+        self.key = f"{index}.conv"
+        self.shape = (taps - 1, width)
+        self.weight = parameter(width, 1, taps)
+        self.bias: nn.Parameter | None = parameter(width) if bias else None
+
+    def forward(self, x: Tensor, state: PassState) -> Tensor:
+        memory = state.memory[self.key]
+        inputs = torch.cat([memory[state.snapshots], x.unflatten(0, (len(state.snapshots), -1))], dim=1)
+        for token, slots in state.new_snapshots.items():
+            memory[slots] = inputs[:, token + 1 : token + 1 + self.shape[0]]
+        return functional.conv1d(inputs.mT, self.weight, self.bias, groups=self.shape[1]).mT.reshape(x.shape)
+
+
+class DeltaRule(Leaf):
+    """A head's state is a matrix from keys to values.
+
+    At each position it fades, and is then corrected towards giving the new value for the new key. The output is what
+    it gives for the query. `rates` has a number a head for how strongly to correct, and then one for how fast to fade.
+    """
+
+    def __init__(self, index: int, layer: DeltaNet) -> None:
+        super().__init__()
+        self.layer = layer
+        self.key = f"{index}.delta"
+        self.shape = (layer.heads, layer.key_dim, layer.head_dim)
+        self.log_rate = parameter(layer.heads)
+        self.step_bias = parameter(layer.heads)
+
+    def strengths_and_fades(self, rates: Tensor) -> tuple[Tensor, Tensor]:
+        correcting, fading = rates.chunk(2, dim=1)
+        return correcting.sigmoid(), (-self.log_rate.exp() * functional.softplus(fading + self.step_bias)).exp()
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, rates: Tensor, state: PassState) -> Tensor:
+        heads = self.layer.heads
+
+        def by_head(x: Tensor, count: int = heads) -> Tensor:
+            """As (Q, S, heads, 1, the rest)."""
+            x = x.unflatten(0, (len(state.snapshots), -1)).unflatten(2, (count, 1, -1))
+            return x.repeat_interleave(heads // count, dim=2).transpose(0, 1)
+
+        queries, keys, values = by_head(q, self.layer.key_heads), by_head(k, self.layer.key_heads), by_head(v)
+        strengths, fades = map(by_head, self.strengths_and_fades(rates))
+        memory = state.memory[self.key]
+        matrix = memory[state.snapshots]
+        outputs = []
+        for token in range(len(values)):
+            matrix *= fades[token]
+            matrix.addcmul_(keys[token].mT, (values[token] - keys[token] @ matrix) * strengths[token])
+            outputs.append(queries[token] @ matrix)
+            if token in state.new_snapshots:
+                memory[state.new_snapshots[token]] = matrix
+        return torch.stack(outputs, dim=1).reshape(v.shape)
+
+
+def memory_shapes(decoder: nn.Module, *kinds: type[Attend | Convolve | DeltaRule]) -> dict[str, tuple[int, ...]]:
+    return {leaf.key: leaf.shape for leaf in decoder.modules() if isinstance(leaf, kinds)}

@@ -1,0 +1,44 @@
+"""Gemma 4's per-layer embeddings: besides the stream, each block gets a short vector for the token itself."""
+
+from torch import Tensor, nn
+
+from unembed.checkpoint.spec import Spec
+from unembed.model.layers import Activation, Embedding, Linear, Norm, Scale, Site
+from unembed.model.pass_state import PassState
+
+
+class LayerInputs(nn.Module):
+    """Every block's vector, side by side."""
+
+    def __init__(self, spec: Spec) -> None:
+        super().__init__()
+        size = spec.layer_input_width
+        self.layer_embed = Embedding(spec.vocab, len(spec.layers) * size, scale=size**0.5)
+        self.layer_project = Linear(spec.width, len(spec.layers) * size)
+        self.shrink = Scale(spec.width**-0.5)
+        self.layer_norm = Norm(size, spec.eps)
+        self.average = Scale(2**-0.5)
+
+    def forward(self, tokens: Tensor, embedded: Tensor) -> Tensor:
+        projected = self.layer_norm(self.shrink(self.layer_project(embedded)))
+        inputs: Tensor = self.average(projected + self.layer_embed(tokens))
+        return inputs
+
+
+class LayerInput(nn.Module):
+    """What one block writes to the stream for its vector."""
+
+    def __init__(self, spec: Spec, index: int) -> None:
+        super().__init__()
+        size = spec.layer_input_width
+        self.columns = slice(index * size, (index + 1) * size)
+        self.input_gate = Linear(spec.width, size)
+        self.activation = Activation(spec.activation)
+        self.input_out = Linear(size, spec.width)
+        self.input_post_norm = Norm(spec.width, spec.eps)
+        self.site = Site(f"{index}.embed", spec.width)
+
+    def forward(self, x: Tensor, layer_inputs: Tensor, state: PassState) -> Tensor:
+        gated = self.activation(self.input_gate(x)) * layer_inputs[:, self.columns]
+        written: Tensor = self.site(self.input_post_norm(self.input_out(gated)), state)
+        return written

@@ -1,0 +1,179 @@
+"""Runs two models over the same tokens. Each has its own engine, so this drives them in turn."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from unembed.backends.base import MAX_ROWS
+from unembed.batch.rows import Split
+from unembed.checkpoint.locate import Checkpoint
+from unembed.decoding.distribution import Distribution
+from unembed.engine.engine import Engine
+from unembed.engine.requests import LOGIT_ROWS, Read, project, read_together
+from unembed.errors import InputError, UnembedError
+from unembed.prompts import Prompts
+from unembed.results.base import Origin
+from unembed.results.comparison import ComparedToken, Comparison
+from unembed.results.scores import perplexity
+from unembed.scoring.passages import Passage, Passages, is_empty, shown_context
+from unembed.scoring.windows import Window, Windowing
+from unembed.settings.call import COMPARING, Settings, checked, overridden
+
+ROW_SETTINGS = [*COMPARING, "context"]
+_TEXTS_AT_ONCE = 72
+
+
+class Contestant(Protocol):
+    """What a comparison needs of a Model."""
+
+    checkpoint: Checkpoint
+    origin: Origin
+    prompts: Prompts
+    max_positions: int
+
+    @property
+    def engine(self) -> Engine: ...
+
+
+@dataclass
+class _Text:
+    passage: Passage
+    windowing: Windowing
+    top: int
+    context: str
+    tokens: list[ComparedToken] = field(default_factory=list)  # so far
+
+    @property
+    def is_one_window(self) -> bool:
+        return self.windowing.holds(self.passage)
+
+
+class _Place(NamedTuple):
+    text: _Text
+    previous: int
+    token: int
+
+
+def _shared_size(first: Contestant, second: Contestant) -> int:
+    """How many ids the two have in common. One may have added tokens, or rows that only pad its embedding."""
+    one, other = first.prompts.tokenizer, second.prompts.tokenizer
+    size = min(one.size, other.size)
+    token = next((i for i in range(size) if one.inner.id_to_token(i) != other.inner.id_to_token(i)), None)
+    if token is None:
+        return size if one.size != other.size else min(model.checkpoint.spec.vocab for model in (first, second))
+    why = f"token {token} is {one.piece(token).text!r} in one and {other.piece(token).text!r} in the other"
+    raise InputError(
+        f"{first.origin.model} and {second.origin.model} have different vocabularies ({why}), so their tokens can't "
+        "be compared. Score the text with each, and compare bits per byte."
+    )
+
+
+class Comparer:
+    def __init__(
+        self, first: Contestant, second: Contestant, window: int | None, stride: int | None, settings: Mapping[str, Any]
+    ) -> None:
+        self._size = _shared_size(first, second)
+        self._models = first, second
+        self._tokenizer = first.prompts.tokenizer
+        self._max_positions = min(first.max_positions, second.max_positions)
+        Windowing.choose(window, stride, self._max_positions)
+        self._window = window
+        self._stride = stride
+        self._given = checked(settings, COMPARING)
+
+    def text(self, text: object, context: object, own: Mapping[str, Any]) -> _Text:
+        """Both read the first model's ids. A conversation is in the first's template, or else the second's."""
+        settings = replace(Settings(top=3), **overridden(self._given, checked(own)))
+        first, second = (model.prompts for model in self._models)
+        parts = [text] if is_empty(context) else [text, context]
+        is_chat = any(isinstance(first.understood(part, settings), list) for part in parts)
+        prompts = second if is_chat and not first.has_chat_template and second.has_chat_template else first
+        passage = Passages(prompts).of_text(text, context, settings)
+        if (token := max(passage.context + passage.ids)) >= self._size:
+            name = prompts.tokenizer.piece(token).text
+            raise InputError(f"Only one of the models has the token {name!r}, so they can't both read this text.")
+        windowing = Windowing.choose(self._window, self._stride, self._max_positions, [passage])
+        return _Text(passage, windowing, settings.top, shown_context(context, settings))
+
+    def row(self, row: Split, context: object) -> _Text:
+        return self.text(row.prompt, row.own.pop("context", context), row.own)
+
+    def _run(self, windows: list[tuple[_Text, Window]]) -> None:
+        reads = [Read(ids[:-1], len(ids) - first_scored, cacheable=False) for _, (ids, first_scored) in windows]
+        places = [
+            _Place(text, ids[i - 1], ids[i])
+            for text, (ids, first_scored) in windows
+            for i in range(first_scored, len(ids))
+        ]
+        engines = [model.engine for model in self._models]
+        tokenizers = [model.prompts.tokenizer for model in self._models]
+        hidden = [np.concatenate([each.hidden for each in engine.run(read_together(reads))]) for engine in engines]
+        for start in range(0, len(places), LOGIT_ROWS):
+            rows = slice(start, start + LOGIT_ROWS)
+            logits = [engine.run(project(states[rows])) for engine, states in zip(engines, hidden, strict=True)]
+            for place, *pair in zip(places[rows], *logits, strict=True):
+                place.text.tokens.append(self._token(place, *map(Distribution, pair, tokenizers, strict=True)))
+
+    def _token(self, place: _Place, first: Distribution, second: Distribution) -> ComparedToken:
+        return ComparedToken(
+            id=place.token,
+            token=self._tokenizer.piece(place.token).text,
+            bytes=self._tokenizer.spelling.bytes_after(place.previous, place.token),
+            logprobs=[first.logprob(place.token), second.logprob(place.token)],
+            kl=first.divergence(second, self._size),
+            agree=bool(first.logits[: self._size].argmax() == second.logits[: self._size].argmax()),
+            top_logprobs=[first.top(place.text.top), second.top(place.text.top)],
+        )
+
+    def _result(self, text: _Text) -> Comparison:
+        tokens = text.tokens
+        logprobs = [math.fsum(token.logprobs[side] for token in tokens) for side in (0, 1)]
+        return Comparison(
+            models=[model.origin.model for model in self._models],
+            quantize=[model.origin.quantize for model in self._models],
+            mean_kl=math.fsum(token.kl for token in tokens) / len(tokens),
+            agreement=sum(token.agree for token in tokens) / len(tokens),
+            logprobs=logprobs,
+            perplexities=[perplexity(logprob, len(tokens)) for logprob in logprobs],
+            tokens=tokens,
+            start_token=text.passage.start_token,
+            window=text.windowing.size,
+            stride=text.windowing.stride,
+            context=text.context,
+        )
+
+    def compare(self, text: _Text, progress: Callable[[int, int], None] | None = None) -> Comparison:
+        for window in text.windowing.windows(text.passage):
+            self._run([(text, window)])
+            if progress:
+                progress(len(text.tokens), len(text.passage.ids))
+        return self._result(text)
+
+    def _compare_group(self, group: list[_Text | UnembedError]) -> Iterator[Comparison | UnembedError]:
+        """Texts of one window share their passes."""
+        short = [each for each in group if isinstance(each, _Text) and each.is_one_window]
+        if short:
+            self._run([(text, window) for text in short for window in text.windowing.windows(text.passage)])
+        for each in group:
+            if isinstance(each, UnembedError):
+                yield each
+            else:
+                yield self._result(each) if each.is_one_window else self.compare(each)
+
+    def compare_rows(
+        self, texts: Iterator[_Text | UnembedError], ready: Callable[[], bool]
+    ) -> Iterator[Comparison | UnembedError]:
+        group: list[_Text | UnembedError] = []
+        tokens = 0
+        for text in texts:
+            group.append(text)
+            if isinstance(text, _Text):
+                tokens += len(text.passage.context) + len(text.passage.ids)
+            if tokens >= 2 * MAX_ROWS or len(group) == _TEXTS_AT_ONCE or not ready():
+                yield from self._compare_group(group)
+                group = []
+                tokens = 0
+        yield from self._compare_group(group)

@@ -1,0 +1,171 @@
+"""Texts to be scored, as the ids that are read first and the ids that count."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from unembed.chat.messages import Message
+from unembed.errors import InputError
+from unembed.prompts import IdPrompt, Prompts, check_text
+from unembed.settings.call import Settings
+from unembed.text.dropped_text import lost
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Passage:
+    context: list[int]  # never empty
+    ids: list[int]
+    text: str
+    size: int  # the bytes of the text that `ids` stand for
+    start_token: str | None  # if the context begins with it
+    window_start: list[int]  # what each later window begins with
+    unscored: int = 0  # the text's own first tokens, which are in the context
+
+    @property
+    def own_ids(self) -> list[int]:
+        return self.context[len(self.context) - self.unscored :] + self.ids
+
+
+class Passages:
+    def __init__(self, prompts: Prompts) -> None:
+        self._prompts = prompts
+        self._tokenizer = prompts.tokenizer
+
+    def of_text(self, text: object, context: object, settings: Settings) -> Passage:
+        """The text may be a conversation, whose last message is then the one scored."""
+        if isinstance(text, str):
+            return self._continuing([text], context, settings, "the text", self._prompts.start_ids)[0]
+        parsed = self._prompts.understood(text, settings)
+        if isinstance(parsed, IdPrompt):
+            return self._of_ids(parsed.ids, context, settings)
+        assert isinstance(parsed, list)
+        if not is_empty(context):
+            raise InputError("A conversation is its own context, so it doesn't go with another.")
+        if len(parsed) < 2:
+            raise InputError("To score `messages`, end them with the answer to score, or give choices.")
+        return self._of_answers([*parsed[:-1], parsed[-1] | {"content": ""}], [parsed[-1]["content"]], settings)[0]
+
+    def of_choices(self, texts: Sequence[str], context: object, settings: Settings) -> list[Passage]:
+        """Their context is read as a prompt is, so that they rank as they do in generating."""
+        return self._continuing(texts, context, settings, "a choice", start=[])
+
+    def _continuing(
+        self, texts: Sequence[str], context: object, settings: Settings, what: str, start: list[int]
+    ) -> list[Passage]:
+        """`start` goes before a plain context. With the start token there, a text's parts add up to its own score."""
+        if not all(map(check_text, texts)):
+            raise InputError(f"There is nothing to score: {what} is empty.")
+        parsed = self._prompts.understood("" if is_empty(context) else context, settings)
+        if isinstance(parsed, list):
+            return self._of_answers(self._prompts.chat.with_answer_turn(parsed), list(texts), settings)
+        if parsed == "":
+            if len(texts) > 1 and not self._start(settings):
+                raise InputError("With no start token, choices need a context to follow.")
+            return [self._of_document(text, settings) for text in texts]
+        before, owes_space = self._context(parsed, settings)
+        before = self._prompts.started(before, settings.bos, start if isinstance(parsed, str) else [])
+        if owes_space and all(text.startswith(" ") for text in texts):
+            log.warning("The context ends in a space and the text starts with one, so two spaces are scored.")
+        passages = []
+        for text in texts:
+            spaced = f" {text}" if owes_space else text
+            passage = self._passage(before, self._tokenizer.encode_continuation(spaced), spaced, settings)
+            passages.append(replace(passage, text=text))
+        return passages
+
+    def _start(self, settings: Settings) -> list[int]:
+        return self._prompts.started([], settings.bos, self._prompts.start_ids)
+
+    def _context(self, context: str | IdPrompt, settings: Settings) -> tuple[list[int], bool]:
+        """It is tokenised apart from the text, but a space that ends it moves to the text."""
+        if isinstance(context, IdPrompt):
+            return self._prompts.started(context.ids, settings.bos, by_default=[]), False
+        encoded = self._prompts.plain(context, settings.bos, back_up=True)
+        _refuse_loss(self._prompts.lost(encoded), "context")
+        return encoded.ids, encoded.owes_space
+
+    def _of_document(self, text: str, settings: Settings) -> Passage:
+        ids = self._tokenizer.encode(text)
+        _refuse_loss(lost(self._tokenizer, text, ids), "text")
+        return self._from_the_start(ids, text, text.encode(), settings)
+
+    def _of_ids(self, ids: list[int], context: object, settings: Settings) -> Passage:
+        data = self._tokenizer.spelling.bytes_of(ids)
+        text = data.decode(errors="replace")
+        if is_empty(context):
+            return self._from_the_start(ids, text, data, settings)
+        parsed = self._prompts.understood(context, settings)
+        if isinstance(parsed, list):
+            before = self._prompts.to_inspect(context, settings).ids
+        else:
+            before = self._prompts.plain(parsed, settings.bos, False).ids if isinstance(parsed, str) else parsed.ids
+        start = self._prompts.start_ids if isinstance(parsed, str) else []
+        return self._sized(self._prompts.started(before, settings.bos, start), ids, text, len(data), settings)
+
+    def _from_the_start(self, ids: list[int], text: str, data: bytes, settings: Settings) -> Passage:
+        """After the start token. Without one, nothing predicts the first token, so it is only read."""
+        start = self._start(settings)
+        unscored = len(start) if ids[: len(start)] == start and len(ids) > len(start) else 0
+        if not start:
+            unscored = 1
+            if len(ids) == 1:
+                raise InputError("There is nothing to score: with no start token, the first token is only read.")
+        if not unscored:
+            return self._sized(start, ids, text, len(data), settings)
+        read = self._tokenizer.spelling.bytes_of(ids[:unscored])
+        size = len(data) - len(read if data.startswith(b" ") else read.removeprefix(b" "))
+        return replace(self._sized(ids[:unscored], ids[unscored:], text, size, settings), unscored=unscored)
+
+    def _of_answers(self, messages: list[Message], texts: list[str], settings: Settings) -> list[Passage]:
+        opening, answers = self._prompts.chat.answers(messages, texts, settings)
+        _refuse_loss(lost(self._tokenizer, opening.text.removesuffix(" "), opening.ids), "conversation")
+        usual = self._prompts.chat_started(opening.ids, settings.bos)  # one list, however many choices there are
+        passages = []
+        for given, (context, text, ids) in zip(texts, answers, strict=True):
+            context = usual if context is opening.ids else self._prompts.chat_started(context, settings.bos)
+            passages.append(replace(self._passage(context or self._start(settings), ids, text, settings), text=given))
+        return passages
+
+    def _passage(self, context: list[int], ids: list[int], text: str, settings: Settings) -> Passage:
+        _refuse_loss(lost(self._tokenizer, text, ids), "text")
+        return self._sized(context, ids, text, len(text.encode()), settings)
+
+    def _sized(self, context: list[int], ids: list[int], text: str, text_size: int, settings: Settings) -> Passage:
+        """A normaliser can shrink a text, and a tokenizer can add spaces to it. Neither may flatter a score."""
+        if not ids or not context:
+            raise InputError("There is nothing to score: the text has no tokens, or none before it.")
+        size = max(1, min(text_size, len(self._tokenizer.spelling.bytes_of(ids, context[-1]))))
+        tokenizer = self._tokenizer
+        start = []
+        if (
+            context[0] in tokenizer.special_ids
+            or context[0] in tokenizer.bos_ids + tokenizer.eos_ids + tokenizer.added_start
+        ):
+            start = self._prompts.start_ids
+        if not start or context[: len(start)] != start:
+            return Passage(context, ids, text, size, start_token=None, window_start=[])
+        name = "".join(tokenizer.inner.id_to_token(token) or "" for token in start)
+        return Passage(
+            context, ids, text, size, name, window_start=start if settings.bos or tokenizer.added_start else []
+        )
+
+
+def is_empty(context: object) -> bool:
+    return context is None or (isinstance(context, str | list | tuple) and not context)
+
+
+def shown_context(context: object, settings: Settings) -> str:
+    """What a picture puts before the scored text."""
+    if not isinstance(context, str):
+        return ""
+    return f"{context}\n" if settings.is_chat else context
+
+
+def _refuse_loss(pieces: str | None, what: str) -> None:
+    if pieces:
+        raise InputError(
+            f"The {what} can't be scored as it is: this model's tokenizer has no token for {pieces}. "
+            "Remove or replace that."
+        )

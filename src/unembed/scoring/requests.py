@@ -1,0 +1,184 @@
+"""From what a caller asks to have scored, alone or in rows, to work for the engine."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from unembed.backends.base import Backend
+from unembed.backends.edits import Edit
+from unembed.batch.rows import Split
+from unembed.batch.tables import folded
+from unembed.engine.interventions import edited, edits_for
+from unembed.engine.requests import Work
+from unembed.errors import InputError, SettingError
+from unembed.prompts import Prompts
+from unembed.results.base import Origin
+from unembed.results.scores import Ranking, Score, ScoredToken
+from unembed.scoring.answers import right_choice
+from unembed.scoring.passages import Passage, Passages, is_empty, shown_context
+from unembed.scoring.scorer import Scorer
+from unembed.scoring.surprisal import TokenSets, WordScorer
+from unembed.scoring.windows import Windowing
+from unembed.scoring.words import word_spans
+from unembed.settings.call import SCORING, SETTINGS, Settings, checked, overridden
+
+ROW_SETTINGS = [*SCORING, "context", "choice"]
+
+
+@dataclass(frozen=True)
+class ScoreOptions:
+    window: int | None
+    stride: int | None
+    given: dict[str, Any]  # checked settings
+    by: str = "token"
+    normalize: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.by not in ("token", "word"):
+            raise SettingError(f"`by` must be token or word, not {self.by!r}.")
+        if self.normalize not in (None, "tokens", "bytes"):
+            raise SettingError(f"`normalize` must be tokens or bytes, not {self.normalize!r}.")
+
+    @property
+    def settings(self) -> Settings:
+        return replace(Settings(top=0), **self.given)
+
+
+def context_for_choices(context: Any, text: Any) -> Any:
+    """With choices, the text is the context, and a context given as well goes before it."""
+    if is_empty(context):
+        return text
+    if not isinstance(context, str) or not isinstance(text, str):
+        raise InputError("With choices, a context and a text must both be plain text.")
+    return context + text
+
+
+def _answer_in(fields: Mapping[Any, Any]) -> object:
+    """It stays among the user's own fields. An empty cell is no answer."""
+    answer = next((value for key, value in fields.items() if folded(str(key)) == "answer"), None)
+    return None if isinstance(answer, str) and not answer.strip() else answer
+
+
+def _note_before(after: list[ScoredToken], before: list[ScoredToken]) -> None:
+    for token, unedited in zip(after, before, strict=True):
+        token.logprob_before = unedited.logprob
+
+
+class ScoreRequests:
+    def __init__(self, prompts: Prompts, backend: Backend, max_positions: int, origin: Origin) -> None:
+        self._prompts = prompts
+        self._backend = backend
+        self._max_positions = max_positions
+        self._passages = Passages(prompts)
+        self._token_sets = TokenSets(prompts.tokenizer)
+        self._scorer = Scorer(prompts.tokenizer, origin)
+
+    def options(self, window: int | None, stride: int | None, settings: Mapping[str, Any], **more: Any) -> ScoreOptions:
+        Windowing.choose(window, stride, self._max_positions)
+        return ScoreOptions(window, stride, checked(settings, SCORING), **more)
+
+    def _edits(self, settings: Settings) -> tuple[Edit, ...]:
+        edits = edits_for(settings, self._backend)
+        if any(edit.values.ndim > 1 for edit in edits):
+            raise SettingError("In scoring, `replace` and `steer` take one vector a site, and not a row a position.")
+        return edits
+
+    def score(self, text: object, context: object, options: ScoreOptions, progress: bool = False) -> Work[Score]:
+        if options.normalize:
+            raise SettingError("`normalize` ranks choices, so it needs `choice`.")
+        settings = options.settings
+        passage = self._passages.of_text(text, context, settings)
+        windowing = Windowing.choose(options.window, options.stride, self._max_positions, [passage])
+        edits = self._edits(settings)
+        spans = word_spans(self._prompts.tokenizer, passage.text, passage.own_ids) if options.by == "word" else None
+
+        def scoring(top: int) -> Work[Score]:
+            if spans is None:
+                return (yield from self._scorer.score(passage, windowing, top, progress))
+            word_scorer = WordScorer(self._token_sets, passage, spans)
+            result = yield from self._scorer.score(passage, windowing, top, progress, word_scorer.observe)
+            result.words = word_scorer.words(result.tokens)
+            return result
+
+        def work() -> Work[Score]:
+            result = yield from edited(scoring(settings.top), edits)
+            if edits:
+                before = yield from scoring(0)
+                _note_before(result.tokens, before.tokens)
+                for word, unedited in zip(result.words or (), before.words or (), strict=True):
+                    word.surprisal_before = unedited.surprisal
+                result.interventions = settings.interventions
+                result.logprob_before = before.logprob
+                result.perplexity_before = before.perplexity
+            result.context = shown_context(context, settings)
+            return result
+
+        return work()
+
+    def rank(
+        self,
+        context: object,
+        choices: object,
+        options: ScoreOptions,
+        answer: object = None,
+        digits_may_count: bool = False,
+    ) -> Work[Ranking]:
+        if options.by == "word":
+            raise SettingError("`by` word splits a text's score, so it doesn't go with `choice`.")
+        texts = () if isinstance(choices, str) else SETTINGS["choice"].check(choices)
+        if not texts:
+            raise InputError("The choices must be a list of strings.")
+        right = None if answer is None else right_choice(answer, texts, digits_may_count)
+        settings = options.settings
+        passages = self._passages.of_choices(texts, context, settings)
+        windowing = Windowing.choose(options.window, options.stride, self._max_positions, passages)
+        edits = self._edits(settings)
+
+        def ranking() -> Work[Ranking]:
+            return self._scorer.rank(texts, passages, windowing, settings.top, options.normalize)
+
+        def work() -> Work[Ranking]:
+            result = yield from edited(ranking(), edits)
+            if edits:
+                before = yield from ranking()
+                for choice, unedited in zip(result.choices, before.choices, strict=True):
+                    _note_before(choice.tokens, unedited.tokens)
+                    choice.logprob_before = unedited.logprob
+                    choice.prob_before = unedited.prob
+                result.interventions = settings.interventions
+                result.best_before = before.best
+            if right is not None:
+                result.answer = right
+                result.correct = result.best == right
+            return result
+
+        return work()
+
+    def row_starter(
+        self, context: object, choice: object, options: ScoreOptions
+    ) -> Callable[[int, Split], Work[Score | Ranking]]:
+        """What makes work of each row, given what the rows share."""
+        shared_choices = () if choice is None else SETTINGS["choice"].check(choice)
+        self._prompts.stand_in(options.settings)  # a bad shared setting is no row's own error
+        self._edits(options.settings)
+
+        def start(index: int, row: Split) -> Work[Score | Ranking]:
+            own = row.own
+            digits_may_count = row.is_table and "choice" in own
+            row_context = own.pop("context", context)
+            choices = SETTINGS["choice"].check(own.pop("choice", shared_choices))
+            row_options = replace(options, given=overridden(options.given, checked(own)))
+            if choices:
+                question = context_for_choices(row_context, row.prompt)
+                return self.rank(question, choices, row_options, _answer_in(row.fields), digits_may_count)
+            return self.score(row.prompt, row_context, row_options)
+
+        return start
+
+    def prompt_tokens(self, ids: list[int], top: int) -> Work[list[ScoredToken]]:
+        """Each of a prompt's tokens but the first, scored after all those before it."""
+        if len(ids) == 1:
+            return []
+        passage = Passage(ids[:1], ids[1:], text="", size=1, start_token=None, window_start=[])
+        whole = Windowing.choose(self._max_positions, None, self._max_positions)
+        return (yield from self._scorer.score(passage, whole, top)).tokens
