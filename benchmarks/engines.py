@@ -12,7 +12,7 @@ from common import GPT2, HERE, LARGE, MANUAL, MEDIUM, PROMPTS, SMOL, THREADS, al
 
 import unembed
 from unembed.api.inventory import describe
-from unembed.engine.requests import Read, read
+from unembed.engine.requests import ForwardRequest, forward
 
 TOKENS = 256
 
@@ -122,7 +122,7 @@ def accuracy():
                         (expected.exp() * (expected - torch.tensor(logits).double().log_softmax(-1))).sum(-1).tolist()
                     )
 
-                ours += divergences(model.project(model.engine.run(read(Read(ids, len(ids)))).hidden))
+                ours += divergences(model.project(model.engine.run(forward(ForwardRequest(ids, len(ids)))).hidden))
                 for label, llama in llamas.items():
                     peers.llama_seconds(llama, [], [ids])
                     theirs.setdefault(label, []).extend(divergences(llama.scores[: len(ids)]))

@@ -10,12 +10,12 @@ type Ints = np.ndarray[Any, np.dtype[np.integer[Any]]]
 type Mask = np.ndarray[Any, np.dtype[np.bool_]]
 
 
-class Row(Protocol):
+class ScoreRow(Protocol):
     """A score for each token: a NumPy array, or a row on a GPU, which `np.asarray` copies to the host."""
 
     def __len__(self) -> int: ...
 
-    def __getitem__(self, ids: slice, /) -> Row: ...
+    def __getitem__(self, ids: slice, /) -> ScoreRow: ...
 
     def __array__(self) -> Floats: ...
 
@@ -23,10 +23,10 @@ class Row(Protocol):
 
     def take(self, ids: Ints, /) -> Floats: ...
 
-    def copy(self) -> Row: ...
+    def copy(self) -> ScoreRow: ...
 
 
-def common_length[Ids: (list[int], tuple[int, ...], str)](first: Ids, second: Ids) -> int:
+def common_prefix_length[Ids: (list[int], tuple[int, ...], str)](first: Ids, second: Ids) -> int:
     """Of the start that they share. It compares slices, which is far quicker than a loop over ids."""
     agree = 0
     most = min(len(first), len(second))

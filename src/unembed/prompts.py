@@ -22,7 +22,7 @@ from unembed.text.dropped_text import lost
 from unembed.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from unembed.chat.encoding import Chat, Opening
+    from unembed.chat.encoding import ChatEncoder, GenerationPrompt
 
 log = logging.getLogger(__name__)
 type Prompt = str | Sequence[int] | Ints | Sequence[Mapping[str, Any]]
@@ -30,7 +30,7 @@ _SURELY_TOO_LONG = 32  # characters a token, on average
 _DOCUMENT_SEPARATORS = ("<|endoftext|>", "<|end_of_text|>", "<|begin_of_text|>", "<s>", "<bos>")
 
 
-class Encoded(NamedTuple):
+class EncodedPrompt(NamedTuple):
     """A prompt, ready for what follows it to be written or inspected."""
 
     text: str
@@ -60,20 +60,20 @@ def check_text(text: object, what: str = "text") -> str:
     return text
 
 
-class Prompts:
+class PromptEncoder:
     def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:
         self._checkpoint = checkpoint
         self.tokenizer = tokenizer
 
-    def _chat_if_any(self) -> Chat | None:
-        from unembed.chat.encoding import Chat
+    def _chat_if_any(self) -> ChatEncoder | None:
+        from unembed.chat.encoding import ChatEncoder
         from unembed.chat.template import ChatTemplate, template_source
 
         source = template_source(self._checkpoint, self.tokenizer)
-        return Chat(ChatTemplate(source, self.tokenizer), self.tokenizer) if source else None
+        return ChatEncoder(ChatTemplate(source, self.tokenizer), self.tokenizer) if source else None
 
     @cached_property
-    def chat(self) -> Chat:
+    def chat(self) -> ChatEncoder:
         if not self.tokenizer.config.get("chat_template"):
             self._checkpoint.tokenizer.fetch_if_left_out(TEMPLATES)
         if chat := self._chat_if_any():
@@ -150,34 +150,34 @@ class Prompts:
     def _added(self, own: list[int], started: list[int]) -> str:
         return "".join(self.tokenizer.piece(token).text for token in started[: max(0, len(started) - len(own))])
 
-    def plain(self, text: str, bos: bool | None, back_up: bool) -> Encoded:
+    def plain(self, text: str, bos: bool | None, back_up: bool) -> EncodedPrompt:
         """With `back_up`, a final space is left out: models expect it at the start of the next word's token."""
         tokenizer = self.tokenizer
-        owes_space = back_up and text.endswith(" ") and bool(tokenizer.spelling.space_ids)
+        owes_space = back_up and text.endswith(" ") and bool(tokenizer.token_bytes.space_ids)
         own = tokenizer.encode(text[:-1] if owes_space else text)
         ids = self.started(own, bos, tokenizer.added_start if own else self.start_ids)
         if not ids:
             raise InputError("The prompt is empty and there is no start token, so the model has nothing to read.")
         hides_space = owes_space or (not text and tokenizer.adds_space)
-        if tokenizer.spelling.implies_spaces and text[-1:].isspace():
+        if tokenizer.token_bytes.implies_spaces and text[-1:].isspace():
             hides_space = True
-            owes_space = owes_space and not tokenizer.spelling.marks_word_ends
-        return Encoded(text, ids, tokenizer.eos_ids, (), hides_space, owes_space, self._added(own, ids))
+            owes_space = owes_space and not tokenizer.token_bytes.marks_word_ends
+        return EncodedPrompt(text, ids, tokenizer.eos_ids, (), hides_space, owes_space, self._added(own, ids))
 
-    def _from_opening(self, messages: list[Message], opening: Opening, bos: bool | None) -> Encoded:
+    def _from_opening(self, messages: list[Message], opening: GenerationPrompt, bos: bool | None) -> EncodedPrompt:
         end_ids = list(dict.fromkeys(self.tokenizer.eos_ids + self.chat.template.end_ids))
         ids = self.chat_started(opening.ids, bos) or self.start_ids
         if not ids:
             raise InputError("The chat template writes nothing for these messages.")
-        owes_space = opening.owes_space and not self.tokenizer.spelling.implies_spaces
+        owes_space = opening.owes_space and not self.tokenizer.token_bytes.implies_spaces
         added_start = self._added(opening.ids, ids)
-        return Encoded(opening.text, ids, end_ids, messages, opening.owes_space, owes_space, added_start)
+        return EncodedPrompt(opening.text, ids, end_ids, messages, opening.owes_space, owes_space, added_start)
 
-    def _encode(self, parsed: str | IdPrompt | list[Message], settings: Settings, inspecting: bool) -> Encoded:
+    def _encode(self, parsed: str | IdPrompt | list[Message], settings: Settings, inspecting: bool) -> EncodedPrompt:
         if isinstance(parsed, IdPrompt):
-            text = self.tokenizer.spelling.bytes_of(parsed.ids).decode(errors="replace")
+            text = self.tokenizer.token_bytes.bytes_of(parsed.ids).decode(errors="replace")
             ids = self.started(parsed.ids, settings.bos, by_default=[])
-            return Encoded(text, ids, self.tokenizer.eos_ids, added_start=self._added(parsed.ids, ids))
+            return EncodedPrompt(text, ids, self.tokenizer.eos_ids, added_start=self._added(parsed.ids, ids))
 
         if isinstance(parsed, str):
             if settings.think is not None or settings.template_vars:
@@ -193,13 +193,13 @@ class Prompts:
             log.warning("The model won't see %s in the prompt: its tokenizer has no token for that.", pieces)
         return encoded
 
-    def lost(self, encoded: Encoded) -> str | None:
+    def lost(self, encoded: EncodedPrompt) -> str | None:
         text = encoded.text.removesuffix(" ") if encoded.owes_space else encoded.text
         start = self.tokenizer.added_start
         has_added_start = not encoded.is_chat and encoded.ids[: len(start)] == start
         return lost(self.tokenizer, text, encoded.ids[len(start) :] if has_added_start else encoded.ids)
 
-    def _fitting(self, prompt: object, settings: Settings, inspecting: bool) -> Encoded:
+    def _fitting(self, prompt: object, settings: Settings, inspecting: bool) -> EncodedPrompt:
         limit = self._checkpoint.spec.max_positions
         parsed = self.understood(prompt, settings)
         remedy = "Shorten it." if inspecting or settings.choice else "Shorten it, or use `slide` to read only its end."
@@ -216,27 +216,27 @@ class Prompts:
             raise PromptTooLong(f"The prompt has {count} tokens, but the model's context holds {limit}. {remedy}")
         return encoded
 
-    def to_continue(self, prompt: object, settings: Settings) -> Encoded:
+    def to_continue(self, prompt: object, settings: Settings) -> EncodedPrompt:
         return self._fitting(prompt, settings, inspecting=False)
 
-    def to_inspect(self, prompt: object, settings: Settings) -> Encoded:
+    def to_inspect(self, prompt: object, settings: Settings) -> EncodedPrompt:
         """A plain prompt is taken as it is, a final space included. A conversation ends where its answer starts."""
         return self._fitting(prompt, settings, inspecting=True)
 
-    def to_count(self, prompt: object, settings: Settings) -> Encoded:
+    def to_count(self, prompt: object, settings: Settings) -> EncodedPrompt:
         """As for inspecting, but of any length, and an empty text needs no token to stand for it."""
         parsed = self.understood(prompt, settings)
         if parsed == "":
-            return Encoded("", self.started([], settings.bos, self.tokenizer.added_start), self.tokenizer.eos_ids)
+            return EncodedPrompt("", self.started([], settings.bos, self.tokenizer.added_start), self.tokenizer.eos_ids)
         return self._encode(parsed, settings, inspecting=True)
 
-    def stand_in(self, settings: Settings) -> Encoded:
+    def stand_in(self, settings: Settings) -> EncodedPrompt:
         """A prompt to try settings out on, before the real ones have come."""
         if settings.is_chat:
             _ = self.chat.template.frame
-        return Encoded("", self.started([0], settings.bos, by_default=[]), self.tokenizer.eos_ids)
+        return EncodedPrompt("", self.started([0], settings.bos, by_default=[]), self.tokenizer.eos_ids)
 
-    def following(self, prompt: Encoded, text: str, first: bool = True) -> list[int]:
+    def following(self, prompt: EncodedPrompt, text: str, first: bool = True) -> list[int]:
         """The tokens of a text that is asked about or typed after a prompt: straight after it, if `first`."""
         if first and prompt.is_chat and prompt.owes_space and not text.startswith(" "):
             text = f" {text}"
@@ -247,7 +247,7 @@ class Prompts:
         return ids
 
 
-def shown_prompt(prompt: Encoded, markup: bool) -> str:
+def shown_prompt(prompt: EncodedPrompt, markup: bool) -> str:
     """What goes before the text that the model writes."""
     if markup or not prompt.messages:
         return prompt.added_start + prompt.text

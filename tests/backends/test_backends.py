@@ -12,8 +12,8 @@ from support.running import logits_of, projected, refusal
 
 import unembed
 from unembed.backends.base import Feed
-from unembed.backends.logits import BEST, Logits
-from unembed.backends.pages import PAGE, KVSequence
+from unembed.backends.logits import TOP_IDS, Logits
+from unembed.backends.pages import PAGE_TOKENS, KVSequence
 from unembed.systems import resources, system
 
 IDS = random_ids(390)
@@ -40,7 +40,7 @@ def test_the_kv_cache_holds_only_the_tokens_in_use(tiny):
     backend = unembed.load(tiny).backend
     backend.forward([Feed(KVSequence(), [5])])
     free, sequence = len(backend._pool._free), KVSequence()
-    backend.forward([Feed(sequence, IDS[: 2 * PAGE + 1])])
+    backend.forward([Feed(sequence, IDS[: 2 * PAGE_TOKENS + 1])])
     assert len(backend._pool._free) == free - 3
     del sequence
     assert len(backend._pool._free) == free
@@ -87,4 +87,4 @@ def test_the_kernels_summary_of_a_row_is_numpys(tmp_path, vocab):
     hidden = np.random.default_rng(0).normal(size=(9, 72)).astype(np.float32) * np.arange(9)[:, None] ** 2
     for row in unembed.load(folder, backend="kernels").backend.project(hidden):
         assert row[1:4] == pytest.approx(Logits.of(row.values)[1:4], rel=1e-5, abs=1e-12)
-        assert row.best.tolist() == (-row.values).argsort(kind="stable")[:BEST].tolist()
+        assert row.best.tolist() == (-row.values).argsort(kind="stable")[:TOP_IDS].tolist()

@@ -13,7 +13,7 @@ from unembed.backends.cuda.fusion import FusedDecoder
 from unembed.backends.cuda.graphs import bucket
 from unembed.backends.cuda.kernels import linear
 from unembed.backends.cuda.kernels.summary import summarize
-from unembed.backends.logits import BEST, Logits
+from unembed.backends.logits import TOP_IDS, Logits
 from unembed.backends.pages import KVSequence
 from unembed.backends.torch_backend import TorchBackend, load_onto
 from unembed.checkpoint.locate import locate
@@ -74,7 +74,7 @@ def test_the_summary_of_a_row_is_numpys(vocab):
     row = np.random.default_rng(0).normal(size=vocab).astype(np.float32) * 5
     row[5::3] = np.resize([0.0, -0.0, row.max()], len(row[5::3]))  # ties
     [summary] = summarize(torch.tensor(row[None], device=DEVICE)).cpu().numpy()
-    best = (-row).argsort(kind="stable")[:BEST]
+    best = (-row).argsort(kind="stable")[:TOP_IDS]
     assert summary[:3].tolist() == pytest.approx(Logits.of(row)[1:4], rel=1e-5)
     assert summary[3:][: len(best)].tolist() == row[best].tolist()
-    assert summary[3 + BEST :][: len(best)].tolist() == best.tolist()
+    assert summary[3 + TOP_IDS :][: len(best)].tolist() == best.tolist()

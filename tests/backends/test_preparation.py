@@ -24,9 +24,9 @@ import unembed
 from unembed.backends import cache
 from unembed.backends.base import MAX_ROWS
 from unembed.backends.cpu import building, integrity, prepare, target
-from unembed.backends.cpu.build_jobs import KernelsOrder, ModelOrder
-from unembed.backends.logits import BEST
-from unembed.backends.pages import PAGE
+from unembed.backends.cpu.build_jobs import KernelsBuildJob, ModelBuildJob
+from unembed.backends.logits import TOP_IDS
+from unembed.backends.pages import PAGE_TOKENS
 
 IDS = random_ids(20)
 OPTIONS = ("The cat", "--temperature", 0, "-n", 8)
@@ -87,7 +87,7 @@ def test_a_change_of_the_kernels_or_of_the_layout_uses_nothing_old(tiny, jobs, t
     monkeypatch.setattr(cache, "VERSION", cache.VERSION + 1)
     with pytest.raises(unembed.UnembedError):
         unembed.load(tiny)
-    assert jobs == [KernelsOrder, KernelsOrder, ModelOrder]
+    assert jobs == [KernelsBuildJob, KernelsBuildJob, ModelBuildJob]
 
 
 def test_another_cpu_gets_its_own_machine_code(tiny, jobs, monkeypatch):
@@ -95,7 +95,7 @@ def test_another_cpu_gets_its_own_machine_code(tiny, jobs, monkeypatch):
     monkeypatch.setattr(prepare, "host_target", lambda: other)
     with pytest.raises(unembed.UnembedError):
         unembed.load(tiny)
-    assert jobs == [KernelsOrder]
+    assert jobs == [KernelsBuildJob]
 
 
 @pytest.mark.parametrize("keep", [0, 7, 5000, -1])
@@ -276,7 +276,7 @@ def test_a_change_to_what_shapes_a_prepared_copy_is_weighed():
             if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
                 node.value.value = ""  # a docstring
         code.append(ast.unparse(tree))
-    assert (cache.VERSION, cache.digest(code, PAGE, MAX_ROWS, BEST)) == (1, "a094101ba19c6ff3")
+    assert (cache.VERSION, cache.digest(code, PAGE_TOKENS, MAX_ROWS, TOP_IDS)) == (1, "a094101ba19c6ff3")
 
 
 def test_an_edit_of_the_package_prepares_nothing_again(tiny, tmp_path):

@@ -11,9 +11,9 @@ from support.running import refusal, run
 import unembed
 from unembed.backends import cache
 from unembed.backends.cpu import compile, worker
-from unembed.backends.cpu.build_jobs import KernelsOrder
+from unembed.backends.cpu.build_jobs import KernelsBuildJob
 from unembed.backends.cpu.self_check import checked
-from unembed.backends.cpu.self_test_model import Specimen
+from unembed.backends.cpu.self_test_model import SelfTestModel
 from unembed.backends.cpu.target import host_target, kernels_stamp
 
 
@@ -37,7 +37,7 @@ def test_this_machines_kernels_pass(kernels):
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the logits are whatever was in memory
 def test_kernels_that_do_nothing_fail():
     with torch.no_grad():
-        assert "differ from torch's" in Specimen(host_target().lanes).mismatch(compiled("ret void"))
+        assert "differ from torch's" in SelfTestModel(host_target().lanes).mismatch(compiled("ret void"))
 
 
 @pytest.mark.skipif(host_target().isa == "neon", reason="there, constants are spread over instructions")
@@ -49,7 +49,7 @@ def test_kernels_that_do_nothing_fail():
 def test_kernels_with_one_wrong_constant_fail(kernels, constant, wrong, fault):
     code = kernels.checked_part("code").replace(struct.pack("f", constant), struct.pack("f", wrong))
     with torch.no_grad():
-        assert fault in Specimen(host_target().lanes).mismatch(code)
+        assert fault in SelfTestModel(host_target().lanes).mismatch(code)
 
 
 def test_after_a_crash_auto_uses_torch_with_one_notice_and_compiles_nothing_again(
@@ -57,7 +57,7 @@ def test_after_a_crash_auto_uses_torch_with_one_notice_and_compiles_nothing_agai
 ):
     crashing = compiled("store volatile i64 0, ptr inttoptr (i64 8 to ptr)\nret void")
     monkeypatch.setattr(compile, "compile_kernels", lambda target: crashing)
-    worker.make(KernelsOrder(fresh_cache / kernels.path.name, kernels_stamp(), host_target()), print)
+    worker.make(KernelsBuildJob(fresh_cache / kernels.path.name, kernels_stamp(), host_target()), print)
 
     arguments = "generate", "The cat", "-m", tiny, "--temperature", 0, "-n", 8
     done = run(*arguments)

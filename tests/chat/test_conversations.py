@@ -121,7 +121,7 @@ def test_a_messages_content_never_yields_a_control_token(ours, data):
 
     ids = encoded(texts)
     assert [i for i in ids if i in control] == [i for i in encoded("xxx") if i in control]
-    assert all(text.strip().encode() in ours.tokenizer.spelling.bytes_of(ids) for text in texts)
+    assert all(text.strip().encode() in ours.tokenizer.token_bytes.bytes_of(ids) for text in texts)
     for context in ([QUESTION], [QUESTION, answer("So")]):
         assert not [token for token in ours.score(texts[0], context=context).tokens if token.id in control]
 

@@ -7,7 +7,7 @@ from support.running import command, cpu_seconds, json_lines, needs_posix, run
 from support.terminal import Terminal
 
 from unembed import InputError
-from unembed.cli.batch.inputs import Inputs
+from unembed.cli.batch.inputs import BatchInputs
 from unembed.cli.options import Input
 
 
@@ -86,7 +86,7 @@ FORMS = {
 
 def read_rows(tmp_path, data, name="rows.txt", input_format=None):
     (tmp_path / name).write_bytes(data if isinstance(data, bytes) else data.encode())
-    return [placed.row for placed in Inputs(Input(file=[tmp_path / name]), input_format)]
+    return [placed.row for placed in BatchInputs(Input(file=[tmp_path / name]), input_format)]
 
 
 @pytest.mark.parametrize("name", ["rows.txt", "rows.jsonl", "rows.json"])

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.running import json_lines, refusal, run
 
-from unembed.decoding.constraints.grammar import Grammar
+from unembed.decoding.constraints.grammar import GrammarConstraint
 from unembed.settings.call import Settings
 
 SCHEMA = {
@@ -52,7 +52,9 @@ def test_an_abandoned_guess_leaves_no_trace_in_the_mask(model):
     settings = Settings(
         json_schema={"type": "array", "items": {"anyOf": [{"type": "boolean"}, flags, {"type": "null"}]}}
     )
-    used, fresh = (Grammar(settings, model.prompts.to_continue("", settings), model.tokenizer) for _ in range(2))
+    used, fresh = (
+        GrammarConstraint(settings, model.prompts.to_continue("", settings), model.tokenizer) for _ in range(2)
+    )
     guess, real = (model.tokenizer.encode(text) for text in ("[[false", "[[]"))
     for length in range(len(guess) + 1):
         used.allowed(guess[:length])

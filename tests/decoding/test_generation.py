@@ -8,11 +8,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.checkpoints import edit_json, save_random
-from support.running import RUNTIMES, always_guess, count_rows, projected
+from support.running import RUNTIMES, always_speculate, count_rows, projected
 
 import unembed
 from unembed.decoding.speculative import proposer
-from unembed.engine.requests import Read, read
+from unembed.engine.requests import ForwardRequest, forward
 
 OPTIONS = st.fixed_dictionaries(
     {"seed": st.integers(0, 2**63), "max_tokens": st.integers(0, 40)},
@@ -59,8 +59,8 @@ def by_threads(tmp_path_factory):
 def test_speculation_is_bit_identical(by_threads, prompt, options, ending, threads, guesses):
     plain = by_threads[1].generate(prompt, speculate=False, **options, **ending)
     with pytest.MonkeyPatch.context() as patch:
-        always_guess(patch)
-        patch.setattr(proposer, "MAX_GUESSES", guesses)
+        always_speculate(patch)
+        patch.setattr(proposer, "MAX_PROPOSED_TOKENS", guesses)
         drafted = by_threads[threads].generate(prompt, **options, **ending)
     assert timeless(drafted) == timeless(plain)
     assert plain.timings.drafted == 0
@@ -79,13 +79,13 @@ def test_speculation_is_on_by_default_and_identical_on_a_real_model(smollm, prom
 def test_rows_that_guess_together_equal_the_same_prompts_alone(by_threads, rows):
     alone = [by_threads[1].generate(prompt, speculate=False, **options, **ending) for prompt, options, ending in rows]
     with pytest.MonkeyPatch.context() as patch:
-        always_guess(patch)
+        always_speculate(patch)
         together = by_threads[2].generate_batch({"prompt": text} | options | ending for text, options, ending in rows)
         assert list(map(timeless, together)) == list(map(timeless, alone))
 
 
 def test_int8_has_no_draft_but_guesses_forced_tokens_and_repeats(tiny, monkeypatch):
-    always_guess(monkeypatch)
+    always_speculate(monkeypatch)
     model = unembed.load(tiny, quantize="int8")
     passes = count_rows(model, monkeypatch)
     forced = model.generate("The", regex="q1z2x3j4k5", seed=0)
@@ -97,7 +97,7 @@ def test_int8_has_no_draft_but_guesses_forced_tokens_and_repeats(tiny, monkeypat
 
 
 def test_torch_never_guesses_since_its_bits_depend_on_the_rows(tiny, monkeypatch):
-    always_guess(monkeypatch)
+    always_speculate(monkeypatch)
     assert unembed.load(tiny, backend="torch").generate("The", regex="q1z2x3j4k5").timings.drafted == 0
 
 
@@ -105,7 +105,7 @@ def test_torch_never_guesses_since_its_bits_depend_on_the_rows(tiny, monkeypatch
 def test_the_drafts_shortlist_holds_nearly_all_of_the_probability(name):
     model = unembed.load(name, backend="kernels")
     ids = model.tokenize("Rivers carry sand to the sea, where the tide builds it into long bars. def add(a, b):").ids
-    hidden = model.engine.run(read(Read(ids, len(ids)))).hidden
+    hidden = model.engine.run(forward(ForwardRequest(ids, len(ids)))).hidden
     exact, draft = (torch.tensor(projected(model.backend, hidden, each)).softmax(-1) for each in (False, True))
     assert ((exact - draft).abs().sum(-1) / 2).mean() < 0.05
 

@@ -3,12 +3,12 @@ from collections import Counter
 from hypothesis import given
 from hypothesis import strategies as st
 
-from unembed.decoding.history import History
+from unembed.decoding.history import TokenHistory
 
 
 @given(st.lists(st.tuples(st.integers(0, 300), st.lists(st.integers(0, 3), max_size=150)), max_size=8))
 def test_it_knows_a_text_however_that_was_reached(edits):
-    history, tokens = History(prompt_length=3, context_sizes={0, 2}), []
+    history, tokens = TokenHistory(prompt_length=3, context_sizes={0, 2}), []
     for kept, more in edits:
         history.follow(tokens := tokens[:kept] + more)
         assert history.array.tolist() == tokens

@@ -1,12 +1,12 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from unembed.decoding.speculative.prompt_lookup import Repeat
+from unembed.decoding.speculative.prompt_lookup import PromptLookup
 
 
 @given(st.lists(st.sampled_from([0, 1, 0xD800, 250_000]), min_size=1, max_size=40), st.integers(1, 40))
 def test_a_repeat_is_real_and_no_shorter_than_any_of_up_to_four_tokens(tokens, known):
-    repeat = Repeat.of(tokens[:known])
+    repeat = PromptLookup.of(tokens[:known])
     for token in tokens[known:]:
         repeat = repeat.after(token)
     ends = range(1, len(tokens))

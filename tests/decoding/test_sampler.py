@@ -14,7 +14,7 @@ import unembed
 from unembed.backends.logits import Logits
 from unembed.decoding.distribution import Distribution
 from unembed.decoding.sampler import Sampler
-from unembed.decoding.top_k import Ranked
+from unembed.decoding.top_k import TopK
 from unembed.settings.call import Settings
 
 PROMPT, GENERATED = [5, 9, 5, 700], [9, 11, 11, 11, 2000, 9, 11]
@@ -47,7 +47,7 @@ def random_logits(seed, size=49152):
 
 
 def shape(tokenizer, logits, **settings):
-    return Sampler(Settings(**settings), tokenizer, len(PROMPT)).shape(Ranked(logits), PROMPT + GENERATED)
+    return Sampler(Settings(**settings), tokenizer, len(PROMPT)).shape(TopK(logits), PROMPT + GENERATED)
 
 
 def dense(shaped, size):
@@ -100,7 +100,7 @@ def test_dry_lowers_each_token_by_the_longest_repeat_that_it_would_continue(toke
             length += 1
         if length >= 2 and tokens[position] != 13:
             expected[tokens[position]] = min(expected[tokens[position]], -0.8 * 1.75 ** (length - 2))
-    shaped = Sampler(Settings(dry=0.8), tokenizer, 1).shape(Ranked(np.zeros(49152, np.float32)), tokens)
+    shaped = Sampler(Settings(dry=0.8), tokenizer, 1).shape(TopK(np.zeros(49152, np.float32)), tokens)
     np.testing.assert_allclose(shaped.scores, expected, rtol=1e-6)
 
 
@@ -109,7 +109,7 @@ def test_dry_is_the_reason_only_for_a_token_that_would_have_survived_without_it(
     sampler = Sampler(Settings(dry=20, **settings), tokenizer, 1)
     logits = random_logits(0)
     logits[11] = 20
-    shaped = sampler.shape(Ranked(logits), [7, 8, 9, 7, 8, 11, 7, 8])
+    shaped = sampler.shape(TopK(logits), [7, 8, 9, 7, 8, 11, 7, 8])
     assert shaped.scores[9] < -20
     assert (shaped.cut_by(11), shaped.cut_by(9)) == ("dry", otherwise)
 
@@ -142,7 +142,7 @@ def test_extreme_settings_give_the_most_likely_token(model, settings):
 def test_top_candidates_and_ranks_agree_with_a_full_sort_despite_ties(tokenizer, seed, count, size):
     logits = random_logits(seed, size).round()
     order = np.argsort(-logits, kind="stable")
-    ranked = Ranked(logits)
+    ranked = TopK(logits)
     for wanted in (3, count, 7):
         assert ranked.best_first(wanted)[:wanted].tolist() == order[:wanted].tolist()
     assert ranked.peak == logits.max()

@@ -178,7 +178,7 @@ DICTIONARY = {"type": "object", "additionalProperties": {"type": "integer"}}
 def test_what_schema_libraries_write_is_enforced(model, schema, good, bad):
     def is_allowed(value):
         rules = model.rules("The", Settings(json_schema=schema))
-        ids = [model.tokenizer.spelling.search(bytes([byte]), ())[0] for byte in json.dumps(value).encode()]
+        ids = [model.tokenizer.token_bytes.search(bytes([byte]), ())[0] for byte in json.dumps(value).encode()]
         return all(rules.constraint.allowed(ids[:i])[token] for i, token in enumerate(ids))
 
     assert (is_allowed(good), is_allowed(bad)) == (True, False)

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from unembed.engine.cost_model import Pace
+from unembed.engine.cost_model import SpeculationCostModel
 
 
 def run(pace, draft_seconds, row_seconds, hit_rate=0.9, rounds=300, noise=0.0):
@@ -32,19 +32,19 @@ def run(pace, draft_seconds, row_seconds, hit_rate=0.9, rounds=300, noise=0.0):
 @pytest.mark.parametrize(("draft", "row"), [(0.2, 0.02), (0.35, 0.1), (0.4, 0.3), (1.2, 0.1), (0.3, 0.9)])
 def test_it_settles_near_the_best_fixed_number_of_guesses(draft, row, hit_rate, noise):
     best = min((1 + k * (draft + row)) / sum(hit_rate**i for i in range(k + 1)) for k in range(12))
-    pace = Pace(1)
+    pace = SpeculationCostModel(1)
     run(pace, draft, row, hit_rate, noise=noise)
     assert run(pace, draft, row, hit_rate, noise=noise)[0] < 1.05 * best
 
 
 def test_a_draft_that_was_slow_for_a_while_is_tried_again():
-    pace = Pace(1)
+    pace = SpeculationCostModel(1)
     assert run(pace, 2.0, 0.1)[1] < 0.1
     assert run(pace, 0.3, 0.1)[1] > 2
 
 
 def test_cheap_forced_tokens_do_not_make_a_draft_look_dear():
-    pace = Pace(1)
+    pace = SpeculationCostModel(1)
     for forced in [0, 9, 4, 11] * 10:
         pace.start_round()
         for _ in range(forced):

@@ -16,9 +16,9 @@ from support.running import RUNTIMES, count_rows, logits_of
 
 import unembed
 from unembed.backends.edits import Edit
-from unembed.backends.pages import PAGE
+from unembed.backends.pages import PAGE_TOKENS
 from unembed.engine import prefix_cache, scheduler
-from unembed.engine.requests import Emit, Read, project, read, read_together
+from unembed.engine.requests import Emit, ForwardRequest, forward, forward_together, project
 
 PREFIX = random_ids(300)
 STEADY = {"seed": 1, "ignore_eos": True}
@@ -72,7 +72,7 @@ def walk(ids, turns, edits):
         ids = ids[: max(1, len(ids) - keep)] + more
         branches = [ids + [fork] * fork for fork in range(forks)]
         for branch, states in zip(
-            branches, (yield from read_together([Read(b, edits=edits) for b in branches])), strict=True
+            branches, (yield from forward_together([ForwardRequest(b, edits=edits) for b in branches])), strict=True
         ):
             yield Emit((branch, edits, (yield from project(states.hidden))[0].values.copy()))
 
@@ -115,19 +115,21 @@ def test_a_random_mix_of_submits_cancels_forks_and_evictions_gives_the_bits_of_l
         finished += job.error is None
         for ids, edits, logits in job.events:
             lone.cache.clear()
-            assert np.array_equal(logits, lone.run(project(lone.run(read(Read(ids, edits=edits))).hidden))[0].values)
+            assert np.array_equal(
+                logits, lone.run(project(lone.run(forward(ForwardRequest(ids, edits=edits))).hidden))[0].values
+            )
     assert finished > 20
-    engine.run(read(Read([1], cacheable=False)))
-    assert len(engine.cache) <= engine.cache.max_tokens // PAGE
+    engine.run(forward(ForwardRequest([1], cacheable=False)))
+    assert len(engine.cache) <= engine.cache.max_tokens // PAGE_TOKENS
 
 
 def test_the_cache_keeps_to_its_bound_and_drops_the_least_recently_used(tiny, monkeypatch):
-    model = unembed.load(tiny, prefix_cache=6 * PAGE)
-    passes, (a, b, c) = count_rows(model, monkeypatch), (random_ids(3 * PAGE, seed) for seed in range(3))
+    model = unembed.load(tiny, prefix_cache=6 * PAGE_TOKENS)
+    passes, (a, b, c) = count_rows(model, monkeypatch), (random_ids(3 * PAGE_TOKENS, seed) for seed in range(3))
     for ids in (a, b, a, c, [1], a, b):
         model.inspect(ids)
-    assert passes[:4] == [3 * PAGE] * 3 + [1]
-    assert passes[4:] == [3 * PAGE]  # b, which had to go
+    assert passes[:4] == [3 * PAGE_TOKENS] * 3 + [1]
+    assert passes[4:] == [3 * PAGE_TOKENS]  # b, which had to go
     roomy = unembed.load(tiny)
     list(roomy.generate_batch([[i] for i in range(200)], max_tokens=1))
     roomy.inspect(a)
@@ -155,7 +157,7 @@ def test_a_long_prompt_is_fed_in_pieces_between_a_running_rows_tokens(model, mon
     next(running)
     passes.clear()
     model.inspect(PREFIX)
-    assert passes == [scheduler.PROMPT_PIECE + 1] * 4 + [300 - 4 * scheduler.PROMPT_PIECE + 1]
+    assert passes == [scheduler.PREFILL_CHUNK + 1] * 4 + [300 - 4 * scheduler.PREFILL_CHUNK + 1]
     assert list(running)[-1].tokens == model.generate("The", max_tokens=20, **STEADY).tokens
 
 
@@ -192,13 +194,15 @@ def test_a_bad_read_fails_its_own_job_only(model):
     bystander = model.stream("The cat", max_tokens=9, **STEADY)
     next(bystander)
     with pytest.raises(unembed.InputError, match="no site 'nope'"):
-        model.engine.run(read(Read([1], sites=("nope",))))
+        model.engine.run(forward(ForwardRequest([1], sites=("nope",))))
     assert list(bystander)[-1].tokens == model.generate("The cat", max_tokens=9, **STEADY).tokens
 
 
 def test_on_torch_a_page_that_held_nan_or_a_failed_growth_harms_no_later_call(tiny, monkeypatch):
     model, pad, calls = unembed.load(tiny, backend="torch", prefix_cache=0), torch.nn.functional.pad, []
-    model.engine.run(read(Read(PREFIX[:60], edits=(Edit("embed", np.full(72, math.nan)),), cacheable=False)))
+    model.engine.run(
+        forward(ForwardRequest(PREFIX[:60], edits=(Edit("embed", np.full(72, math.nan)),), cacheable=False))
+    )
     assert model.generate("The", max_tokens=3).tokens
 
     def second_fails(*arguments):
@@ -218,14 +222,14 @@ def test_small_strides_and_unread_streams_keep_to_the_memory_bound(tiny, monkeyp
 
     def counted(*arguments):
         pages = {page for job in engine._jobs for reading in job.readings for page in reading.sequence.pages}
-        most.append(PAGE * len(pages))
+        most.append(PAGE_TOKENS * len(pages))
         return forward(*arguments)
 
     monkeypatch.setattr(model.backend, "_forward", counted)
     model.score(PREFIX * 2, window=200, stride=8)
     streams = [model.stream(random_ids(200, seed), max_tokens=99, **STEADY) for seed in range(8)]
     assert all(next(stream) for stream in streams)
-    assert max(most) <= 700 + 4 * PAGE
+    assert max(most) <= 700 + 4 * PAGE_TOKENS
 
 
 def test_a_large_projection_is_not_starved_by_small_ones(model):
@@ -253,9 +257,9 @@ def test_ctrl_c_or_an_alarm_inside_another_callers_work_stops_only_the_one_who_w
     request.addfinalizer(partial(signal.signal, number, signal.signal(number, time_out)))
 
     def other():
-        yield from read(Read([5]))
+        yield from forward(ForwardRequest([5]))
         signal.raise_signal(number)
-        yield from read(Read([5, 6]))
+        yield from forward(ForwardRequest([5, 6]))
         return "whole"
 
     job = model.engine.submit(other())
@@ -278,11 +282,11 @@ def test_sites_are_read_and_edited_as_hooks_on_transformers_do_it(tiny, runtime)
         module.register_forward_hook(lambda _, inputs, x, site=site: seen.update({site: x[0]}))
     hidden = theirs.model(torch.tensor([PREFIX])).last_hidden_state[0]
 
-    edited = Read(PREFIX, wanted=290, sites=tuple(seen), edits=(Edit("0.mlp", shift),))
-    states, beside = engine.run(read_together([edited, Read(PREFIX[:9])]))
+    edited = ForwardRequest(PREFIX, wanted=290, sites=tuple(seen), edits=(Edit("0.mlp", shift),))
+    states, beside = engine.run(forward_together([edited, ForwardRequest(PREFIX[:9])]))
     np.testing.assert_allclose(states.hidden, hidden[10:], atol=1e-3)
     for site, expected in seen.items():
         np.testing.assert_allclose(states.sites[site], expected[10:], atol=1e-3)
     untouched = reference(tiny).model(torch.tensor([PREFIX])).last_hidden_state[0]
     np.testing.assert_allclose(beside.hidden[0], untouched[8], atol=1e-3)
-    np.testing.assert_allclose(engine.run(read(Read(PREFIX))).hidden[0], untouched[-1], atol=1e-3)
+    np.testing.assert_allclose(engine.run(forward(ForwardRequest(PREFIX))).hidden[0], untouched[-1], atol=1e-3)

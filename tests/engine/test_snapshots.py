@@ -4,10 +4,10 @@ import random
 
 import pytest
 from support.checkpoints import random_ids, save_random
-from support.running import always_guess, count_rows
+from support.running import always_speculate, count_rows
 
 import unembed
-from unembed.backends.pages import PAGE
+from unembed.backends.pages import PAGE_TOKENS
 from unembed.engine.state_cache import landmarks
 
 PREFIX = random_ids(300)
@@ -30,7 +30,7 @@ def alone(model, call):
 
 
 def test_speculation_threads_and_batches_change_no_bit(hybrid, folder, monkeypatch):
-    always_guess(monkeypatch)
+    always_speculate(monkeypatch)
     prompts = [PREFIX[:length] for length in (1, 31, 32, 33, 290)]
     plain = unembed.load(folder, threads=1, prefix_cache=0)
     expected = [plain.generate(prompt, max_tokens=70, speculate=False, **STEADY).tokens for prompt in prompts]
@@ -51,8 +51,8 @@ def test_a_wrong_guess_is_taken_back_without_a_replay(hybrid, monkeypatch):
         yield ids[done : done + 2]
         return [*ids[done : done + 2], 330, 330]
 
-    monkeypatch.setattr("unembed.decoding.speculative.proposer.Speculator.guess", two_right_then_wrong)
-    always_guess(monkeypatch)
+    monkeypatch.setattr("unembed.decoding.speculative.proposer.Proposer.guess", two_right_then_wrong)
+    always_speculate(monkeypatch)
     passes = count_rows(hybrid, monkeypatch)
     assert hybrid.generate(PREFIX[:40], max_tokens=19, **STEADY).tokens == expected[:19]
     assert passes == [40, *[5] * 6]
@@ -64,7 +64,7 @@ def test_a_later_call_replays_little_and_a_third_nothing(hybrid, monkeypatch):
     hybrid.generate([*PREFIX, 5, 6], max_tokens=3, **STEADY)
     passes.clear()
     hybrid.inspect([*PREFIX, 7])
-    assert sum(passes) <= PAGE
+    assert sum(passes) <= PAGE_TOKENS
     passes.clear()
     assert hybrid.inspect([*PREFIX, 9]).positions == expected
     assert passes == [1]
@@ -113,4 +113,6 @@ def test_going_back_any_way_replays_at_most_a_few_times_as_far(length):
     marks = landmarks(length)
     assert len(marks) <= 2 * length.bit_length()
     for back in range(0, length, 7):
-        assert length - back - max((mark for mark in marks if mark <= length - back), default=0) <= 2 * back + PAGE
+        assert (
+            length - back - max((mark for mark in marks if mark <= length - back), default=0) <= 2 * back + PAGE_TOKENS
+        )

@@ -7,7 +7,7 @@ import pytest
 import torch
 from support.checkpoints import FAMILIES, random_ids, reference, save_random
 from support.hooks import blocks_of, final_norm, head_count, hooked, logits_with, projection_of, values_at
-from support.running import RUNTIMES, always_guess, count_rows
+from support.running import RUNTIMES, always_speculate, count_rows
 
 import unembed
 
@@ -182,7 +182,7 @@ def test_an_intervention_reaches_no_other_row_and_no_later_call(model, monkeypat
     together = model.generate_batch([{"ids": IDS} | steady | each for each in settings])
     assert [result.tokens for result in together] == alone
     assert len({tokens[0].logprob for tokens in alone}) == 5
-    always_guess(monkeypatch)
+    always_speculate(monkeypatch)
     again = [model.generate(IDS, **steady | each) for each in settings]
     assert [result.tokens for result in again] == alone
     assert all(result.timings.drafted for result in again)

@@ -13,7 +13,7 @@ import torch
 
 from unembed.backends.base import MAX_ROWS, Feed
 from unembed.backends.pages import KVSequence
-from unembed.engine.cost_model import Pace
+from unembed.engine.cost_model import SpeculationCostModel
 
 BIN = Path(sysconfig.get_path("scripts"))
 ON_WINDOWS = sys.platform == "win32"
@@ -120,8 +120,8 @@ def cpu_seconds(pid):
     return sum(psutil.Process(pid).cpu_times()[:2])
 
 
-def always_guess(patch):
+def always_speculate(patch):
     """A tiny model never gains from guesses, and has to be made to use them."""
-    patch.setattr(Pace, "is_worth", lambda self, chance: chance > 0)
-    patch.setattr(Pace, "asks_for_draft", lambda self, chance: True)
-    patch.setattr(Pace, "is_draft_worth", True)
+    patch.setattr(SpeculationCostModel, "is_worth", lambda self, chance: chance > 0)
+    patch.setattr(SpeculationCostModel, "asks_for_draft", lambda self, chance: True)
+    patch.setattr(SpeculationCostModel, "is_draft_worth", True)

@@ -61,7 +61,10 @@ def test_all_else_is_the_same_and_a_long_text_loads_the_whole(pair):
     whole, quick = pair
     for name in ("size", "special_ids", "eos_ids", "added_start", "unknown_id"):
         assert getattr(quick, name) == getattr(whole, name)
-    assert (quick.spelling.table, quick.spelling.space_ids) == (whole.spelling.table, whole.spelling.space_ids)
+    assert (quick.token_bytes.table, quick.token_bytes.space_ids) == (
+        whole.token_bytes.table,
+        whole.token_bytes.space_ids,
+    )
     assert quick.encode("The cat sat. " * 9000) == whole.encode("The cat sat. " * 9000)
 
 

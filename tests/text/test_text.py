@@ -6,7 +6,7 @@ from support.checkpoints import edit_json, save_random, sentencepiece_tokenizer
 
 import unembed
 from unembed.settings.call import Settings
-from unembed.text.detokenizer import TextStream
+from unembed.text.detokenizer import Detokenizer
 
 
 @pytest.fixture(scope="module")
@@ -17,7 +17,7 @@ def sentencepiece(tmp_path_factory):
 
 @given(ids=st.lists(st.integers(0, 280), max_size=20))
 def test_streamed_pieces_join_to_the_one_shot_decode(model, ids):
-    stream = TextStream()
+    stream = Detokenizer()
     pieces = [stream.push(model.tokenizer.piece(token).bytes) for token in ids] + [stream.push(b"", final=True)]
     assert "".join(pieces) == model.tokenizer.inner.decode(ids, skip_special_tokens=False)
 
@@ -25,7 +25,7 @@ def test_streamed_pieces_join_to_the_one_shot_decode(model, ids):
 @given(text=st.text(min_size=1).filter(lambda text: "▁" not in text))
 def test_token_bytes_spell_the_text_exactly(model, sentencepiece, text):
     for tokenizer in (model.tokenizer, sentencepiece.tokenizer):
-        assert tokenizer.spelling.bytes_of(tokenizer.encode_continuation(text)) == text.encode()
+        assert tokenizer.token_bytes.bytes_of(tokenizer.encode_continuation(text)) == text.encode()
 
 
 @given(
@@ -33,7 +33,7 @@ def test_token_bytes_spell_the_text_exactly(model, sentencepiece, text):
     stops=st.lists(st.text("abé", min_size=1, max_size=4), max_size=2),
 )
 def test_no_part_of_a_stop_string_leaks_and_nothing_else_is_lost(pieces, stops):
-    stream, seen, written = TextStream(stops), "", ""
+    stream, seen, written = Detokenizer(stops), "", ""
     for i, piece in enumerate(pieces):
         seen, written = seen + piece, written + stream.push(piece.encode(), final=i == len(pieces) - 1)
         if stream.stopped:

@@ -43,7 +43,7 @@ def test_a_text_is_scored_whole_or_refused_by_name(each, text):
         return
     spelled = b"".join(token.bytes for token in score.tokens).decode()
     assert squeezed(spelled) == squeezed(text)
-    if not each.tokenizer.spelling.implies_spaces:
+    if not each.tokenizer.token_bytes.implies_spaces:
         assert unicodedata.normalize("NFC", spelled) == unicodedata.normalize("NFC", text)
     assert score.bits_per_byte >= -score.logprob / math.log(2) / min(len(spelled.encode()), len(text.encode()))
 
@@ -67,8 +67,8 @@ def test_any_spellable_string_can_be_a_choice(each, data, temperature):
         st.sampled_from([i for i in range(tokenizer.size) if i not in tokenizer.eos_ids]), min_size=1, max_size=4
     )
     previous = tokenizer.encode("to")[-1]
-    spelled = ids.map(lambda ids: tokenizer.spelling.bytes_of(ids, previous)).filter(bytes.isascii).map(bytes.decode)
-    if tokenizer.spelling.marks_word_ends:
+    spelled = ids.map(lambda ids: tokenizer.token_bytes.bytes_of(ids, previous)).filter(bytes.isascii).map(bytes.decode)
+    if tokenizer.token_bytes.marks_word_ends:
         spelled = st.sampled_from(WORDS).map(" {}".format)
     choices = data.draw(st.lists(spelled, min_size=1, max_size=3))
     result = each.generate("to", choice=choices, temperature=temperature, seed=1)

@@ -11,7 +11,7 @@ from unembed.chat.messages import Message
 from unembed.chat.session import SessionFile
 from unembed.decoding.stream import Step, Stream
 from unembed.errors import InputError, PromptTooLong
-from unembed.prompts import Prompt, Prompts, check_text
+from unembed.prompts import Prompt, PromptEncoder, check_text
 from unembed.results.generation import Generation
 from unembed.settings.call import EXPLORING, MAX_TEXT, SEEDS, Settings, checked, overridden
 
@@ -25,7 +25,7 @@ _ROOM_TO_ANSWER = 512  # tokens, or a quarter of a smaller context
 class Speaker(Protocol):
     """What a conversation needs of a Model."""
 
-    prompts: Prompts
+    prompts: PromptEncoder
     max_positions: int
 
     def stream(self, prompt: Prompt, **settings: Any) -> Stream: ...

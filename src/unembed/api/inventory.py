@@ -14,7 +14,7 @@ from unembed.checkpoint.families import FAMILIES
 from unembed.checkpoint.files import ADAPTER_WEIGHTS, Parts
 from unembed.checkpoint.locate import Checkpoint, locate
 from unembed.checkpoint.resolve import CHECKPOINTS, hub_id
-from unembed.checkpoint.spec import Attention
+from unembed.checkpoint.spec import AttentionSpec
 from unembed.checkpoint.tensors import missing_tensor, stored_tensors
 from unembed.errors import InputError, NotOnDisk, UnembedError
 from unembed.results.base import Record
@@ -117,7 +117,7 @@ def describe(name: str) -> Description:
     if head_name not in tensors:
         raise missing_tensor(head_name)
     head = tensors[head_name]
-    attention = next(iter(spec.attentions.values()), Attention(heads=0, kv_heads=0, head_dim=0, scale=1))
+    attention = next(iter(spec.attentions.values()), AttentionSpec(heads=0, kv_heads=0, head_dim=0, scale=1))
     return Description(
         name=model.name,
         path=str(model.folder),

@@ -12,20 +12,20 @@ import numpy as np
 from unembed.arrays import Floats
 from unembed.backends.base import Backend
 from unembed.backends.choose import open_backend
-from unembed.batch.rows import Row, RowReader, Rows, Split
+from unembed.batch.rows import ParsedRow, Row, RowBatch, RowReader
 from unembed.checkpoint.catalog import default_model
 from unembed.checkpoint.locate import locate
-from unembed.decoding.context_shift import Sliding
+from unembed.decoding.context_shift import ContextShift
 from unembed.decoding.distribution import Distribution
-from unembed.decoding.generation import Writer
-from unembed.decoding.logits_processor import Rules
+from unembed.decoding.generation import TextGenerator
+from unembed.decoding.logits_processor import LogitsProcessor
 from unembed.decoding.stream import Stream
 from unembed.engine.batch import run_in_order
 from unembed.engine.engine import Engine
 from unembed.engine.interventions import edited, edits_for
 from unembed.engine.requests import Work, next_logits, project
 from unembed.errors import InputError, UnembedError
-from unembed.prompts import Prompt, Prompts
+from unembed.prompts import Prompt, PromptEncoder
 from unembed.results.base import Origin
 from unembed.results.generation import Generation
 from unembed.settings.call import (
@@ -65,7 +65,7 @@ class Model:
         self.checkpoint = locate(name, adapter, self.runtime.tokenizer)
         self.name = self.checkpoint.name
         self.tokenizer = Tokenizer(self.checkpoint)
-        self.prompts = Prompts(self.checkpoint, self.tokenizer)
+        self.prompts = PromptEncoder(self.checkpoint, self.tokenizer)
         self.max_positions = self.checkpoint.spec.max_positions
         self.defaults = Defaults(self.checkpoint.generation_config, self.tokenizer.size, self.max_positions)
         self.origin = Origin(self.name, self.runtime.quantize)
@@ -85,12 +85,12 @@ class Model:
     def backend(self) -> Backend:
         return self.engine.backend
 
-    def rules(self, prompt: object, settings: Settings) -> Rules:
-        return Rules(self.prompts.to_continue(prompt, settings), settings, self.tokenizer)
+    def rules(self, prompt: object, settings: Settings) -> LogitsProcessor:
+        return LogitsProcessor(self.prompts.to_continue(prompt, settings), settings, self.tokenizer)
 
-    def writing(self, rules: Rules, seed: int, streaming: bool = False) -> Work[Generation]:
+    def writing(self, rules: LogitsProcessor, seed: int, streaming: bool = False) -> Work[Generation]:
         """The work of one text. This and `rules` are for callers that drive the engine, as the server does."""
-        writer = Writer(rules, seed, self.max_positions, self.origin)
+        writer = TextGenerator(rules, seed, self.max_positions, self.origin)
         edits = edits_for(rules.settings, self.backend, len(rules.prompt.ids))
         return edited(writer.work(self.engine.clock, self.backend, streaming), edits)
 
@@ -100,7 +100,7 @@ class Model:
         work = self.writing(rules, rules.settings.seed_or_random(), streaming=True)
 
         def before(written: list[int]) -> Distribution:
-            ids = Sliding.of(rules, self.max_positions).window(rules.prompt.ids + written)
+            ids = ContextShift.of(rules, self.max_positions).window(rules.prompt.ids + written)
             return Distribution(self.engine.run(next_logits(ids)), self.tokenizer)
 
         return Stream(rules.prompt, self.engine.stream(work), before if rules.settings.interventions else None)
@@ -118,7 +118,10 @@ class Model:
         chosen = self.defaults.settings(checked(settings), sampling=True)
         encoded = self.rules(prompt, chosen).prompt
         first_seed = chosen.seed_or_random()
-        works = (self.writing(Rules(encoded, chosen, self.tokenizer), (first_seed + i) % SEEDS) for i in range(count))
+        works = (
+            self.writing(LogitsProcessor(encoded, chosen, self.tokenizer), (first_seed + i) % SEEDS)
+            for i in range(count)
+        )
 
         def results() -> Iterator[Generation]:
             for result in run_in_order(self.engine, works, ready=lambda: True):
@@ -143,14 +146,16 @@ class Model:
         A row is a prompt, or a mapping with a prompt, settings of its own and any other keys. Row i uses seed + i.
         If rows arrive slowly, `ready` should say whether the next has, so that earlier ones needn't wait for it.
         """
-        batch = Rows(rows, RowReader(SETTINGS, column, template, settings.get("choice")), ready, first_row)
+        batch = RowBatch(rows, RowReader(SETTINGS, column, template, settings.get("choice")), ready, first_row)
         given = checked(settings)
         shared = self.defaults.settings(given)
         first_seed = shared.seed_or_random()
-        Rules(self.prompts.stand_in(shared), shared, self.tokenizer)  # a bad shared setting is no row's own error
+        LogitsProcessor(
+            self.prompts.stand_in(shared), shared, self.tokenizer
+        )  # a bad shared setting is no row's own error
         edits_for(shared, self.backend)
 
-        def start(index: int, row: Split) -> Work[Generation]:
+        def start(index: int, row: ParsedRow) -> Work[Generation]:
             own = checked(row.own)
             chosen = self.defaults.settings(overridden(given, own)) if own else shared
             return self.writing(self.rules(row.prompt, chosen), own.get("seed", (first_seed + index) % SEEDS))
@@ -191,7 +196,7 @@ class Model:
         from unembed.interpret.questions import question_and_settings, row_settings
 
         question, given = question_and_settings(keywords)
-        batch = Rows(rows, RowReader(row_settings(bool(question.sweep)), column, template), ready, first_row)
+        batch = RowBatch(rows, RowReader(row_settings(bool(question.sweep)), column, template), ready, first_row)
         return batch.run(self.engine, row_starter(self.backend, self.prompts, self.origin, question, given))
 
     def embeddings(self, kind: Literal["input", "output", "positions"] = "input") -> Floats:
@@ -286,7 +291,7 @@ class Model:
         """
         from unembed.scoring.requests import ROW_SETTINGS
 
-        batch = Rows(rows, RowReader(ROW_SETTINGS, column, template, choice), ready, first_row)
+        batch = RowBatch(rows, RowReader(ROW_SETTINGS, column, template, choice), ready, first_row)
         options = self.scoring.options(window, stride, settings, by=by, normalize=normalize)
         start = self.scoring.row_starter(context, choice, options)
         return batch.run(self.engine, start)
@@ -330,7 +335,7 @@ class Model:
         """A Comparison for each row, as in generate_batch."""
         from unembed.scoring.comparer import ROW_SETTINGS
 
-        batch = Rows(rows, RowReader(ROW_SETTINGS, column, template), ready, first_row)
+        batch = RowBatch(rows, RowReader(ROW_SETTINGS, column, template), ready, first_row)
         comparer = self._comparer(other, window, stride, settings)
         return batch.answered(lambda _, row: comparer.row(row, context), comparer.compare_rows)
 

@@ -7,9 +7,9 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from unembed.arrays import Floats
-from unembed.backends.edits import Rewrite
+from unembed.backends.edits import BatchedEdit
 from unembed.backends.logits import Logits
-from unembed.backends.pages import KVSequence, PagePool, SnapshotPool
+from unembed.backends.pages import KVSequence, PagePool, StatePool
 from unembed.checkpoint.spec import Spec
 from unembed.systems import resources
 
@@ -26,14 +26,14 @@ class Feed(NamedTuple):
     stops: Collection[int] = ()  # if the model carries a state: lengths to take snapshots at, besides the last
 
 
-class Placed(NamedTuple):
+class AllocatedFeed(NamedTuple):
     """A feed that has been given room: its tokens, the position of the first, and all its sequence's pages."""
 
     tokens: list[int]
     start: int
     handles: list[int]
     snapshot: int | None = None  # the handle of the state to go on from, unless that is the blank one
-    new_snapshots: Mapping[int, int] = {}  # handles for the state after some of the tokens, by their place in the feed
+    new_states: Mapping[int, int] = {}  # handles for the state after some of the tokens, by their place in the feed
 
 
 class Backend(ABC):
@@ -41,10 +41,10 @@ class Backend(ABC):
 
     name: str
     has_draft = False
-    has_steady_bits = False  # whether a row's result is the same whatever shares its pass
+    is_batch_invariant = False  # whether a row's result is the same whatever shares its pass
     is_quantized = False
 
-    def __init__(self, spec: Spec, sites: dict[str, int], pool: PagePool, snapshots: SnapshotPool) -> None:
+    def __init__(self, spec: Spec, sites: dict[str, int], pool: PagePool, snapshots: StatePool) -> None:
         self.spec = spec
         self.sites = sites  # each with its width, in the order that a pass reaches them
         self.bytes_per_token = spec.kv_bytes_per_token + 4 * spec.width  # in a page
@@ -65,7 +65,9 @@ class Backend(ABC):
                 self._pool.extend(feed.sequence, feed.tokens)
                 handles = [page.handle for page in feed.sequence.pages]
                 placed.append(
-                    self._carrying(feed, start, handles) if self.state_bytes else Placed(feed.tokens, start, handles)
+                    self._carrying(feed, start, handles)
+                    if self.state_bytes
+                    else AllocatedFeed(feed.tokens, start, handles)
                 )
             hidden, values = self._forward(placed, sites, self._rewrites(feeds, starts), draft)
             top = 0
@@ -82,22 +84,24 @@ class Backend(ABC):
                 feed.sequence.snapshots = {length: snapshot for length, snapshot in held.items() if length > start}
         return values
 
-    def _carrying(self, feed: Feed, start: int, handles: list[int]) -> Placed:
+    def _carrying(self, feed: Feed, start: int, handles: list[int]) -> AllocatedFeed:
         sequence = feed.sequence
         held = sequence.snapshots or {}
         lengths = sorted({*(stop for stop in feed.stops if start < stop < len(sequence)), len(sequence)})
         new = {length: self._snapshots.snapshot() for length in lengths}
         sequence.snapshots = held | new
         new_handles = {length - start - 1: snapshot.handle for length, snapshot in new.items()}
-        return Placed(feed.tokens, start, handles, held[start].handle if start else None, new_handles)
+        return AllocatedFeed(feed.tokens, start, handles, held[start].handle if start else None, new_handles)
 
-    def _rewrites(self, feeds: list[Feed], starts: list[int]) -> dict[str, Rewrite]:
-        rewrites: dict[str, Rewrite] = {}
+    def _rewrites(self, feeds: list[Feed], starts: list[int]) -> dict[str, BatchedEdit]:
+        rewrites: dict[str, BatchedEdit] = {}
         top = 0
         for (sequence, tokens, _), start in zip(feeds, starts, strict=True):
             for edit in sequence.edits:
                 if edit.site not in rewrites:
-                    rewrites[edit.site] = Rewrite.idle(sum(len(feed.tokens) for feed in feeds), self.sites[edit.site])
+                    rewrites[edit.site] = BatchedEdit.idle(
+                        sum(len(feed.tokens) for feed in feeds), self.sites[edit.site]
+                    )
                 rewrites[edit.site].include(edit, top, range(start, start + len(tokens)))
             top += len(tokens)
         return rewrites
@@ -133,7 +137,7 @@ class Backend(ABC):
 
     @abstractmethod
     def _forward(
-        self, feeds: list[Placed], sites: Collection[str], rewrites: dict[str, Rewrite], draft: bool
+        self, feeds: list[AllocatedFeed], sites: Collection[str], rewrites: dict[str, BatchedEdit], draft: bool
     ) -> tuple[Floats, dict[str, Floats]]:
         """The hidden states, which need last only until the next call, and the sites' values."""
 

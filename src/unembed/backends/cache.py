@@ -118,7 +118,7 @@ def read(path: Path, stamp: str | None = None) -> Entry | None:
     return Entry(path, inode, manifest, data)
 
 
-class Writer:
+class EntryWriter:
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
         self.manifest: dict[str, Any] = {"checked": {}, "checksum": 0}
@@ -158,11 +158,11 @@ def discard(path: Path) -> None:
 
 
 @contextmanager
-def create(path: Path, stamp: str) -> Iterator[Writer]:
+def create(path: Path, stamp: str) -> Iterator[EntryWriter]:
     """Write an entry. The caller, or its parent, holds the lock."""
     unfinished = _new_part(path)  # its own, since the worker of a run that was killed may still be writing
     with open(unfinished, "wb", buffering=1 << 22, opener=partial(os.open, mode=0o600)) as file:
-        writer = Writer(file)
+        writer = EntryWriter(file)
         yield writer
         manifest = json.dumps(writer.manifest | {"version": VERSION, "stamp": stamp, "size": file.tell()}).encode()
         file.write(manifest + _TRAILER.pack(len(manifest), zlib.crc32(manifest)))

@@ -33,14 +33,14 @@ class Edit:
         return slice(self.first_column, self.first_column + self.values.shape[-1])
 
 
-class Rewrite(NamedTuple):
+class BatchedEdit(NamedTuple):
     """The edits of one site over a whole pass, with a row a token: x becomes x × scale + shift."""
 
     scale: Floats
     shift: Floats
 
     @classmethod
-    def idle(cls, rows: int, width: int) -> Rewrite:
+    def idle(cls, rows: int, width: int) -> BatchedEdit:
         """x × 1 + -0 has the very bits of x, so rows that no edit is for are untouched."""
         return cls(np.ones((rows, width), np.float32), np.full((rows, width), -0.0, np.float32))
 

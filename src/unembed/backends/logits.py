@@ -5,15 +5,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from unembed.arrays import Floats, Ints, Row
+from unembed.arrays import Floats, Ints, ScoreRow
 
-BEST = 64  # how many of the highest logits the kernels pick out
+TOP_IDS = 64  # how many of the highest logits the kernels pick out
 
 
 class Logits(NamedTuple):
     """The softmax is e^(values - peak) / total."""
 
-    row: Row
+    row: ScoreRow
     peak: float
     total: float  # NaN if any value is
     weighted: float  # the sum of e^(values - peak) × (values - peak), for the entropy

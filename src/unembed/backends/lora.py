@@ -10,19 +10,19 @@ import numpy as np
 from unembed.arrays import Floats
 from unembed.checkpoint.adapters import Adapter
 from unembed.checkpoint.numpy_arrays import read_arrays
-from unembed.checkpoint.tensors import Projection, fits_nothing, regrouped
+from unembed.checkpoint.tensors import ProjectionSlot, fits_nothing, regrouped
 from unembed.errors import CheckpointError
 
 
-class SidePath(NamedTuple):
+class LoraMatrices(NamedTuple):
     down: Floats
     up: Floats
 
 
-def side_paths(adapter: Adapter, projections: dict[str, Projection]) -> dict[str, SidePath]:
+def lora_matrices(adapter: Adapter, projections: dict[str, ProjectionSlot]) -> dict[str, LoraMatrices]:
     """By the names of our layers. `projections` are by the checkpoint's plain names."""
     values = dict(read_arrays(adapter.file)) if adapter.side_paths else {}
-    parts: dict[str, list[SidePath]] = {}
+    parts: dict[str, list[LoraMatrices]] = {}
     for name, low_rank in adapter.side_paths.items():
         place = projections.get(name)
         down, up = values[low_rank.down.name], values[low_rank.up.name]
@@ -35,8 +35,8 @@ def side_paths(adapter: Adapter, projections: dict[str, Projection]) -> dict[str
             up = regrouped(up, *place.interleaving)
         placed = np.zeros((place.layer_outputs, up.shape[1]), np.float32)
         placed[place.first_output : place.first_output + place.outputs] = up.astype(np.float32) * low_rank.scale
-        parts.setdefault(place.layer, []).append(SidePath(down.astype(np.float32), placed))
+        parts.setdefault(place.layer, []).append(LoraMatrices(down.astype(np.float32), placed))
     return {
-        layer: SidePath(np.vstack([each.down for each in paths]), np.hstack([each.up for each in paths]))
+        layer: LoraMatrices(np.vstack([each.down for each in paths]), np.hstack([each.up for each in paths]))
         for layer, paths in parts.items()
     }

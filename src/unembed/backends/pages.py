@@ -10,18 +10,18 @@ import numpy as np
 from unembed.arrays import Floats
 from unembed.backends.edits import Edit
 
-PAGE = 32  # positions
+PAGE_TOKENS = 32  # positions
 
 
 class Page:
-    """Room for the keys, values and hidden states of PAGE positions. It returns to the pool when nothing holds it."""
+    """Room for the keys, values and hidden states of PAGE_TOKENS positions, which returns to the pool when unused."""
 
     __slots__ = ("_free", "frozen", "handle", "hidden", "writer")
 
     def __init__(self, free: list[int], width: int) -> None:
         self._free = free
         self.handle = free.pop()  # the back end's name for where the keys and values are
-        self.hidden: Floats = np.empty((PAGE, width), np.float32)
+        self.hidden: Floats = np.empty((PAGE_TOKENS, width), np.float32)
         self.frozen = 0  # positions that others may read, and so must stay as they are
         self.writer: int | None = None  # the id of the one sequence that may use the positions after those
 
@@ -44,7 +44,7 @@ class Page:
         self._free.append(self.handle)
 
 
-class Snapshot:
+class RecurrentState:
     """Room for the state that some layers carry from position to position. Once written, it never changes."""
 
     __slots__ = ("_free", "handle")
@@ -65,14 +65,14 @@ class KVSequence:
     tokens: list[int] = field(default_factory=list)
     pages: list[Page] = field(default_factory=list)
     # If the model carries a state: by the tokens before them. It can go on only from its start or one of these.
-    snapshots: dict[int, Snapshot] | None = None
+    snapshots: dict[int, RecurrentState] | None = None
 
     def __len__(self) -> int:
         return len(self.tokens)
 
     def truncate(self, length: int) -> None:
         del self.tokens[length:]
-        del self.pages[math.ceil(length / PAGE) :]
+        del self.pages[math.ceil(length / PAGE_TOKENS) :]
         if self.snapshots:
             self.snapshots = {count: snapshot for count, snapshot in self.snapshots.items() if count <= length}
 
@@ -83,20 +83,20 @@ class KVSequence:
 
     @property
     def last_hidden(self) -> Floats:
-        row: Floats = self.pages[-1].hidden[(len(self.tokens) - 1) % PAGE]
+        row: Floats = self.pages[-1].hidden[(len(self.tokens) - 1) % PAGE_TOKENS]
         return row
 
     def hidden(self, start: int) -> Floats:
         """A copy of the hidden states from this position on."""
-        first_page = start // PAGE
+        first_page = start // PAGE_TOKENS
         parts = [page.hidden for page in self.pages[first_page:]]
-        parts[-1] = parts[-1][: (len(self) - 1) % PAGE + 1]
-        parts[0] = parts[0][start % PAGE :]
+        parts[-1] = parts[-1][: (len(self) - 1) % PAGE_TOKENS + 1]
+        parts[0] = parts[0][start % PAGE_TOKENS :]
         return np.concatenate(parts)
 
     def set_hidden(self, start: int, rows: Floats) -> None:
-        page, offset = divmod(start, PAGE)
-        while len(rows) > (count := PAGE - offset):
+        page, offset = divmod(start, PAGE_TOKENS)
+        while len(rows) > (count := PAGE_TOKENS - offset):
             self.pages[page].hidden[offset:] = rows[:count]
             page, offset, rows = page + 1, 0, rows[count:]
         self.pages[page].hidden[offset : offset + len(rows)] = rows
@@ -114,7 +114,7 @@ class PageMemory(Protocol):
         """Keep what a page held before from affecting its next use."""
 
 
-class SnapshotPool:
+class StatePool:
     """`grow` gives the handles of some more snapshots."""
 
     def __init__(self, grow: Callable[[], range], bytes_each: int) -> None:
@@ -122,10 +122,10 @@ class SnapshotPool:
         self._grow = grow
         self._free: list[int] = []
 
-    def snapshot(self) -> Snapshot:
+    def snapshot(self) -> RecurrentState:
         if not self._free:
             self._free.extend(reversed(self._grow()))
-        return Snapshot(self._free)
+        return RecurrentState(self._free)
 
 
 class PagePool:
@@ -146,12 +146,12 @@ class PagePool:
     def extend(self, sequence: KVSequence, tokens: list[int]) -> None:
         """Append tokens, with pages of the sequence's own to write in."""
         pages = sequence.pages
-        offset = len(sequence) % PAGE
+        offset = len(sequence) % PAGE_TOKENS
         if offset and not pages[-1].claim(sequence, offset):
             own = self._page()
             self._memory.copy(pages[-1].handle, own.handle)
             own.hidden[:offset] = pages[-1].hidden[:offset]
             pages[-1] = own
-        while len(pages) * PAGE < len(sequence) + len(tokens):
+        while len(pages) * PAGE_TOKENS < len(sequence) + len(tokens):
             pages.append(self._page())
         sequence.tokens += tokens

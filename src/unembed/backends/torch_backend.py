@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from unembed.arrays import Floats
-from unembed.backends.base import Backend, MatrixName, Placed, VectorName
-from unembed.backends.edits import Rewrite
+from unembed.backends.base import AllocatedFeed, Backend, MatrixName, VectorName
+from unembed.backends.edits import BatchedEdit
 from unembed.backends.logits import Logits
-from unembed.backends.lora import side_paths
-from unembed.backends.pages import PAGE, PagePool, SnapshotPool
+from unembed.backends.lora import lora_matrices
+from unembed.backends.pages import PAGE_TOKENS, PagePool, StatePool
 from unembed.checkpoint.locate import Checkpoint
 from unembed.checkpoint.tensors import stored_tensors
 from unembed.errors import InputError, UnembedError
@@ -71,11 +71,11 @@ def load_onto(device: str, checkpoint: Checkpoint, threads: int) -> Decoder:
     with computing(device, threads):
         decoder, sources = load_decoder(checkpoint.spec, tensors, device, widen)
         if checkpoint.adapter:
-            for layer, matrices in side_paths(checkpoint.adapter, projections(decoder, sources)).items():
+            for layer, matrices in lora_matrices(checkpoint.adapter, projections(decoder, sources)).items():
                 leaf = decoder.get_submodule(layer)
                 assert isinstance(leaf, Linear)
                 down, up = (torch.tensor(matrix, device=device).contiguous() for matrix in matrices)
-                leaf.side_path = down, up
+                leaf.lora = down, up
     return decoder
 
 
@@ -136,17 +136,17 @@ class TorchBackend(Backend):
         self.device = device
         self._threads = threads
         with computing(device, threads):
-            self._pages = _Memory(memory_shapes(self.decoder, Attend), PAGE, self.first_pages, device, threads)
+            self._pages = _Memory(memory_shapes(self.decoder, Attend), PAGE_TOKENS, self.first_pages, device, threads)
             self._states = _Memory(
                 memory_shapes(self.decoder, Convolve, DeltaRule), 1, self.first_states, device, threads
             )
         self._unembed = self.decoder.unembed()
         sites = {site.name: site.width for site in self.decoder.modules() if isinstance(site, Site)}
         pool = PagePool(self._pages, decoder.spec.width)
-        super().__init__(self.decoder.spec, sites, pool, SnapshotPool(self._states.grow, self._states.bytes_each))
+        super().__init__(self.decoder.spec, sites, pool, StatePool(self._states.grow, self._states.bytes_each))
 
     def _forward(
-        self, feeds: list[Placed], sites: Collection[str], rewrites: dict[str, Rewrite], draft: bool
+        self, feeds: list[AllocatedFeed], sites: Collection[str], rewrites: dict[str, BatchedEdit], draft: bool
     ) -> tuple[Floats, dict[str, Floats]]:
         ends = list(accumulate(len(feed.tokens) for feed in feeds))
         hidden = np.empty((ends[-1], self.spec.width), np.float32)
@@ -170,25 +170,27 @@ class TorchBackend(Backend):
                 hidden[rows] = self._decode([feeds[i] for i in group], visitor).cpu().numpy()
         return hidden, values
 
-    def _decode(self, feeds: list[Placed], visit: Visitor | None) -> Tensor:
+    def _decode(self, feeds: list[AllocatedFeed], visit: Visitor | None) -> Tensor:
         """The hidden states of feeds with equally many tokens."""
         hidden: Tensor = self.decoder(*self._inputs(feeds, max(len(feed.handles) for feed in feeds), visit))
         return hidden
 
-    def _inputs(self, feeds: list[Placed], pages: int, visit: Visitor | None) -> tuple[Tensor, Tensor, PassState]:
+    def _inputs(
+        self, feeds: list[AllocatedFeed], pages: int, visit: Visitor | None
+    ) -> tuple[Tensor, Tensor, PassState]:
         """The decoder's arguments, with each sequence's pages padded to this many."""
         table = torch.tensor([feed.handles + [BLANK] * (pages - len(feed.handles)) for feed in feeds])
-        cells = (table[:, :, None] * PAGE + torch.arange(PAGE)).flatten(1).to(self.device)
+        cells = (table[:, :, None] * PAGE_TOKENS + torch.arange(PAGE_TOKENS)).flatten(1).to(self.device)
         tokens = torch.tensor([feed.tokens for feed in feeds], device=self.device)
         starts = torch.tensor([feed.start for feed in feeds], device=self.device)
         positions = starts[:, None] + torch.arange(tokens.shape[1], device=self.device)
         snapshots = torch.tensor([feed.snapshot or BLANK for feed in feeds], device=self.device)
-        new_snapshots = {
-            token: torch.tensor([feed.new_snapshots.get(token, UNWANTED) for feed in feeds], device=self.device)
-            for token in sorted({token for feed in feeds for token in feed.new_snapshots})
+        new_states = {
+            token: torch.tensor([feed.new_states.get(token, UNWANTED) for feed in feeds], device=self.device)
+            for token in sorted({token for feed in feeds for token in feed.new_states})
         }
         memory = self._pages.tensors | self._states.tensors
-        state = PassState(memory, cells.gather(1, positions).flatten(), cells, snapshots, new_snapshots, visit)
+        state = PassState(memory, cells.gather(1, positions).flatten(), cells, snapshots, new_states, visit)
         return tokens.flatten(), positions.flatten(), state
 
     def _apply(self, module: torch.nn.Module, x: Floats) -> Floats:

@@ -11,7 +11,7 @@ from contextlib import suppress
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
-from unembed.batch.tables import TEXT_COLUMNS, TableRow, folded
+from unembed.batch.tables import TEXT_COLUMNS, TableRow, normalize_name
 from unembed.batch.template import RowTemplate, has_names
 from unembed.engine.batch import run_in_order
 from unembed.engine.engine import Engine
@@ -40,7 +40,7 @@ _OTHER_NAMES = {
 }
 
 
-class Split(NamedTuple):
+class ParsedRow(NamedTuple):
     prompt: object
     own: dict[str, Any]  # settings
     fields: dict[str, Any]  # the user's other keys
@@ -115,14 +115,18 @@ class RowReader:
             return []
         names = [self._column] if self._column is not None else _PROMPT_KEYS
         if isinstance(row, TableRow):
-            return [key for key in row if folded(key) in map(folded, names) and folded(key) not in ("messages", "ids")]
+            return [
+                key
+                for key in row
+                if normalize_name(key) in map(normalize_name, names) and normalize_name(key) not in ("messages", "ids")
+            ]
         return [key for key in names if row.get(key) is not None]
 
     def _could_be_data(self, name: str) -> bool:
         """A table whose text has to be picked out was made for something else, such as temperatures or seeds."""
         if self._template:
             return "_" not in name and name not in ("token", "versus")
-        is_picked_out = self._column is not None and folded(self._column) not in TEXT_COLUMNS
+        is_picked_out = self._column is not None and normalize_name(self._column) not in TEXT_COLUMNS
         return is_picked_out and "_" not in name and name not in ("token", "versus", "context")
 
     def _setting_keys(self, row: Mapping[Any, Any]) -> dict[Any, str]:
@@ -133,7 +137,7 @@ class RowReader:
         if (columns := tuple(row)) not in self._by_columns:
             by_bare_name = {_bare(name): name for name in self._settings}
             named = {key: by_bare_name[_bare(key)] for key in row if _bare(key) in by_bare_name}
-            named = {key: name for key, name in named.items() if folded(key) not in map(folded, taken)}
+            named = {key: name for key, name in named.items() if normalize_name(key) not in map(normalize_name, taken)}
             for key, name in named.items():
                 if self._could_be_data(name) and name != "choice":
                     log.warning("The column %r is taken as data, not as a setting, since the text is picked out.", key)
@@ -145,7 +149,7 @@ class RowReader:
         for key in row if "choice" in self._settings else ():
             value = row[key]
             if isinstance(row, TableRow):
-                is_list = folded(key) in ("choice", "choices") and bool(_listed(value))
+                is_list = normalize_name(key) in ("choice", "choices") and bool(_listed(value))
             else:
                 is_list = key in ("choice", "choices") and isinstance(value, list | tuple)
             if is_list:
@@ -181,7 +185,7 @@ class RowReader:
             key: value for key, value in row.items() if key not in used and not (key in _PROMPT_KEYS and value is None)
         }
 
-    def split(self, row: object) -> Split:
+    def split(self, row: object) -> ParsedRow:
         if isinstance(row, UnembedError):
             raise row
         if isinstance(row, TableRow) and row.fault:
@@ -191,7 +195,7 @@ class RowReader:
                 raise InputError(f"The row is no object, so it has no {self._column!r}.")
             if self._template and not isinstance(row, str):
                 raise InputError("A template needs a row that is a text or an object.")
-            return Split(self._template.filled(dict.fromkeys(TEXT_COLUMNS, row)) if self._template else row, {}, {})
+            return ParsedRow(self._template.filled(dict.fromkeys(TEXT_COLUMNS, row)) if self._template else row, {}, {})
 
         is_picked_out = isinstance(row, TableRow) and (self._template or self._column is not None)
         settings = () if is_picked_out else self._settings
@@ -203,7 +207,7 @@ class RowReader:
                     f"{key!r} is no setting. Spell it {meant!r}, or if it is data, call it something else."
                 )
         prompt = self._template.filled(row) if self._template else self._prompt(row)
-        return Split(prompt, self._own_settings(row), fields, isinstance(row, TableRow))
+        return ParsedRow(prompt, self._own_settings(row), fields, isinstance(row, TableRow))
 
     def _prompt(self, row: Mapping[str, Any]) -> object:
         keys = self._text_keys(row)
@@ -221,7 +225,7 @@ class RowReader:
         return prompt
 
 
-class Rows:
+class RowBatch:
     """A batch that is ready to run. The wrong kind of batch is refused here, before any row is read."""
 
     def __init__(self, rows: Iterable[Row], reader: RowReader, ready: Callable[[], bool], first_row: int) -> None:
@@ -244,12 +248,12 @@ class Rows:
         self._ready = ready
         self._first_row = first_row
 
-    def run[T](self, engine: Engine, start: Callable[[int, Split], Work[T]]) -> Iterator[T | UnembedError]:
+    def run[T](self, engine: Engine, start: Callable[[int, ParsedRow], Work[T]]) -> Iterator[T | UnembedError]:
         """The outcome of the work that `start` makes of each row and its number."""
         return self.answered(start, partial(run_in_order, engine))
 
     def answered[Task, T](
-        self, start: Callable[[int, Split], Task], finish: Finish[Task, T]
+        self, start: Callable[[int, ParsedRow], Task], finish: Finish[Task, T]
     ) -> Iterator[T | UnembedError]:
         """What `finish` makes of the tasks that `start` makes of the rows, each with its `row` and `fields` set."""
         unanswered: deque[dict[str, Any]] = deque()

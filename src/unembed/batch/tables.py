@@ -43,7 +43,7 @@ class Header(NamedTuple):
     names: list[str]
 
 
-def folded(name: str) -> str:
+def normalize_name(name: str) -> str:
     return " ".join(name.split()).casefold()
 
 
@@ -84,8 +84,8 @@ def find_header(lines: Sequence[str], wanted: Sequence[str], prefer_tabs: bool =
     """
 
     def has_columns(record: list[str]) -> bool:
-        present = set(map(folded, record))
-        return present.issuperset(map(folded, wanted)) if wanted else not present.isdisjoint(TEXT_COLUMNS)
+        present = set(map(normalize_name, record))
+        return present.issuperset(map(normalize_name, wanted)) if wanted else not present.isdisjoint(TEXT_COLUMNS)
 
     candidates = []
     for delimiter in ("\t" if prefer_tabs else "") + _DELIMITERS:
@@ -104,7 +104,7 @@ def _no_header(lines: Sequence[str], wanted: Sequence[str], name: str) -> InputE
     if not widest:
         return InputError(f"{name} is empty.")
     columns = ", ".join(repr(column[:30]) for column in widest[:20])
-    lacking = [repr(each) for each in wanted if folded(each) not in map(folded, widest)]
+    lacking = [repr(each) for each in wanted if normalize_name(each) not in map(normalize_name, widest)]
     if lacking:
         return InputError(f"{name} has no column {' or '.join(lacking)}. Its columns are {columns}.")
     return InputError(f"{name} has no column called prompt or text, so name one or give a template. It has {columns}.")
@@ -143,7 +143,7 @@ def table_rows(
         raise _no_header(head, wanted, name)
     records = _records(head, header.delimiter)
     for column in wanted or TEXT_COLUMNS:
-        if [folded(cell) for cell in records[header.place]].count(folded(column)) > 1:
+        if [normalize_name(cell) for cell in records[header.place]].count(normalize_name(column)) > 1:
             raise InputError(f"{name} has two columns called {column!r}. Rename one.")
     _check_title(records[: header.place], header, name)
     title = csv.reader(head, delimiter=header.delimiter)

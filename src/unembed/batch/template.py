@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from unembed.batch.tables import folded
+from unembed.batch.tables import normalize_name
 from unembed.errors import InputError, SettingError
 
 # Braces around anything with a quote in it are left alone, so that a template can show an example of JSON.
@@ -24,12 +24,12 @@ class RowTemplate:
             raise SettingError("`template` names no column, so all rows would be alike. Write one as in {body}.")
 
     def filled(self, row: Mapping[Any, Any]) -> str:
-        values = {folded(str(key)): value for key, value in row.items()} | dict(row)
+        values = {normalize_name(str(key)): value for key, value in row.items()} | dict(row)
 
         def value_of(match: re.Match[str]) -> str:
             if match[1]:
                 return f"{{{match[1]}}}"
-            value = values.get(match[2], values.get(folded(match[2])))
+            value = values.get(match[2], values.get(normalize_name(match[2])))
             if value is None:
                 raise InputError(f"The row has no {match[2]!r} for the template.")
             return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)

@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from unembed.arrays import common_length
+from unembed.arrays import common_prefix_length
 from unembed.chat.markup import nonce, unmarked
 from unembed.chat.messages import Message, is_continued
 from unembed.chat.template import THINKING, ChatTemplate
@@ -19,7 +19,7 @@ _SLOT = nonce()  # stands in for an answer, to find its place in a rendering
 _TAIL = 256  # characters before an answer that could affect how it is tokenised
 
 
-class Opening(NamedTuple):
+class GenerationPrompt(NamedTuple):
     """A conversation up to where an answer starts."""
 
     marked: str
@@ -42,7 +42,7 @@ def _extended(message: Message, text: str) -> Message:
     return message | {"content": message["content"] + text}
 
 
-class Chat:
+class ChatEncoder:
     def __init__(self, template: ChatTemplate, tokenizer: Tokenizer) -> None:
         self.template = template
         self._tokenizer = tokenizer
@@ -57,13 +57,13 @@ class Chat:
             variables = dict.fromkeys(THINKING, False) | variables
         return variables
 
-    def _backed_up(self, marked: str) -> Opening:
+    def _backed_up(self, marked: str) -> GenerationPrompt:
         """Without a final space, which models expect at the start of the next token."""
-        return Opening(marked, self.template.markup.encode(marked.removesuffix(" ")), marked.endswith(" "))
+        return GenerationPrompt(marked, self.template.markup.encode(marked.removesuffix(" ")), marked.endswith(" "))
 
-    def _before_a_word(self, marked: str) -> Opening:
+    def _before_a_word(self, marked: str) -> GenerationPrompt:
         """The tokens that this text has when a word follows it, which may differ from those it has at an end."""
-        spelling = self._tokenizer.spelling
+        spelling = self._tokenizer.token_bytes
         word = self._tokenizer.sample_word
         ids = self.template.markup.encode(marked + word)
         taken = b""
@@ -73,7 +73,7 @@ class Chat:
             taken = spelling.piece(ids.pop()).bytes + taken
         if taken.removeprefix(b" ") != word.encode():  # the word merged with the text
             return self._backed_up(marked)
-        return Opening(marked, ids, owes_space=taken.startswith(b" "))
+        return GenerationPrompt(marked, ids, owes_space=taken.startswith(b" "))
 
     def _around_slot(self, messages: list[Message], variables: Mapping[str, Any]) -> tuple[str, str] | None:
         """The rendering before and after the end of the last message's content."""
@@ -81,7 +81,7 @@ class Chat:
         before, slot, after = rendered.rpartition(_SLOT)
         return (before, after) if slot else None
 
-    def _opening_of_last(self, messages: list[Message], variables: Mapping[str, Any]) -> Opening:
+    def _opening_of_last(self, messages: list[Message], variables: Mapping[str, Any]) -> GenerationPrompt:
         """Where the last message's content ends. If it has none yet, that is where the template starts such a turn."""
         around = self._around_slot(messages, variables)
         if messages[-1]["content"]:
@@ -98,11 +98,11 @@ class Chat:
         """A last message of the assistant's is continued."""
         return messages if messages[-1]["role"] == "assistant" else [*messages, {"role": "assistant", "content": ""}]
 
-    def opening_of_answer(self, messages: list[Message], settings: Settings) -> Opening:
+    def opening_of_answer(self, messages: list[Message], settings: Settings) -> GenerationPrompt:
         """Where an answer is scored, constrained or inspected."""
         return self._opening_of_last(self.with_answer_turn(messages), self._variables(settings, think_by_default=False))
 
-    def opening_of_turn(self, messages: list[Message], settings: Settings) -> Opening:
+    def opening_of_turn(self, messages: list[Message], settings: Settings) -> GenerationPrompt:
         """Where the model is left to write freely, thinking included."""
         variables = self._variables(settings, think_by_default=True)
         messages = self.with_answer_turn(messages)
@@ -116,7 +116,9 @@ class Chat:
             return self._before_a_word(self.template.frame.before_answer).owes_space
         return False
 
-    def answers(self, messages: list[Message], texts: list[str], settings: Settings) -> tuple[Opening, list[Answer]]:
+    def answers(
+        self, messages: list[Message], texts: list[str], settings: Settings
+    ) -> tuple[GenerationPrompt, list[Answer]]:
         """Each text as the rest of the last message."""
         variables = self._variables(settings, think_by_default=False)
         opening = self._opening_of_last(messages, variables)
@@ -134,26 +136,28 @@ class Chat:
                 answers.append(self._elsewhere(opening, rendered, text))
         return opening, answers
 
-    def _apart(self, opening: Opening, text: str) -> Answer:
+    def _apart(self, opening: GenerationPrompt, text: str) -> Answer:
         text = f" {text}" if opening.owes_space else text
         return Answer(opening.ids, text, self.template.markup.encode_continuation(text))
 
-    def _joined(self, opening: Opening, tail: Opening, ids_at_an_end: list[int], marked_answer: str) -> Answer:
+    def _joined(
+        self, opening: GenerationPrompt, tail: GenerationPrompt, ids_at_an_end: list[int], marked_answer: str
+    ) -> Answer:
         """Tokenised with the end of the opening, which is enough to get the tokens of the whole rendering."""
         joint = self.template.markup.encode(tail.marked + marked_answer)
-        kept = common_length(joint, tail.ids)
-        start = max(kept, common_length(joint, ids_at_an_end))
+        kept = common_prefix_length(joint, tail.ids)
+        start = max(kept, common_prefix_length(joint, ids_at_an_end))
         context = opening.ids
         if start != kept or kept != len(tail.ids):
             context = opening.ids[: len(opening.ids) - (len(tail.ids) - kept)] + joint[kept:start]
         text = unmarked(marked_answer)
         return Answer(context, f" {text}" if opening.marked.endswith(" ") else text, joint[start:])
 
-    def _elsewhere(self, opening: Opening, rendered: str, text: str) -> Answer:
+    def _elsewhere(self, opening: GenerationPrompt, rendered: str, text: str) -> Answer:
         """The answer changed what comes before it, as one with its own reasoning does. It starts at the change."""
-        shared = common_length(opening.marked, rendered)
+        shared = common_prefix_length(opening.marked, rendered)
         if shared == len(rendered):
             return self._apart(opening, text)  # the template doesn't write answers at all
         ids = self.template.markup.encode(rendered)
-        start = common_length(ids, opening.ids)
+        start = common_prefix_length(ids, opening.ids)
         return Answer(ids[:start], unmarked(rendered[shared:]), ids[start:])

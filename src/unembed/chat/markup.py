@@ -139,4 +139,4 @@ class Markup:
         unknown = [] if tokenizer.unknown_id is None else [tokenizer.unknown_id]
         if [token] == unknown and tokenizer.piece(token).text.strip() not in text:
             return unknown
-        return tokenizer.spelling.search(tokenizer.piece(token).bytes, self._control_ids) or unknown
+        return tokenizer.token_bytes.search(tokenizer.piece(token).bytes, self._control_ids) or unknown

@@ -10,7 +10,7 @@ from unembed.checkpoint.families import FAMILIES
 from unembed.checkpoint.families.family import OUTSIDE_BLOCKS, Family
 from unembed.checkpoint.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from unembed.checkpoint.spec import Spec
-from unembed.checkpoint.tensors import Changes, LowRank, Stored, check_precision, read_headers
+from unembed.checkpoint.tensors import AdapterChanges, LowRank, StoredTensor, check_precision, read_headers
 from unembed.errors import CheckpointError
 
 _NOT_IMPLEMENTED = (
@@ -30,7 +30,7 @@ class Adapter:
     # LoRA in the blocks runs beside the base's own weights, by their plain names.
     side_paths: dict[str, LowRank] = field(default_factory=dict)
     # All else makes other weights.
-    changes: Changes = field(default_factory=Changes)
+    changes: AdapterChanges = field(default_factory=AdapterChanges)
 
     def resized(self, spec: Spec) -> Spec:
         """An adapter that adds tokens brings a longer embedding."""
@@ -66,7 +66,7 @@ def _by_pattern(config: Config, patterns: str, module: str, usual: str) -> float
     return config.number(usual, 8) if key is None else section.number(key)
 
 
-def _low_rank(config: Config, module: str, factors: dict[str, Stored], is_embedding: bool) -> LowRank:
+def _low_rank(config: Config, module: str, factors: dict[str, StoredTensor], is_embedding: bool) -> LowRank:
     rank = _by_pattern(config, "rank_pattern", module, "r")
     down, up = factors.get("A"), factors.get("B")
     if not (down and up and len(down.shape) == len(up.shape) == 2 and down.shape[0] == up.shape[1] == rank):
@@ -87,7 +87,7 @@ def read_adapter(name: str, folder: Path, spec: Spec) -> Adapter:
     config = adapter_config(folder)
     family = FAMILIES[spec.family]
     adapter = Adapter(name, folder / ADAPTER_WEIGHTS)
-    factors: dict[tuple[str, bool], dict[str, Stored]] = {}
+    factors: dict[tuple[str, bool], dict[str, StoredTensor]] = {}
     for tensor in read_headers((adapter.file,)):
         key = tensor.name.removeprefix("base_model.model.")
         if _TOWERS.search(key) or ".original_module." in key:  # text never passes through these

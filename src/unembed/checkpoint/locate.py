@@ -11,9 +11,9 @@ from unembed.checkpoint.adapters import Adapter, adapter_config, read_adapter
 from unembed.checkpoint.config import Config, read_json
 from unembed.checkpoint.families import read_spec
 from unembed.checkpoint.files import Parts
-from unembed.checkpoint.resolve import Place, find
+from unembed.checkpoint.resolve import ModelLocation, find
 from unembed.checkpoint.spec import Spec
-from unembed.checkpoint.tensors import Changes
+from unembed.checkpoint.tensors import AdapterChanges
 from unembed.errors import CheckpointError, InputError, MissingPart, UnembedError
 
 type Name = str | os.PathLike[str]
@@ -26,7 +26,7 @@ class Checkpoint:
     weights: tuple[Path, ...]
     config: dict[str, Any]
     spec: Spec
-    tokenizer: Place
+    tokenizer: ModelLocation
     adapter: Adapter | None
 
     @cached_property
@@ -35,15 +35,15 @@ class Checkpoint:
         return own or read_json(self.folder / "generation_config.json")
 
     @property
-    def changes(self) -> Changes:
-        return self.adapter.changes if self.adapter else Changes()
+    def changes(self) -> AdapterChanges:
+        return self.adapter.changes if self.adapter else AdapterChanges()
 
     @property
     def size(self) -> int:
         return sum(path.stat().st_size for path in self.weights)
 
 
-def _base_of(adapter: Place, parts: Parts, download: bool) -> Place:
+def _base_of(adapter: ModelLocation, parts: Parts, download: bool) -> ModelLocation:
     config = adapter_config(adapter.folder)
     name, revision = config.get("base_model_name_or_path"), config.get("revision")
     remedy = f"Name the base as the model, with `adapter` {adapter.name}."
@@ -58,7 +58,7 @@ def _base_of(adapter: Place, parts: Parts, download: bool) -> Place:
     return base
 
 
-def _own_tokenizer(place: Place) -> Place | None:
+def _own_tokenizer(place: ModelLocation) -> ModelLocation | None:
     """A Trainer's checkpoint may leave it in the folder above."""
     for each in (place, place._replace(folder=place.run or place.folder)):
         if files.tokenizer_files(files.names_in(each.folder)):

@@ -17,7 +17,7 @@ _HUB_ID = re.compile(r"((?:\w[\w.-]*/)?\w[\w.-]*)(?:@(\w[\w./-]*))?", re.ASCII)
 _STEP = re.compile(r"checkpoint-\d+")
 
 
-class Place(NamedTuple):
+class ModelLocation(NamedTuple):
     name: str
     folder: Path
     chosen: str | None = None  # a file in it that the user pointed at
@@ -48,19 +48,19 @@ def _has_weights(folder: Path) -> bool:
     return any(name.endswith(".safetensors") for name in files.names_in(folder))
 
 
-def _in_folder(name: str, folder: Path, parts: Parts) -> Place:
+def _in_folder(name: str, folder: Path, parts: Parts) -> ModelLocation:
     """A Trainer's folder has weights of its own only once training has ended. Until then, its latest save counts."""
     steps = [path for path in folder.glob("checkpoint-*/") if _STEP.fullmatch(path.name)]
     is_enough = files.tokenizer_files(files.names_in(folder)) if parts == Parts.TOKENIZER else _has_weights(folder)
     if is_enough or not steps:
         folder = folder.resolve()
-        return Place(name, folder, run=folder.parent if _STEP.fullmatch(folder.name) else None)
+        return ModelLocation(name, folder, run=folder.parent if _STEP.fullmatch(folder.name) else None)
     latest = max(steps, key=lambda path: (_has_weights(path), int(path.name.removeprefix("checkpoint-"))))
     log.info("Using %s, the latest checkpoint in %s.", latest.name, name)
-    return Place(str(Path(name, latest.name)), latest.resolve(), run=folder.resolve())
+    return ModelLocation(str(Path(name, latest.name)), latest.resolve(), run=folder.resolve())
 
 
-def _local(name: str, parts: Parts) -> Place | None:
+def _local(name: str, parts: Parts) -> ModelLocation | None:
     if not name:
         return None
     path = Path(name).expanduser()
@@ -72,15 +72,15 @@ def _local(name: str, parts: Parts) -> Place | None:
             return _in_folder(name, place, parts)
         if place.is_file():
             if parts == Parts.TOKENIZER and place.name == "tokenizer.json":
-                return Place(name, place.parent.resolve())
+                return ModelLocation(name, place.parent.resolve())
             if place.suffix != ".safetensors" and place.name != files.INDEX:
                 files.refuse_other_formats(name, [place.name])
                 raise CheckpointError(f"{name} is not a model. Give its folder or its .safetensors file.")
-            return Place(name, place.parent.resolve(), place.name)
+            return ModelLocation(name, place.parent.resolve(), place.name)
     return None
 
 
-def find(name: str | os.PathLike[str], parts: Parts, download: bool = True) -> Place:
+def find(name: str | os.PathLike[str], parts: Parts, download: bool = True) -> ModelLocation:
     """On disk, or else on the Hub, from where only these parts are fetched."""
     if not isinstance(name, str | os.PathLike):
         raise InputError(f"A model's name must be a string or a path, not {type(name).__name__}.")
@@ -94,10 +94,10 @@ def find(name: str | os.PathLike[str], parts: Parts, download: bool = True) -> P
         cache_names.append(repo.partition("/")[2])
     for cache_name in cache_names:
         if folder := hub_cache.snapshot(cache_name, revision, parts):
-            place = Place(label, folder.resolve(), repo=cache_name)
+            place = ModelLocation(label, folder.resolve(), repo=cache_name)
             if download:
                 place.fetch_if_left_out(("generation_config.json", "tokenizer_config.json"))
             return place
     if not download:
         raise NotOnDisk(f"{repo} is not on disk. Fetch it with `unembed models pull {name}`.")
-    return Place(label, hub.download(repo, revision, parts=parts).resolve(), repo=repo)
+    return ModelLocation(label, hub.download(repo, revision, parts=parts).resolve(), repo=repo)

@@ -26,7 +26,7 @@ class Rope:
 
 
 @dataclass(frozen=True)
-class Attention:
+class AttentionSpec:
     heads: int
     kv_heads: int
     head_dim: int
@@ -64,7 +64,7 @@ class DeltaNet:
     taps: int
 
 
-type Mixer = Attention | ShortConv | DeltaNet  # the part of a block that lets a position see earlier ones
+type Mixer = AttentionSpec | ShortConv | DeltaNet  # the part of a block that lets a position see earlier ones
 
 
 @dataclass(frozen=True)
@@ -98,9 +98,9 @@ class Spec:
     stream_gains: bool = False  # each block multiplies the stream by a number of its own
 
     @property
-    def attentions(self) -> dict[int, Attention]:
+    def attentions(self) -> dict[int, AttentionSpec]:
         """By block."""
-        return {block: layer for block, layer in enumerate(self.layers) if isinstance(layer, Attention)}
+        return {block: layer for block, layer in enumerate(self.layers) if isinstance(layer, AttentionSpec)}
 
     @property
     def kv_bytes_per_token(self) -> int:

@@ -24,7 +24,7 @@ _INNER_WRAPPERS = re.compile(r"\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wra
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredTensor:
     name: str  # as in the file
     file: Path
     shape: tuple[int, ...]
@@ -44,8 +44,8 @@ class Stored:
 class LowRank:
     """LoRA's change to a matrix: scale × up · down, which for an embedding is transposed."""
 
-    down: Stored
-    up: Stored
+    down: StoredTensor
+    up: StoredTensor
     scale: float
     is_transposed: bool
 
@@ -56,18 +56,18 @@ class LowRank:
 
 
 @dataclass(frozen=True)
-class Changes:
+class AdapterChanges:
     """What an adapter does to a model's own tensors, by their plain names."""
 
-    shared: dict[str, Stored] = field(default_factory=dict)  # replace a tensor, and one that is tied to it
-    own: dict[str, Stored] = field(default_factory=dict)  # replace just that one
+    shared: dict[str, StoredTensor] = field(default_factory=dict)  # replace a tensor, and one that is tied to it
+    own: dict[str, StoredTensor] = field(default_factory=dict)  # replace just that one
     updates: dict[str, LowRank] = field(default_factory=dict)
 
     def __bool__(self) -> bool:
         return bool(self.shared or self.own or self.updates)
 
 
-class Projection(NamedTuple):
+class ProjectionSlot(NamedTuple):
     """Where one of the checkpoint's matrices is in the decoder."""
 
     layer: str
@@ -78,28 +78,28 @@ class Projection(NamedTuple):
     interleaving: tuple[int, int] | None
 
 
-def fits_nothing(tensor: Stored) -> NoReturn:
+def fits_nothing(tensor: StoredTensor) -> NoReturn:
     raise CheckpointError(
         f"The adapter's `{tensor.name}`, of shape {tensor.shape}, fits nothing in the base model. "
         "Use the model that it was tuned on. If that is this one, merge it with PEFT's merge_and_unload()."
     )
 
 
-def check_precision(tensor: Stored) -> None:
+def check_precision(tensor: StoredTensor) -> None:
     if tensor.dtype not in _ITEM_BYTES:
         raise CheckpointError(
             f"Tensor `{tensor.name}` is {tensor.dtype}: pre-quantised or unusual. Use float32, float16 or bf16 weights."
         )
 
 
-def read_headers(files: tuple[Path, ...]) -> Iterator[Stored]:
+def read_headers(files: tuple[Path, ...]) -> Iterator[StoredTensor]:
     for path in files:
         check_not_lfs_pointer(path)
         try:
             with safe_open(path, "numpy") as file:
                 for name in file.keys():  # noqa: SIM118 (not a dict)
                     header = file.get_slice(name)
-                    yield Stored(name, path, tuple(header.get_shape()), header.get_dtype())
+                    yield StoredTensor(name, path, tuple(header.get_shape()), header.get_dtype())
         except SafetensorError as error:
             raise CheckpointError(f"{path} is truncated or damaged ({error}). Fetch or save it again.") from error
 
@@ -126,7 +126,7 @@ def plain_names(names: Collection[str], family: Family, prefix: str) -> dict[str
     return plain
 
 
-def _same_values(first: Stored, second: Stored) -> bool:
+def _same_values(first: StoredTensor, second: StoredTensor) -> bool:
     if first == second:
         return True
     if first.update or second.update or first.shape != second.shape or len(first.shape) != 2:
@@ -139,7 +139,7 @@ def _same_values(first: Stored, second: Stored) -> bool:
     return True
 
 
-def _settle_head(tensors: dict[str, Stored], spec: Spec) -> None:
+def _settle_head(tensors: dict[str, StoredTensor], spec: Spec) -> None:
     """Leave a head only if it is a matrix of its own. Like Transformers, believe the weights over the config."""
     family = FAMILIES[spec.family]
     embed, head = family.weight_name("embed"), family.weight_name("head")
@@ -150,7 +150,7 @@ def _settle_head(tensors: dict[str, Stored], spec: Spec) -> None:
             del tensors[head]
 
 
-def _apply(changes: Changes, tensors: dict[str, Stored], spec: Spec) -> None:
+def _apply(changes: AdapterChanges, tensors: dict[str, StoredTensor], spec: Spec) -> None:
     """A change to the embedding or the head alone unties them."""
     family = FAMILIES[spec.family]
     embed, head = family.weight_name("embed"), family.weight_name("head")
@@ -168,7 +168,9 @@ def _apply(changes: Changes, tensors: dict[str, Stored], spec: Spec) -> None:
     _settle_head(tensors, spec)
 
 
-def stored_tensors(spec: Spec, files: tuple[Path, ...], changes: Changes | None = None) -> dict[str, Stored]:
+def stored_tensors(
+    spec: Spec, files: tuple[Path, ...], changes: AdapterChanges | None = None
+) -> dict[str, StoredTensor]:
     """The decoder's weights. Anything beside it, such as a value head or a vision tower, is left out."""
     family = FAMILIES[spec.family]
     unwrapped = {_INNER_WRAPPERS.sub("", tensor.name): tensor for tensor in read_headers(files)}

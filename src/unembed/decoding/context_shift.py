@@ -2,18 +2,18 @@
 
 from dataclasses import dataclass
 
-from unembed.decoding.logits_processor import Rules
+from unembed.decoding.logits_processor import LogitsProcessor
 
 
 @dataclass(frozen=True)
-class Sliding:
+class ContextShift:
     """The window moves by half of itself, since each move means reading it again. The length decides where it is."""
 
     size: int
     kept: int  # tokens at the start that always stay, as models expect their start token to
 
     @classmethod
-    def of(cls, rules: Rules, size: int) -> Sliding:
+    def of(cls, rules: LogitsProcessor, size: int) -> ContextShift:
         has_start = rules.settings.slide and rules.prompt.ids[0] in rules.tokenizer.special_ids
         return cls(size, kept=1 if has_start and size > 1 else 0)
 

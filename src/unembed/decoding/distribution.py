@@ -6,7 +6,7 @@ import numpy as np
 
 from unembed.arrays import Floats, Ints
 from unembed.backends.logits import Logits
-from unembed.decoding.top_k import Ranked
+from unembed.decoding.top_k import TopK
 from unembed.errors import NotFinite
 from unembed.results.candidates import Candidate
 from unembed.text.tokenizer import Tokenizer
@@ -19,7 +19,7 @@ class Distribution:
                 "The model's logits are not finite: its weights overflow or are damaged, or any steering is too strong."
             )
         self._tokenizer = tokenizer
-        self.ranked = Ranked(logits.row, logits.best)
+        self.ranked = TopK(logits.row, logits.best)
         self.log_total = logits.peak + math.log(logits.total)  # so a log-probability is the logit less this
         self.entropy = max(0.0, math.log(logits.total) - logits.weighted / logits.total)  # in nats
 

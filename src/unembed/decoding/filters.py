@@ -8,14 +8,14 @@ from typing import NamedTuple
 import numpy as np
 
 from unembed.arrays import Floats, Ints, Mask
-from unembed.decoding.top_k import Ranked
+from unembed.decoding.top_k import TopK
 from unembed.settings.call import Settings
 
 
-class Pool:
+class CandidatePool:
     """Tokens in the running. Their numbers are worked out when first needed, so that top-k needn't wait for all."""
 
-    def __init__(self, ranked: Ranked, temperature: float, ids: Ints | None = None) -> None:
+    def __init__(self, ranked: TopK, temperature: float, ids: Ints | None = None) -> None:
         self.ranked = ranked
         self.scores = ranked.scores
         self._temperature = temperature
@@ -36,12 +36,12 @@ class Pool:
     def weights(self) -> Floats:
         return np.exp(self.log_weights)
 
-    def of(self, ids: Ints, is_sorted: bool) -> Pool:
-        pool = Pool(self.ranked, self._temperature, ids)
+    def of(self, ids: Ints, is_sorted: bool) -> CandidatePool:
+        pool = CandidatePool(self.ranked, self._temperature, ids)
         pool.is_sorted = is_sorted
         return pool
 
-    def keep(self, which: Ints | Mask | slice, is_sorted: bool = False) -> Pool:
+    def keep(self, which: Ints | Mask | slice, is_sorted: bool = False) -> CandidatePool:
         pool = self.of(self.ids[which], is_sorted or self.is_sorted)
         pool.log_weights = self.log_weights[which]
         pool.weights = self.weights[which]
@@ -50,14 +50,14 @@ class Pool:
 
 class Filter(NamedTuple):
     name: str
-    apply: Callable[[Pool], Pool]
+    apply: Callable[[CandidatePool], CandidatePool]
 
 
-def greedy(pool: Pool) -> Pool:
+def greedy(pool: CandidatePool) -> CandidatePool:
     return pool.of(pool.ranked.best_first(1)[:1], is_sorted=True)
 
 
-def top_k(count: int, pool: Pool) -> Pool:
+def top_k(count: int, pool: CandidatePool) -> CandidatePool:
     """With any that tie with the last. It looks at all tokens, so it has to come first."""
     ids = pool.ranked.best_first(count)
     if count < len(ids) and pool.scores.item(ids[count]) == pool.scores.item(ids[count - 1]):
@@ -65,7 +65,7 @@ def top_k(count: int, pool: Pool) -> Pool:
     return pool.of(ids[:count], is_sorted=True)
 
 
-def top_p(mass: float, pool: Pool) -> Pool:
+def top_p(mass: float, pool: CandidatePool) -> CandidatePool:
     total = pool.weights.sum()
     if not pool.is_sorted:  # tokens this light can't add up to the mass that is cut, so they needn't be sorted
         heavy = (pool.weights >= (1 - mass) * total / len(pool.ids)).nonzero()[0]
@@ -73,11 +73,11 @@ def top_p(mass: float, pool: Pool) -> Pool:
     return pool.keep(slice(1 + int(pool.weights.cumsum().searchsorted(mass * total))))
 
 
-def min_p(share: float, pool: Pool) -> Pool:
+def min_p(share: float, pool: CandidatePool) -> CandidatePool:
     return pool.keep(pool.weights >= share)
 
 
-def typical_p(mass: float, pool: Pool) -> Pool:
+def typical_p(mass: float, pool: CandidatePool) -> CandidatePool:
     """Locally typical sampling (Meister et al., 2023)."""
     total = pool.weights.sum()
     probs = pool.weights / total

@@ -4,27 +4,27 @@ import sys
 
 from unembed.backends.base import Backend
 from unembed.backends.logits import Logits
-from unembed.decoding.constraints.choices import Choices
-from unembed.decoding.context_shift import Sliding
+from unembed.decoding.constraints.choices import ChoiceConstraint
+from unembed.decoding.context_shift import ContextShift
 from unembed.decoding.distribution import Distribution
-from unembed.decoding.logits_processor import Rules
-from unembed.decoding.sampler import Shaped
-from unembed.decoding.speculative.proposer import Speculator
+from unembed.decoding.logits_processor import LogitsProcessor
+from unembed.decoding.sampler import SamplingDistribution
+from unembed.decoding.speculative.proposer import Proposer
 from unembed.decoding.stream import Step
 from unembed.engine.clock import Clock
-from unembed.engine.requests import Emit, Read, Work, project, read
+from unembed.engine.requests import Emit, ForwardRequest, Work, forward, project
 from unembed.errors import UnembedError
 from unembed.prompts import shown_prompt
 from unembed.results.base import Origin
 from unembed.results.generation import FinishReason, Generation, Timings, Token, Usage
 from unembed.settings.call import PLAIN_MAX_TOKENS
-from unembed.text.detokenizer import TextStream
+from unembed.text.detokenizer import Detokenizer
 
 
-class Writer:
+class TextGenerator:
     """Writes one text."""
 
-    def __init__(self, rules: Rules, seed: int, max_positions: int, origin: Origin) -> None:
+    def __init__(self, rules: LogitsProcessor, seed: int, max_positions: int, origin: Origin) -> None:
         self._rules = rules
         self._seed = seed
         self._origin = origin
@@ -35,13 +35,13 @@ class Writer:
             self._max_tokens = PLAIN_MAX_TOKENS
         self._max_positions = max_positions
         self._max_length = sys.maxsize if settings.slide else max_positions
-        self._sliding = Sliding.of(rules, max_positions)
+        self._sliding = ContextShift.of(rules, max_positions)
         if self._max_tokens is not None:
             self._max_length = min(self._max_length, len(prompt.ids) + self._max_tokens)
 
         self._tokens = list(prompt.ids)
         self._records: list[Token] = []
-        self._stream = TextStream(settings.stop)
+        self._stream = Detokenizer(settings.stop)
         self._pieces: list[str] = []
         self._timings = Timings()
         self._finish_reason: FinishReason | None = "stop" if rules.is_over(self._tokens) else self._limit_reached()
@@ -53,7 +53,7 @@ class Writer:
         self._streaming = streaming
         constraint = self._rules.constraint
         if self._finish_reason is None and self._rules.settings.takes_likeliest_choice:
-            assert isinstance(constraint, Choices)
+            assert isinstance(constraint, ChoiceConstraint)
             choice = yield from constraint.likeliest(room=self._max_positions - len(self._tokens))
             yield from self._write_out(choice)
         else:
@@ -61,11 +61,11 @@ class Writer:
         return self._result()
 
     def _sample(self, backend: Backend) -> Work[None]:
-        speculator = Speculator(self._rules, self._seed, self._tokens, backend.has_draft)
-        guess = speculator.guess if self._rules.settings.speculate and backend.has_steady_bits else None
+        speculator = Proposer(self._rules, self._seed, self._tokens, backend.has_draft)
+        guess = speculator.guess if self._rules.settings.speculate and backend.is_batch_invariant else None
         while self._finish_reason is None:
             speculator.limit = min(self._max_length, self._sliding.next_move(len(self._tokens)) + 1)
-            states = yield from read(Read(self._sliding.window(self._tokens), guess=guess))
+            states = yield from forward(ForwardRequest(self._sliding.window(self._tokens), guess=guess))
             logits = yield from project(states.hidden)
             yield from self._accept(logits, states.guesses)
             del logits  # or every job of a batch would keep its own until the next were made
@@ -85,7 +85,7 @@ class Writer:
 
     def _write_out(self, choice: list[int]) -> Work[None]:
         """The search has left the hidden states along it in the prefix cache."""
-        states = yield from read(Read(self._tokens + choice[:-1], wanted=len(choice)))
+        states = yield from forward(ForwardRequest(self._tokens + choice[:-1], wanted=len(choice)))
         cut_off = len(self._tokens) + len(choice) == self._max_positions  # it may be only the start of a choice
         for count, (token, hidden) in enumerate(zip(choice, states.hidden, strict=True), 1):
             [row] = yield from project(hidden[None])
@@ -103,11 +103,11 @@ class Writer:
             return None
         return "length" if len(self._records) == self._max_tokens else "context"
 
-    def _draw_token(self, distribution: Distribution, shaped: Shaped, ends_choice: bool = False) -> Step:
+    def _draw_token(self, distribution: Distribution, shaped: SamplingDistribution, ends_choice: bool = False) -> Step:
         rules = self._rules
         token, sample_logprob, _ = shaped.draw(self._seed, len(self._tokens))
         is_end = rules.is_end(token)
-        data = b"" if is_end else rules.tokenizer.spelling.bytes_after(self._tokens[-1], token)
+        data = b"" if is_end else rules.tokenizer.token_bytes.bytes_after(self._tokens[-1], token)
         top = distribution.top(rules.settings.top)
         name = rules.tokenizer.piece(token).text
         record = Token(token, name, data, distribution.logprob(token), top, distribution.entropy, sample_logprob)

@@ -4,12 +4,12 @@ from collections import Counter, defaultdict
 
 import numpy as np
 
-from unembed.arrays import Ints, common_length
+from unembed.arrays import Ints, common_prefix_length
 
 _USUAL_CHANGE = 16  # tokens at the end of a text, which speculation may have taken back
 
 
-class History:
+class TokenHistory:
     """It indexes each position by the tokens just before it, for each of the `context_sizes`."""
 
     def __init__(self, prompt_length: int, context_sizes: set[int]) -> None:
@@ -59,7 +59,7 @@ class History:
                 del counter[token]
 
     def _replace_from(self, start: int, tokens: list[int]) -> None:
-        start += common_length(self.tokens[start:], tokens[start:])
+        start += common_prefix_length(self.tokens[start:], tokens[start:])
         while len(self.tokens) > start:
             self._pop()
         for token in tokens[start:]:

@@ -6,10 +6,10 @@ from typing import Protocol
 import numpy as np
 
 from unembed.arrays import Mask
-from unembed.decoding.constraints.choices import Choices
-from unembed.decoding.sampler import Sampler, Shaped
-from unembed.decoding.top_k import Ranked
-from unembed.prompts import Encoded
+from unembed.decoding.constraints.choices import ChoiceConstraint
+from unembed.decoding.sampler import Sampler, SamplingDistribution
+from unembed.decoding.top_k import TopK
+from unembed.prompts import EncodedPrompt
 from unembed.settings.call import Settings
 from unembed.text.tokenizer import Tokenizer
 
@@ -21,20 +21,20 @@ class Constraint(Protocol):
         """The tokens that may follow, or None if the text is complete and nothing can."""
 
 
-def _constraint(settings: Settings, prompt: Encoded, tokenizer: Tokenizer) -> Constraint | None:
+def _constraint(settings: Settings, prompt: EncodedPrompt, tokenizer: Tokenizer) -> Constraint | None:
     if settings.choice:
-        return Choices(settings.choice, prompt, tokenizer)
+        return ChoiceConstraint(settings.choice, prompt, tokenizer)
     if settings.constraints:
-        from unembed.decoding.constraints.grammar import Grammar
+        from unembed.decoding.constraints.grammar import GrammarConstraint
 
-        return Grammar(settings, prompt, tokenizer)
+        return GrammarConstraint(settings, prompt, tokenizer)
     return None
 
 
-class Rules:
+class LogitsProcessor:
     """Wherever it takes `tokens`, they begin with the prompt's."""
 
-    def __init__(self, prompt: Encoded, settings: Settings, tokenizer: Tokenizer) -> None:
+    def __init__(self, prompt: EncodedPrompt, settings: Settings, tokenizer: Tokenizer) -> None:
         self.prompt = prompt
         self.settings = settings
         self.tokenizer = tokenizer
@@ -59,13 +59,15 @@ class Rules:
             return self.constraint.allowed(tokens[start:])
         if self.prompt.owes_space and len(tokens) == start:
             allowed = np.zeros(self.tokenizer.size, bool)
-            allowed[self.tokenizer.spelling.space_ids] = True
+            allowed[self.tokenizer.token_bytes.space_ids] = True
             return allowed
         return None
 
-    def shape(self, logits: Ranked, tokens: list[int]) -> Shaped:
+    def shape(self, logits: TopK, tokens: list[int]) -> SamplingDistribution:
         """What the token after these is drawn from. After a complete constraint, that is nothing."""
         if self.constraint and len(tokens) >= len(self.prompt.ids) and self.is_over(tokens):
             size = self.tokenizer.size
-            return Shaped(np.zeros(0, int), np.zeros(0), np.full(size, -math.inf), allowed=np.zeros(size, bool))
+            return SamplingDistribution(
+                np.zeros(0, int), np.zeros(0), np.full(size, -math.inf), allowed=np.zeros(size, bool)
+            )
         return self._sampler.shape(logits, tokens, self.allowed(tokens))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from unembed.arrays import Floats
-from unembed.decoding.history import History
+from unembed.decoding.history import TokenHistory
 from unembed.errors import SettingError
 from unembed.settings.call import Settings
 from unembed.text.dropped_text import lost
@@ -25,33 +25,33 @@ type Lowered = Mapping[int, float]
 
 class Penalty(NamedTuple):
     name: str
-    apply: Callable[[Floats, History], Lowered]
+    apply: Callable[[Floats, TokenHistory], Lowered]
 
 
-def bias(amounts: dict[int, float], scores: Floats, history: History) -> Lowered:
+def bias(amounts: dict[int, float], scores: Floats, history: TokenHistory) -> Lowered:
     scores[list(amounts)] += np.array(list(amounts.values()), np.float32)
     return {token: math.inf for token, amount in amounts.items() if amount == -math.inf}
 
 
-def repeat(factor: float, scores: Floats, history: History) -> Lowered:
+def repeat(factor: float, scores: Floats, history: TokenHistory) -> Lowered:
     seen = np.fromiter(history.counts, int)
     scores[seen] = np.where(scores[seen] < 0, scores[seen] * factor, scores[seen] / factor)
     return {}
 
 
-def by_count(presence: float, frequency: float, scores: Floats, history: History) -> Lowered:
+def by_count(presence: float, frequency: float, scores: Floats, history: TokenHistory) -> Lowered:
     counts = history.generated_counts
     scores[np.fromiter(counts, int)] -= presence + frequency * np.fromiter(counts.values(), int)
     return {}
 
 
-def no_repeat_ngram(size: int, scores: Floats, history: History) -> Lowered:
+def no_repeat_ngram(size: int, scores: Floats, history: TokenHistory) -> Lowered:
     banned = history.array[history.repeats(size - 1)]
     scores[banned] = -math.inf
     return dict.fromkeys(banned.tolist(), math.inf)
 
 
-def dry(multiplier: float, breaks: Callable[[int], bool], scores: Floats, history: History) -> Lowered:
+def dry(multiplier: float, breaks: Callable[[int], bool], scores: Floats, history: TokenHistory) -> Lowered:
     """Don't Repeat Yourself: lowers a token by how long a repeat of earlier text it would continue."""
     tokens, array = history.tokens, history.array
     followers = history.repeats(DRY_ALLOWED)  # positions whose last `length` predecessors match the end of the text
@@ -84,9 +84,9 @@ def _biased_id(key: int | str, tokenizer: Tokenizer) -> int:
     return ids[0]
 
 
-def history_for(settings: Settings, prompt_length: int) -> History:
+def history_for(settings: Settings, prompt_length: int) -> TokenHistory:
     sizes = {DRY_ALLOWED} if settings.dry else set()
-    return History(prompt_length, sizes | {settings.no_repeat_ngram - 1} if settings.no_repeat_ngram else sizes)
+    return TokenHistory(prompt_length, sizes | {settings.no_repeat_ngram - 1} if settings.no_repeat_ngram else sizes)
 
 
 def penalties_for(settings: Settings, tokenizer: Tokenizer) -> list[Penalty]:

@@ -4,14 +4,14 @@ import math
 from dataclasses import dataclass
 
 from unembed.decoding.distribution import Distribution
-from unembed.decoding.sampler import Shaped
+from unembed.decoding.sampler import SamplingDistribution
 from unembed.results.candidates import Prediction
 
 
 @dataclass
 class Predictor:
     distribution: Distribution
-    shaped: Shaped | None = None  # what the sampler makes of it
+    shaped: SamplingDistribution | None = None  # what the sampler makes of it
     before: Distribution | None = None  # what it would be without interventions
 
     def of(self, token: int, rank: int | None = None) -> Prediction:

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from unembed.arrays import Floats, Ints, Mask, Row
-from unembed.decoding.filters import Pool, filters_for
+from unembed.arrays import Floats, Ints, Mask, ScoreRow
+from unembed.decoding.filters import CandidatePool, filters_for
 from unembed.decoding.noise import gumbel
 from unembed.decoding.penalties import Lowered, history_for, penalties_for
-from unembed.decoding.top_k import Ranked
+from unembed.decoding.top_k import TopK
 from unembed.errors import UnembedError
 from unembed.settings.call import Settings
 from unembed.text.tokenizer import Tokenizer
@@ -25,18 +25,18 @@ class Draw(NamedTuple):
 
 
 @dataclass
-class Shaped:
+class SamplingDistribution:
     """The distribution that a token is drawn from, and who cut the rest."""
 
     ids: Ints  # the tokens that survive
     logprobs: Floats
-    scores: Row  # every real token's logit after the penalties and the constraint
+    scores: ScoreRow  # every real token's logit after the penalties and the constraint
     allowed: Mask | None = None
     lowered: dict[str, Lowered] = field(default_factory=dict)  # by each penalty
     kept: dict[str, Ints] = field(default_factory=dict)  # by each filter, in order
     steps: Sequence[str] = ()  # the sampler's, in words
     # The model's own logits and the temperature, if that is one step among others.
-    tempering: tuple[Row, float] | None = None
+    tempering: tuple[ScoreRow, float] | None = None
 
     def tempered(self, token: int) -> float:
         """Its probability under the temperature alone."""
@@ -82,7 +82,7 @@ class Shaped:
         score = self.scores.item(token)
         return next((penalty for penalty, drop in drops.items() if score < lowest <= score + drop), name)
 
-    def only(self, token: int) -> Shaped:
+    def only(self, token: int) -> SamplingDistribution:
         """The same, with a token that was settled on by other means as the only survivor."""
         ids = np.array([token])
         return replace(self, ids=ids, logprobs=np.zeros(1), kept={"greedy": ids})
@@ -106,7 +106,7 @@ class Sampler:
         self._history = history_for(settings, prompt_length)
         self._filters = filters_for(settings)
 
-    def shape(self, logits: Ranked, tokens: list[int], allowed: Mask | None = None) -> Shaped:
+    def shape(self, logits: TopK, tokens: list[int], allowed: Mask | None = None) -> SamplingDistribution:
         """The distribution of the token after `tokens`, which begin with the prompt."""
         lowered = {}
         ranked = logits
@@ -114,7 +114,7 @@ class Sampler:
             scores = np.asarray(logits.scores).copy()
             self._history.follow(tokens)
             lowered = {penalty.name: penalty.apply(scores, self._history) for penalty in self._penalties}
-            ranked = Ranked(scores[: self._size])
+            ranked = TopK(scores[: self._size])
         elif len(logits.scores) > self._size:
             ranked = logits.first(self._size)
         if allowed is not None:
@@ -122,7 +122,7 @@ class Sampler:
         if not math.isfinite(ranked.peak):
             raise UnembedError("No token is left to draw: the penalties and the constraint rule out all of them.")
 
-        pool = Pool(ranked, self._temperature)
+        pool = CandidatePool(ranked, self._temperature)
         kept = {}
         for name, narrow in self._filters:
             pool = narrow(pool)
@@ -130,4 +130,4 @@ class Sampler:
         logprobs = np.zeros(1) if len(pool.ids) == 1 else pool.log_weights - math.log(pool.weights.sum())
         is_one_of_several = self._temperature not in (0, 1) and len(self._steps) > 1
         tempering = (logits.scores[: self._size], self._temperature) if is_one_of_several else None
-        return Shaped(pool.ids, logprobs, ranked.scores, allowed, lowered, kept, self._steps, tempering)
+        return SamplingDistribution(pool.ids, logprobs, ranked.scores, allowed, lowered, kept, self._steps, tempering)

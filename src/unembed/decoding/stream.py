@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from unembed.decoding.distribution import Distribution
-from unembed.decoding.sampler import Shaped
+from unembed.decoding.sampler import SamplingDistribution
 from unembed.engine.job_stream import JobStream
-from unembed.prompts import Encoded
+from unembed.prompts import EncodedPrompt
 from unembed.results.generation import Generation, Token
 
 
@@ -17,7 +17,7 @@ class Step:
 
     token: Token
     text: str
-    drawn_from: Shaped = field(repr=False)
+    drawn_from: SamplingDistribution = field(repr=False)
     tokens_per_second: float | None
     is_last: bool
 
@@ -31,7 +31,7 @@ class Stream(Iterator[Step | Generation]):
 
     def __init__(
         self,
-        prompt: Encoded,
+        prompt: EncodedPrompt,
         events: JobStream | Generator[Step | Generation],
         before: Callable[[list[int]], Distribution] | None,
     ) -> None:

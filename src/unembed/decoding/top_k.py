@@ -4,15 +4,15 @@ import math
 
 import numpy as np
 
-from unembed.arrays import Floats, Ints, Mask, Row
+from unembed.arrays import Floats, Ints, Mask, ScoreRow
 
 _COLUMNS = 1024
 
 
-class Ranked:
+class TopK:
     """`known` are the ids of the highest few, best first, if the back end has picked them out."""
 
-    def __init__(self, scores: Row, known: Ints | None = None) -> None:
+    def __init__(self, scores: ScoreRow, known: Ints | None = None) -> None:
         self.scores = scores
         self._best: Ints = np.zeros(0, int) if known is None else known
         self._is_complete = False
@@ -28,15 +28,15 @@ class Ranked:
             self._column_peaks = np.concatenate([peaks, scores[whole:]])
         return self._column_peaks
 
-    def first(self, count: int) -> Ranked:
+    def first(self, count: int) -> TopK:
         """Of the tokens with the lowest ids."""
-        return Ranked(self.scores[:count], self._best[self._best < count])
+        return TopK(self.scores[:count], self._best[self._best < count])
 
-    def only(self, allowed: Mask) -> Ranked:
+    def only(self, allowed: Mask) -> TopK:
         """With the others at -inf. Adding is far quicker than choosing, where the mask has no pattern."""
         with np.errstate(divide="ignore"):
             masked = np.asarray(self.scores) + (np.float32(1) - np.reciprocal(allowed, dtype=np.float32))
-        return Ranked(masked, self._best[allowed[self._best]])
+        return TopK(masked, self._best[allowed[self._best]])
 
     def _holds(self, count: int) -> bool:
         best, score_of = self._best, self.scores.item

@@ -5,14 +5,14 @@ from numbers import Integral
 
 from unembed.backends.edits import Edit
 from unembed.decoding.distribution import Distribution
-from unembed.decoding.logits_processor import Rules
+from unembed.decoding.logits_processor import LogitsProcessor
 from unembed.decoding.predictions import Predictor
-from unembed.decoding.sampler import Shaped
+from unembed.decoding.sampler import SamplingDistribution
 from unembed.engine.engine import Engine
 from unembed.engine.interventions import edited, edits_for
 from unembed.engine.requests import next_logits
 from unembed.errors import InputError
-from unembed.prompts import Prompts
+from unembed.prompts import PromptEncoder
 from unembed.results.candidates import Candidate, Prediction
 from unembed.settings.call import SEEDS, Settings
 
@@ -28,7 +28,7 @@ class Node:
 class Tree:
     """A walk, for one thread. The prefix cache keeps the ground it has covered."""
 
-    def __init__(self, engine: Engine, prompts: Prompts, rules: Rules, seed: int) -> None:
+    def __init__(self, engine: Engine, prompts: PromptEncoder, rules: LogitsProcessor, seed: int) -> None:
         self._engine = engine
         self._prompts = prompts
         self._rules = rules
@@ -46,7 +46,7 @@ class Tree:
     @settings.setter
     def settings(self, settings: Settings) -> None:
         self._edits = edits_for(settings, self._engine.backend, len(self.prompt.ids))
-        self._rules = Rules(self.prompt, settings, self._rules.tokenizer)
+        self._rules = LogitsProcessor(self.prompt, settings, self._rules.tokenizer)
 
     @property
     def prompt_text(self) -> str:
@@ -82,7 +82,7 @@ class Tree:
                 del self._recent[next(iter(self._recent))]
         return self._recent[key]
 
-    def shaped(self) -> Shaped:
+    def shaped(self) -> SamplingDistribution:
         """What the next token is drawn from."""
         return self._rules.shape(self.distribution.ranked, self.ids)
 
@@ -111,7 +111,7 @@ class Tree:
         if self._rules.constraint and self.shaped().cut_by(token) in ("constraint", "padding"):
             raise InputError(f"The constraint doesn't allow {self._rules.tokenizer.piece(token).text!r} here.")
         candidate = self.distribution.candidate(int(token))
-        candidate.bytes = self._rules.tokenizer.spelling.bytes_after(self.ids[-1], candidate.id)
+        candidate.bytes = self._rules.tokenizer.token_bytes.bytes_after(self.ids[-1], candidate.id)
         siblings = self.path[-1].children
         siblings[candidate.id] = siblings.pop(candidate.id, Node(candidate))
         self.path.append(siblings[candidate.id])

@@ -33,7 +33,7 @@ class _PassTimes:
         self.per_row = max((self._covariance + _TRUST * usual) / (self.variance + _TRUST), usual / 4)
 
 
-class Pace:
+class SpeculationCostModel:
     """For rounds in which some number of texts each get their next token, and any that they guess right."""
 
     def __init__(self, texts: int) -> None:

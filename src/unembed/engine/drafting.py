@@ -6,17 +6,17 @@ import numpy as np
 
 from unembed.backends.base import Backend, Feed
 from unembed.backends.logits import Logits
-from unembed.engine.cost_model import Pace
-from unembed.engine.job import Reading
+from unembed.engine.cost_model import SpeculationCostModel
+from unembed.engine.job import SequenceState
 
-MOST_TEXTS = 8  # a pass over more is bound by arithmetic, which guesses only add to
+MAX_SPECULATING_SEQUENCES = 8  # a pass over more is bound by arithmetic, which guesses only add to
 
 
-def add_guesses(backend: Backend, readings: list[Reading], pace: Pace) -> None:
+def add_proposals(backend: Backend, readings: list[SequenceState], pace: SpeculationCostModel) -> None:
     """The draft model writes its rough keys and values after the exact ones, and they are then dropped."""
     exact = {reading: len(reading.sequence) for reading in readings}
     guessing = {reading: reading.request.guess(pace) for reading in readings if reading.request.guess}
-    drafts: dict[Reading, Logits | None] = dict.fromkeys(guessing)
+    drafts: dict[SequenceState, Logits | None] = dict.fromkeys(guessing)
     pace.start_round()
     try:
         while True:

@@ -15,19 +15,19 @@ import numpy as np
 from unembed.arrays import Floats
 from unembed.backends.base import MAX_ROWS, Backend, Feed
 from unembed.engine.clock import Clock
-from unembed.engine.cost_model import Pace
-from unembed.engine.drafting import MOST_TEXTS, add_guesses
-from unembed.engine.job import Job, Reading
+from unembed.engine.cost_model import SpeculationCostModel
+from unembed.engine.drafting import MAX_SPECULATING_SEQUENCES, add_proposals
+from unembed.engine.job import Job, SequenceState
 from unembed.engine.job_stream import JobStream
-from unembed.engine.prefix_cache import TOKENS_PER_SNAPSHOT, PrefixCache
-from unembed.engine.requests import LOGIT_ROWS, Progress, Project, Read, Work
-from unembed.engine.scheduler import plan_pass
-from unembed.engine.step_lock import Turns
+from unembed.engine.prefix_cache import TOKENS_PER_STATE, PrefixCache
+from unembed.engine.requests import MAX_LOGIT_ROWS, ForwardRequest, LogitsRequest, Progress, Work
+from unembed.engine.scheduler import schedule
+from unembed.engine.step_lock import StepLock
 from unembed.errors import InputError, NotFinite, UnembedError
 
 CACHED_TOKENS = 8192  # by default, unless they would take more than CACHED_BYTES
 CACHED_BYTES = 10**9
-_HEAD_ROWS = 2 * LOGIT_ROWS  # made at once, for all jobs together
+_HEAD_ROWS = 2 * MAX_LOGIT_ROWS  # made at once, for all jobs together
 
 
 class Engine:
@@ -35,18 +35,22 @@ class Engine:
 
     def __init__(self, backend: Backend, cached_tokens: int | None = None) -> None:
         if cached_tokens is None:
-            bytes_per_token = backend.bytes_per_token + backend.state_bytes // TOKENS_PER_SNAPSHOT
+            bytes_per_token = backend.bytes_per_token + backend.state_bytes // TOKENS_PER_STATE
             cached_tokens = min(CACHED_TOKENS, CACHED_BYTES // bytes_per_token)
         self.backend = backend
-        self.cache = PrefixCache(cached_tokens, with_snapshots=backend.state_bytes > 0)
+        self.cache = PrefixCache(cached_tokens, with_states=backend.state_bytes > 0)
         self.clock = Clock()
         self.steps = 0
-        self._turns = Turns()
+        self._turns = StepLock()
         self._arrivals: deque[Job[Any]] = deque()
         self._jobs: list[Job[Any]] = []  # oldest first
         # A carried state takes a snapshot for each guess, which would be too much memory for several texts.
-        self._paces = [Pace(texts + 1) for texts in range(1 if backend.state_bytes else MOST_TEXTS)]
-        self._pace: Pace | None = None  # if this step is a round of guessing, until its head has been timed
+        self._paces = [
+            SpeculationCostModel(texts + 1) for texts in range(1 if backend.state_bytes else MAX_SPECULATING_SEQUENCES)
+        ]
+        self._pace: SpeculationCostModel | None = (
+            None  # if this step is a round of guessing, until its head has been timed
+        )
         self._pass_seconds = 0.0
         self._cache_needs_trimming = False
         self._backend_is_inherited = False  # through a fork
@@ -123,7 +127,7 @@ class Engine:
             if not job.done:
                 job.fail(UnembedError("The call was cancelled."))
 
-    def _offer_to_cache(self, reading: Reading) -> None:
+    def _offer_to_cache(self, reading: SequenceState) -> None:
         if reading.request.cacheable:
             self.cache.store(reading.sequence)
         self._cache_needs_trimming = True
@@ -137,7 +141,7 @@ class Engine:
         except Exception as error:
             job.fail(self._cause_of(error))
 
-    def _check(self, request: Read) -> None:
+    def _check(self, request: ForwardRequest) -> None:
         """What would fail a pass has to fail its own job first."""
         sites = self.backend.sites
         for site in (*request.sites, *(edit.site for edit in request.edits)):
@@ -173,7 +177,7 @@ class Engine:
             held += max((len(reading.ids) for reading in job.readings), default=0) + for_state * len(job.readings)
             if not is_first and held > self._most_tokens:
                 for reading in job.readings:
-                    reading.start_over()
+                    reading.preempt()
             elif job.is_reading and not job.waits_for_caller:
                 chosen.append(job)
         return chosen
@@ -187,7 +191,7 @@ class Engine:
         jobs = self._jobs_to_read_for()
         owners = {reading: job for job in jobs for reading in job.readings if reading.missing}
         urgent = any(job.urgent and reading.is_next_token for reading, job in owners.items())
-        plan = plan_pass(list(owners), self.cache, urgent, self._is_turn_of_oldest)
+        plan = schedule(list(owners), self.cache, urgent, self._is_turn_of_oldest)
         if self._cache_needs_trimming:  # only now, when the new readings have taken what they can use
             self.cache.trim(reading.sequence for job in self._jobs for reading in job.readings)
             self._cache_needs_trimming = False
@@ -200,10 +204,10 @@ class Engine:
             if not job.done and not any(reading.missing for reading in job.readings):
                 self._resume(job, [reading.reply() for reading in job.readings])
 
-    def _run_pass(self, plan: dict[Reading, int]) -> None:
+    def _run_pass(self, plan: dict[SequenceState, int]) -> None:
         if len(plan) <= len(self._paces) and all(reading.is_next_token for reading in plan):
             self._pace = self._paces[len(plan) - 1]
-            add_guesses(self.backend, list(plan), self._pace)
+            add_proposals(self.backend, list(plan), self._pace)
             plan = {reading: reading.missing for reading in plan}
         feeds = []
         for reading, count in plan.items():
@@ -227,7 +231,7 @@ class Engine:
             waiting = [
                 (job, job.request.hidden)
                 for job in self._jobs
-                if isinstance(job.request, Project) and not job.done and not job.waits_for_caller
+                if isinstance(job.request, LogitsRequest) and not job.done and not job.waits_for_caller
             ]
             if not waiting:
                 return
@@ -262,7 +266,7 @@ class Engine:
         self.cache.clear()
         for job in self._jobs:
             for reading in job.readings:
-                reading.start_over()
+                reading.preempt()
 
     def _adopt_backend(self) -> None:
         if self._backend_is_inherited:
@@ -273,7 +277,7 @@ class Engine:
         """Only the thread that forked lives on, and another may have been in the middle of a step."""
         if self._turns.driver is not None:
             self._distrust_everything()
-        self._turns = Turns()
+        self._turns = StepLock()
         self._backend_is_inherited = True
         for job in (*self._jobs, *self._arrivals):
             if job.thread != threading.get_ident():

@@ -9,18 +9,18 @@ from unembed.arrays import Floats
 from unembed.backends.base import Backend
 from unembed.backends.edits import Edit
 from unembed.engine.requests import Work
-from unembed.engine.sites import place_of
+from unembed.engine.sites import resolve_site
 from unembed.errors import SettingError
 from unembed.settings.call import Settings
 
 
 def ablation(name: str, backend: Backend) -> Edit:
-    place = place_of(name, backend)
+    place = resolve_site(name, backend)
     return Edit(place.site, np.zeros(place.width), overwrites=True, first_column=place.first_column)
 
 
 def _edit(setting: str, name: str, values: Floats, backend: Backend, length: int | None) -> Edit:
-    place = place_of(name, backend)
+    place = resolve_site(name, backend)
     if values.shape[-1] != place.width:
         raise SettingError(f"The site {name} is {place.width} wide, but `{setting}` has {values.shape[-1]} numbers.")
     if values.ndim == 2 and len(values) == 1 and (setting == "steer" or length != 1):

@@ -7,31 +7,31 @@ from typing import Any
 
 import numpy as np
 
-from unembed.arrays import Floats, common_length
+from unembed.arrays import Floats, common_prefix_length
 from unembed.backends.pages import KVSequence
-from unembed.engine.requests import Emit, Project, Read, States, Work
+from unembed.engine.requests import Emit, ForwardRequest, ForwardResult, LogitsRequest, Work
 from unembed.engine.state_cache import landmarks
 from unembed.errors import UnembedError
 
-MAX_UNCOLLECTED = 32  # events; beyond that a job waits for its caller, and others run without it
+MAX_UNCOLLECTED_EVENTS = 32  # events; beyond that a job waits for its caller, and others run without it
 
 
-class Reading:
+class SequenceState:
     """A Read under way. It takes over the sequence of the job's last one, as far as their ids agree."""
 
-    def __init__(self, request: Read, earlier: KVSequence | None) -> None:
+    def __init__(self, request: ForwardRequest, earlier: KVSequence | None) -> None:
         self.request = request
         self.ids = request.ids
         self.first_wanted = len(self.ids) - request.wanted
         # Hidden states are kept with their pages, but the values of sites have to be computed again.
         self.reusable = self.first_wanted if request.sites else len(self.ids)
-        self.start_over()
+        self.preempt()
         if earlier is not None and earlier.edits == request.edits:
-            earlier.truncate(min(common_length(earlier.tokens, self.ids), self.reusable))
+            earlier.truncate(min(common_prefix_length(earlier.tokens, self.ids), self.reusable))
             self.adopt(earlier)
         self.is_next_token = len(self.sequence) > 0 and self.missing == 1  # as opposed to a prompt
 
-    def start_over(self) -> None:
+    def preempt(self) -> None:
         self.ids = self.request.ids
         self.sequence = KVSequence(self.request.edits)
         self.is_next_token = False
@@ -63,9 +63,9 @@ class Reading:
         for site, kept in self._site_rows.items():
             kept.append(values[site][top + unwanted : top + count].copy())
 
-    def reply(self) -> States:
+    def reply(self) -> ForwardResult:
         sites = {site: np.concatenate(rows) for site, rows in self._site_rows.items()}
-        return States(self.sequence.hidden(self.first_wanted), sites, guesses=self.ids[len(self.request.ids) :])
+        return ForwardResult(self.sequence.hidden(self.first_wanted), sites, guesses=self.ids[len(self.request.ids) :])
 
 
 class Job[T]:
@@ -81,8 +81,8 @@ class Job[T]:
         self._work = work
         self._result: T
 
-        self.request: list[Read] | Project | None = None  # None until the work has begun
-        self.readings: list[Reading] = []  # of the last reads, whose pages it holds until the next
+        self.request: list[ForwardRequest] | LogitsRequest | None = None  # None until the work has begun
+        self.readings: list[SequenceState] = []  # of the last reads, whose pages it holds until the next
 
     def cancel(self) -> None:
         """The engine lets go of it before the next pass. Any thread may call this, at any time."""
@@ -99,7 +99,7 @@ class Job[T]:
 
     @property
     def waits_for_caller(self) -> bool:
-        return len(self.events) >= MAX_UNCOLLECTED
+        return len(self.events) >= MAX_UNCOLLECTED_EVENTS
 
     def resume(self, reply: object) -> None:
         """Run the work up to its next request."""
@@ -110,7 +110,7 @@ class Job[T]:
                 request = self._work.send(None)
             if isinstance(request, list):
                 earlier = (reading.sequence for reading in self.readings)
-                self.readings = [Reading(read, next(earlier, None)) for read in request]
+                self.readings = [SequenceState(read, next(earlier, None)) for read in request]
             self.request = request
         except StopIteration as end:
             self._result = end.value

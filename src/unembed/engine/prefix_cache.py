@@ -5,12 +5,12 @@ from collections import OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from unembed.arrays import common_length
+from unembed.arrays import common_prefix_length
 from unembed.backends.edits import Edit
-from unembed.backends.pages import PAGE, KVSequence, Page
-from unembed.engine.state_cache import SnapshotCache
+from unembed.backends.pages import PAGE_TOKENS, KVSequence, Page
+from unembed.engine.state_cache import StateCache
 
-TOKENS_PER_SNAPSHOT = 256  # of the cache's size
+TOKENS_PER_STATE = 256  # of the cache's size
 MAX_PART_FILLED = 8  # pages; every short prompt leaves one, and they mustn't crowd out the whole ones
 
 type Tokens = tuple[int, ...]
@@ -31,15 +31,15 @@ def _nearest(options: dict[Tokens, _Cached], wanted: Tokens) -> _Cached:
         return options[wanted]
     ordered = sorted(options)
     place = bisect(ordered, wanted)
-    return options[max(ordered[max(0, place - 1) : place + 1], key=lambda tokens: common_length(tokens, wanted))]
+    return options[max(ordered[max(0, place - 1) : place + 1], key=lambda tokens: common_prefix_length(tokens, wanted))]
 
 
 class PrefixCache:
     """Beyond the pages that running jobs hold anyway, it keeps as many as `max_tokens` tokens would fill."""
 
-    def __init__(self, max_tokens: int, with_snapshots: bool = False) -> None:
+    def __init__(self, max_tokens: int, with_states: bool = False) -> None:
         self.max_tokens = max_tokens
-        self._snapshots = SnapshotCache(max(2, max_tokens // TOKENS_PER_SNAPSHOT)) if with_snapshots else None
+        self._snapshots = StateCache(max(2, max_tokens // TOKENS_PER_STATE)) if with_states else None
         self._following: dict[Before, dict[Tokens, _Cached]] = {}
         self._by_age: OrderedDict[_Cached, None] = OrderedDict()  # least recently used first
 
@@ -53,13 +53,13 @@ class PrefixCache:
         before: Before = edits
         length = 0
         while length < most and before in self._following:
-            wanted = tuple(ids[length : min(length + PAGE, most)])
+            wanted = tuple(ids[length : min(length + PAGE_TOKENS, most)])
             before = _nearest(self._following[before], wanted)
-            shared = common_length(before.tokens, wanted)
+            shared = common_prefix_length(before.tokens, wanted)
             if shared:
                 path.append(before)
                 length += shared
-            if shared < PAGE:
+            if shared < PAGE_TOKENS:
                 break
         self._refresh(path)
         sequence = KVSequence(edits, ids[:length], [cached.page for cached in path])
@@ -71,7 +71,7 @@ class PrefixCache:
         path: list[_Cached] = []
         before: Before = sequence.edits
         for i, page in enumerate(sequence.pages):
-            tokens = tuple(sequence.tokens[i * PAGE : (i + 1) * PAGE])
+            tokens = tuple(sequence.tokens[i * PAGE_TOKENS : (i + 1) * PAGE_TOKENS])
             before = self._following.setdefault(before, {}).setdefault(tokens, _Cached(before, tokens, page))
             before.page.freeze(len(tokens))
             sequence.pages[i] = before.page  # if it was computed twice, one copy will do
@@ -89,11 +89,11 @@ class PrefixCache:
     def trim(self, in_use: Iterable[KVSequence]) -> None:
         held = {page for sequence in in_use for page in sequence.pages}
         idle = [cached for cached in self._by_age if cached.page not in held]
-        part_filled = [cached for cached in idle if len(cached.tokens) < PAGE]
+        part_filled = [cached for cached in idle if len(cached.tokens) < PAGE_TOKENS]
         for cached in part_filled[:-MAX_PART_FILLED]:
             self._drop(cached)
         idle = [cached for cached in idle if cached in self._by_age]
-        for cached in idle[: max(0, len(idle) - self.max_tokens // PAGE)]:
+        for cached in idle[: max(0, len(idle) - self.max_tokens // PAGE_TOKENS)]:
             self._drop(cached)
         if self._snapshots:
             self._snapshots.trim()

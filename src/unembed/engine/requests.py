@@ -11,16 +11,16 @@ from typing import Any, NamedTuple
 from unembed.arrays import Floats
 from unembed.backends.edits import Edit
 from unembed.backends.logits import Logits
-from unembed.engine.cost_model import Pace
+from unembed.engine.cost_model import SpeculationCostModel
 
-LOGIT_ROWS = 36  # the most that work should ask for at once, since each is as long as the vocabulary
+MAX_LOGIT_ROWS = 36  # the most that work should ask for at once, since each is as long as the vocabulary
 # It yields its guesses so far whenever it wants the draft model's logits after them, which it may not get.
 # Otherwise it returns them.
-type Guessing = Generator[list[int], Logits, list[int]]
+type Proposing = Generator[list[int], Logits, list[int]]
 
 
 @dataclass(slots=True)
-class Read:
+class ForwardRequest:
     """The hidden states of the last `wanted` of these ids. The engine computes only what it doesn't already have."""
 
     ids: list[int]
@@ -28,20 +28,20 @@ class Read:
     sites: tuple[str, ...] = ()  # whose values are wanted too, at the same positions
     edits: tuple[Edit, ...] = ()
     # Called if the pass has room. Its guesses are read as well, and add rows to the reply.
-    guess: Callable[[Pace], Guessing] | None = None
+    guess: Callable[[SpeculationCostModel], Proposing] | None = None
     cacheable: bool = True  # False if no later call is likely to start with these ids
 
 
 @dataclass(slots=True)
-class States:
-    """The reply to a Read, with a row a position."""
+class ForwardResult:
+    """The reply to a ForwardRequest, with a row a position."""
 
     hidden: Floats
     sites: dict[str, Floats] = field(default_factory=dict)
     guesses: list[int] = field(default_factory=list)  # that the last rows follow
 
 
-class Project(NamedTuple):
+class LogitsRequest(NamedTuple):
     """The logits of these hidden states."""
 
     hidden: Floats
@@ -60,25 +60,25 @@ class Progress(NamedTuple):
     total: int
 
 
-type Work[T] = Generator[list[Read] | Project | Emit, Any, T]
+type Work[T] = Generator[list[ForwardRequest] | LogitsRequest | Emit, Any, T]
 
 
-def read(request: Read) -> Work[States]:
-    replies: list[States] = yield [request]
+def forward(request: ForwardRequest) -> Work[ForwardResult]:
+    replies: list[ForwardResult] = yield [request]
     return replies[0]
 
 
-def read_together(requests: list[Read]) -> Work[list[States]]:
-    replies: list[States] = yield requests
+def forward_together(requests: list[ForwardRequest]) -> Work[list[ForwardResult]]:
+    replies: list[ForwardResult] = yield requests
     return replies
 
 
 def project(hidden: Floats) -> Work[list[Logits]]:
-    logits: list[Logits] = yield Project(hidden)
+    logits: list[Logits] = yield LogitsRequest(hidden)
     return logits
 
 
 def next_logits(ids: list[int]) -> Work[Logits]:
-    states = yield from read(Read(ids))
+    states = yield from forward(ForwardRequest(ids))
     [logits] = yield from project(states.hidden)
     return logits.alone()

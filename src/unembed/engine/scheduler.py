@@ -1,19 +1,21 @@
 """Which tokens go into the next pass."""
 
 from unembed.backends.base import MAX_ROWS
-from unembed.engine.job import Reading
+from unembed.engine.job import SequenceState
 from unembed.engine.prefix_cache import PrefixCache
 
-PROMPT_PIECE = 72  # prompt tokens in a pass that someone's next token waits for
+PREFILL_CHUNK = 72  # prompt tokens in a pass that someone's next token waits for
 _WORTH_WAITING_FOR = 4  # tokens that another reading is about to compute
 
 
-def _catch_up(reading: Reading, cache: PrefixCache) -> None:
+def _catch_up(reading: SequenceState, cache: PrefixCache) -> None:
     if len(reading.sequence) < reading.reusable:
         reading.adopt(cache.find(reading.ids, reading.reusable, reading.request.edits))
 
 
-def plan_pass(readings: list[Reading], cache: PrefixCache, urgent: bool, oldest_first: bool) -> dict[Reading, int]:
+def schedule(
+    readings: list[SequenceState], cache: PrefixCache, urgent: bool, oldest_first: bool
+) -> dict[SequenceState, int]:
     """How many tokens each reading gets. The readings come oldest first.
 
     Next tokens go first, and prompts share the room that is left: the shortest first, unless `oldest_first`.
@@ -26,7 +28,7 @@ def plan_pass(readings: list[Reading], cache: PrefixCache, urgent: bool, oldest_
     plan = dict.fromkeys(next_tokens[:MAX_ROWS], 1)
     room = MAX_ROWS - len(plan)
     if urgent:
-        room = min(room, PROMPT_PIECE)
+        room = min(room, PREFILL_CHUNK)
     under_way = set()
     for reading in prompts:
         if not room:

@@ -7,7 +7,7 @@ from unembed.backends.base import Backend
 from unembed.errors import InputError
 
 
-class Place(NamedTuple):
+class SiteSlice(NamedTuple):
     """Some columns of one of the back end's sites."""
 
     site: str
@@ -29,17 +29,17 @@ def dotted(name: str) -> str:
     return re.sub(r"^L(\d+)H(\d+)$", r"\1.\2", name, flags=re.IGNORECASE)
 
 
-def place_of(name: str, backend: Backend) -> Place:
+def resolve_site(name: str, backend: Backend) -> SiteSlice:
     """A head, such as 9.6, is its part of the site 9.heads."""
     if name in backend.sites:
-        return Place(name, 0, backend.sites[name])
+        return SiteSlice(name, 0, backend.sites[name])
     layers = backend.spec.layers
     heads = heads_of(backend)
     head_name = dotted(name)
     for block, head in heads:
         if head_name == f"{block}.{head}":
             width = backend.sites[f"{block}.heads"] // layers[block].heads
-            return Place(f"{block}.heads", head * width, width)
+            return SiteSlice(f"{block}.heads", head * width, width)
     last = len(layers) - 1
     which = f"Its blocks are 0 to {last}, and their heads 0 to {layers[0].heads - 1}."
     if len({layer.heads for layer in layers}) > 1:

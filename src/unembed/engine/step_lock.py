@@ -6,7 +6,7 @@ from collections.abc import Callable
 from unembed.engine.signals import HeldSignals
 
 
-class Turns:
+class StepLock:
     def __init__(self) -> None:
         self._changed = threading.Condition()
         self.driver: int | None = None  # the thread that is in a step

@@ -7,7 +7,7 @@ import numpy as np
 
 from unembed.arrays import Floats, Mask
 from unembed.backends.base import Backend
-from unembed.engine.requests import Read, Work, read
+from unembed.engine.requests import ForwardRequest, Work, forward
 from unembed.engine.sites import dotted, heads_of
 from unembed.errors import SettingError
 from unembed.results.interpretability import Attention
@@ -54,7 +54,7 @@ def attention_patterns(backend: Backend, ids: list[int], heads: list[tuple[int, 
     layers = backend.spec.attentions
     key_sites = {block: f"{block if layers[block].source is None else layers[block].source}.k" for block, _ in heads}
     sites = *(f"{block}.q" for block in key_sites), *key_sites.values()
-    states = yield from read(Read(ids, wanted=len(ids), sites=sites))
+    states = yield from forward(ForwardRequest(ids, wanted=len(ids), sites=sites))
 
     count = len(ids)
     causal = np.tri(count, dtype=bool)

@@ -7,7 +7,7 @@ import numpy as np
 from unembed.arrays import Floats
 from unembed.backends.base import Backend
 from unembed.backends.edits import Edit
-from unembed.results.interpretability import Attribution, Followed, Part
+from unembed.results.interpretability import Attribution, Part, TargetLogit
 
 _WRITERS = {"attn": "attention", "mlp": "mlp", "embed": "block_embedding"}
 
@@ -24,7 +24,7 @@ def writer_sites(backend: Backend) -> dict[str, tuple[int, str]]:
     return {site: writer for site, writer in every.items() if site in backend.sites}
 
 
-def _logit_direction(target: Followed, backend: Backend) -> Floats:
+def _logit_direction(target: TargetLogit, backend: Backend) -> Floats:
     """Softmax ignores what is added to every logit, so a lone token is measured against the average one."""
     row = backend.rows("head", [target.id])[0].astype(np.float64)
     rival = backend.vector("mean_head_row") if target.versus_id is None else backend.rows("head", [target.versus_id])[0]
@@ -35,7 +35,7 @@ def _logit_direction(target: Followed, backend: Backend) -> Floats:
 class Readout:
     """The final norm is linear once its divisor is fixed at the real one, so each writer has its own share."""
 
-    def __init__(self, backend: Backend, final_stream: Floats, edits: tuple[Edit, ...], followed: Followed) -> None:
+    def __init__(self, backend: Backend, final_stream: Floats, edits: tuple[Edit, ...], followed: TargetLogit) -> None:
         spec = backend.spec
         weight, bias = backend.vector("norm_weight"), backend.vector("norm_bias")
         stream = final_stream.astype(np.float64)
@@ -79,7 +79,7 @@ def _stream_parts(backend: Backend, values: dict[str, Floats], edits: tuple[Edit
 
 
 def attribute(
-    backend: Backend, values: dict[str, Floats], edits: tuple[Edit, ...], followed: Followed, logit: float
+    backend: Backend, values: dict[str, Floats], edits: tuple[Edit, ...], followed: TargetLogit, logit: float
 ) -> Attribution:
     """`values` has the last position's vector for each of the stream's and the writers' sites."""
     spec = backend.spec

@@ -7,10 +7,10 @@ import numpy as np
 from unembed.arrays import Floats
 from unembed.backends.base import Backend, MatrixName
 from unembed.decoding.distribution import Distribution
-from unembed.decoding.top_k import Ranked
+from unembed.decoding.top_k import TopK
 from unembed.engine.requests import Work, next_logits
 from unembed.errors import InputError
-from unembed.prompts import Encoded, check_text
+from unembed.prompts import EncodedPrompt, check_text
 from unembed.results.base import Origin
 from unembed.results.vocabulary import Neighbor, Similarity
 from unembed.text.tokenizer import Tokenizer
@@ -37,7 +37,7 @@ def one_token(token: object, tokenizer: Tokenizer) -> int:
 
 
 def similar(
-    backend: Backend, tokenizer: Tokenizer, origin: Origin, token: int, top: int, context: Encoded | None
+    backend: Backend, tokenizer: Tokenizer, origin: Origin, token: int, top: int, context: EncodedPrompt | None
 ) -> Work[Similarity]:
     """`top` is how many, and 0 is all."""
     own = backend.rows("head", [token])[0]
@@ -62,7 +62,7 @@ def similar(
         return near
 
     count = top or tokenizer.size
-    nearest = [other for other in Ranked(cosines).best_first(count + 1).tolist() if other != token][:count]
+    nearest = [other for other in TopK(cosines).best_first(count + 1).tolist() if other != token][:count]
     return Similarity(
         *origin,
         itself=neighbor(token),

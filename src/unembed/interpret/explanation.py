@@ -7,9 +7,9 @@ import numpy as np
 from unembed.backends.base import Backend
 from unembed.backends.edits import Edit
 from unembed.decoding.distribution import Distribution
-from unembed.engine.requests import Read, Work, project, read
+from unembed.engine.requests import ForwardRequest, Work, forward, project
 from unembed.interpret.attribution import attribute, stream_sites, writer_sites
-from unembed.results.interpretability import Explanation, Followed, Product
+from unembed.results.interpretability import Explanation, Product, TargetLogit
 from unembed.text.tokenizer import Tokenizer
 
 
@@ -19,10 +19,12 @@ def explain(
     ids: list[int],
     edits: tuple[Edit, ...],
     shown: list[int],
-    followed: list[Followed],
+    followed: list[TargetLogit],
 ) -> Work[Explanation]:
     """For the last position. The tokens in `shown` get a product, and those in `followed` an attribution too."""
-    states = yield from read(Read(ids, sites=(*stream_sites(backend), *writer_sites(backend)), edits=edits))
+    states = yield from forward(
+        ForwardRequest(ids, sites=(*stream_sites(backend), *writer_sites(backend)), edits=edits)
+    )
     values = {site: rows[0] for site, rows in states.sites.items()}
     logits = yield from project(np.concatenate([backend.normalize(states.sites["embed"]), states.hidden]))
     before_blocks, output = (Distribution(row, tokenizer) for row in logits)

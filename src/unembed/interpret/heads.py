@@ -7,9 +7,9 @@ import numpy as np
 from unembed.arrays import Floats
 from unembed.backends.base import Backend
 from unembed.backends.edits import Edit
-from unembed.engine.requests import Read, Work, read
+from unembed.engine.requests import ForwardRequest, Work, forward
 from unembed.interpret.attribution import Readout, stream_sites
-from unembed.results.interpretability import AttentionShare, Followed, HeadShare
+from unembed.results.interpretability import AttentionShare, HeadShare, TargetLogit
 
 
 def _what_follows(backend: Backend, inputs: dict[str, Floats], sites: list[str]) -> Work[dict[str, Floats]]:
@@ -20,7 +20,7 @@ def _what_follows(backend: Backend, inputs: dict[str, Floats], sites: list[str])
     for top in range(0, count, at_once):
         edits = tuple(Edit(site, rows[top : top + at_once], overwrites=True) for site, rows in inputs.items())
         ids = [0] * min(at_once, count - top)
-        parts.append((yield from read(Read(ids, len(ids), tuple(sites), edits, cacheable=False))).sites)
+        parts.append((yield from forward(ForwardRequest(ids, len(ids), tuple(sites), edits, cacheable=False))).sites)
     return {site: np.concatenate([part[site] for part in parts]) for site in sites}
 
 
@@ -32,13 +32,13 @@ def _gains_after_projection(backend: Backend, outputs: dict[int, Floats]) -> Wor
 
 
 def head_shares(
-    backend: Backend, ids: list[int], edits: tuple[Edit, ...], followed: Followed
+    backend: Backend, ids: list[int], edits: tuple[Edit, ...], followed: TargetLogit
 ) -> Work[tuple[list[HeadShare], list[AttentionShare]]]:
     spec = backend.spec
     blocks = [block for block, layer in enumerate(spec.layers) if layer.heads]
     final = stream_sites(backend)[-1]
     sites = final, *(f"{block}.{part}" for block in blocks for part in ("heads", "out", "attn"))
-    states = yield from read(Read(ids, sites=sites, edits=edits))
+    states = yield from forward(ForwardRequest(ids, sites=sites, edits=edits))
     values = {site: rows[0] for site, rows in states.sites.items()}
     readout = Readout(backend, values[final], edits, followed)
 

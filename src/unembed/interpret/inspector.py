@@ -11,13 +11,13 @@ import numpy as np
 from unembed.arrays import Floats
 from unembed.backends.base import Backend
 from unembed.backends.logits import Logits
-from unembed.batch.rows import Split
+from unembed.batch.rows import ParsedRow
 from unembed.decoding.distribution import Distribution
-from unembed.decoding.logits_processor import Rules
+from unembed.decoding.logits_processor import LogitsProcessor
 from unembed.decoding.predictions import Predictor
 from unembed.engine.interventions import edited, edits_for
-from unembed.engine.requests import LOGIT_ROWS, Read, Work, next_logits, project, read
-from unembed.engine.sites import heads_of, place_of
+from unembed.engine.requests import MAX_LOGIT_ROWS, ForwardRequest, Work, forward, next_logits, project
+from unembed.engine.sites import heads_of, resolve_site
 from unembed.errors import InputError, SettingError
 from unembed.interpret.attention import attention_patterns, chosen_heads
 from unembed.interpret.attribution import stream_sites
@@ -25,10 +25,10 @@ from unembed.interpret.explanation import explain
 from unembed.interpret.heads import head_shares
 from unembed.interpret.questions import Question
 from unembed.interpret.sweeps import sweep
-from unembed.prompts import Prompts
+from unembed.prompts import PromptEncoder
 from unembed.results.base import Origin
 from unembed.results.inspection import Inspection, LayerView, Named, Patching, Position
-from unembed.results.interpretability import Followed
+from unembed.results.interpretability import TargetLogit
 from unembed.settings.call import RESHAPING, UNFILTERED, Settings, checked, overridden
 
 log = logging.getLogger(__name__)
@@ -51,7 +51,7 @@ class Inspector:
     def __init__(
         self,
         backend: Backend,
-        prompts: Prompts,
+        prompts: PromptEncoder,
         origin: Origin,
         prompt: object,
         question: Question,
@@ -67,10 +67,10 @@ class Inspector:
 
         encoded = prompts.to_inspect(prompt, settings)
         self._ids = encoded.ids
-        self._rules = Rules(encoded, settings, self._tokenizer)
+        self._rules = LogitsProcessor(encoded, settings, self._tokenizer)
         self._first = 0 if question.positions == "all" else len(self._ids) - 1
         self._edits = edits_for(settings, backend, len(self._ids))
-        self._places = {name: place_of(name, backend) for name in question.sites}
+        self._places = {name: resolve_site(name, backend) for name in question.sites}
         self._heads_to_show = chosen_heads(question.attention, backend, len(self._ids))
         self._other = None if question.patch_from is None else prompts.to_inspect(question.patch_from, settings).ids
 
@@ -128,9 +128,9 @@ class Inspector:
     def _distributions(self) -> Work[Inspection]:
         spec = self._backend.spec
         stream = stream_sites(self._backend) if self._question.layers else ()
-        plain = Read(self._ids, wanted=len(self._ids) - self._first)
+        plain = ForwardRequest(self._ids, wanted=len(self._ids) - self._first)
         sites = *stream, *(place.site for place in self._places.values())
-        states = yield from read(replace(plain, sites=sites, edits=self._edits))
+        states = yield from forward(replace(plain, sites=sites, edits=self._edits))
         result = Inspection(
             *self._origin,
             prompt_ids=self._ids,
@@ -152,7 +152,7 @@ class Inspector:
                 residual.shape
             )
         if self._edits:
-            unedited = yield from read(plain)
+            unedited = yield from forward(plain)
             hidden = np.concatenate([hidden, unedited.hidden[:, None]], axis=1)
         yield from self._add_positions(result, hidden)
         return result
@@ -160,7 +160,7 @@ class Inspector:
     def _add_positions(self, result: Inspection, hidden: Floats) -> Work[None]:
         """`hidden` is (positions, depths, width): any layers, the output, and with edits the output without them."""
         _, depths, width = hidden.shape
-        at_once = max(1, LOGIT_ROWS // depths)
+        at_once = max(1, MAX_LOGIT_ROWS // depths)
         for start in range(0, len(hidden), at_once):
             logits = yield from project(hidden[start : start + at_once].reshape(-1, width))
             for top_row in range(0, len(logits), depths):
@@ -189,9 +189,9 @@ class Inspector:
 
     def _follow(self, text: str, ids: list[int], last: Position) -> Work[Named]:
         pieces = [each for each in last.named if each.id == ids[0]]
-        for start in range(1, len(ids), LOGIT_ROWS):
-            some = ids[start : start + LOGIT_ROWS]
-            request = Read(self._ids + ids[: start + len(some) - 1], wanted=len(some))
+        for start in range(1, len(ids), MAX_LOGIT_ROWS):
+            some = ids[start : start + MAX_LOGIT_ROWS]
+            request = ForwardRequest(self._ids + ids[: start + len(some) - 1], wanted=len(some))
             after = yield from self._distributions_at(replace(request, edits=self._edits))
             before = (yield from self._distributions_at(request)) if self._edits else [None] * len(some)
             pieces += [Predictor(after[i], before=before[i]).of(token) for i, token in enumerate(some)]
@@ -199,16 +199,16 @@ class Inspector:
         prob_before = math.prod(piece.prob_before or 0 for piece in pieces) if self._edits else None
         return Named(text, logprob, math.exp(logprob), pieces, prob_before)
 
-    def _distributions_at(self, request: Read) -> Work[list[Distribution]]:
-        states = yield from read(request)
+    def _distributions_at(self, request: ForwardRequest) -> Work[list[Distribution]]:
+        states = yield from forward(request)
         return [Distribution(row, self._tokenizer) for row in (yield from project(states.hidden))]
 
-    def _followed(self, logits: Logits) -> list[Followed]:
+    def _followed(self, logits: Logits) -> list[TargetLogit]:
         """Unless tokens were asked for, the likeliest other than `versus`."""
         best = Distribution(logits, self._tokenizer).top(2)
         tokens = self._asked_for or [each.id for each in best if each.id != self._versus][:1]
         versus = None if self._versus is None else self._name(self._versus)
-        return [Followed(token, self._name(token), self._versus, versus) for token in tokens]
+        return [TargetLogit(token, self._name(token), self._versus, versus) for token in tokens]
 
     def _analyse(self, result: Inspection, progress: bool) -> Work[None]:
         """All that follows one logit at the last position."""
@@ -241,15 +241,15 @@ class Inspector:
 
 
 def row_starter(
-    backend: Backend, prompts: Prompts, origin: Origin, question: Question, given: dict[str, Any]
-) -> Callable[[int, Split], Work[Inspection]]:
+    backend: Backend, prompts: PromptEncoder, origin: Origin, question: Question, given: dict[str, Any]
+) -> Callable[[int, ParsedRow], Work[Inspection]]:
     """What makes work of each row, given what the rows share."""
     shared = Settings(**given)
-    Rules(prompts.stand_in(shared), shared, prompts.tokenizer)  # a bad shared setting is no row's own error
+    LogitsProcessor(prompts.stand_in(shared), shared, prompts.tokenizer)  # a bad shared setting is no row's own error
     edits_for(shared, backend)
     chosen_heads(question.attention, backend, positions=1)
 
-    def start(index: int, row: Split) -> Work[Inspection]:
+    def start(index: int, row: ParsedRow) -> Work[Inspection]:
         own = row.own
         own_question = replace(
             question,

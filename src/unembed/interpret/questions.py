@@ -8,7 +8,7 @@ from unembed.errors import InputError, SettingError
 from unembed.interpret.sweeps import SweepKind
 from unembed.prompts import Prompt
 from unembed.settings.call import INSPECTING, checked
-from unembed.settings.declaring import SITES, TEXTS, Kind
+from unembed.settings.declaring import SITES, TEXTS, ValueType
 
 
 def row_settings(has_sweep: bool) -> list[str]:
@@ -16,7 +16,7 @@ def row_settings(has_sweep: bool) -> list[str]:
     return [*INSPECTING, "token", "versus", *(["patch_from"] if has_sweep else [])]
 
 
-def _tidy(value: object, kind: Kind, what: str) -> tuple[str, ...]:
+def _tidy(value: object, kind: ValueType, what: str) -> tuple[str, ...]:
     try:
         texts: tuple[str, ...] = kind.tidy(value)
     except ValueError:

@@ -9,9 +9,19 @@ from unembed.backends.base import MAX_ROWS, Backend
 from unembed.backends.edits import Edit
 from unembed.decoding.distribution import Distribution
 from unembed.engine.interventions import ablation
-from unembed.engine.requests import LOGIT_ROWS, Emit, Progress, Read, Work, next_logits, project, read, read_together
-from unembed.engine.sites import heads_of, place_of
-from unembed.results.interpretability import Effect, Followed
+from unembed.engine.requests import (
+    MAX_LOGIT_ROWS,
+    Emit,
+    ForwardRequest,
+    Progress,
+    Work,
+    forward,
+    forward_together,
+    next_logits,
+    project,
+)
+from unembed.engine.sites import heads_of, resolve_site
+from unembed.results.interpretability import Effect, TargetLogit
 from unembed.text.tokenizer import Tokenizer
 
 type SweepKind = Literal["heads", "blocks"]
@@ -30,31 +40,31 @@ def sweep(
     ids: list[int],
     kind: SweepKind,
     other: list[int] | None,
-    followed: Followed,
+    followed: TargetLogit,
     progress: bool,
 ) -> Work[list[Effect]]:
     """Each site is zeroed, or given the values that it has for the `other` prompt."""
     swept = _sites(kind, backend)
     names = list(swept)
-    places = {name: place_of(name, backend) for name in names}
+    places = {name: resolve_site(name, backend) for name in names}
     baseline = Distribution((yield from next_logits(ids)), tokenizer)
     others: dict[str, Floats] = {}
     if other:
         sites = tuple({place.site for place in places.values()})
-        others = (yield from read(Read(other, wanted=len(other), sites=sites))).sites
+        others = (yield from forward(ForwardRequest(other, wanted=len(other), sites=sites))).sites
 
-    def variant(name: str) -> Read:
+    def variant(name: str) -> ForwardRequest:
         place = places[name]
         edit = ablation(name, backend)
         if other:
             edit = Edit(place.site, others[place.site][:, place.columns], True, place.first_column)
-        return Read(ids, edits=(edit,), cacheable=False)
+        return ForwardRequest(ids, edits=(edit,), cacheable=False)
 
     effects: list[Effect] = []
-    at_once = max(1, min(LOGIT_ROWS, MAX_ROWS // len(ids)))
+    at_once = max(1, min(MAX_LOGIT_ROWS, MAX_ROWS // len(ids)))
     for start in range(0, len(names), at_once):
         some = names[start : start + at_once]
-        states = yield from read_together([variant(name) for name in some])
+        states = yield from forward_together([variant(name) for name in some])
         logits = yield from project(np.concatenate([each.hidden for each in states]))
         for name, row in zip(some, logits, strict=True):
             change = followed.value(row.values) - followed.value(baseline.logits)

@@ -8,15 +8,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from unembed.checkpoint.spec import Attention, DeltaNet
-from unembed.model.layers import Leaf, parameter, soft_cap
+from unembed.checkpoint.spec import AttentionSpec, DeltaNet
+from unembed.model.layers import LeafModule, parameter, soft_cap
 from unembed.model.pass_state import PassState
 
 
-class Attend(Leaf):
+class Attend(LeafModule):
     """Stores the rows' keys and values, if it is given any. Then each row attends to its own sequence up to itself."""
 
-    def __init__(self, index: int, layer: Attention) -> None:
+    def __init__(self, index: int, layer: AttentionSpec) -> None:
         super().__init__()
         self.layer = layer
         self.key = f"{index if layer.source is None else layer.source}.kv"
@@ -44,7 +44,7 @@ class Attend(Leaf):
         return heads
 
 
-class Convolve(Leaf):
+class Convolve(LeafModule):
     """Each column becomes a weighted sum of its own last few values. Its state is all of those but the newest."""
 
     def __init__(self, index: int, width: int, taps: int, bias: bool) -> None:
@@ -57,12 +57,12 @@ class Convolve(Leaf):
     def forward(self, x: Tensor, state: PassState) -> Tensor:
         memory = state.memory[self.key]
         inputs = torch.cat([memory[state.snapshots], x.unflatten(0, (len(state.snapshots), -1))], dim=1)
-        for token, slots in state.new_snapshots.items():
+        for token, slots in state.new_states.items():
             memory[slots] = inputs[:, token + 1 : token + 1 + self.shape[0]]
         return functional.conv1d(inputs.mT, self.weight, self.bias, groups=self.shape[1]).mT.reshape(x.shape)
 
 
-class DeltaRule(Leaf):
+class DeltaRule(LeafModule):
     """A head's state is a matrix from keys to values.
 
     At each position it fades, and is then corrected towards giving the new value for the new key. The output is what
@@ -98,8 +98,8 @@ class DeltaRule(Leaf):
             matrix *= fades[token]
             matrix.addcmul_(keys[token].mT, (values[token] - keys[token] @ matrix) * strengths[token])
             outputs.append(queries[token] @ matrix)
-            if token in state.new_snapshots:
-                memory[state.new_snapshots[token]] = matrix
+            if token in state.new_states:
+                memory[state.new_states[token]] = matrix
         return torch.stack(outputs, dim=1).reshape(v.shape)
 
 

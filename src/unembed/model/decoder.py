@@ -6,7 +6,7 @@ from unembed.checkpoint.spec import Spec
 from unembed.model.layers import Activation, Embedding, Gain, Linear, Norm, Scale, Site, norm_if
 from unembed.model.mixers import mixer_for
 from unembed.model.pass_state import PassState
-from unembed.model.per_layer_embeddings import LayerInput, LayerInputs
+from unembed.model.per_layer_embeddings import PerLayerEmbeddings, PerLayerProjection
 
 
 class Block(nn.Module):
@@ -32,7 +32,7 @@ class Block(nn.Module):
         self.mlp_post_norm = norm_if(spec.post_norm, spec, spec.width)
         self.mlp_site = Site(f"{index}.mlp", spec.width)
 
-        self.own_input = LayerInput(spec, index) if spec.layer_input_width else None
+        self.own_input = PerLayerProjection(spec, index) if spec.layer_input_width else None
         self.gain = Gain() if spec.stream_gains else nn.Identity()
         self.residual_site = Site(f"{index}", spec.width)
 
@@ -62,7 +62,7 @@ class Decoder(nn.Module):
         self.embed = Embedding(spec.vocab, spec.width, spec.embed_scale)
         self.positions = Embedding(spec.max_positions, spec.width) if spec.learned_positions else None
         self.embed_site = Site("embed", spec.width)
-        self.layer_inputs = LayerInputs(spec) if spec.layer_input_width else None
+        self.layer_inputs = PerLayerEmbeddings(spec) if spec.layer_input_width else None
         self.blocks = nn.ModuleList(Block(spec, index) for index in range(len(spec.layers)))
         self.norm = Norm(spec.width, spec.eps, centred=spec.layer_norm)
         self.head = Linear(spec.width, spec.vocab, bias=spec.head_bias)

@@ -16,7 +16,7 @@ from unembed.model.rope import frequencies
 _FEW_ROWS = 16
 
 
-class Leaf(nn.Module):
+class LeafModule(nn.Module):
     """What the kernels take as one operation."""
 
 
@@ -25,7 +25,7 @@ def parameter(*shape: int) -> nn.Parameter:
     return nn.Parameter(torch.empty(shape, device="meta"), requires_grad=False)
 
 
-class Embedding(Leaf):
+class Embedding(LeafModule):
     def __init__(self, count: int, width: int, scale: float = 1.0) -> None:
         super().__init__()
         self.weight = parameter(count, width)
@@ -35,7 +35,7 @@ class Embedding(Leaf):
         return self.weight[ids].float() * self.scale
 
 
-class Linear(Leaf):
+class Linear(LeafModule):
     """Several `outputs` are projections that are computed as one, and come out side by side."""
 
     def __init__(self, inputs: int, *outputs: int, bias: bool = False) -> None:
@@ -43,7 +43,7 @@ class Linear(Leaf):
         self.outputs = outputs
         self.weight = parameter(sum(outputs), inputs)
         self.bias = parameter(sum(outputs)) if bias else None
-        self.side_path: tuple[Tensor, Tensor] | None = None  # an adapter's two thin matrices
+        self.lora: tuple[Tensor, Tensor] | None = None  # an adapter's two thin matrices
         self._parts = max(count for count in range(1, 33) if sum(outputs) % count == 0)
 
     def _in_parts(self, x: Tensor) -> Tensor:
@@ -57,13 +57,13 @@ class Linear(Leaf):
             y = self._in_parts(x)
         else:
             y = functional.linear(x, self.weight.float(), self.bias)
-        if self.side_path:
-            down, up = self.side_path
+        if self.lora:
+            down, up = self.lora
             y = y + functional.linear(functional.linear(x, down), up)
         return y
 
 
-class Norm(Leaf):
+class Norm(LeafModule):
     """RMSNorm, or LayerNorm if it is `centred`, over each run of `size` columns. A `fixed` weight isn't learned."""
 
     weight: Tensor
@@ -88,7 +88,7 @@ def norm_if(wanted: bool, spec: Spec, size: int) -> nn.Module:
     return Norm(size, spec.eps, centred=spec.layer_norm) if wanted else nn.Identity()
 
 
-class Activation(Leaf):
+class Activation(LeafModule):
     """If gated, the activated first half of the columns multiplies the second."""
 
     def __init__(self, name: ActivationName, gated: bool = False) -> None:
@@ -109,7 +109,7 @@ def soft_cap(x: Tensor, cap: float) -> Tensor:
     return (x / cap).tanh() * cap
 
 
-class Scale(Leaf):
+class Scale(LeafModule):
     """Multiplies by a constant, and then squashes to within the cap, unless that is 0."""
 
     def __init__(self, factor: float, cap: float = 0.0) -> None:
@@ -123,7 +123,7 @@ class Scale(Leaf):
         return soft_cap(x, self.cap) if self.cap else x
 
 
-class Gain(Leaf):
+class Gain(LeafModule):
     """Multiplies by one learned number."""
 
     def __init__(self) -> None:
@@ -134,7 +134,7 @@ class Gain(Leaf):
         return x * self.weight
 
 
-class Rotary(Leaf):
+class Rotary(LeafModule):
     """Turns the pair of dimensions (i, i + dims / 2) of each head by position × frequency i."""
 
     frequencies: Tensor
@@ -153,7 +153,7 @@ class Rotary(Leaf):
         return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=2).flatten(1)
 
 
-class Site(Leaf):
+class Site(LeafModule):
     """A named place in the forward pass, whose value can be read or edited."""
 
     def __init__(self, name: str, width: int) -> None:

@@ -8,15 +8,15 @@ from torch import Tensor
 
 from unembed.checkpoint.families import FAMILIES
 from unembed.checkpoint.spec import Spec
-from unembed.checkpoint.tensors import Stored
+from unembed.checkpoint.tensors import StoredTensor
 from unembed.model.decoder import Decoder
 from unembed.model.layers import Gain
-from unembed.model.weights import Source, find_sources
+from unembed.model.weights import WeightSource, find_sources
 
 
 def _filled(
-    spec: Spec, tensors: dict[str, Stored], fill: Callable[[Source, Tensor], Tensor]
-) -> tuple[Decoder, dict[str, Source]]:
+    spec: Spec, tensors: dict[str, StoredTensor], fill: Callable[[WeightSource, Tensor], Tensor]
+) -> tuple[Decoder, dict[str, WeightSource]]:
     """`fill` is given a parameter's source, and the parameter while it has only a shape."""
     tied = spec.tied and FAMILIES[spec.family].weight_name("head") not in tensors
     decoder = Decoder(replace(spec, tied=tied))
@@ -29,7 +29,9 @@ def _filled(
     return decoder, sources
 
 
-def load_decoder(spec: Spec, tensors: dict[str, Stored], device: str, widen: bool) -> tuple[Decoder, dict[str, Source]]:
+def load_decoder(
+    spec: Spec, tensors: dict[str, StoredTensor], device: str, widen: bool
+) -> tuple[Decoder, dict[str, WeightSource]]:
     """Matrices keep their stored precision unless `widen` asks for float32."""
     decoder, sources = _filled(
         spec, tensors, lambda source, _: source.read().to(device, torch.float32 if widen else None).contiguous()
@@ -37,7 +39,7 @@ def load_decoder(spec: Spec, tensors: dict[str, Stored], device: str, widen: boo
     return decoder.to(device), sources
 
 
-def hollow_decoder(spec: Spec, tensors: dict[str, Stored]) -> tuple[Decoder, dict[str, Source]]:
+def meta_decoder(spec: Spec, tensors: dict[str, StoredTensor]) -> tuple[Decoder, dict[str, WeightSource]]:
     """Its matrices have their shapes and precisions, but stay on disk, for the caller to read one at a time."""
     return _filled(spec, tensors, lambda source, empty: empty.to(source.dtype) if empty.dim() == 2 else source.read())
 

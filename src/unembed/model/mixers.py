@@ -4,7 +4,7 @@ from itertools import accumulate, pairwise
 
 from torch import Tensor, nn
 
-from unembed.checkpoint.spec import Attention, DeltaNet, ShortConv, Spec
+from unembed.checkpoint.spec import AttentionSpec, DeltaNet, ShortConv, Spec
 from unembed.model.cached_layers import Attend, Convolve, DeltaRule
 from unembed.model.layers import Activation, Linear, Norm, Rotary, Site, norm_if
 from unembed.model.pass_state import PassState
@@ -15,7 +15,7 @@ def _split(x: Tensor, widths: list[int]) -> list[Tensor]:
 
 
 class AttentionMixer(nn.Module):
-    def __init__(self, spec: Spec, index: int, layer: Attention) -> None:
+    def __init__(self, spec: Spec, index: int, layer: AttentionSpec) -> None:
         super().__init__()
         q_width = layer.heads * layer.head_dim
         kv_width = layer.kv_heads * layer.head_dim

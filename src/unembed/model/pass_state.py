@@ -20,5 +20,5 @@ class PassState:
     new_cells: Tensor  # (S * Q,) where each row's key and value go
     cells: Tensor  # (S, C) where each position of each sequence is
     snapshots: Tensor  # (S,) the slot that each sequence goes on from
-    new_snapshots: dict[int, Tensor]  # for some of the Q new tokens, (S,) the slots for the state after it
+    new_states: dict[int, Tensor]  # for some of the Q new tokens, (S,) the slots for the state after it
     visit: Visitor | None = None

@@ -7,7 +7,7 @@ from unembed.model.layers import Activation, Embedding, Linear, Norm, Scale, Sit
 from unembed.model.pass_state import PassState
 
 
-class LayerInputs(nn.Module):
+class PerLayerEmbeddings(nn.Module):
     """Every block's vector, side by side."""
 
     def __init__(self, spec: Spec) -> None:
@@ -25,7 +25,7 @@ class LayerInputs(nn.Module):
         return inputs
 
 
-class LayerInput(nn.Module):
+class PerLayerProjection(nn.Module):
     """What one block writes to the stream for its vector."""
 
     def __init__(self, spec: Spec, index: int) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from unembed.checkpoint.families import FAMILIES
 from unembed.checkpoint.families.family import OUTSIDE_BLOCKS, Quirk
-from unembed.checkpoint.tensors import Projection, Stored, missing_tensor, regrouped
+from unembed.checkpoint.tensors import ProjectionSlot, StoredTensor, missing_tensor, regrouped
 from unembed.errors import CheckpointError
 from unembed.model.decoder import Decoder
 from unembed.model.layers import Linear
@@ -20,7 +20,7 @@ _DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _GROUPS = {"qkv_by_head": 3, "gate_by_head": 2}
 
 
-def _read(stored: Stored, rows: slice = slice(None)) -> Tensor:
+def _read(stored: StoredTensor, rows: slice = slice(None)) -> Tensor:
     with safe_open(stored.file, "pt") as file:
         # A copy, so that nothing done to the file later can change or crash a running model.
         tensor: Tensor = file.get_slice(stored.name)[rows].clone()
@@ -33,10 +33,10 @@ def _read(stored: Stored, rows: slice = slice(None)) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Source:
+class WeightSource:
     """The stored tensors that, stacked and rid of their quirk, make one of the decoder's."""
 
-    parts: dict[str, Stored]  # by their plain names
+    parts: dict[str, StoredTensor]  # by their plain names
     quirk: Quirk | None
     interleaving: tuple[int, int] | None  # if the first part's rows go by head: the heads, and the groups in each
 
@@ -68,7 +68,7 @@ class Source:
             yield _read(first, slice(top, min(top + PIECE_ROWS, first.shape[0])))
 
 
-def _checked(tensors: dict[str, Stored], name: str, shape: tuple[int, ...]) -> Stored:
+def _checked(tensors: dict[str, StoredTensor], name: str, shape: tuple[int, ...]) -> StoredTensor:
     if name not in tensors:
         raise missing_tensor(name)
     tensor = tensors[name]
@@ -77,7 +77,7 @@ def _checked(tensors: dict[str, Stored], name: str, shape: tuple[int, ...]) -> S
     return tensor
 
 
-def _source(decoder: Decoder, name: str, tensors: dict[str, Stored]) -> Source:
+def _source(decoder: Decoder, name: str, tensors: dict[str, StoredTensor]) -> WeightSource:
     """`name` is ours, such as norm.weight or blocks.3.mixer.qkv.bias."""
     family = FAMILIES[decoder.spec.family]
     *path, leaf_name, kind = name.split(".")
@@ -95,7 +95,7 @@ def _source(decoder: Decoder, name: str, tensors: dict[str, Stored]) -> Source:
         stored_shape = (height + 2 if quirk == "after_two" else height, *shape[1:])
         parts[their_name] = _checked(tensors, their_name, stored_shape[::-1] if quirk == "transposed" else stored_shape)
     interleaving = (decoder.spec.layers[int(path[1])].heads, _GROUPS[quirk]) if quirk in _GROUPS else None
-    return Source(parts, quirk, interleaving)
+    return WeightSource(parts, quirk, interleaving)
 
 
 def _is_spare(decoder: Decoder, name: str) -> bool:
@@ -104,7 +104,7 @@ def _is_spare(decoder: Decoder, name: str) -> bool:
     return name.startswith(tuple(f"layers.{block}.self_attn.{part}_" for block in sharing for part in "kv"))
 
 
-def find_sources(decoder: Decoder, tensors: dict[str, Stored]) -> dict[str, Source]:
+def find_sources(decoder: Decoder, tensors: dict[str, StoredTensor]) -> dict[str, WeightSource]:
     """By our parameters' names. A tied head has none of its own."""
     names = [name for name, _ in decoder.named_parameters() if not (decoder.spec.tied and name == "head.weight")]
     sources = {name: _source(decoder, name, tensors) for name in names}
@@ -115,7 +115,7 @@ def find_sources(decoder: Decoder, tensors: dict[str, Stored]) -> dict[str, Sour
     return sources
 
 
-def projections(decoder: Decoder, sources: dict[str, Source]) -> dict[str, Projection]:
+def projections(decoder: Decoder, sources: dict[str, WeightSource]) -> dict[str, ProjectionSlot]:
     """Where each of the blocks' matrices has gone, by its plain name."""
     places = {}
     for layer, leaf in decoder.blocks.named_modules(prefix="blocks"):
@@ -124,6 +124,6 @@ def projections(decoder: Decoder, sources: dict[str, Source]) -> dict[str, Proje
             outputs, inputs = leaf.weight.shape
             top = 0
             for name, height in zip(source.parts, leaf.outputs if len(source.parts) > 1 else [outputs], strict=True):
-                places[name] = Projection(layer, outputs, top, height, inputs, None if top else source.interleaving)
+                places[name] = ProjectionSlot(layer, outputs, top, height, inputs, None if top else source.interleaving)
                 top += height
     return places

@@ -6,7 +6,7 @@ from typing import Any
 from unembed.arrays import Floats
 from unembed.results.base import OPTIONAL, Record, Result
 from unembed.results.candidates import Prediction
-from unembed.results.interpretability import Attention, AttentionShare, Effect, Explanation, Followed, HeadShare
+from unembed.results.interpretability import Attention, AttentionShare, Effect, Explanation, HeadShare, TargetLogit
 
 
 @dataclass(slots=True)
@@ -62,7 +62,7 @@ class Inspection(Result):
     hidden: Floats = field(repr=False, compare=False)  # (positions, width)
     explanation: Explanation | None = field(default=None, metadata=OPTIONAL)
     sampler: dict[str, Any] | None = field(default=None, metadata=OPTIONAL)  # the settings behind `sample_prob`
-    followed: Followed | None = field(default=None, metadata=OPTIONAL)
+    followed: TargetLogit | None = field(default=None, metadata=OPTIONAL)
     logit_difference: float | None = field(default=None, metadata=OPTIONAL)
     logit_difference_before: float | None = field(default=None, metadata=OPTIONAL)
     heads: list[HeadShare] | None = field(default=None, metadata=OPTIONAL)

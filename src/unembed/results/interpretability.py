@@ -9,7 +9,7 @@ from unembed.results.candidates import Candidate
 
 
 @dataclass(slots=True)
-class Followed(Record):
+class TargetLogit(Record):
     id: int
     token: str
     versus_id: int | None = field(default=None, metadata=OPTIONAL)

@@ -8,17 +8,17 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from unembed.backends.base import MAX_ROWS
-from unembed.batch.rows import Split
+from unembed.batch.rows import ParsedRow
 from unembed.checkpoint.locate import Checkpoint
 from unembed.decoding.distribution import Distribution
 from unembed.engine.engine import Engine
-from unembed.engine.requests import LOGIT_ROWS, Read, project, read_together
+from unembed.engine.requests import MAX_LOGIT_ROWS, ForwardRequest, forward_together, project
 from unembed.errors import InputError, UnembedError
-from unembed.prompts import Prompts
+from unembed.prompts import PromptEncoder
 from unembed.results.base import Origin
 from unembed.results.comparison import ComparedToken, Comparison
 from unembed.results.scores import perplexity
-from unembed.scoring.passages import Passage, Passages, is_empty, shown_context
+from unembed.scoring.passages import Passage, PassageEncoder, is_empty, shown_context
 from unembed.scoring.windows import Window, Windowing
 from unembed.settings.call import COMPARING, Settings, checked, overridden
 
@@ -26,12 +26,12 @@ ROW_SETTINGS = [*COMPARING, "context"]
 _TEXTS_AT_ONCE = 72
 
 
-class Contestant(Protocol):
+class ComparedModel(Protocol):
     """What a comparison needs of a Model."""
 
     checkpoint: Checkpoint
     origin: Origin
-    prompts: Prompts
+    prompts: PromptEncoder
     max_positions: int
 
     @property
@@ -57,7 +57,7 @@ class _Place(NamedTuple):
     token: int
 
 
-def _shared_size(first: Contestant, second: Contestant) -> int:
+def _shared_size(first: ComparedModel, second: ComparedModel) -> int:
     """How many ids the two have in common. One may have added tokens, or rows that only pad its embedding."""
     one, other = first.prompts.tokenizer, second.prompts.tokenizer
     size = min(one.size, other.size)
@@ -73,7 +73,12 @@ def _shared_size(first: Contestant, second: Contestant) -> int:
 
 class Comparer:
     def __init__(
-        self, first: Contestant, second: Contestant, window: int | None, stride: int | None, settings: Mapping[str, Any]
+        self,
+        first: ComparedModel,
+        second: ComparedModel,
+        window: int | None,
+        stride: int | None,
+        settings: Mapping[str, Any],
     ) -> None:
         self._size = _shared_size(first, second)
         self._models = first, second
@@ -91,18 +96,20 @@ class Comparer:
         parts = [text] if is_empty(context) else [text, context]
         is_chat = any(isinstance(first.understood(part, settings), list) for part in parts)
         prompts = second if is_chat and not first.has_chat_template and second.has_chat_template else first
-        passage = Passages(prompts).of_text(text, context, settings)
+        passage = PassageEncoder(prompts).of_text(text, context, settings)
         if (token := max(passage.context + passage.ids)) >= self._size:
             name = prompts.tokenizer.piece(token).text
             raise InputError(f"Only one of the models has the token {name!r}, so they can't both read this text.")
         windowing = Windowing.choose(self._window, self._stride, self._max_positions, [passage])
         return _Text(passage, windowing, settings.top, shown_context(context, settings))
 
-    def row(self, row: Split, context: object) -> _Text:
+    def row(self, row: ParsedRow, context: object) -> _Text:
         return self.text(row.prompt, row.own.pop("context", context), row.own)
 
     def _run(self, windows: list[tuple[_Text, Window]]) -> None:
-        reads = [Read(ids[:-1], len(ids) - first_scored, cacheable=False) for _, (ids, first_scored) in windows]
+        reads = [
+            ForwardRequest(ids[:-1], len(ids) - first_scored, cacheable=False) for _, (ids, first_scored) in windows
+        ]
         places = [
             _Place(text, ids[i - 1], ids[i])
             for text, (ids, first_scored) in windows
@@ -110,9 +117,9 @@ class Comparer:
         ]
         engines = [model.engine for model in self._models]
         tokenizers = [model.prompts.tokenizer for model in self._models]
-        hidden = [np.concatenate([each.hidden for each in engine.run(read_together(reads))]) for engine in engines]
-        for start in range(0, len(places), LOGIT_ROWS):
-            rows = slice(start, start + LOGIT_ROWS)
+        hidden = [np.concatenate([each.hidden for each in engine.run(forward_together(reads))]) for engine in engines]
+        for start in range(0, len(places), MAX_LOGIT_ROWS):
+            rows = slice(start, start + MAX_LOGIT_ROWS)
             logits = [engine.run(project(states[rows])) for engine, states in zip(engines, hidden, strict=True)]
             for place, *pair in zip(places[rows], *logits, strict=True):
                 place.text.tokens.append(self._token(place, *map(Distribution, pair, tokenizers, strict=True)))
@@ -121,7 +128,7 @@ class Comparer:
         return ComparedToken(
             id=place.token,
             token=self._tokenizer.piece(place.token).text,
-            bytes=self._tokenizer.spelling.bytes_after(place.previous, place.token),
+            bytes=self._tokenizer.token_bytes.bytes_after(place.previous, place.token),
             logprobs=[first.logprob(place.token), second.logprob(place.token)],
             kl=first.divergence(second, self._size),
             agree=bool(first.logits[: self._size].argmax() == second.logits[: self._size].argmax()),

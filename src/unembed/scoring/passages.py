@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from unembed.chat.messages import Message
 from unembed.errors import InputError
-from unembed.prompts import IdPrompt, Prompts, check_text
+from unembed.prompts import IdPrompt, PromptEncoder, check_text
 from unembed.settings.call import Settings
 from unembed.text.dropped_text import lost
 
@@ -28,8 +28,8 @@ class Passage:
         return self.context[len(self.context) - self.unscored :] + self.ids
 
 
-class Passages:
-    def __init__(self, prompts: Prompts) -> None:
+class PassageEncoder:
+    def __init__(self, prompts: PromptEncoder) -> None:
         self._prompts = prompts
         self._tokenizer = prompts.tokenizer
 
@@ -92,7 +92,7 @@ class Passages:
         return self._from_the_start(ids, text, text.encode(), settings)
 
     def _of_ids(self, ids: list[int], context: object, settings: Settings) -> Passage:
-        data = self._tokenizer.spelling.bytes_of(ids)
+        data = self._tokenizer.token_bytes.bytes_of(ids)
         text = data.decode(errors="replace")
         if is_empty(context):
             return self._from_the_start(ids, text, data, settings)
@@ -114,7 +114,7 @@ class Passages:
                 raise InputError("There is nothing to score: with no start token, the first token is only read.")
         if not unscored:
             return self._sized(start, ids, text, len(data), settings)
-        read = self._tokenizer.spelling.bytes_of(ids[:unscored])
+        read = self._tokenizer.token_bytes.bytes_of(ids[:unscored])
         size = len(data) - len(read if data.startswith(b" ") else read.removeprefix(b" "))
         return replace(self._sized(ids[:unscored], ids[unscored:], text, size, settings), unscored=unscored)
 
@@ -136,7 +136,7 @@ class Passages:
         """A normaliser can shrink a text, and a tokenizer can add spaces to it. Neither may flatter a score."""
         if not ids or not context:
             raise InputError("There is nothing to score: the text has no tokens, or none before it.")
-        size = max(1, min(text_size, len(self._tokenizer.spelling.bytes_of(ids, context[-1]))))
+        size = max(1, min(text_size, len(self._tokenizer.token_bytes.bytes_of(ids, context[-1]))))
         tokenizer = self._tokenizer
         start = []
         if (

@@ -6,16 +6,16 @@ from typing import Any
 
 from unembed.backends.base import Backend
 from unembed.backends.edits import Edit
-from unembed.batch.rows import Split
-from unembed.batch.tables import folded
+from unembed.batch.rows import ParsedRow
+from unembed.batch.tables import normalize_name
 from unembed.engine.interventions import edited, edits_for
 from unembed.engine.requests import Work
 from unembed.errors import InputError, SettingError
-from unembed.prompts import Prompts
+from unembed.prompts import PromptEncoder
 from unembed.results.base import Origin
 from unembed.results.scores import Ranking, Score, ScoredToken
 from unembed.scoring.answers import right_choice
-from unembed.scoring.passages import Passage, Passages, is_empty, shown_context
+from unembed.scoring.passages import Passage, PassageEncoder, is_empty, shown_context
 from unembed.scoring.scorer import Scorer
 from unembed.scoring.surprisal import TokenSets, WordScorer
 from unembed.scoring.windows import Windowing
@@ -55,7 +55,7 @@ def context_for_choices(context: Any, text: Any) -> Any:
 
 def _answer_in(fields: Mapping[Any, Any]) -> object:
     """It stays among the user's own fields. An empty cell is no answer."""
-    answer = next((value for key, value in fields.items() if folded(str(key)) == "answer"), None)
+    answer = next((value for key, value in fields.items() if normalize_name(str(key)) == "answer"), None)
     return None if isinstance(answer, str) and not answer.strip() else answer
 
 
@@ -65,11 +65,11 @@ def _note_before(after: list[ScoredToken], before: list[ScoredToken]) -> None:
 
 
 class ScoreRequests:
-    def __init__(self, prompts: Prompts, backend: Backend, max_positions: int, origin: Origin) -> None:
+    def __init__(self, prompts: PromptEncoder, backend: Backend, max_positions: int, origin: Origin) -> None:
         self._prompts = prompts
         self._backend = backend
         self._max_positions = max_positions
-        self._passages = Passages(prompts)
+        self._passages = PassageEncoder(prompts)
         self._token_sets = TokenSets(prompts.tokenizer)
         self._scorer = Scorer(prompts.tokenizer, origin)
 
@@ -156,13 +156,13 @@ class ScoreRequests:
 
     def row_starter(
         self, context: object, choice: object, options: ScoreOptions
-    ) -> Callable[[int, Split], Work[Score | Ranking]]:
+    ) -> Callable[[int, ParsedRow], Work[Score | Ranking]]:
         """What makes work of each row, given what the rows share."""
         shared_choices = () if choice is None else SETTINGS["choice"].check(choice)
         self._prompts.stand_in(options.settings)  # a bad shared setting is no row's own error
         self._edits(options.settings)
 
-        def start(index: int, row: Split) -> Work[Score | Ranking]:
+        def start(index: int, row: ParsedRow) -> Work[Score | Ranking]:
             own = row.own
             digits_may_count = row.is_table and "choice" in own
             row_context = own.pop("context", context)

@@ -10,10 +10,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from unembed.arrays import Floats, common_length
+from unembed.arrays import Floats, common_prefix_length
 from unembed.backends.base import MAX_ROWS
 from unembed.decoding.distribution import Distribution
-from unembed.engine.requests import LOGIT_ROWS, Emit, Progress, Read, Work, project, read, read_together
+from unembed.engine.requests import (
+    MAX_LOGIT_ROWS,
+    Emit,
+    ForwardRequest,
+    Progress,
+    Work,
+    forward,
+    forward_together,
+    project,
+)
 from unembed.results.base import Origin
 from unembed.results.candidates import Candidate
 from unembed.results.scores import Choice, Ranking, Score, ScoredToken, perplexity, total_logprob
@@ -30,7 +39,7 @@ _MOST_CANDIDATES_REMEMBERED = 5
 class _Stretch(NamedTuple):
     """At most a pass's worth of one passage's tokens."""
 
-    request: Read
+    request: ForwardRequest
     targets: list[int]  # the token that really follows each position that is read
     scored: list[ScoredToken]  # the passage's, to add to
 
@@ -47,7 +56,7 @@ def _stretches(passage: Passage, windowing: Windowing, scored: list[ScoredToken]
     for ids, first_scored in windowing.windows(passage):
         for start in range(first_scored, len(ids), MAX_ROWS):
             targets = ids[start : start + MAX_ROWS]
-            request = Read(ids[: start + len(targets) - 1], wanted=len(targets), cacheable=cacheable)
+            request = ForwardRequest(ids[: start + len(targets) - 1], wanted=len(targets), cacheable=cacheable)
             yield _Stretch(request, targets, scored)
 
 
@@ -58,7 +67,7 @@ def _groups(stretches: Iterator[_Stretch]) -> Iterator[list[_Stretch]]:
     for stretch in stretches:
         ids, new = stretch.request.ids, len(stretch.targets)
         if group:
-            new = max(new, len(ids) - common_length(group[0].request.ids, ids))
+            new = max(new, len(ids) - common_prefix_length(group[0].request.ids, ids))
             if len(group) == _READS_AT_ONCE or tokens + new > MAX_ROWS:
                 yield group
                 group, tokens, new = [], 0, len(stretch.targets)
@@ -100,7 +109,9 @@ class Scorer:
         self, texts: Sequence[str], passages: list[Passage], windowing: Windowing, top: int, normalize: str | None
     ) -> Work[Ranking]:
         if len(passages) > 1 and windowing.holds(passages[0]):
-            yield from read(Read(passages[0].context))  # once, for every choice to find in the prefix cache
+            yield from forward(
+                ForwardRequest(passages[0].context)
+            )  # once, for every choice to find in the prefix cache
         scored = yield from self._score_all(passages, windowing, top, progress=False)
         choices = [Choice(text, total_logprob(tokens), 0.0, tokens) for text, tokens in zip(texts, scored, strict=True)]
         if normalize:
@@ -123,14 +134,14 @@ class Scorer:
         done = 0
         total = sum(len(passage.ids) for passage in passages)
         for group in _groups(each for passage, tokens in pairs for each in _stretches(passage, windowing, tokens)):
-            states = yield from read_together([stretch.request for stretch in group])
+            states = yield from forward_together([stretch.request for stretch in group])
             hidden = np.concatenate([each.hidden for each in states])
             targets = [token for stretch in group for token in stretch.targets]
             verdicts = iter((yield from self._judge(hidden, targets, top, observe, done)))
             for stretch in group:
                 previous = stretch.request.ids[-stretch.request.wanted]
                 for token in stretch.targets:
-                    data = self._tokenizer.spelling.bytes_after(previous, token)
+                    data = self._tokenizer.token_bytes.bytes_after(previous, token)
                     logprob, rank, candidates = next(verdicts)
                     name = self._tokenizer.piece(token).text
                     stretch.scored.append(ScoredToken(token, name, data, logprob, rank, list(map(copy, candidates))))
@@ -154,8 +165,8 @@ class Scorer:
                 rows_by_state.setdefault(state, []).append(row)
 
         digests = list(rows_by_state)
-        for start in range(0, len(digests), LOGIT_ROWS):
-            some = digests[start : start + LOGIT_ROWS]
+        for start in range(0, len(digests), MAX_LOGIT_ROWS):
+            some = digests[start : start + MAX_LOGIT_ROWS]
             logits = yield from project(hidden[[rows_by_state[state][0] for state in some]])
             for state, state_logits in zip(some, logits, strict=True):
                 distribution = Distribution(state_logits, self._tokenizer)

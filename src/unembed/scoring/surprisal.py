@@ -34,12 +34,12 @@ class TokenSets:
     def boundaries(self) -> Ints:
         """The tokens that end a word: those that start with white space, and those that end a text or a turn."""
         tokenizer = self.tokenizer
-        spaced = (token for token, data in enumerate(tokenizer.spelling.table) if _starts_with_space(data))
+        spaced = (token for token, data in enumerate(tokenizer.token_bytes.table) if _starts_with_space(data))
         return np.array(sorted({*spaced, *tokenizer.eos_ids, *tokenizer.special_ids} & {*range(tokenizer.size)}), int)
 
     @cached_property
     def _sorted(self) -> list[tuple[bytes, int]]:
-        return sorted((data, token) for token, data in enumerate(self.tokenizer.spelling.table))
+        return sorted((data, token) for token, data in enumerate(self.tokenizer.token_bytes.table))
 
     def starting_with(self, start: bytes) -> Ints:
         first, last = (bisect_left(self._sorted, (each,)) for each in (start, start + b"\xff" * 4))
@@ -60,7 +60,7 @@ class WordScorer:
             data = sets.tokenizer.piece(ids[cut.token]).bytes if cut.token < len(ids) else b" "
             if cut.offset:  # a token that holds the end of one character and the start of the next is shared out
                 self._ending[cut.token][cut] = sets.starting_with(data[: cut.offset])
-            elif needs_space and _starts_with_space(data) and not sets.tokenizer.spelling.marks_word_ends:
+            elif needs_space and _starts_with_space(data) and not sets.tokenizer.token_bytes.marks_word_ends:
                 self._ending[cut.token][cut] = sets.boundaries
 
     def observe(self, index: int, distribution: Distribution) -> None:

@@ -85,7 +85,7 @@ def word_spans(tokenizer: Tokenizer, text: str, ids: Sequence[int]) -> list[Word
 
     @cache
     def size_as_read(word: str) -> int:
-        return len(_without_spaces(tokenizer.spelling.bytes_of(tokenizer.encode(word)).decode(errors="replace")))
+        return len(_without_spaces(tokenizer.token_bytes.bytes_of(tokenizer.encode(word)).decode(errors="replace")))
 
     words = _words(text)
     if not words:

@@ -22,7 +22,7 @@ from unembed.chat.messages import conversation
 from unembed.server.completion import Completion
 from unembed.server.connections import PATIENCE
 from unembed.server.driver import Driver
-from unembed.server.errors import Refusal, json_response, refusal_for
+from unembed.server.errors import ApiError, api_error_for, json_response
 from unembed.server.parameters import Parameters, messages_of, parameters_of
 from unembed.server.responding import CompletionResponse, client_gone
 from unembed.settings.call import CONSTRAINTS, Settings
@@ -40,14 +40,14 @@ async def _json_body(request: Request) -> dict[str, Any]:
             async for part in request.stream():
                 data += part
                 if len(data) > MAX_BODY:
-                    raise Refusal(f"The body is over the limit of {MAX_BODY:,} bytes.", status=413)
+                    raise ApiError(f"The body is over the limit of {MAX_BODY:,} bytes.", status=413)
         body = json.loads(data)
     except (TimeoutError, ClientDisconnect) as error:
-        raise Refusal(f"The body didn't arrive within {PATIENCE} seconds.", status=408) from error
+        raise ApiError(f"The body didn't arrive within {PATIENCE} seconds.", status=408) from error
     except (ValueError, RecursionError) as error:
-        raise Refusal(f"The body is not valid JSON ({error}).") from error
+        raise ApiError(f"The body is not valid JSON ({error}).") from error
     if not isinstance(body, dict):
-        raise Refusal("The body must be a JSON object.")
+        raise ApiError("The body must be a JSON object.")
     return body
 
 
@@ -64,7 +64,7 @@ class Service:
 
     def _check_name(self, name: object) -> None:
         if name not in (None, "", *self._names):
-            raise Refusal(f"This server runs only {self._model.name!r}.", "model", 404, "model_not_found")
+            raise ApiError(f"This server runs only {self._model.name!r}.", "model", 404, "model_not_found")
 
     async def _body(self, request: Request) -> dict[str, Any]:
         body = await _json_body(request)
@@ -92,7 +92,7 @@ class Service:
             arguments = self._model, parameters, self._defaults, is_gone
             return await asyncio.get_running_loop().run_in_executor(threads, Completion, *arguments)
         except ClientDisconnect as error:
-            raise Refusal("The client has gone.") from error
+            raise ApiError("The client has gone.") from error
         finally:
             watching.cancel()
 
@@ -100,7 +100,7 @@ class Service:
         parameters = parameters_of(await self._body(request), is_chat)
         texts = parameters.n * len(parameters.prompts)
         if self._queued + texts > MAX_QUEUE:
-            raise Refusal(f"The queue is at its limit of {MAX_QUEUE} texts. Try again shortly.", status=429)
+            raise ApiError(f"The queue is at its limit of {MAX_QUEUE} texts. Try again shortly.", status=429)
 
         def leave_the_queue() -> None:
             self._queued -= texts
@@ -118,7 +118,7 @@ class Service:
         if body.get("messages") is not None:
             return prompts.chat.opening_of_turn(conversation(messages_of(body["messages"]), None), Settings()).ids
         if not isinstance(body.get("prompt"), str):
-            raise Refusal("Give a `prompt` that is a string, or `messages`.", "prompt")
+            raise ApiError("Give a `prompt` that is a string, or `messages`.", "prompt")
         ids = self._model.tokenizer.encode(body["prompt"])
         return (
             ids
@@ -137,8 +137,8 @@ class Service:
     async def detokenize(self, request: Request) -> Response:
         ids, tokenizer = (await self._body(request)).get("tokens"), self._model.tokenizer
         if not isinstance(ids, list) or not all(type(token) is int and 0 <= token < tokenizer.size for token in ids):
-            raise Refusal(f"`tokens` must be a list of ids from 0 to {tokenizer.size - 1}.", "tokens")
-        text = (await asyncio.to_thread(tokenizer.spelling.bytes_of, ids)).decode(errors="replace")
+            raise ApiError(f"`tokens` must be a list of ids from 0 to {tokenizer.size - 1}.", "tokens")
+        text = (await asyncio.to_thread(tokenizer.token_bytes.bytes_of, ids)).decode(errors="replace")
         return json_response({"prompt": text.removeprefix(" ") if tokenizer.adds_space else text})
 
 
@@ -147,14 +147,14 @@ def _route(method: str, path: str, handler: Handler) -> Route:
         try:
             return await handler(request)
         except Exception as error:
-            return refusal_for(error).response()
+            return api_error_for(error).response()
 
     return Route(path, endpoint, methods=[method])
 
 
 def _no_route(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
-    return Refusal(f"{error.detail}: {request.method} {request.url.path[:100]}.", status=error.status_code).response()
+    return ApiError(f"{error.detail}: {request.method} {request.url.path[:100]}.", status=error.status_code).response()
 
 
 def application(model: Model, alias: str, defaults: dict[str, Any], origins: list[str]) -> Starlette:

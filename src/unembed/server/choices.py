@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from unembed.decoding.logits_processor import Rules
+from unembed.decoding.logits_processor import LogitsProcessor
 from unembed.results.candidates import Candidate
 from unembed.results.generation import Generation, Token
 from unembed.results.scores import ScoredToken
@@ -59,7 +59,7 @@ class _ContentTokens:
 
 
 class ChatChoice:
-    def __init__(self, index: int, parameters: Parameters, rules: Rules) -> None:
+    def __init__(self, index: int, parameters: Parameters, rules: LogitsProcessor) -> None:
         self._index = index
         self._wants_logprobs = parameters.logprobs is not None
         self._content = _ContentTokens(rules.hides_space)
@@ -101,7 +101,7 @@ class ChatChoice:
 class TextChoice:
     """Offsets count characters from the start of the prompt, whether or not it is echoed."""
 
-    def __init__(self, index: int, parameters: Parameters, rules: Rules) -> None:
+    def __init__(self, index: int, parameters: Parameters, rules: LogitsProcessor) -> None:
         self._index = index
         self._parameters = parameters
         self._rules = rules
@@ -119,7 +119,7 @@ class TextChoice:
 
     def _place_prompt(self) -> None:
         """Its tokens may spell more than its text in front, such as BOS, or another text if it was normalised."""
-        prompt, spelling = self._rules.prompt, self._rules.tokenizer.spelling
+        prompt, spelling = self._rules.prompt, self._rules.tokenizer.token_bytes
         owed = " " if prompt.owes_space else ""
         spelled = spelling.bytes_of(prompt.ids).decode(errors="replace") + owed
         if not spelled.endswith(prompt.text):

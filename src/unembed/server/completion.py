@@ -10,7 +10,7 @@ from starlette.requests import ClientDisconnect
 
 from unembed.api.model import Model
 from unembed.backends.edits import Edit
-from unembed.decoding.logits_processor import Rules
+from unembed.decoding.logits_processor import LogitsProcessor
 from unembed.engine.interventions import edited, edits_for
 from unembed.engine.requests import Emit, Work
 from unembed.results.generation import Generation
@@ -51,7 +51,7 @@ class Completion:
             for sample in range(parameters.n):
                 if client_gone.is_set():
                     raise ClientDisconnect
-                rules, index = Rules(encoded, settings, model.tokenizer), len(self.works)
+                rules, index = LogitsProcessor(encoded, settings, model.tokenizer), len(self.works)
                 self.works.append(self._work(rules, edits, (first_seed + sample) % SEEDS))
                 self._choices.append(
                     ChatChoice(index, parameters, rules) if parameters.is_chat else TextChoice(index, parameters, rules)
@@ -65,7 +65,7 @@ class Completion:
         self._envelope = {"id": f"{prefix}-{os.urandom(12).hex()}", "object": kind, "created": int(time.time())}
         self._envelope["model"] = model.name
 
-    def _work(self, rules: Rules, edits: tuple[Edit, ...], seed: int) -> Work[Generation]:
+    def _work(self, rules: LogitsProcessor, edits: tuple[Edit, ...], seed: int) -> Work[Generation]:
         model = self._model
         parameters = self._parameters
         counts = [parameters.prompt_logprobs, parameters.logprobs if parameters.echo else None]

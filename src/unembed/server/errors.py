@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error", 500: "server_error"}
 
 
-class Refusal(Exception):
+class ApiError(Exception):
     def __init__(self, message: str, param: str | None = None, status: int = 400, code: str | None = None) -> None:
         self.status = status
         kind = _TYPES.get(status, "invalid_request_error")
@@ -23,16 +23,16 @@ class Refusal(Exception):
         return json_response(self.body, self.status, {"Retry-After": "1"} if self.status == 429 else None)
 
 
-def refusal_for(error: Exception) -> Refusal:
-    if isinstance(error, Refusal):
+def api_error_for(error: Exception) -> ApiError:
+    if isinstance(error, ApiError):
         return error
     if isinstance(error, PromptTooLong):
-        return Refusal(str(error), code="context_length_exceeded")
+        return ApiError(str(error), code="context_length_exceeded")
     if isinstance(error, UnembedError):
-        return Refusal(str(error), status=500 if isinstance(error, NotFinite) else 400)
+        return ApiError(str(error), status=500 if isinstance(error, NotFinite) else 400)
     # Only the place is logged, since the error's own words could hold some of a prompt.
     log.error("A request failed with %s:\n%s", type(error).__name__, "".join(traceback.format_tb(error.__traceback__)))
-    return Refusal(f"The server failed ({type(error).__name__}).", status=500)
+    return ApiError(f"The server failed ({type(error).__name__}).", status=500)
 
 
 def json_response(body: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:

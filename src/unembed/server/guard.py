@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from unembed.server.errors import Refusal
+from unembed.server.errors import ApiError
 
 
 class Access(NamedTuple):
@@ -44,20 +44,20 @@ class Guard:
         is_own_address = _is_an_address(name) and (ip_address(name).is_loopback or ip_address(name).is_unspecified)
         return name in self._names or is_own_address or not self._on_loopback
 
-    def _refusal(self, scope: Scope) -> Refusal | None:
+    def _refusal(self, scope: Scope) -> ApiError | None:
         headers = Headers(scope=scope)
         if not self._knows_host(headers.get("host", "")):
-            return Refusal("This server doesn't answer under that name. See --allow-host.", status=403)
+            return ApiError("This server doesn't answer under that name. See --allow-host.", status=403)
         origin, origins = headers.get("origin"), self._access.origins
         if origin is not None and origin not in origins and "*" not in origins:
-            return Refusal("Web pages from that origin may not call this server. See --allow-origin.", status=403)
+            return ApiError("Web pages from that origin may not call this server. See --allow-origin.", status=403)
         is_preflight = scope["method"] == "OPTIONS" and origin is not None  # which a browser sends with no key
         if self._access.api_key and scope["path"] != "/health" and not is_preflight:
             scheme, _, key = headers.get("authorization", "").partition(" ")
             if scheme.lower() != "bearer" or not hmac.compare_digest(
                 key.encode("latin-1"), self._access.api_key.encode()
             ):
-                return Refusal("The API key is missing or wrong.", status=401, code="invalid_api_key")
+                return ApiError("The API key is missing or wrong.", status=401, code="invalid_api_key")
         return None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from unembed.errors import InputError
-from unembed.server.errors import Refusal
+from unembed.server.errors import ApiError
 from unembed.settings.call import SEEDS, SETTINGS, checked
 
 MAX_TEXTS = 128  # in one request: its prompts times n
@@ -66,14 +66,14 @@ class Parameters:
 def _flag(body: dict[str, Any], name: str) -> bool:
     value = body.pop(name, False)
     if not isinstance(value, bool):
-        raise Refusal(f"`{name}` must be true or false.", name)
+        raise ApiError(f"`{name}` must be true or false.", name)
     return value
 
 
 def _count(body: dict[str, Any], name: str, least: int, most: int) -> int | None:
     value: int | None = body.pop(name, None)
     if value is not None and (type(value) is not int or not least <= value <= most):
-        raise Refusal(f"`{name}` must be a whole number from {least} to {most}.", name)
+        raise ApiError(f"`{name}` must be a whole number from {least} to {most}.", name)
     return value
 
 
@@ -82,18 +82,18 @@ def _content(content: object) -> object:
         return content
     for part in content:
         if not isinstance(part, dict) or part.get("type") not in _TEXT_PARTS or not isinstance(part.get("text"), str):
-            raise Refusal("Only text is implemented as a part of a message's `content`.", "messages")
+            raise ApiError("Only text is implemented as a part of a message's `content`.", "messages")
     return "\n".join(part["text"] for part in content)
 
 
 def messages_of(listed: object) -> list[dict[str, Any]]:
     if not isinstance(listed, list) or not listed or not all(isinstance(message, dict) for message in listed):
-        raise Refusal("`messages` must be a list of objects with a `role` and a `content`.", "messages")
+        raise ApiError("`messages` must be a list of objects with a `role` and a `content`.", "messages")
     messages = []
     for message in listed:
         role = "system" if message.get("role") == "developer" else message.get("role")
         if role not in ("system", "user", "assistant") or message.get("tool_calls") or message.get("function_call"):
-            raise Refusal("Only system, user and assistant messages are implemented, and no `tools`.", "messages")
+            raise ApiError("Only system, user and assistant messages are implemented, and no `tools`.", "messages")
         messages.append(message | {"role": role, "content": _content(message.get("content"))})
     return messages
 
@@ -103,7 +103,7 @@ def _prompts_of(prompt: object) -> list[Any]:
     prompts: list[Any] = prompt if isinstance(prompt, list) and is_several else [prompt]
     for each in prompts:
         if not isinstance(each, str) and not (isinstance(each, list) and each and all(type(i) is int for i in each)):
-            raise Refusal("`prompt` must be a string or a list of token ids, or a list of either.", "prompt")
+            raise ApiError("`prompt` must be a string or a list of token ids, or a list of either.", "prompt")
     return prompts
 
 
@@ -117,7 +117,7 @@ def _schema_of(response_format: object) -> dict[str, Any] | None:
             return {"type": "object"}
         case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
             return schema
-    raise Refusal("`response_format` must be text, json_object, or json_schema with a schema.", "response_format")
+    raise ApiError("`response_format` must be text, json_object, or json_schema with a schema.", "response_format")
 
 
 def _settings_of(body: dict[str, Any]) -> dict[str, Any]:
@@ -150,9 +150,9 @@ def _settings_of(body: dict[str, Any]) -> dict[str, Any]:
             try:
                 settings |= checked({ours: value})
             except InputError as error:
-                raise Refusal(str(error).replace(f"`{ours}`", f"`{name}`"), name) from error
+                raise ApiError(str(error).replace(f"`{ours}`", f"`{name}`"), name) from error
         elif name not in _NO_EFFECT_ON_THE_ANSWER and value not in _IDLE_VALUES.get(name, []):
-            raise Refusal(f"`{name[:60]}` is not implemented, and ignoring it could change the answer.", name[:60])
+            raise ApiError(f"`{name[:60]}` is not implemented, and ignoring it could change the answer.", name[:60])
     return settings
 
 
@@ -161,26 +161,26 @@ def parameters_of(request: dict[str, Any], is_chat: bool) -> Parameters:
     prompts = [messages_of(body.pop("messages", None))] if is_chat else _prompts_of(body.pop("prompt", None))
     n = _count(body, "n", 1, MAX_TEXTS) or 1
     if n * len(prompts) > MAX_TEXTS:
-        raise Refusal(f"A request can ask for {MAX_TEXTS} texts at most, counting `n` for each prompt.", "prompt")
+        raise ApiError(f"A request can ask for {MAX_TEXTS} texts at most, counting `n` for each prompt.", "prompt")
     if body.get("best_of") == n:
         del body["best_of"]
 
     stream = _flag(body, "stream")
     stream_options = body.pop("stream_options", {})
     if not isinstance(stream_options, dict):
-        raise Refusal("`stream_options` must be an object.", "stream_options")
+        raise ApiError("`stream_options` must be an object.", "stream_options")
     if is_chat:
         top = _count(body, "top_logprobs", 0, MAX_LOGPROBS)
         logprobs = top or 0 if _flag(body, "logprobs") else None
         if top and logprobs is None:
-            raise Refusal("`top_logprobs` needs `logprobs` to be true.", "top_logprobs")
+            raise ApiError("`top_logprobs` needs `logprobs` to be true.", "top_logprobs")
     else:
         if isinstance(body.get("logprobs"), bool):  # as some clients send to both routes
             body["logprobs"] = body.pop("top_logprobs", 0) if body["logprobs"] else None
         logprobs = _count(body, "logprobs", 0, MAX_LOGPROBS)
     prompt_logprobs = _count(body, "prompt_logprobs", 0, MAX_LOGPROBS)
     if stream and prompt_logprobs is not None:
-        raise Refusal("`prompt_logprobs` doesn't go with `stream`. Use `echo` and `logprobs`.", "prompt_logprobs")
+        raise ApiError("`prompt_logprobs` doesn't go with `stream`. Use `echo` and `logprobs`.", "prompt_logprobs")
     echo = not is_chat and _flag(body, "echo")
     include_usage = stream_options.get("include_usage") is True
     return Parameters(is_chat, prompts, _settings_of(body), n, stream, include_usage, echo, logprobs, prompt_logprobs)

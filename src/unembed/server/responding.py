@@ -8,7 +8,7 @@ from starlette.types import Receive, Scope, Send
 
 from unembed.server.completion import Completion, event
 from unembed.server.driver import Driver, Ticket
-from unembed.server.errors import json_response, refusal_for
+from unembed.server.errors import api_error_for, json_response
 
 _KEEP_ALIVE_SECONDS = 1
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
@@ -46,7 +46,7 @@ class CompletionResponse(Response):
                     self._completion.take(index, item)
             response = await asyncio.to_thread(lambda: json_response(self._completion.whole()))
         except Exception as error:
-            response = refusal_for(error).response()
+            response = api_error_for(error).response()
         await response(scope, receive, send)
 
     async def _next_events(self, ticket: Ticket) -> tuple[str, bool]:
@@ -61,7 +61,7 @@ class CompletionResponse(Response):
         try:
             return self._completion.events(news), not self._completion.is_finished
         except Exception as error:
-            return event(refusal_for(error).body), False
+            return event(api_error_for(error).body), False
 
     async def _send_stream(self, ticket: Ticket, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from unembed.errors import SettingError
 
 
-class Kind(NamedTuple):
+class ValueType(NamedTuple):
     wanted: str  # in words
     tidy: Callable[[Any], Any]  # the value in plain types; raises ValueError if it is not of this kind
     on_command_line: Any  # the type of its option
@@ -20,7 +20,7 @@ class Kind(NamedTuple):
 class Declaration(NamedTuple):
     name: str
     default: Any
-    kind: Kind
+    kind: ValueType
     group: str
     help: str
     flags: tuple[str, ...]  # if they are other than the name with dashes
@@ -33,7 +33,7 @@ class Declaration(NamedTuple):
             raise SettingError(f"`{self.name}` must be {self.kind.wanted}, not {repr(value)[:60]}.") from None
 
 
-def setting(default: Any, kind: Kind, group: str, help: str, *flags: str, env: bool = False) -> Any:
+def setting(default: Any, kind: ValueType, group: str, help: str, *flags: str, env: bool = False) -> Any:
     about = {"default": default, "kind": kind, "group": group, "help": help, "flags": flags, "env": env}
     return field(default_factory=lambda: default, metadata=about)
 
@@ -48,23 +48,23 @@ def _require(condition: object) -> None:
         raise ValueError
 
 
-def whole(least: int = 0, most: int = 2**63 - 1, wanted: str = "") -> Kind:
+def whole(least: int = 0, most: int = 2**63 - 1, wanted: str = "") -> ValueType:
     def tidy(value: Any) -> int:
         if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:  # as pandas exports one
             value = int(value)
         _require(isinstance(value, Integral) and not isinstance(value, bool) and least <= int(value) <= most)
         return int(value)
 
-    return Kind(wanted or f"a whole number, {least} or more", tidy, int, "N")
+    return ValueType(wanted or f"a whole number, {least} or more", tidy, int, "N")
 
 
-def number(least: float, most: float, wanted: str) -> Kind:
+def number(least: float, most: float, wanted: str) -> ValueType:
     def tidy(value: Any) -> float:
         _require(isinstance(value, Real) and not isinstance(value, bool))
         _require(least <= value <= most)
         return float(value)
 
-    return Kind(wanted, tidy, float, "X")
+    return ValueType(wanted, tidy, float, "X")
 
 
 def _instance(kind: Any) -> Callable[[Any], Any]:
@@ -75,20 +75,20 @@ def _instance(kind: Any) -> Callable[[Any], Any]:
     return tidy
 
 
-def text(metavar: str) -> Kind:
-    return Kind("a string", _instance(str), str, metavar)
+def text(metavar: str) -> ValueType:
+    return ValueType("a string", _instance(str), str, metavar)
 
 
-def place(metavar: str) -> Kind:
-    return Kind("a name or a path", lambda value: os.fspath(_instance(str | os.PathLike)(value)), str, metavar)
+def place(metavar: str) -> ValueType:
+    return ValueType("a name or a path", lambda value: os.fspath(_instance(str | os.PathLike)(value)), str, metavar)
 
 
-def one_of(*names: str) -> Kind:
+def one_of(*names: str) -> ValueType:
     def tidy(value: Any) -> Any:
         _require(isinstance(value, str) and value in names)
         return value
 
-    return Kind(f"one of {', '.join(names)}", tidy, str, "NAME")
+    return ValueType(f"one of {', '.join(names)}", tidy, str, "NAME")
 
 
 def _texts(value: Any) -> tuple[str, ...]:
@@ -140,12 +140,12 @@ def _site_values(value: Any) -> dict[str, Any]:
     return arrays
 
 
-SITES = Kind("a site's name in a string, or a list of them", _site_names, list[str], "SITE")
-SITE_VALUES = Kind(
+SITES = ValueType("a site's name in a string, or a list of them", _site_names, list[str], "SITE")
+SITE_VALUES = ValueType(
     "sites, each with a vector or a matrix of numbers within ±1e30", _site_values, list[str], "SITE:FILE"
 )
-SWITCH = Kind("true or false", _instance(bool), bool)
-TEXTS = Kind("text that isn't empty, or a list of it", _texts, list[str], "TEXT")
-BIASES = Kind("tokens with numbers from -1e6 to 1e6, or -inf", _biases, list[str], "TOKEN=X")
-SCHEMA = Kind("an object", _named_values, str, "SCHEMA")
-VARIABLES = Kind("an object", _named_values, list[str], "KEY=JSON")
+SWITCH = ValueType("true or false", _instance(bool), bool)
+TEXTS = ValueType("text that isn't empty, or a list of it", _texts, list[str], "TEXT")
+BIASES = ValueType("tokens with numbers from -1e6 to 1e6, or -inf", _biases, list[str], "TOKEN=X")
+SCHEMA = ValueType("an object", _named_values, str, "SCHEMA")
+VARIABLES = ValueType("an object", _named_values, list[str], "KEY=JSON")

@@ -37,11 +37,11 @@ def free_memory() -> int:
     return int(min([psutil.virtual_memory().available] + [max(0, limit - used) for (limit,) in limits]))
 
 
-def require_memory(size: int, what: str, free: int | None = None) -> None:
+def require_memory(format_bytes: int, what: str, free: int | None = None) -> None:
     free = free_memory() if free is None else free
-    if size > free:
+    if format_bytes > free:
         raise UnembedError(
-            f"{what} needs {size / 1e9:,.1f} GB of memory, and {free / 1e9:,.1f} GB is free. "
+            f"{what} needs {format_bytes / 1e9:,.1f} GB of memory, and {free / 1e9:,.1f} GB is free. "
             "Free some, or use a smaller model or input."
         )
 
@@ -49,7 +49,7 @@ def require_memory(size: int, what: str, free: int | None = None) -> None:
 _UNITS = (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3))
 
 
-def size(count: int) -> str:
+def format_bytes(count: int) -> str:
     """To three figures, or two where rounding has reached the next unit."""
     rounded = float(f"{count:.3g}")
     unit, scale = next((pair for pair in _UNITS if rounded >= pair[1]), _UNITS[-1])

@@ -4,7 +4,7 @@ import codecs
 from collections.abc import Sequence
 
 
-class TextStream:
+class Detokenizer:
     """Holds back a split character, and anything that may turn out to be the start of a stop string."""
 
     def __init__(self, stops: Sequence[str] = ()) -> None:

@@ -27,12 +27,12 @@ def _parts(text: str) -> Iterator[str]:
 def _parts_words(tokenizer: Tokenizer, white_space: str) -> bool:
     word = tokenizer.sample_word
     ids = [token for token in tokenizer.encode(word + white_space + word) if token != tokenizer.unknown_id]
-    return len(tokenizer.spelling.bytes_of(ids).decode(errors="replace").split()) == 2
+    return len(tokenizer.token_bytes.bytes_of(ids).decode(errors="replace").split()) == 2
 
 
 def _lost_in(tokenizer: Tokenizer, text: str) -> Iterator[str]:
     encoding = tokenizer.inner.encode(text, add_special_tokens=False)
-    spelling = tokenizer.spelling
+    spelling = tokenizer.token_bytes
     unknown = tokenizer.unknown_id
     for token, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
         if token == unknown and text[start:end].strip() != tokenizer.inner.id_to_token(token):
@@ -59,7 +59,7 @@ def _lost_in(tokenizer: Tokenizer, text: str) -> Iterator[str]:
 def lost(tokenizer: Tokenizer, text: str, ids: list[int]) -> str | None:
     """The first few pieces of the text that its ids don't hold, in words."""
     data = text.encode()
-    if tokenizer.spelling.bytes_of(ids) in (data, b" " + data):
+    if tokenizer.token_bytes.bytes_of(ids) in (data, b" " + data):
         return None
     pieces: dict[str, None] = {}
     for part in _parts(text):

@@ -31,7 +31,7 @@ def parted(data: bytes) -> list[bytes]:
 
 
 def take_apart(whole: tokenizers.Tokenizer) -> dict[str, bytes] | None:
-    """What an Excerpting is made from. None if a token's name might not be spelled in a text that uses it."""
+    """What an PartialTokenizer is made from. None if a token's name might not be spelled in a text that uses it."""
     settings = json.loads(whole.to_str())
     model = settings["model"]
     if model["type"] != "BPE" or model["continuing_subword_prefix"] or model["end_of_word_suffix"]:
@@ -60,7 +60,7 @@ def take_apart(whole: tokenizers.Tokenizer) -> dict[str, bytes] | None:
     }
 
 
-class Excerpting:
+class PartialTokenizer:
     """As much of the library's Tokenizer as is used here. `part` gives what `take_apart` made."""
 
     def __init__(self, part: Callable[[str], bytes], load_whole: Callable[[], tokenizers.Tokenizer]) -> None:

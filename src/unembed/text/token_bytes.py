@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import tokenizers
 
 if TYPE_CHECKING:
-    from unembed.text.partial_tokenizer import Excerpting
+    from unembed.text.partial_tokenizer import PartialTokenizer
 
-type Inner = tokenizers.Tokenizer | Excerpting
+type Inner = tokenizers.Tokenizer | PartialTokenizer
 
 # Byte-level BPE writes printable bytes as themselves, and numbers the rest from U+0100.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -35,7 +35,7 @@ def _steps(component: Any) -> list[dict[str, Any]]:
     return [] if component is None else flattened(json.loads(component.__getstate__()))
 
 
-class Spelling:
+class TokenBytes:
     def __init__(self, inner: Inner, size: int, known_table: Callable[[], list[bytes]] | None = None) -> None:
         self.inner = inner
         self.size = size

@@ -12,7 +12,7 @@ from unembed.checkpoint.families import FAMILIES
 from unembed.checkpoint.locate import Checkpoint
 from unembed.errors import CheckpointError, InputError
 from unembed.text.long_texts import encode_in_parts
-from unembed.text.tokenizer_cache import open_spelling
+from unembed.text.tokenizer_cache import open_token_bytes
 from unembed.text.tokenizer_files import read_config, special_names
 
 
@@ -21,10 +21,10 @@ class Tokenizer:
         self._checkpoint = checkpoint
         self.config = read_config(checkpoint)
         self.special_names = special_names(self.config)
-        self.spelling = open_spelling(checkpoint, self.config)
-        self.inner = self.spelling.inner
-        self.size = self.spelling.size  # how many of the model's ids are real tokens
-        self.piece = self.spelling.piece
+        self.token_bytes = open_token_bytes(checkpoint, self.config)
+        self.inner = self.token_bytes.inner
+        self.size = self.token_bytes.size  # how many of the model's ids are real tokens
+        self.piece = self.token_bytes.piece
 
     def _ids_of_role(self, role: str) -> list[int]:
         named: list[Any] = []
@@ -62,7 +62,7 @@ class Tokenizer:
         if self.inner.token_to_id("a") is not None:
             return "a"
         words = (self.piece(token).text.strip() for token in range(self.size) if token not in self.special_ids)
-        return next((word for word in words if word.isalnum() and self.spelling.normalized(word).endswith(word)), "")
+        return next((word for word in words if word.isalnum() and self.token_bytes.normalized(word).endswith(word)), "")
 
     @cached_property
     def added_start(self) -> list[int]:
@@ -77,7 +77,7 @@ class Tokenizer:
     @cached_property
     def adds_space(self) -> bool:
         """Whether a text's first token has a space in front that the text doesn't, as in SentencePiece."""
-        return self.spelling.bytes_of(self.encode(self.sample_word)).startswith(b" ")
+        return self.token_bytes.bytes_of(self.encode(self.sample_word)).startswith(b" ")
 
     def encode(self, text: str) -> list[int]:
         """The tokens of the text alone."""
@@ -114,7 +114,7 @@ class Tokenizer:
 
     def encode_continuation(self, text: str) -> list[int]:
         """The tokens of a text that follows other text, so without a space that the tokenizer would put in front."""
-        if self.adds_space and not self.spelling.implies_spaces:
+        if self.adds_space and not self.token_bytes.implies_spaces:
             for anchor in ("\0", "\n", "0"):  # something that seldom merges with what follows it
                 with suppress(InputError):
                     alone = self.encode(anchor)
@@ -127,8 +127,8 @@ class Tokenizer:
         """Tokens that add this very text, even where the tokenizer would normalise it. None if there are none."""
         with suppress(InputError):
             ids = self.encode_continuation(text)
-            if self.spelling.bytes_of(ids, previous) == text.encode() and not any(token in avoid for token in ids):
+            if self.token_bytes.bytes_of(ids, previous) == text.encode() and not any(token in avoid for token in ids):
                 return ids
         data = text.encode(errors="surrogatepass")
-        searched = self.spelling.search(data, avoid)
-        return searched if searched is not None and self.spelling.bytes_of(searched, previous) == data else None
+        searched = self.token_bytes.search(data, avoid)
+        return searched if searched is not None and self.token_bytes.bytes_of(searched, previous) == data else None

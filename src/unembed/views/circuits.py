@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from unembed.results.inspection import Inspection
-from unembed.results.interpretability import Effect, Followed
-from unembed.views.colours import Scale, signed, signed_legend
+from unembed.results.interpretability import Effect, TargetLogit
+from unembed.views.colours import ColourScale, signed, signed_legend
 from unembed.views.escape import visible
 from unembed.views.lines import MAX_WIDTH, Column, Line, Span, clip, facts, heading, paragraph, signed_bar, table
 from unembed.views.maps import heat_map, short_number
@@ -16,7 +16,7 @@ def followed_name(token: str, versus: str | None) -> str:
     return " − ".join(clip(visible(each), 20) for each in (token, versus) if each is not None)
 
 
-def _name(followed: Followed | None) -> str:
+def _name(followed: TargetLogit | None) -> str:
     assert followed
     return followed_name(followed.token, followed.versus)
 
@@ -30,7 +30,7 @@ def _by_block(values: dict[str, float]) -> dict[str, list[float]]:
 
 def _head_map(values: dict[str, float], width: int, more: dict[str, Sequence[float]]) -> list[Line]:
     """`values` are by head, and `more` are further columns, by their titles."""
-    scale: Scale = signed(max(map(abs, values.values())))
+    scale: ColourScale = signed(max(map(abs, values.values())))
     blocks = _by_block(values)
     most = max(map(len, blocks.values()))
     rows = []

@@ -16,7 +16,7 @@ class Legend(list[tuple[str, str]]):
     """A line that is left out where there is no colour."""
 
 
-class Scale(NamedTuple):
+class ColourScale(NamedTuple):
     floors: Sequence[float]  # from the highest down. The last style is for all that is lower.
     styles: Sequence[str]
 
@@ -34,11 +34,11 @@ class Scale(NamedTuple):
 
 
 # For text, by its probability.
-tint = Scale((0.5, 0.1, 0.01, 1e-3, 1e-5), (ACCENT, "", CONTRARY, _BLACK_ON(222), _BLACK_ON(208), _WHITE_ON(88)))
+tint = ColourScale((0.5, 0.1, 0.01, 1e-3, 1e-5), (ACCENT, "", CONTRARY, _BLACK_ON(222), _BLACK_ON(208), _WHITE_ON(88)))
 _SHADES = _BLACK_ON(227), _BLACK_ON(79), _WHITE_ON(31), _WHITE_ON(54)
 # For a map's cells, by a share.
-shade = Scale((0.6, 0.3, 0.1, 0.03), (*_SHADES, "dim"))
-rank_shade = Scale((-1, -3, -10, -100), shade.styles)  # by minus the rank
+shade = ColourScale((0.6, 0.3, 0.1, 0.03), (*_SHADES, "dim"))
+rank_shade = ColourScale((-1, -3, -10, -100), shade.styles)  # by minus the rank
 
 
 def solid(style: str) -> str:
@@ -70,20 +70,20 @@ def rank_legend() -> Legend:
     return rank_shade.legend("rank", ["1", "≤3", "≤10", "≤100", "lower"])
 
 
-def above_average(mean: float) -> Scale:
+def above_average(mean: float) -> ColourScale:
     """For text, by an amount that is mostly small."""
     unit = float(f"{mean:.1g}") or 1.0
-    return Scale((8 * unit, 4 * unit, 2 * unit, unit), (*_SHADES, ""))
+    return ColourScale((8 * unit, 4 * unit, 2 * unit, unit), (*_SHADES, ""))
 
 
-def signed(largest: float) -> Scale:
+def signed(largest: float) -> ColourScale:
     """Blue for what raises a logit, and orange for what lowers it."""
     strong, clear, faint = (share * (largest or 1.0) for share in (0.6, 0.3, 0.1))
     styles = _WHITE_ON(26), _BLACK_ON(153), ACCENT, "dim", CONTRARY, _BLACK_ON(223), _BLACK_ON(208)
-    return Scale((strong, clear, faint, -faint, -clear, -strong), styles)
+    return ColourScale((strong, clear, faint, -faint, -clear, -strong), styles)
 
 
-def signed_legend(scale: Scale, title: str) -> Legend:
+def signed_legend(scale: ColourScale, title: str) -> Legend:
     raising = [f"≥{floor:+.2g}" for floor in scale.floors[:3]]
     lowering = [f"<{floor:+.2g}" for floor in scale.floors[3:]]
     return scale.legend(title, [*raising, "near 0", *lowering])

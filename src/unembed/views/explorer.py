@@ -15,7 +15,7 @@ from textual.widgets import Input
 from unembed.decoding.tree import Node, Tree
 from unembed.errors import UnembedError
 from unembed.results.candidates import Prediction
-from unembed.text.detokenizer import TextStream
+from unembed.text.detokenizer import Detokenizer
 from unembed.views.branches import branch_lines
 from unembed.views.candidates import before_columns, name, sampler_columns
 from unembed.views.colours import ACCENT, tint
@@ -100,7 +100,7 @@ class Explorer(App[bool]):
 
     def _text(self, width: int, height: int) -> list[Line]:
         flow = Flow(width)
-        stream = TextStream()
+        stream = Detokenizer()
         tokens = self.walk.tokens[-width * height // 2 :]
         if len(tokens) == len(self.walk.tokens):
             flow.add(self._prompt[-width * height :], "dim")

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from unembed.api.inventory import Description, Listed
-from unembed.systems.resources import size
+from unembed.systems.resources import format_bytes
 from unembed.views.escape import one_line
 from unembed.views.lines import Column, Line, grid, paragraph, table
 
@@ -18,30 +18,34 @@ def list_lines(models: list[Listed], width: int) -> list[Line]:
         Column("alias", [model.alias for model in models], "<", spare=2),
         Column("family", [model.family for model in models], "<", spare=3),
         Column("adapter for", [_tail(one_line(model.base), 30) for model in models], "<", spare=1),
-        Column("weights", [size(model.bytes) for model in models]),
-        Column("prepared", [size(model.prepared_bytes) if model.prepared_bytes else "" for model in models], spare=1),
+        Column("weights", [format_bytes(model.bytes) for model in models]),
+        Column(
+            "prepared",
+            [format_bytes(model.prepared_bytes) if model.prepared_bytes else "" for model in models],
+            spare=1,
+        ),
     ]
     return table([column for column in columns if any(column.cells[1:])], width)
 
 
 def cache_lines(folder: Path, used: int, width: int) -> list[Line]:
-    note = f"The cache in {one_line(str(folder))} holds {size(used)}, which `unembed models clear` frees."
+    note = f"The cache in {one_line(str(folder))} holds {format_bytes(used)}, which `unembed models clear` frees."
     return [[], *paragraph(width, (note, "dim"))]
 
 
 def description_lines(model: Description) -> list[Line]:
     untied_parameters = model.parameters + model.head_parameters if model.tied else model.parameters
     share = model.head_parameters / untied_parameters
-    head = f"{model.head_parameters:,} parameters ({size(model.head_bytes)}, {share:.0%} of an untied model)"
+    head = f"{model.head_parameters:,} parameters ({format_bytes(model.head_bytes)}, {share:.0%} of an untied model)"
     some = f", in {model.attention_layers} of the blocks" if model.attention_layers < model.layers else ""
     rows = {
         "model": one_line(model.name),
         "folder": one_line(model.path),
         "family": model.family,
-        "parameters": f"{model.parameters:,} in {model.dtype} ({size(model.bytes)} on disk)",
+        "parameters": f"{model.parameters:,} in {model.dtype} ({format_bytes(model.bytes)} on disk)",
         "blocks": f"{model.layers}, of width {model.width}, with an MLP of {model.mlp_width}",
         "attention": f"{model.heads} heads of {model.head_dim}, over {model.kv_heads} KV heads{some}",
-        "context": f"{model.context:,} tokens, at {size(model.kv_bytes_per_token)} of KV cache each",
+        "context": f"{model.context:,} tokens, at {format_bytes(model.kv_bytes_per_token)} of KV cache each",
         "projection": f"{model.vocab_size:,} tokens × {model.width}",
         "tied": f"yes, which saves {head}" if model.tied else f"no; tying would save {head}",
     }

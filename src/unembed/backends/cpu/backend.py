@@ -12,17 +12,17 @@ import numpy as np
 
 from unembed.arrays import Array, Floats
 from unembed.backends import cache
-from unembed.backends.base import MAX_ROWS, Backend, MatrixName, Placed, VectorName
+from unembed.backends.base import MAX_ROWS, AllocatedFeed, Backend, MatrixName, VectorName
 from unembed.backends.cpu import integrity, layout
 from unembed.backends.cpu.head import Head
-from unembed.backends.cpu.rope_tables import Turns
-from unembed.backends.cpu.runtime import Program, Team, address, allocate
-from unembed.backends.edits import Rewrite
+from unembed.backends.cpu.rope_tables import RopeTables
+from unembed.backends.cpu.runtime import Program, ThreadPool, address, allocate
+from unembed.backends.edits import BatchedEdit
 from unembed.backends.logits import Logits
-from unembed.backends.pages import PagePool, SnapshotPool
+from unembed.backends.pages import PagePool, StatePool
 from unembed.checkpoint.adapters import Adapter
-from unembed.checkpoint.spec import Attention, DeltaNet, Mixer, Spec
-from unembed.checkpoint.tensors import Projection
+from unembed.checkpoint.spec import AttentionSpec, DeltaNet, Mixer, Spec
+from unembed.checkpoint.tensors import ProjectionSlot
 from unembed.errors import UnembedError
 from unembed.systems import system
 from unembed.systems.resources import require_memory
@@ -55,21 +55,21 @@ class _Slabs:
 
 def _scratch_floats(layer: Mixer, queries: int, lanes: int) -> int:
     """That a thread needs for one task."""
-    if isinstance(layer, Attention):
+    if isinstance(layer, AttentionSpec):
         return (queries + 1) * (3 * layout.head_floats(layer.head_dim, lanes) + layout.SEGMENT + 64)
     return (layer.key_dim + 1) * lanes if isinstance(layer, DeltaNet) else 1
 
 
 class KernelBackend(Backend):
     name = "kernels"
-    has_steady_bits = True
+    is_batch_invariant = True
 
     def __init__(self, spec: Spec, code: bytes, prepared: cache.Entry, threads: int) -> None:
         manifest = prepared.manifest
         self._prepared = prepared
         self._lanes = manifest["lanes"]
         pool = PagePool(_Slabs(manifest["page_bytes"]), spec.width)
-        snapshots = SnapshotPool(_Slabs(manifest["snapshot_bytes"]).grow, manifest["snapshot_bytes"])
+        snapshots = StatePool(_Slabs(manifest["snapshot_bytes"]).grow, manifest["snapshot_bytes"])
         super().__init__(replace(spec, tied=manifest["tied"]), manifest["sites"], pool, snapshots)
         self._blank_state = allocate(max(1, self.state_bytes))
 
@@ -88,7 +88,7 @@ class KernelBackend(Backend):
         }
         heads = {name: self._programs[name].ops for name in ("head", "draft_head") if name in self._programs}
         self._heads = [Head(ops, self._view(ops[0]["x"]), self._lanes, name == "head") for name, ops in heads.items()]
-        self._turns = Turns(manifest["ropes"], self._lanes)
+        self._turns = RopeTables(manifest["ropes"], self._lanes)
 
         group = max((layer.heads // layer.kv_heads for layer in spec.attentions.values()), default=1)
         kv_heads = [layer.kv_heads for layer in spec.attentions.values()] or [1]
@@ -97,17 +97,17 @@ class KernelBackend(Backend):
         self._state_floats = group * (layout.round_up(head_dim, self._lanes) + 16)  # of a row's queries for one KV head
         self._band_rows = max(1, layout.QUERIES // group)
         scratch_floats = max(_scratch_floats(layer, max(layout.QUERIES, group), self._lanes) for layer in spec.layers)
-        self._new_team = partial(Team, code, threads, max(scratch_floats, layout.BLOCK))
+        self._new_team = partial(ThreadPool, code, threads, max(scratch_floats, layout.BLOCK))
         self._team = self._new_team()
 
     def adapt(self, adapter: Adapter) -> None:
-        from unembed.backends.cpu.lora import AdaptedProgram
-        from unembed.backends.lora import side_paths
+        from unembed.backends.cpu.lora import LoraProgram
+        from unembed.backends.lora import lora_matrices
 
         about = json.loads(self._prepared.checked_part("for_adapters"))
-        paths = side_paths(adapter, {name: Projection(*place) for name, place in about["projections"].items()})
+        paths = lora_matrices(adapter, {name: ProjectionSlot(*place) for name, place in about["projections"].items()})
         self._adapted = {
-            name: AdaptedProgram(self._programs[name].ops, places, paths, self._lanes, is_draft=name == "draft")
+            name: LoraProgram(self._programs[name].ops, places, paths, self._lanes, is_draft=name == "draft")
             for name, places in about["linears"].items()
         }
         self._programs |= {name: Program(program.ops) for name, program in self._adapted.items()}
@@ -127,7 +127,7 @@ class KernelBackend(Backend):
         return np.ndarray((MAX_ROWS, self.spec.width), np.float32, self._workspace, start, strides)
 
     def _forward(
-        self, feeds: list[Placed], sites: Collection[str], rewrites: dict[str, Rewrite], draft: bool
+        self, feeds: list[AllocatedFeed], sites: Collection[str], rewrites: dict[str, BatchedEdit], draft: bool
     ) -> tuple[Floats, dict[str, Floats]]:
         # The call holds bare addresses, so each array needs a name that keeps it alive until the call ends.
         tokens, page_table, bands = array("q"), array("q"), array("q")
@@ -173,16 +173,16 @@ class KernelBackend(Backend):
         call.partials = address(partials), partials.shape[1]
         return finished, partials
 
-    def _carries(self, feeds: list[Placed]) -> tuple[Array, Array]:
+    def _carries(self, feeds: list[AllocatedFeed]) -> tuple[Array, Array]:
         records: list[tuple[int, int, int]] = []
         tops = []
         for feed in feeds:
             tops.append(len(records))
             source = feed.snapshot or address(self._blank_state)
-            records += [(tops[-1], source, feed.new_snapshots.get(token, 0)) for token in range(len(feed.tokens))]
+            records += [(tops[-1], source, feed.new_states.get(token, 0)) for token in range(len(feed.tokens))]
         return np.array(records, layout.CARRY), np.array([*tops, len(records)], np.int64)
 
-    def _visits(self, copies: dict[str, Floats], rewrites: dict[str, Rewrite]) -> Array:
+    def _visits(self, copies: dict[str, Floats], rewrites: dict[str, BatchedEdit]) -> Array:
         visits = np.zeros(len(self.sites), layout.VISIT)
         for visit, site in zip(visits, self.sites, strict=True):
             if site in copies:

@@ -5,27 +5,27 @@ from pathlib import Path
 
 from unembed.backends.cpu.target import Target
 from unembed.checkpoint.spec import Spec
-from unembed.checkpoint.tensors import Changes
+from unembed.checkpoint.tensors import AdapterChanges
 
 
 @dataclass(frozen=True)
-class KernelsOrder:
+class KernelsBuildJob:
     path: Path
     stamp: str
     target: Target
 
 
 @dataclass(frozen=True)
-class ModelOrder:
+class ModelBuildJob:
     path: Path
     stamp: str
     spec: Spec
     weights: tuple[Path, ...]
-    changes: Changes  # by an adapter
+    changes: AdapterChanges  # by an adapter
     files: tuple[Path, ...]  # the weights, and that adapter's if it makes any changes
     lanes: int
     int8: bool
     sample: list[int]  # the tokens of some ordinary text, which quantising measures the activations on
 
 
-type Order = KernelsOrder | ModelOrder
+type BuildJob = KernelsBuildJob | ModelBuildJob

@@ -14,12 +14,12 @@ from typing import IO, NamedTuple
 
 from unembed.backends import cache
 from unembed.backends.cpu import worker
-from unembed.backends.cpu.build_jobs import ModelOrder, Order
+from unembed.backends.cpu.build_jobs import BuildJob, ModelBuildJob
 from unembed.checkpoint.locate import Checkpoint
 from unembed.checkpoint.tensors import stored_tensors
 from unembed.errors import KernelsUnavailable
 from unembed.systems import resources, system
-from unembed.systems.resources import size
+from unembed.systems.resources import format_bytes
 from unembed.systems.subprocesses import start_python
 
 log = logging.getLogger(__name__)
@@ -51,7 +51,7 @@ def check_room(checkpoint: Checkpoint, model_bytes: int, folder: Path) -> None:
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
-def _start(order: Order, stack: ExitStack, is_alone: bool) -> _Child:
+def _start(order: BuildJob, stack: ExitStack, is_alone: bool) -> _Child:
     stdin = stack.enter_context(tempfile.TemporaryFile(dir=cache.location()))  # noqa: SIM115
     stderr = stack.enter_context(tempfile.TemporaryFile("w+", errors="replace", dir=cache.location()))  # noqa: SIM115
     pickle.dump(order, stdin)
@@ -65,8 +65,8 @@ def _start(order: Order, stack: ExitStack, is_alone: bool) -> _Child:
     return _Child(process, stderr)
 
 
-def build(orders: list[Order], model_name: str, model_bytes: int) -> None:
-    what = f"a {size(model_bytes)} copy of {model_name}" if model_bytes else "the kernels"
+def build(orders: list[BuildJob], model_name: str, model_bytes: int) -> None:
+    what = f"a {format_bytes(model_bytes)} copy of {model_name}" if model_bytes else "the kernels"
 
     def report(done: float) -> None:
         log.info("Preparing %s for this CPU (once)", what, extra={"done": done})
@@ -75,12 +75,12 @@ def build(orders: list[Order], model_name: str, model_bytes: int) -> None:
     report(0.0)
     with ExitStack() as stack:
         children: list[_Child] = []
-        own_orders: list[Order] = []
+        own_orders: list[BuildJob] = []
         for order in orders:
             stack.enter_context(cache.locked(order.path))
             if cache.read(order.path, order.stamp):  # another process got there first
                 continue
-            if isinstance(order, ModelOrder) and torch_is_at_hand:
+            if isinstance(order, ModelBuildJob) and torch_is_at_hand:
                 own_orders.append(order)
             else:
                 children.append(_start(order, stack, is_alone=len(orders) == 1))

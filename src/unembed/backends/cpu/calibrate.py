@@ -16,7 +16,7 @@ from unembed.model.pass_state import PassState
 _FIRST_WEIGHT = 0.1
 
 
-class Matrix(Protocol):
+class LazyMatrix(Protocol):
     """One that is read when it is needed: whole, or some rows at a time."""
 
     def read(self) -> Tensor: ...
@@ -25,21 +25,21 @@ class Matrix(Protocol):
 
 
 @dataclass(frozen=True)
-class Inputs:
+class ActivationStatistics:
     """The mean and the standard deviation of each input of a layer."""
 
     means: Tensor
     spreads: Tensor
 
     @classmethod
-    def of(cls, x: Tensor) -> Inputs:
+    def of(cls, x: Tensor) -> ActivationStatistics:
         means = x[min(1, len(x) - 1) :].mean(0)
         squares = (x - means).square_()
         spreads = (squares.mean(0) + _FIRST_WEIGHT * squares[0]).sqrt()
         return cls(means.nan_to_num(0, 0, 0), spreads.nan_to_num(0, 0, 0))
 
 
-def _rows_of(source: Matrix, ids: Tensor) -> Tensor:
+def _rows_of(source: LazyMatrix, ids: Tensor) -> Tensor:
     rows = {}
     top = 0
     for piece in source.pieces():
@@ -59,12 +59,12 @@ def fresh_state(decoder: Decoder, count: int) -> PassState:
         memory[key] = reused.setdefault(key if shares_keys else shape, torch.empty(count, *shape, dtype=torch.float32))
     for key, shape in memory_shapes(decoder, Convolve, DeltaRule).items():
         memory[key] = torch.zeros(1, *shape, dtype=torch.float32)
-    return PassState(memory, positions, positions[None], snapshots=torch.zeros(1, dtype=torch.long), new_snapshots={})
+    return PassState(memory, positions, positions[None], snapshots=torch.zeros(1, dtype=torch.long), new_states={})
 
 
 def measure_inputs(
-    decoder: Decoder, sources: Mapping[Tensor, Matrix], sample: list[int]
-) -> tuple[dict[Linear, Inputs], Tensor]:
+    decoder: Decoder, sources: Mapping[Tensor, LazyMatrix], sample: list[int]
+) -> tuple[dict[Linear, ActivationStatistics], Tensor]:
     """With the sample's hidden states. The decoder is a hollow one, and `sources` has each of its matrices."""
     measured = {}
     hollow = {leaf: leaf.weight for leaf in decoder.modules() if isinstance(leaf, Linear | Embedding)}
@@ -76,7 +76,7 @@ def measure_inputs(
             leaf.weight = nn.Parameter(_rows_of(source, x), requires_grad=False)
             return torch.arange(len(x))
         leaf.weight = nn.Parameter(source.read(), requires_grad=False)
-        measured[leaf] = Inputs.of(x)
+        measured[leaf] = ActivationStatistics.of(x)
         return x
 
     def empty(leaf: Linear | Embedding, arguments: object, output: object) -> None:
@@ -87,7 +87,7 @@ def measure_inputs(
     ]
     tokens = torch.tensor(sample[: decoder.spec.max_positions] or [0])
     hidden = decoder(tokens, torch.arange(len(tokens)), fresh_state(decoder, len(tokens)))
-    measured[decoder.head] = Inputs.of(hidden)
+    measured[decoder.head] = ActivationStatistics.of(hidden)
     for hook in hooks:
         hook.remove()
     return measured, hidden

@@ -8,17 +8,17 @@ import torch
 from torch import Tensor, nn
 
 from unembed.backends import cache
-from unembed.backends.cpu.build_jobs import ModelOrder
-from unembed.backends.cpu.calibrate import Matrix, measure_inputs
-from unembed.backends.cpu.draft_head import Shortlisting
+from unembed.backends.cpu.build_jobs import ModelBuildJob
+from unembed.backends.cpu.calibrate import LazyMatrix, measure_inputs
+from unembed.backends.cpu.draft_head import DraftHead
 from unembed.backends.cpu.lower import Lowering
-from unembed.backends.cpu.progress import Counted, Progress
+from unembed.backends.cpu.progress import BuildProgress, Counted
 from unembed.backends.cpu.quantize import Quantized, quantize
 from unembed.backends.cpu.storing import Store
 from unembed.checkpoint.tensors import stored_tensors
 from unembed.model.decoder import Decoder
 from unembed.model.layers import Embedding, Linear
-from unembed.model.load import hollow_decoder, readout_vectors
+from unembed.model.load import meta_decoder, readout_vectors
 from unembed.model.weights import projections
 
 
@@ -35,11 +35,11 @@ class _Lookup(nn.Module):
         return rows
 
 
-def convert(writer: cache.Writer, order: ModelOrder, report: Callable[[float], None]) -> None:
-    decoder, by_name = hollow_decoder(order.spec, stored_tensors(order.spec, order.weights, order.changes))
+def convert(writer: cache.EntryWriter, order: ModelBuildJob, report: Callable[[float], None]) -> None:
+    decoder, by_name = meta_decoder(order.spec, stored_tensors(order.spec, order.weights, order.changes))
     weights = sum(weight.numel() for weight in decoder.parameters())
-    progress = Progress(weights, decoder.head.weight.numel(), order.int8, report)
-    sources: dict[Tensor, Matrix] = {
+    progress = BuildProgress(weights, decoder.head.weight.numel(), order.int8, report)
+    sources: dict[Tensor, LazyMatrix] = {
         decoder.get_parameter(name): Counted(each, progress) for name, each in by_name.items()
     }
     linears = write_programs(writer, decoder, sources, order.sample, order.lanes, order.int8)
@@ -49,9 +49,9 @@ def convert(writer: cache.Writer, order: ModelOrder, report: Callable[[float], N
 
 
 def write_programs(
-    writer: cache.Writer,
+    writer: cache.EntryWriter,
     decoder: Decoder,
-    sources: dict[Tensor, Matrix],
+    sources: dict[Tensor, LazyMatrix],
     sample: list[int],
     lanes: int,
     int8: bool,
@@ -79,7 +79,7 @@ def write_programs(
     if not int8:
         writer.write_checked("draft", lower(decoder, quantizer=rounded))
         linears["draft"] = lowering.linears
-        shortlisting = Shortlisting(decoder, sources[decoder.head.weight].pieces, hidden)
+        shortlisting = DraftHead(decoder, sources[decoder.head.weight].pieces, hidden)
         inputs |= shortlisting.inputs
         writer.write_checked("draft_head", lower(shortlisting, quantizer=rounded))
     for name, vector in readout_vectors(decoder, sources[decoder.head.weight].pieces()).items():

@@ -3,16 +3,16 @@
 import torch
 from torch import Tensor, nn
 
-from unembed.backends.cpu.calibrate import Inputs
+from unembed.backends.cpu.calibrate import ActivationStatistics
 from unembed.backends.cpu.layout import GROUP, round_up
 from unembed.backends.cpu.quantize import Pieces, some_rows
 from unembed.model.decoder import Decoder
-from unembed.model.layers import Leaf, Linear
+from unembed.model.layers import LeafModule, Linear
 
 _ROWS_TO_FIT = 8192
 
 
-class Refine(Leaf):
+class Refine(LeafModule):
     """Replaces the highest estimates by the head's own results. Only the kernels have it."""
 
     def __init__(self, head: Linear) -> None:
@@ -37,7 +37,7 @@ def _factors(rows: Tensor, hidden: Tensor, rank: int) -> tuple[Tensor, Tensor]:
     return (root @ directions).float(), torch.linalg.solve_triangular(root.T, directions, upper=True).T.float()
 
 
-class Shortlisting(nn.Module):
+class DraftHead(nn.Module):
     """`hidden` are the head's inputs on a sample of text, and `inputs` describes those of the two new layers."""
 
     def __init__(self, decoder: Decoder, pieces: Pieces, hidden: Tensor) -> None:
@@ -45,7 +45,7 @@ class Shortlisting(nn.Module):
         vocab, width = decoder.head.weight.shape
         rank = min(width, round_up(max(1, width // 8), GROUP))
         hidden = hidden.nan_to_num(0, 0, 0).clamp(-1e6, 1e6)
-        of_head = Inputs.of(hidden)
+        of_head = ActivationStatistics.of(hidden)
         up, down = _factors(some_rows(pieces, vocab, _ROWS_TO_FIT), hidden - of_head.means, rank)
         weight, bias = torch.empty(vocab, rank, dtype=torch.float32), torch.empty(vocab, dtype=torch.float32)
         top = 0
@@ -58,7 +58,7 @@ class Shortlisting(nn.Module):
         self.expand = _linear(weight, bias if decoder.head.bias is None else bias + decoder.head.bias)
         self.refine = Refine(decoder.head)
         self.logit_scale = decoder.logit_scale
-        self.inputs = {self.reduce: of_head, self.expand: Inputs.of(self.reduce(hidden))}
+        self.inputs = {self.reduce: of_head, self.expand: ActivationStatistics.of(self.reduce(hidden))}
 
     def forward(self, hidden: Tensor) -> Tensor:
         logits: Tensor = self.logit_scale(self.refine(self.expand(self.reduce(hidden)), hidden))

@@ -6,8 +6,8 @@ import numpy as np
 
 from unembed.arrays import Array, Floats
 from unembed.backends.cpu import layout
-from unembed.backends.cpu.runtime import Program, Team, fields_of
-from unembed.backends.logits import BEST, Logits
+from unembed.backends.cpu.runtime import Program, ThreadPool, fields_of
+from unembed.backends.logits import TOP_IDS, Logits
 
 
 class Head:
@@ -19,17 +19,17 @@ class Head:
         self._summary_column = layout.round_up(self._vocab, lanes)
         self._stride = layout.round_up(self._summary_column + layout.SUMMARY_WORDS, lanes)
         first_id = (self._summary_column + layout.SUMMARY_IDS) // 2
-        self._best = slice(first_id, first_id + min(BEST, self._vocab))
+        self._best = slice(first_id, first_id + min(TOP_IDS, self._vocab))
         self._program = Program(np.concatenate([ops, np.zeros(1, layout.OP)], dtype=layout.OP))
         last, summary = fields_of(self._program.ops)[-2:]
-        summary.kind = layout.Kind.SUMMARISE
+        summary.kind = layout.OpCode.SUMMARISE
         summary.inputs = self._vocab
         summary.with_softmax = with_softmax
         self._operands = last.out, summary.x, summary.out
         for operand in self._operands:
             operand.stride = self._stride
 
-    def project(self, team: Team, hidden: Floats) -> list[Logits]:
+    def project(self, team: ThreadPool, hidden: Floats) -> list[Logits]:
         self._inputs[: len(hidden)] = hidden
         result = np.empty((len(hidden), self._stride), np.float32)
         logits_out, logits_in, summary_out = self._operands

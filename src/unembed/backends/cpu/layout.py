@@ -4,10 +4,10 @@ from enum import IntEnum, auto
 
 import numpy as np
 
-from unembed.backends.logits import BEST
+from unembed.backends.logits import TOP_IDS
 
 
-class Kind(IntEnum):
+class OpCode(IntEnum):
     """Of an operation. Those before LINEAR work on each row alone."""
 
     EMBED = auto()
@@ -28,7 +28,7 @@ class Kind(IntEnum):
     SUMMARISE = auto()
 
 
-class Function(IntEnum):
+class ActivationCode(IntEnum):
     """Of an activation."""
 
     SILU = auto()
@@ -38,7 +38,7 @@ class Function(IntEnum):
     SIGMOID = auto()
 
 
-class Format(IntEnum):
+class WeightFormat(IntEnum):
     """Of packed weights."""
 
     FLOAT32 = auto()
@@ -55,8 +55,8 @@ BLOCK = 1024  # tokens whose estimated logits a thread refines at once
 LINE = 16  # words between counters that different threads write, to keep them on separate cache lines
 # A row's summary is the peak, the total and the weighted sum of `Logits`, then its best values and their 64-bit ids.
 SUMMARY_VALUES = 4
-SUMMARY_IDS = SUMMARY_VALUES + BEST
-SUMMARY_WORDS = SUMMARY_IDS + 2 * BEST
+SUMMARY_IDS = SUMMARY_VALUES + TOP_IDS
+SUMMARY_WORDS = SUMMARY_IDS + 2 * TOP_IDS
 
 MATRIX = np.dtype([("address", "i8"), ("stride", "i8")], align=True)  # float32 rows, `stride` floats apart
 OP = np.dtype(

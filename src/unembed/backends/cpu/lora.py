@@ -5,9 +5,9 @@ import numpy as np
 from unembed.arrays import Array, Floats
 from unembed.backends.base import MAX_ROWS
 from unembed.backends.cpu import layout, pack
-from unembed.backends.cpu.layout import Format, Kind
+from unembed.backends.cpu.layout import OpCode, WeightFormat
 from unembed.backends.cpu.runtime import address, allocate
-from unembed.backends.lora import SidePath
+from unembed.backends.lora import LoraMatrices
 
 
 def _as_bfloat16(matrix: Floats) -> Array:
@@ -23,17 +23,17 @@ def _spans(up: Floats, lanes: int) -> Array:
     return np.stack([first, count], axis=1).astype(np.int32)
 
 
-class AdaptedProgram:
+class LoraProgram:
     """It owns the memory that its `ops` point to. `places` has the index of each layer's operation."""
 
     def __init__(
-        self, ops: Array, places: dict[str, int], paths: dict[str, SidePath], lanes: int, is_draft: bool
+        self, ops: Array, places: dict[str, int], paths: dict[str, LoraMatrices], lanes: int, is_draft: bool
     ) -> None:
         stride = layout.round_up(max(len(path.down) for path in paths.values()), 32) + 16
         self._reduced = allocate(4 * stride * MAX_ROWS)  # x downᵀ
         self._zeros = allocate(4 * stride)
         layers = sorted(paths, key=places.__getitem__)
-        form = Format.BFLOAT16 if is_draft else Format.FLOAT32
+        form = WeightFormat.BFLOAT16 if is_draft else WeightFormat.FLOAT32
         parts = []
         for layer in layers:
             matrices = map(_as_bfloat16, paths[layer]) if is_draft else paths[layer]
@@ -45,9 +45,11 @@ class AdaptedProgram:
         befores = []
         for layer, reduction in zip(layers, reductions, strict=True):
             linear = ops[places[layer]]
-            befores.append(places[layer] - 1 if linear["format"] == Format.INTEGER else places[layer])  # its QUANTIZE
+            befores.append(
+                places[layer] - 1 if linear["format"] == WeightFormat.INTEGER else places[layer]
+            )  # its QUANTIZE
             rank, inputs = paths[layer].down.shape
-            reduction["kind"] = Kind.LINEAR
+            reduction["kind"] = OpCode.LINEAR
             reduction["x"] = ops[befores[-1]]["x"]
             reduction["out"] = linear["y"] = address(self._reduced), stride
             reduction["inputs"] = inputs

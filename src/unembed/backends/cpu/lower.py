@@ -15,10 +15,10 @@ from torch import fx, nn
 from unembed.backends.base import MAX_ROWS
 from unembed.backends.cpu import layout
 from unembed.backends.cpu.draft_head import Refine
-from unembed.backends.cpu.layout import Format, Function, Kind
+from unembed.backends.cpu.layout import ActivationCode, OpCode, WeightFormat
 from unembed.backends.cpu.quantize import Quantized
 from unembed.backends.cpu.storing import FORMATS, Store
-from unembed.backends.pages import PAGE
+from unembed.backends.pages import PAGE_TOKENS
 from unembed.checkpoint.spec import Rope
 from unembed.errors import KernelsUnavailable
 from unembed.model import cached_layers, layers
@@ -63,7 +63,7 @@ class _Parts:
 
 class _Tracer(fx.Tracer):
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
-        return isinstance(m, layers.Leaf | nn.Identity)
+        return isinstance(m, layers.LeafModule | nn.Identity)
 
 
 def _refuse(node: fx.Node) -> NoReturn:
@@ -122,18 +122,18 @@ class Lowering:
         target = root.get_submodule(str(node.target)) if node.op == "call_module" else node.target
         match target, self._arguments(node):
             case operator.add, [Value() as x, Value() as y] if x.width == y.width:
-                return self._emit(Kind.ADD, x, x.width, y=y)
+                return self._emit(OpCode.ADD, x, x.width, y=y)
             case operator.mul, [Value() as x, Value() as y] if x.width == y.width:
-                return self._emit(Kind.MULTIPLY, x, x.width, y=y)
+                return self._emit(OpCode.MULTIPLY, x, x.width, y=y)
             case operator.getitem, [Value() as x, (slice(start=None, stop=None, step=None), slice(step=None) as part)]:
                 start, stop, _ = part.indices(x.width)
                 return replace(x, column=x.column + start, width=stop - start)
             case nn.Identity() | layers.Scale(factor=1, cap=0), [Value() as x]:
                 return x
             case layers.Scale() as leaf, [Value() as x]:
-                return self._emit(Kind.SCALE, x, x.width, factor=leaf.factor, cap=leaf.cap)
+                return self._emit(OpCode.SCALE, x, x.width, factor=leaf.factor, cap=leaf.cap)
             case layers.Gain() as leaf, [Value() as x]:
-                return self._emit(Kind.SCALE, x, x.width, factor=leaf.weight.item())
+                return self._emit(OpCode.SCALE, x, x.width, factor=leaf.weight.item())
             case layers.Embedding() as leaf, ["tokens" | "positions" as index]:
                 return self._embedding(leaf, by_position=index == "positions")
             case layers.Linear() as leaf, [Value() as x]:
@@ -144,14 +144,14 @@ class Lowering:
                 return self._refinement(leaf.head, estimates, x)
             case layers.Norm() as leaf, [Value() as x]:
                 weights = {"weight": self._store.vector(leaf.weight), "bias": self._store.vector(leaf.bias)}
-                return self._emit(Kind.NORM, x, x.width, norm_size=len(leaf.weight), epsilon=leaf.eps, **weights)
+                return self._emit(OpCode.NORM, x, x.width, norm_size=len(leaf.weight), epsilon=leaf.eps, **weights)
             case layers.Activation() as leaf, [Value() as x]:
                 outputs = x.width // 2 if leaf.gated else x.width
-                return self._emit(Kind.ACTIVATE, x, outputs, function=Function[leaf.name.upper()])
+                return self._emit(OpCode.ACTIVATE, x, outputs, function=ActivationCode[leaf.name.upper()])
             case layers.Rotary() as leaf, [Value() as x, "positions"]:
                 return self._rotary(leaf, x)
             case cached_layers.Attend() as leaf, [Value() as q, Value() as k, Value() as v, "positions", "state"]:
-                self._ops.append({"kind": Kind.STORE, "x": k, "y": v, **self._place_in_page(leaf)})
+                self._ops.append({"kind": OpCode.STORE, "x": k, "y": v, **self._place_in_page(leaf)})
                 return self._attention(leaf, q)
             case cached_layers.Attend() as leaf, [Value() as q, None, None, "positions", "state"]:
                 return self._attention(leaf, q)
@@ -168,7 +168,7 @@ class Lowering:
             case layers.Site() as leaf, [Value() as x, "state"] if self._is_only_reader(node, x):  # it edits in place
                 self.sites[leaf.name] = x.width
                 site = list(self.sites).index(leaf.name)
-                self._ops.append({"kind": Kind.SITE, "x": x, "inputs": x.width, "site": site})
+                self._ops.append({"kind": OpCode.SITE, "x": x, "inputs": x.width, "site": site})
                 return x
         _refuse(node)
 
@@ -187,7 +187,7 @@ class Lowering:
         self.workspace_bytes += 4 * stride * MAX_ROWS
         return self._buffers[-1]
 
-    def _emit(self, kind: Kind, x: Value, outputs: int, **fields: Any) -> Value:
+    def _emit(self, kind: OpCode, x: Value, outputs: int, **fields: Any) -> Value:
         out = self._buffer(outputs, avoid=x)
         self._ops.append({"kind": kind, "x": x, "inputs": x.width, "out": out, "outputs": outputs, **fields})
         return out
@@ -196,29 +196,29 @@ class Lowering:
         width = leaf.weight.shape[1]
         table = {"weight": self._store.matrix(leaf.weight), "format": FORMATS[leaf.weight.dtype]}
         no_input = Value(buffer=-1, stride=0, width=width)
-        return self._emit(Kind.EMBED, no_input, width, by_position=by_position, factor=leaf.scale, **table)
+        return self._emit(OpCode.EMBED, no_input, width, by_position=by_position, factor=leaf.scale, **table)
 
     def _rotary(self, leaf: layers.Rotary, x: Value) -> Value:
         columns_used = sum(rope.dims for rope in self.ropes)
         column, _ = self.ropes.setdefault(leaf.rope, (columns_used, leaf.frequencies.tolist()))
         pairs = leaf.rope.dims // 2
-        return self._emit(Kind.ROTATE, x, x.width, head_dim=leaf.head_dim, rope_pairs=pairs, rope_column=column)
+        return self._emit(OpCode.ROTATE, x, x.width, head_dim=leaf.head_dim, rope_pairs=pairs, rope_column=column)
 
     def _place_in_page(self, leaf: cached_layers.Attend) -> dict[str, int]:
         layer = leaf.layer
-        floats = PAGE * layer.kv_heads * layout.head_floats(layer.head_dim, self._store.lanes)
+        floats = PAGE_TOKENS * layer.kv_heads * layout.head_floats(layer.head_dim, self._store.lanes)
         return {"memory": self.page.start_of(leaf.key, floats), "kv_heads": layer.kv_heads, "head_dim": layer.head_dim}
 
     def _attention(self, leaf: cached_layers.Attend, q: Value) -> Value:
         layer = leaf.layer
         settings = {"window": layer.window, "factor": layer.scale, "cap": layer.cap}
-        return self._emit(Kind.ATTEND, q, q.width, **settings, **self._place_in_page(leaf))
+        return self._emit(OpCode.ATTEND, q, q.width, **settings, **self._place_in_page(leaf))
 
     def _convolution(self, leaf: cached_layers.Convolve, x: Value) -> Value:
         taps = leaf.weight.shape[2]
         memory = self.snapshot.start_of(leaf.key, (taps - 1) * layout.round_up(x.width, self._store.lanes))
         weights = {"weight": self._store.vector(leaf.weight[:, 0].t()), "bias": self._store.bias(leaf.bias, x.width)}
-        return self._emit(Kind.CONVOLVE, x, x.width, taps=taps, memory=memory, **weights)
+        return self._emit(OpCode.CONVOLVE, x, x.width, taps=taps, memory=memory, **weights)
 
     def _delta_rule(self, leaf: cached_layers.DeltaRule, q: Value, k: Value, v: Value, rates: Value) -> Value:
         layer = leaf.layer
@@ -229,27 +229,34 @@ class Lowering:
             "head_dim": layer.head_dim,
         }
         weights = {"weight": self._store.vector(-leaf.log_rate.exp()), "bias": self._store.vector(leaf.step_bias)}
-        return self._emit(Kind.DELTA, q, v.width, y=k, z=v, rates=rates, **place, **weights)
+        return self._emit(OpCode.DELTA, q, v.width, y=k, z=v, rates=rates, **place, **weights)
 
     def _refinement(self, head: layers.Linear, estimates: Value, x: Value) -> Value:
         assert self._quantizer
         quantized = self._quantizer(head)
         shaping = {"gains": self._store.vector(quantized.gains), "means": self._store.vector(quantized.means)}
         weight, bias = self._store.integers(quantized, head.bias, in_panels=False)
-        return self._emit(Kind.REFINE, x, estimates.width, y=estimates, weight=weight, bias=bias, **shaping)
+        return self._emit(OpCode.REFINE, x, estimates.width, y=estimates, weight=weight, bias=bias, **shaping)
 
     def _linear(self, leaf: layers.Linear, x: Value) -> Value:
         outputs, inputs = leaf.weight.shape
         store = self._store
         if self._quantizer is None:
             weights = {"bias": store.bias(leaf.bias, outputs), "weight": store.matrix(leaf.weight)}
-            return self._emit(Kind.LINEAR, x, outputs, format=FORMATS[leaf.weight.dtype], **weights)
+            return self._emit(OpCode.LINEAR, x, outputs, format=FORMATS[leaf.weight.dtype], **weights)
         quantized = self._quantizer(leaf)
         bits = quantized.bits
         shaping = {"gains": store.vector(quantized.gains), "means": store.vector(quantized.means)}
         words = math.ceil(inputs / layout.GROUP) * layout.GROUP_WORDS
-        rounded = self._emit(Kind.QUANTIZE, x, words, bits=bits, **shaping)
+        rounded = self._emit(OpCode.QUANTIZE, x, words, bits=bits, **shaping)
         weight, bias = store.integers(quantized, leaf.bias)
         return self._emit(
-            Kind.LINEAR, rounded, outputs, inputs=inputs, format=Format.INTEGER, bits=bits, weight=weight, bias=bias
+            OpCode.LINEAR,
+            rounded,
+            outputs,
+            inputs=inputs,
+            format=WeightFormat.INTEGER,
+            bits=bits,
+            weight=weight,
+            bias=bias,
         )

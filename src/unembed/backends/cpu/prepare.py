@@ -53,17 +53,17 @@ def open_kernels(checkpoint: Checkpoint, threads: int, int8: bool, sample: Calla
         prepared = _open(model_path, model_stamp)
         if not (kernels and prepared):
             from unembed.backends.cpu import building
-            from unembed.backends.cpu.build_jobs import KernelsOrder, ModelOrder, Order
+            from unembed.backends.cpu.build_jobs import BuildJob, KernelsBuildJob, ModelBuildJob
 
             cache.remove_obsolete()
-            orders: list[Order] = []
+            orders: list[BuildJob] = []
             size = 0 if prepared else building.prepared_size(checkpoint, int8)
             if not kernels:
-                orders.append(KernelsOrder(kernels_path, code_stamp, target))
+                orders.append(KernelsBuildJob(kernels_path, code_stamp, target))
             if not prepared:
                 building.check_room(checkpoint, size, folder)
                 what = checkpoint.spec, checkpoint.weights, checkpoint.changes, files
-                orders.append(ModelOrder(model_path, model_stamp, *what, target.lanes, int8, sample()))
+                orders.append(ModelBuildJob(model_path, model_stamp, *what, target.lanes, int8, sample()))
             building.build(orders, checkpoint.name, size)
             kernels = cache.read(kernels_path, code_stamp)
             _refuse_if_faulty(kernels)

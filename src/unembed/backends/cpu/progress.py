@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterator
 
 from torch import Tensor
 
-from unembed.backends.cpu.calibrate import Matrix
+from unembed.backends.cpu.calibrate import LazyMatrix
 
 _CALIBRATION_COST = 3  # of a weight that the sample is run through, against one that is only packed or rounded
 
 
-class Progress:
+class BuildProgress:
     """Every step spends its time on the weights that it reads, so those are counted."""
 
     def __init__(self, weights: int, head_weights: int, int8: bool, report: Callable[[float], None]) -> None:
@@ -26,7 +26,7 @@ class Progress:
 class Counted:
     """A matrix whose reading counts as progress. Only calibration reads one whole."""
 
-    def __init__(self, matrix: Matrix, progress: Progress) -> None:
+    def __init__(self, matrix: LazyMatrix, progress: BuildProgress) -> None:
         self._matrix = matrix
         self._progress = progress
 

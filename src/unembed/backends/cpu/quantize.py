@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from unembed.backends.cpu.calibrate import Inputs
+from unembed.backends.cpu.calibrate import ActivationStatistics
 from unembed.backends.cpu.layout import GROUP
 from unembed.model.layers import Linear
 
@@ -61,7 +61,7 @@ def _rounded(rows: Tensor, means: Tensor, gains: Tensor, bits: int) -> Rounded:
     return Rounded(steps.flatten(1).to(torch.uint8), scale[..., 0], wide @ means)
 
 
-def quantize(layer: Linear, pieces: Pieces, inputs: Inputs, bits: int) -> Quantized:
+def quantize(layer: Linear, pieces: Pieces, inputs: ActivationStatistics, bits: int) -> Quantized:
     """The inputs' mean goes through the exact weights, as a bias, and large inputs get finer weights."""
     sizes = some_rows(pieces, len(layer.weight), 1024).square().mean(0).sqrt()
     gains = (_relative(sizes) / _relative(inputs.spreads)) ** _BALANCE

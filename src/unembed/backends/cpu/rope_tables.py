@@ -7,7 +7,7 @@ from unembed.backends.cpu.runtime import address
 _FIRST_POSITIONS = 256
 
 
-class Turns:
+class RopeTables:
     """`ropes` has each table's frequencies and amplitude. A row is padded by a vector of this many `lanes`."""
 
     def __init__(self, ropes: list[tuple[list[float], float]], lanes: int) -> None:

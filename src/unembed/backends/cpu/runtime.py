@@ -65,7 +65,7 @@ def _load(code: bytes) -> tuple[Any, Callable[[int, int], None]]:
 
 
 class _Crew:
-    """What helper threads hold on to. It is apart from Team, so that they don't keep that alive."""
+    """What helper threads hold on to. It is apart from ThreadPool, so that they don't keep that alive."""
 
     def __init__(self, code: bytes, threads: int, scratch_floats: int) -> None:
         self._loaded_code, self.entry = _load(code)
@@ -96,7 +96,7 @@ class _Crew:
         self.wake()
 
 
-class Team:
+class ThreadPool:
     """Fill in `call`, then `run` it. The helper threads sleep between bursts of calls, and end with the team."""
 
     def __init__(self, code: bytes, threads: int, scratch_floats: int) -> None:

@@ -40,7 +40,7 @@ def checked(compile_code: Callable[[], bytes], lanes: int) -> tuple[bytes, str |
 def _main() -> None:
     import torch
 
-    from unembed.backends.cpu.self_test_model import Specimen
+    from unembed.backends.cpu.self_test_model import SelfTestModel
 
     messages = line_to_parent()
 
@@ -49,7 +49,7 @@ def _main() -> None:
         os._exit(0)  # unloading torch takes a noticeable time
 
     with torch.no_grad():
-        specimen = Specimen(lanes=int(sys.argv[1]))
+        specimen = SelfTestModel(lanes=int(sys.argv[1]))
     messages.write(f"{_READY}\n")
     if code := sys.stdin.buffer.read():  # or else the parent has gone
         # On Windows, ctypes turns a crash into an OSError, in whichever thread it happens.

@@ -13,11 +13,11 @@ from unembed.arrays import Floats
 from unembed.backends import cache
 from unembed.backends.base import Feed
 from unembed.backends.cpu.backend import KernelBackend
-from unembed.backends.cpu.calibrate import Matrix, fresh_state
+from unembed.backends.cpu.calibrate import LazyMatrix, fresh_state
 from unembed.backends.cpu.convert import write_programs
 from unembed.backends.logits import Logits
 from unembed.backends.pages import KVSequence
-from unembed.checkpoint.spec import ActivationName, Attention, DeltaNet, Rope, ShortConv, Spec
+from unembed.checkpoint.spec import ActivationName, AttentionSpec, DeltaNet, Rope, ShortConv, Spec
 from unembed.model.decoder import Decoder
 from unembed.model.layers import Activation
 from unembed.systems import system
@@ -28,8 +28,8 @@ _SPEC = Spec(
     max_positions=512,
     width=72,
     layers=(
-        Attention(heads=4, kv_heads=2, head_dim=24, scale=0.2, rope=Rope(16, 500.0)),
-        Attention(heads=2, kv_heads=2, head_dim=40, scale=0.2, window=20, cap=5.0, gated=True),
+        AttentionSpec(heads=4, kv_heads=2, head_dim=24, scale=0.2, rope=Rope(16, 500.0)),
+        AttentionSpec(heads=2, kv_heads=2, head_dim=40, scale=0.2, window=20, cap=5.0, gated=True),
         ShortConv(taps=3, bias=True),
         DeltaNet(heads=4, head_dim=16, key_heads=2, key_dim=16, taps=4),
     ),
@@ -82,15 +82,15 @@ def _random_decoder() -> Decoder:
 
 def _prepared(decoder: Decoder, sample: list[int], lanes: int) -> cache.Entry:
     """In memory, so that a crash leaves nothing behind."""
-    sources: dict[Tensor, Matrix] = {each: _Held(each) for each in decoder.parameters()}
-    writer = cache.Writer(file := io.BytesIO())
+    sources: dict[Tensor, LazyMatrix] = {each: _Held(each) for each in decoder.parameters()}
+    writer = cache.EntryWriter(file := io.BytesIO())
     write_programs(writer, decoder, sources, sample, lanes, int8=False)
     memory = system.private_memory(file.tell())
     memory.write(file.getvalue())
     return cache.Entry(Path(), 0, writer.manifest, memory)
 
 
-class Specimen:
+class SelfTestModel:
     def __init__(self, lanes: int) -> None:
         torch.manual_seed(0)
         decoder = _random_decoder()

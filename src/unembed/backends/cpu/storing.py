@@ -7,10 +7,14 @@ from torch import Tensor
 
 from unembed.arrays import Array
 from unembed.backends.cpu import pack
-from unembed.backends.cpu.layout import Format
+from unembed.backends.cpu.layout import WeightFormat
 from unembed.backends.cpu.quantize import Quantized
 
-FORMATS = {torch.float32: Format.FLOAT32, torch.float16: Format.FLOAT16, torch.bfloat16: Format.BFLOAT16}
+FORMATS = {
+    torch.float32: WeightFormat.FLOAT32,
+    torch.float16: WeightFormat.FLOAT16,
+    torch.bfloat16: WeightFormat.BFLOAT16,
+}
 
 
 def _array(tensor: Tensor) -> Array:

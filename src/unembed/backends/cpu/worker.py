@@ -8,16 +8,16 @@ from collections.abc import Callable
 
 from unembed.backends import cache
 from unembed.backends.cpu import integrity
-from unembed.backends.cpu.build_jobs import KernelsOrder, Order
+from unembed.backends.cpu.build_jobs import BuildJob, KernelsBuildJob
 from unembed.errors import CheckpointError
 from unembed.systems.subprocesses import line_to_parent
 
 type Report = Callable[[float], None]
 
 
-def make(order: Order, report: Report) -> None:
+def make(order: BuildJob, report: Report) -> None:
     with cache.create(order.path, order.stamp) as writer:
-        if isinstance(order, KernelsOrder):
+        if isinstance(order, KernelsBuildJob):
             from unembed.backends.cpu.compile import compile_kernels
             from unembed.backends.cpu.self_check import checked
 

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from unembed.arrays import Floats
-from unembed.backends.base import Placed
+from unembed.backends.base import AllocatedFeed
 from unembed.backends.cuda.batch import BatchBuffer
 from unembed.backends.cuda.fusion import FusedDecoder
 from unembed.backends.cuda.graphs import Graphs, bucket
-from unembed.backends.cuda.head import HostCopy, Projection
-from unembed.backends.edits import Rewrite
+from unembed.backends.cuda.head import HostCopy, PendingLogits
+from unembed.backends.edits import BatchedEdit
 from unembed.backends.logits import Logits
 from unembed.backends.torch_backend import TorchBackend, computing
 from unembed.model.decoder import Decoder
@@ -34,14 +34,14 @@ class CudaBackend(TorchBackend):
             self._buffer = BatchBuffer(decoder.spec.max_positions, device)
             self._graphs = Graphs(self._launch)
         self._memory_units = 0, 0  # when the graphs were captured
-        self._started: tuple[Floats, Projection] | None = None  # the head on the last pass's hidden states
+        self._started: tuple[Floats, PendingLogits] | None = None  # the head on the last pass's hidden states
 
     def _launch(self, rows: int) -> Tensor:
         with computing(self.device, self._threads):
             return self._fused(self._buffer.batch(rows, self._pages.tensors | self._states.tensors))
 
     def _forward(
-        self, feeds: list[Placed], sites: Collection[str], rewrites: dict[str, Rewrite], draft: bool
+        self, feeds: list[AllocatedFeed], sites: Collection[str], rewrites: dict[str, BatchedEdit], draft: bool
     ) -> tuple[Floats, dict[str, Floats]]:
         if sites or rewrites or not self._are_kernels_ready():
             return super()._forward(feeds, sites, rewrites, draft)
@@ -59,9 +59,9 @@ class CudaBackend(TorchBackend):
         self._started = (hidden, projection) if projection else None
         return hidden, {}
 
-    def _start_head(self, hidden: Tensor) -> Projection:
+    def _start_head(self, hidden: Tensor) -> PendingLogits:
         with computing(self.device, self._threads), torch.cuda.device(self._index):
-            return Projection(self.decoder, hidden.to(self.device))
+            return PendingLogits(self.decoder, hidden.to(self.device))
 
     def _project(self, hidden: Floats, draft: bool) -> list[Logits]:
         if not self._are_kernels_ready():

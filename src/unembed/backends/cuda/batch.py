@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from unembed.backends.base import MAX_ROWS, Placed
-from unembed.backends.pages import PAGE
+from unembed.backends.base import MAX_ROWS, AllocatedFeed
+from unembed.backends.pages import PAGE_TOKENS
 from unembed.backends.torch_backend import BLANK
 
 
@@ -21,7 +21,7 @@ class Batch(NamedTuple):
     rows_left: Tensor  # in the same feed, this one included
     first_page: Tensor  # where the sequence's pages start in `page_table`
     snapshot: Tensor  # the recurrent state that the feed goes on from
-    new_snapshot: Tensor  # where the state after this row goes, or 0 if it isn't kept
+    new_state: Tensor  # where the state after this row goes, or 0 if it isn't kept
     page_table: Tensor  # the handles of every sequence's pages, one sequence after another
     memory: dict[str, Tensor]  # as in PassState
 
@@ -34,19 +34,19 @@ class BatchBuffer:
     """Holds a Batch in one buffer, so that it reaches the device in one copy."""
 
     def __init__(self, max_positions: int, device: str) -> None:
-        size = MAX_ROWS * (_COLUMNS + math.ceil(max_positions / PAGE))
+        size = MAX_ROWS * (_COLUMNS + math.ceil(max_positions / PAGE_TOKENS))
         self._host = np.zeros(size, np.int64)
         self._rows = self._host[:_TABLE_START].reshape(_COLUMNS, MAX_ROWS).T
         self._device = torch.zeros(size, dtype=torch.int64, device=device)
         self._views: dict[int, tuple[Tensor, Tensor]] = {}  # of the start of each, by its length
 
-    def fill(self, feeds: list[Placed], rows: int) -> None:
+    def fill(self, feeds: list[AllocatedFeed], rows: int) -> None:
         """The feeds' tokens are padded to this many rows."""
         records: list[tuple[int, ...]] = []
         page_table: list[int] = []
-        for tokens, start, handles, snapshot, new_snapshots in feeds:
+        for tokens, start, handles, snapshot, new_states in feeds:
             records += [
-                (token, start + i, i, len(tokens) - i, len(page_table), snapshot or BLANK, new_snapshots.get(i, 0))
+                (token, start + i, i, len(tokens) - i, len(page_table), snapshot or BLANK, new_states.get(i, 0))
                 for i, token in enumerate(tokens)
             ]
             page_table += handles

@@ -16,7 +16,7 @@ from unembed.backends.cuda.kernels.linear import linear
 from unembed.backends.cuda.kernels.recurrence import convolve, delta_rule
 from unembed.model.cached_layers import Attend, Convolve, DeltaRule
 from unembed.model.decoder import Decoder
-from unembed.model.layers import Activation, Leaf, Linear, Norm, Rotary, Scale, Site
+from unembed.model.layers import Activation, LeafModule, Linear, Norm, Rotary, Scale, Site
 
 
 def _trace(decoder: Decoder) -> fx.Graph:
@@ -24,22 +24,22 @@ def _trace(decoder: Decoder) -> fx.Graph:
     graph = fx.Graph()
     tracer = fx.proxy.GraphAppendingTracer(graph)
 
-    def record(name: str, leaf: Leaf, *arguments: Any) -> Any:
+    def record(name: str, leaf: LeafModule, *arguments: Any) -> Any:
         if isinstance(leaf, Site) or (isinstance(leaf, Scale) and leaf.factor == 1 and not leaf.cap):
             return arguments[0]
         return tracer.create_proxy("call_module", name, arguments, {})
 
     twin = Decoder(decoder.spec)
     for name, leaf in twin.named_modules():
-        if isinstance(leaf, Leaf):
+        if isinstance(leaf, LeafModule):
             leaf.forward = partial(record, name, leaf)
     graph.output(twin(*(fx.Proxy(graph.placeholder(name), tracer) for name in ("tokens", "positions", "batch"))).node)
     return graph
 
 
 def _adapted_linear(leaf: Linear, x: Tensor, norm: Norm | None = None) -> Tensor:
-    assert leaf.side_path
-    down, up = leaf.side_path
+    assert leaf.lora
+    down, up = leaf.lora
     return linear(linear(x, down, norm=norm), up, residual=linear(x, leaf.weight, leaf.bias, norm))
 
 
@@ -90,7 +90,7 @@ class FusedDecoder:
         options: dict[str, Any] = {"norm": norm}
         if getattr(x.target, "func", None) is attend:  # during which the memory would stand idle
             options["next_weight"] = self._next_linear[leaf].weight
-        if leaf.side_path:
+        if leaf.lora:
             self._replace(node, partial(_adapted_linear, leaf, norm=norm), x)
             return
         user = next(iter(node.users)) if len(node.users) == 1 else None

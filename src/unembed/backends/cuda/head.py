@@ -9,7 +9,7 @@ from torch import Tensor
 from unembed.arrays import Floats, Ints
 from unembed.backends.cuda.kernels.linear import linear
 from unembed.backends.cuda.kernels.summary import SUMS, summarize
-from unembed.backends.logits import BEST, Logits
+from unembed.backends.logits import TOP_IDS, Logits
 from unembed.model.decoder import Decoder
 
 
@@ -77,7 +77,7 @@ class _DeviceRow:
         return _DeviceRow(_Matrix(alone), 0, self._size, self._known)
 
 
-class Projection:
+class PendingLogits:
     """Starts the head on some hidden states, which `wait` gives the logits of."""
 
     def __init__(self, decoder: Decoder, hidden: Tensor) -> None:
@@ -87,9 +87,9 @@ class Projection:
     def wait(self) -> list[Logits]:
         vocab = self._matrix.on_device.shape[1]
         summaries = self._summaries.wait()
-        best = summaries[:, SUMS.value + BEST :][:, :vocab].astype(np.int64)
+        best = summaries[:, SUMS.value + TOP_IDS :][:, :vocab].astype(np.int64)
         rows = []
-        for index, (peak, total, weighted, *values) in enumerate(summaries[:, : SUMS.value + BEST].tolist()):
+        for index, (peak, total, weighted, *values) in enumerate(summaries[:, : SUMS.value + TOP_IDS].tolist()):
             known = dict(zip(best[index].tolist(), values, strict=False))
             rows.append(Logits(_DeviceRow(self._matrix, index, vocab, known), peak, total, weighted, best[index]))
         return rows

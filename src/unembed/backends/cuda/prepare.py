@@ -78,10 +78,10 @@ def open_kernels(decoder: Decoder, model_name: str, device: str, threads: int, w
     if not find_spec("triton"):
         raise KernelsUnavailable("The CUDA kernels need Triton, which this torch came without.")
     from unembed.backends.cuda.backend import CudaBackend
-    from unembed.backends.cuda.self_test_model import Specimen
+    from unembed.backends.cuda.self_test_model import CudaSelfTestModel
 
     with cache.writing():
-        verdict = _Verdict(Specimen.of(decoder), device)
+        verdict = _Verdict(CudaSelfTestModel.of(decoder), device)
     if wait:
         verdict.wait(model_name)
     return CudaBackend(decoder, device, threads, verdict.has_passed)

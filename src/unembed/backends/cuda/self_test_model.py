@@ -22,16 +22,16 @@ _TOLERANCE = 1e-2  # as a share of the logits' spread. Rounding comes to far les
 
 
 @dataclass(frozen=True)
-class Specimen:
+class CudaSelfTestModel:
     spec: Spec
     dtypes: dict[str, torch.dtype]  # of each parameter
     ranks: dict[str, int]  # of each layer's adapter
 
     @classmethod
-    def of(cls, decoder: Decoder) -> Specimen:
+    def of(cls, decoder: Decoder) -> CudaSelfTestModel:
         dtypes = {name: weight.dtype for name, weight in decoder.named_parameters(remove_duplicate=False)}
         linears = {name: leaf for name, leaf in decoder.named_modules() if isinstance(leaf, Linear)}
-        ranks = {name: len(leaf.side_path[0]) for name, leaf in linears.items() if leaf.side_path}
+        ranks = {name: len(leaf.lora[0]) for name, leaf in linears.items() if leaf.lora}
         return cls(decoder.spec, dtypes, ranks)
 
     def decoder(self, device: str) -> Decoder:
@@ -56,7 +56,7 @@ class Specimen:
         for name, rank in self.ranks.items():
             leaf = decoder.get_submodule(name)
             assert isinstance(leaf, Linear)
-            leaf.side_path = random(rank, leaf.weight.shape[1]), random(leaf.weight.shape[0], rank)
+            leaf.lora = random(rank, leaf.weight.shape[1]), random(leaf.weight.shape[0], rank)
         return decoder.to(device)
 
     def _logits(self, backend: Backend) -> Floats:

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from unembed.checkpoint.config import Config
 from unembed.checkpoint.rope import read_rope, rope_section
-from unembed.checkpoint.spec import ActivationName, Attention, Spec
+from unembed.checkpoint.spec import ActivationName, AttentionSpec, Spec
 
 MAX_LAYERS = 1024
 # How a stored weight differs from ours.
@@ -105,7 +105,7 @@ def rotary(
         vocab=config.size("vocab_size"),
         max_positions=min(max_positions, rope.trained_positions) if rope.scaling == "longrope" else max_positions,
         width=config.size("hidden_size"),
-        layers=(Attention(heads, config.size("num_key_value_heads"), head_dim, head_dim**-0.5, rope),) * count,
+        layers=(AttentionSpec(heads, config.size("num_key_value_heads"), head_dim, head_dim**-0.5, rope),) * count,
         mlp_widths=(config.size("intermediate_size"),) * count,
         activation=activation(config, "hidden_act", "silu"),
         eps=config.number("rms_norm_eps", eps),

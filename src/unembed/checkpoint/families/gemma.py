@@ -17,7 +17,7 @@ from unembed.checkpoint.families.family import (
     with_defaults,
 )
 from unembed.checkpoint.rope import read_rope
-from unembed.checkpoint.spec import Attention, Spec
+from unembed.checkpoint.spec import AttentionSpec, Spec
 
 _KINDS = ("full_attention", "sliding_attention")
 _GEMMA4_ROPES = {
@@ -87,11 +87,11 @@ def _gemma4_sizes(config: Config, block: int, slides: bool) -> Config:
     return Config(config.values | own)
 
 
-def _gemma4_attention(config: Config, block: int, slides: bool) -> Attention:
+def _gemma4_attention(config: Config, block: int, slides: bool) -> AttentionSpec:
     sizes = _gemma4_sizes(config, block, slides)
     even_share(sizes, "num_attention_heads", "num_key_value_heads")
     head_dim = sizes.size("head_dim", 256)
-    return Attention(
+    return AttentionSpec(
         heads=sizes.size("num_attention_heads"),
         kv_heads=sizes.size("num_key_value_heads"),
         head_dim=head_dim,
@@ -102,7 +102,7 @@ def _gemma4_attention(config: Config, block: int, slides: bool) -> Attention:
     )
 
 
-def _sharing(config: Config, layers: list[Attention], first_shared: int) -> list[Attention]:
+def _sharing(config: Config, layers: list[AttentionSpec], first_shared: int) -> list[AttentionSpec]:
     """Each of the last blocks reads the keys and values of the last block of its kind that makes any."""
     last_of_kind = {layer: block for block, layer in enumerate(layers[:first_shared])}
     if any(layer not in last_of_kind for layer in layers):

@@ -13,7 +13,7 @@ from unembed.checkpoint.families.family import (
     in_layers,
     rotary,
 )
-from unembed.checkpoint.spec import Attention, Spec
+from unembed.checkpoint.spec import AttentionSpec, Spec
 
 
 def _with_layer_norms(config: Config, spec: Spec, default_activation: str) -> Spec:
@@ -50,7 +50,7 @@ def _learned(config: Config, positions: str, width: str, heads: str, mlp_width: 
         vocab=config.size("vocab_size"),
         max_positions=config.size(positions),
         width=config.size(width),
-        layers=(Attention(config.size(heads), config.size(heads), head_dim, head_dim**-0.5),) * count,
+        layers=(AttentionSpec(config.size(heads), config.size(heads), head_dim, head_dim**-0.5),) * count,
         mlp_widths=(config.size(mlp_width, 4 * config.size(width)),) * count,
         activation=activation(config, "activation_function", "gelu_new"),
         eps=config.number("layer_norm_epsilon", 1e-5),

@@ -5,7 +5,7 @@ import logging
 import re
 from typing import Any
 
-from unembed.batch.tables import TEXT_COLUMNS, find_header, folded
+from unembed.batch.tables import TEXT_COLUMNS, find_header, normalize_name
 from unembed.cli.fences import is_aside
 from unembed.cli.options import InputFormat
 from unembed.errors import InputError
@@ -56,7 +56,7 @@ def format_of(extension: str, head: list[str], column: str | None, template_name
         if any(line.lstrip().startswith(("#", "//")) for line in head) and not any(map(is_json_row, lines)):
             raise InputError(f"{name} has lines that may be prompts or comments. Give --input-format lines or jsonl.")
         return "jsonl"
-    needs_columns = column is not None or any(folded(each) not in TEXT_COLUMNS for each in template_names)
+    needs_columns = column is not None or any(normalize_name(each) not in TEXT_COLUMNS for each in template_names)
     has_header = find_header(lines[:1], template_names) or re.fullmatch("sep=.", lines[0])
     if needs_columns or has_header:
         return "csv"

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from unembed.batch.template import RowTemplate
-from unembed.cli.batch.source import Source
+from unembed.cli.batch.source import RowSource
 from unembed.cli.options import Input, InputFormat
 from unembed.cli.reading import paths_of
 from unembed.errors import InputError
@@ -15,7 +15,7 @@ from unembed.errors import InputError
 _READ_AHEAD = 128
 
 
-class Placed(NamedTuple):
+class LocatedRow(NamedTuple):
     row: Any  # for the API, which may be an error
     file: str | None  # if there are several
     line: int
@@ -24,7 +24,7 @@ class Placed(NamedTuple):
     may_differ: bool  # whether other rows may have other keys
 
 
-class Inputs:
+class BatchInputs:
     """With a pipe among them, they are read on another thread, so that waiting for a row holds up no answer."""
 
     def __init__(
@@ -36,18 +36,18 @@ class Inputs:
         if source.text is not None and source.text != "-":
             paths.append(Path(source.text))
         template_names = [] if template is None else RowTemplate(template).names
-        self._sources = [Source(path, format, column, template_names) for path in paths]
+        self._sources = [RowSource(path, format, column, template_names) for path in paths]
         self.is_typed = any(each.is_typed for each in self._sources)
-        self.first: Placed | None = None
+        self.first: LocatedRow | None = None
 
         # Files are looked at now, so that one that is refused is refused before any row runs.
         self._opened = {each: each.rows() for each in self._sources if each.is_file}
-        self._queue: queue.Queue[Placed | Exception | None] | None = None
+        self._queue: queue.Queue[LocatedRow | Exception | None] | None = None
         if len(self._opened) < len(self._sources):
             self._queue = queue.Queue(_READ_AHEAD)
             threading.Thread(target=self._fill, daemon=True).start()
 
-    def _placed_rows(self) -> Iterator[Placed]:
+    def _placed_rows(self) -> Iterator[LocatedRow]:
         several = len(self._sources) > 1
         length = sum(each.length for each in self._sources)
         before = 0  # the length of the sources that are done
@@ -56,7 +56,7 @@ class Inputs:
                 done = before + min(source.length, count if source.format == "json" else line)
                 share = done / length if len(self._opened) == len(self._sources) else None
                 may_differ = several or source.format in ("json", "jsonl")
-                yield Placed(row, source.name if several else None, line, share, source.had_bom, may_differ)
+                yield LocatedRow(row, source.name if several else None, line, share, source.had_bom, may_differ)
             before += source.length
 
     def _fill(self) -> None:
@@ -71,7 +71,7 @@ class Inputs:
     def ready(self) -> bool:
         return self._queue is None or not self._queue.empty()
 
-    def __iter__(self) -> Iterator[Placed]:
+    def __iter__(self) -> Iterator[LocatedRow]:
         for placed in self._placed_rows() if self._queue is None else iter(self._queue.get, None):
             if isinstance(placed, Exception):
                 raise placed

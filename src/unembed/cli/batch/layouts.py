@@ -8,8 +8,8 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from enum import IntFlag
 from typing import Any, NamedTuple
 
-from unembed.batch.tables import Dialect, folded
-from unembed.cli.batch.inputs import Placed
+from unembed.batch.tables import Dialect, normalize_name
+from unembed.cli.batch.inputs import LocatedRow
 from unembed.errors import UnembedError
 from unembed.results.base import one_level
 from unembed.views.escape import inert, reversible, spreadsheet_cell
@@ -27,7 +27,7 @@ class Marks(IntFlag):
 
 
 class Outcome(NamedTuple):
-    placed: Placed
+    placed: LocatedRow
     result: Any  # or an error
     problem: str | None
 
@@ -74,15 +74,15 @@ class Destination(NamedTuple):
 class _Table:
     """The first row decides the columns. Keys that only later rows have go into one more, as JSON."""
 
-    def __init__(self, view: ResultView, first: Placed, options: set[str], destination: Destination) -> None:
+    def __init__(self, view: ResultView, first: LocatedRow, options: set[str], destination: Destination) -> None:
         self._view = view
         self._destination = destination
         self._own = list(self._own_cells(first))
-        options |= {"answer"} & {folded(str(key)) for key in self._own}
+        options |= {"answer"} & {normalize_name(str(key)) for key in self._own}
         self._added = ["row", *view.columns(options), "error", *(["other_keys"] if first.may_differ else [])]
 
     @staticmethod
-    def _own_cells(placed: Placed) -> Mapping[str, Any]:
+    def _own_cells(placed: LocatedRow) -> Mapping[str, Any]:
         if isinstance(placed.row, Mapping):
             return placed.row
         return {"prompt": "" if isinstance(placed.row, UnembedError) else placed.row}
@@ -122,7 +122,9 @@ class _Table:
         return "".join(lines if result.row else [self._header(), *lines])
 
 
-def layout_for(format: str | None, view: ResultView, first: Placed, options: set[str], table: Destination) -> Layout:
+def layout_for(
+    format: str | None, view: ResultView, first: LocatedRow, options: set[str], table: Destination
+) -> Layout:
     if format == "text":
         return lambda outcome: "\n" if outcome.problem else f"{reversible(view.text(outcome.result))}\n"
     return _Table(view, first, options, table) if format in ("csv", "tsv") else _json

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from unembed.batch.tables import Dialect
-from unembed.cli.batch.inputs import Placed
+from unembed.cli.batch.inputs import LocatedRow
 from unembed.cli.batch.layouts import Marks
 from unembed.cli.output_file import naming_in_errors, open_new
 from unembed.cli.stderr import tell
@@ -120,7 +120,7 @@ class ResumableFile:
         self._write_header()
         tell(f"This version writes other results, so every row is run again. The earlier ones are now in {aside}.")
 
-    def unfinished(self, rows: Iterator[Placed]) -> Iterator[Placed]:
+    def unfinished(self, rows: Iterator[LocatedRow]) -> Iterator[LocatedRow]:
         """The rows after those whose results are whole."""
         if not self.is_resumed:
             return rows

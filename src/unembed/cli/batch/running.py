@@ -12,7 +12,7 @@ import typer
 
 from unembed.batch.rows import RowReader
 from unembed.batch.tables import Dialect, TableRow
-from unembed.cli.batch.inputs import Inputs, Placed
+from unembed.cli.batch.inputs import BatchInputs, LocatedRow
 from unembed.cli.batch.layouts import Destination, Layout, Marks, Outcome, ResultView, layout_for
 from unembed.cli.options import BatchOptions, Input
 from unembed.cli.output_file import format_for, naming_in_errors
@@ -45,9 +45,9 @@ class BatchRun:
         if options.resume and output is None:
             raise InputError("--resume finishes the file that -o names, so give that too.")
         template = options.template and unescaped(options.template)
-        self._inputs = Inputs(source, options.input_format, options.column, template)
+        self._inputs = BatchInputs(source, options.input_format, options.column, template)
         self._placed = iter(self._inputs)
-        self._unanswered: deque[Placed] = deque()
+        self._unanswered: deque[LocatedRow] = deque()
         self._format = format_for(format, output, ("csv", "tsv"))
         self.model: Model = setup.open_model()
         self.keywords: dict[str, Any] = setup.settings | {"column": options.column, "template": template}
@@ -95,7 +95,7 @@ class BatchRun:
             self._unanswered.append(placed)
             yield placed.row
 
-    def _destination(self, first: Placed) -> Destination:
+    def _destination(self, first: LocatedRow) -> Destination:
         """A file is written as the input was, so that the spreadsheet that saved the one opens the other."""
         dialect, start = Dialect(), ""
         if self._file and isinstance(first.row, TableRow):
@@ -109,7 +109,7 @@ class BatchRun:
             dialect = dialect._replace(delimiter="\t")
         return Destination(dialect, start, is_terminal=not self._file and system.is_terminal(sys.stdout))
 
-    def _layout(self, view: ResultView, first: Placed) -> Layout:
+    def _layout(self, view: ResultView, first: LocatedRow) -> Layout:
         reader = RowReader(view.row_settings, self.keywords["column"], self.keywords["template"])
         given = self._options | reader.settings_in(first.row)
         return layout_for(self._format, view, first, given, self._destination(first))

@@ -22,7 +22,7 @@ _HEAD_BYTES = 1 << 18
 _WHOLE_LINE = re.compile(rb"\S[^\S\r\n]*[\r\n]")
 
 
-class Source(io.RawIOBase):
+class RowSource(io.RawIOBase):
     """It reads ahead to decide the format, but never waits for more than a pipe's first line."""
 
     def __init__(self, path: Path, format: InputFormat | None, column: str | None, template_names: list[str]) -> None:

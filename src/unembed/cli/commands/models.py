@@ -67,10 +67,10 @@ def pull(
 def clear(model: Annotated[str | None, typer.Argument(help="Default: all.", metavar="MODEL")] = None) -> None:
     """Delete prepared copies, which are made again when needed. Weights are never deleted."""
     from unembed.api import inventory
-    from unembed.systems.resources import size
+    from unembed.systems.resources import format_bytes
 
     freed = inventory.clear(model)
-    tell(f"Freed {size(freed)}." if freed else "There is nothing to clear.")
+    tell(f"Freed {format_bytes(freed)}." if freed else "There is nothing to clear.")
 
 
 def _list_by_default(context: typer.Context, format: Format = "text") -> None:

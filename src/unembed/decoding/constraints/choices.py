@@ -11,9 +11,9 @@ import numpy as np
 
 from unembed.arrays import Mask
 from unembed.decoding.distribution import Distribution
-from unembed.engine.requests import Read, Work, project, read_together
+from unembed.engine.requests import ForwardRequest, Work, forward_together, project
 from unembed.errors import InputError
-from unembed.prompts import Encoded
+from unembed.prompts import EncodedPrompt
 from unembed.text.tokenizer import Tokenizer
 
 _FORKS_AT_ONCE = 12
@@ -54,11 +54,11 @@ def _tree(
     return root
 
 
-class Choices:
-    def __init__(self, choices: tuple[str, ...], prompt: Encoded, tokenizer: Tokenizer) -> None:
+class ChoiceConstraint:
+    def __init__(self, choices: tuple[str, ...], prompt: EncodedPrompt, tokenizer: Tokenizer) -> None:
         self._prompt = prompt
         self._tokenizer = tokenizer
-        spelling = tokenizer.spelling
+        spelling = tokenizer.token_bytes
         spaced = [choice.startswith(" ") for choice in choices]
         # Choices that bring a space supply the one that a template owes, but not one that the user wrote.
         owes_space = prompt.owes_space and not (prompt.is_chat and all(spaced))
@@ -92,7 +92,7 @@ class Choices:
             starts: list[_Start] = []
             while heap and heap[0].fork and len(starts) < _FORKS_AT_ONCE:
                 starts.append(heapq.heappop(heap))
-            states = yield from read_together([Read(self._prompt.ids + start.ids) for start in starts])
+            states = yield from forward_together([ForwardRequest(self._prompt.ids + start.ids) for start in starts])
             logits = yield from project(np.concatenate([each.hidden for each in states]))
             for (cost, _, ids, fork), row in zip(starts, logits, strict=True):
                 assert fork

@@ -9,10 +9,10 @@ from typing import NamedTuple
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper, regex_to_lark
 
-from unembed.arrays import Mask, common_length
+from unembed.arrays import Mask, common_prefix_length
 from unembed.decoding.constraints.schemas import MAX_ALTERNATIVES, enforceable
 from unembed.errors import InputError, UnembedError
-from unembed.prompts import Encoded
+from unembed.prompts import EncodedPrompt
 from unembed.settings.call import Settings
 from unembed.text.tokenizer import Tokenizer
 
@@ -56,7 +56,7 @@ def _complaint(message: str) -> str:
 
 def _has_only_words(tokenizer: Tokenizer) -> bool:
     """If so, no token can carry on a word that another has begun."""
-    return tokenizer.spelling.implies_spaces and len(tokenizer.spelling.space_ids) == tokenizer.size
+    return tokenizer.token_bytes.implies_spaces and len(tokenizer.token_bytes.space_ids) == tokenizer.size
 
 
 class _Tokens:
@@ -68,7 +68,7 @@ class _Tokens:
         self._tokenizer = tokenizer
         self._end_ids = end_ids
         self.eos_token_id = tokenizer.size
-        self.tokens = [*tokenizer.spelling.table, b"<end>", b" " if _has_only_words(tokenizer) else b""]
+        self.tokens = [*tokenizer.token_bytes.table, b"<end>", b" " if _has_only_words(tokenizer) else b""]
         # llguidance takes a leading 0xFF, which is in no valid text, as its own sign of a special token.
         unusable = [token for token, data in enumerate(self.tokens) if not data or data.startswith(b"\xff")]
         self.special_token_ids = [*end_ids, *unusable, self.eos_token_id]
@@ -123,14 +123,14 @@ class _State(NamedTuple):
     allowed: Mask | None
 
 
-class Grammar:
+class GrammarConstraint:
     """It goes back by keeping copies of the matcher, since after llguidance's own rollback a mask can be stale."""
 
-    def __init__(self, settings: Settings, prompt: Encoded, tokenizer: Tokenizer) -> None:
+    def __init__(self, settings: Settings, prompt: EncodedPrompt, tokenizer: Tokenizer) -> None:
         self._what = _NAMES[settings.constraints[0]]
         self._tokenizer = tokenizer
         self._end_ids = prompt.end_ids
-        if tokenizer.spelling.marks_word_ends:
+        if tokenizer.token_bytes.marks_word_ends:
             raise InputError(f"A {self._what} can't be used with a tokenizer that marks the ends of words.")
         try:
             lark = _lark(settings, tokenizer)
@@ -149,7 +149,7 @@ class Grammar:
         self.hides_space = prompt.owes_space
         if prompt.owes_space:
             self._first = self._start(lark, space='" "')
-        elif (prompt.hides_space or tokenizer.spelling.implies_spaces) and not self._takes_a_space_first(lark):
+        elif (prompt.hides_space or tokenizer.token_bytes.implies_spaces) and not self._takes_a_space_first(lark):
             self.hides_space = True
             self._first = self._start(lark, space='" "?')
         else:
@@ -162,11 +162,11 @@ class Grammar:
             allowed = self._start(lark, space="").allowed
         except InputError:  # as when every token begins with a space, and the text mustn't
             return False
-        return allowed is None or bool(allowed[self._tokenizer.spelling.space_ids].any())
+        return allowed is None or bool(allowed[self._tokenizer.token_bytes.space_ids].any())
 
     def _start(self, lark: str, space: str) -> _State:
         # With whole words for tokens, text that is forced so far may have no tokens until more of it is chosen.
-        options = '%llguidance {"no_forcing": true}\n' if self._tokenizer.spelling.implies_spaces else ""
+        options = '%llguidance {"no_forcing": true}\n' if self._tokenizer.token_bytes.implies_spaces else ""
         grammars = [{"name": "text", "lark_grammar": lark}]
         if space or options:
             grammars.insert(0, {"lark_grammar": f"{options}start: {space} @text"})
@@ -196,7 +196,7 @@ class Grammar:
         return _State(matcher, allowed)
 
     def allowed(self, generated: list[int]) -> Mask | None:
-        shared = common_length(self._consumed, generated)
+        shared = common_prefix_length(self._consumed, generated)
         back = len(self._consumed) - shared
         if back >= len(self._states):
             self._consumed = []

@@ -11,7 +11,7 @@ def _letter(token: int) -> str:
     return chr(token % sys.maxunicode)
 
 
-class Repeat(NamedTuple):
+class PromptLookup(NamedTuple):
     """Tokens, whose last `length` also come just before the place `source`."""
 
     letters: str  # one a token, since strings are quick to search
@@ -19,11 +19,11 @@ class Repeat(NamedTuple):
     length: int
 
     @classmethod
-    def of(cls, tokens: list[int]) -> Repeat:
+    def of(cls, tokens: list[int]) -> PromptLookup:
         return cls._found_in("".join(map(_letter, tokens)))
 
     @classmethod
-    def _found_in(cls, letters: str) -> Repeat:
+    def _found_in(cls, letters: str) -> PromptLookup:
         for length in _LENGTHS:
             start = letters.rfind(letters[-length:], -_REACH, -1)
             if start >= 0:
@@ -35,8 +35,8 @@ class Repeat(NamedTuple):
         """If the repeat goes on."""
         return ord(self.letters[self.source])
 
-    def after(self, token: int) -> Repeat:
+    def after(self, token: int) -> PromptLookup:
         letters = self.letters + _letter(token)
         if self.length and token == self.next_token:
-            return Repeat(letters, self.source + 1, self.length + 1)
+            return PromptLookup(letters, self.source + 1, self.length + 1)
         return self._found_in(letters)

@@ -10,14 +10,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from unembed.decoding.logits_processor import Rules
-from unembed.decoding.speculative.prompt_lookup import Repeat
-from unembed.decoding.top_k import Ranked
-from unembed.engine.cost_model import Pace
-from unembed.engine.requests import Guessing
+from unembed.decoding.logits_processor import LogitsProcessor
+from unembed.decoding.speculative.prompt_lookup import PromptLookup
+from unembed.decoding.top_k import TopK
+from unembed.engine.cost_model import SpeculationCostModel
+from unembed.engine.requests import Proposing
 from unembed.errors import UnembedError
 
-MAX_GUESSES = 11  # with the token before them, they fill the tallest tile
+MAX_PROPOSED_TOKENS = 11  # with the token before them, they fill the tallest tile
 _MARGINS = (0.2, 0.35, 0.6, 1.0)  # a draft's guess that only just won its draw is often wrong
 _FIRST_BY_MARGIN = (0.6, 0.78, 0.88, 0.94, 0.99)
 _LENGTHS = (2, 3, 4, 6, 10)  # the longer a repeat, the likelier it goes on
@@ -38,10 +38,10 @@ class _HitRate:
         self.value += (is_hit - self.value) * weight / self.weight
 
 
-class Speculator:
+class Proposer:
     """For one text, whose `tokens` it watches grow. A round of guesses can take them to the `limit` at most."""
 
-    def __init__(self, rules: Rules, seed: int, tokens: list[int], has_draft: bool) -> None:
+    def __init__(self, rules: LogitsProcessor, seed: int, tokens: list[int], has_draft: bool) -> None:
         self._rules = rules
         self._seed = seed
         self._tokens = tokens
@@ -49,15 +49,15 @@ class Speculator:
         self._round_start = 0  # where the last round's guesses begin
         self._has_draft = has_draft
         self.limit = 0
-        self._repeat: Repeat | None = None
+        self._repeat: PromptLookup | None = None
         self._by_length = [_HitRate(rate, 4) for rate in _FIRST_BY_LENGTH]
         self._by_margin = [_HitRate(rate) for rate in _FIRST_BY_MARGIN]
         self._draft_hits = _HitRate(0.92)
         self._guesses: list[tuple[int, _HitRate | None]] = []  # the last round's, with the rate of any that was drafted
 
-    def _catch_up(self) -> Repeat:
+    def _catch_up(self) -> PromptLookup:
         """Learn from the tokens that were drawn since the last round."""
-        repeat = self._repeat or Repeat.of(self._tokens)
+        repeat = self._repeat or PromptLookup.of(self._tokens)
         drawn = self._tokens[len(repeat.letters) :]
         if not any(rate for _, rate in self._guesses):
             self._draft_hits.add(True, _HOPE)
@@ -75,7 +75,7 @@ class Speculator:
         self._guesses = []
         return repeat
 
-    def _free_guess(self, tokens: list[int], repeat: Repeat) -> tuple[int, float]:
+    def _free_guess(self, tokens: list[int], repeat: PromptLookup) -> tuple[int, float]:
         """A token, and its chance."""
         allowed = self._rules.allowed(tokens)
         if allowed is not None and np.count_nonzero(allowed) == 1:
@@ -85,7 +85,7 @@ class Speculator:
             return token, self._by_length[bisect(_LENGTHS, repeat.length)].value
         return 0, 0.0
 
-    def guess(self, pace: Pace) -> Guessing:
+    def guess(self, pace: SpeculationCostModel) -> Proposing:
         repeat = self._catch_up()
         start = len(self._tokens)
         tokens = self._with_guesses  # is brought up to date, since copying a long text would outlast a pass
@@ -93,12 +93,12 @@ class Speculator:
         self._round_start = start
         all_right = 1.0  # the chance of that
         try:
-            while len(tokens) < min(self.limit - 1, start + MAX_GUESSES) and not self._rules.is_over(tokens):
+            while len(tokens) < min(self.limit - 1, start + MAX_PROPOSED_TOKENS) and not self._rules.is_over(tokens):
                 token, chance = self._free_guess(tokens, repeat)
                 rate = None
                 if chance < _SURE and self._has_draft and pace.asks_for_draft(all_right * self._draft_hits.value):
                     logits = yield tokens[start:]
-                    shaped = self._rules.shape(Ranked(logits.row, logits.best), tokens)
+                    shaped = self._rules.shape(TopK(logits.row, logits.best), tokens)
                     token, _, margin = shaped.draw(self._seed, len(tokens))
                     rate = self._by_margin[bisect(_MARGINS, margin)]
                     chance = rate.value

@@ -31,7 +31,7 @@ from unembed.backends.cpu.kernels.vector import (
     zeros,
 )
 from unembed.backends.cpu.layout import SEGMENT
-from unembed.backends.pages import PAGE
+from unembed.backends.pages import PAGE_TOKENS
 
 head_floats = kernel(layout.head_floats)
 _NOTHING = -1e30  # the score of a position that can't be seen
@@ -42,7 +42,7 @@ type Segment = tuple[int, int]  # the first position, and the one after the last
 
 @kernel
 def _history(op: Record, call: Record, token: Record, kv_head: int) -> History:
-    offset = op.memory + kv_head * head_floats(op.head_dim, LANES) * PAGE
+    offset = op.memory + kv_head * head_floats(op.head_dim, LANES) * PAGE_TOKENS
     return longs(call.page_table) + token.first_page, offset
 
 
@@ -50,14 +50,14 @@ def _history(op: Record, call: Record, token: Record, kv_head: int) -> History:
 def _keys(history: History, position: int) -> Pointer:
     """The start of the head's part of the page that holds this position. Its values follow its keys."""
     pages, offset = history
-    return floats(pages[position // PAGE]) + offset
+    return floats(pages[position // PAGE_TOKENS]) + offset
 
 
 @kernel
 def store_kv(op: Record, call: Record, row: int) -> None:
     token = token_at(call.tokens, row)
     head_dim = op.head_dim
-    place = token.position % PAGE
+    place = token.position % PAGE_TOKENS
     for kv_head in range(op.kv_heads):
         k, v = row_of(op.x, row) + kv_head * head_dim, row_of(op.y, row) + kv_head * head_dim
         keys = _keys(_history(op, call, token, kv_head), token.position)
@@ -65,11 +65,11 @@ def store_kv(op: Record, call: Record, row: int) -> None:
         for i in range(head_dim):
             key[i * LANES] = k[i]
         for i in range(0, head_dim, LANES):
-            store(keys + ((head_dim + i) * PAGE + place * LANES), first(head_dim - i, load(v + i)))
+            store(keys + ((head_dim + i) * PAGE_TOKENS + place * LANES), first(head_dim - i, load(v + i)))
 
 
 @kernel
-def _soften(scores: Pointer, count: int, begin: int, end: int, state: Pointer, width: int) -> None:
+def _online_softmax(scores: Pointer, count: int, begin: int, end: int, state: Pointer, width: int) -> None:
     """Turn `count` scores, visible from `begin` to `end`, into weights, and note those in their state.
 
     A state holds `width` weighted sums of values, then the largest score and the sum of the weights.
@@ -109,10 +109,14 @@ def _score(
 ) -> None:
     """scores = queries · keys, for `count` queries. `blank` is zeros to start the sums from."""
     begin, stop = segment
-    for position in range(begin, stop, PAGE):
+    for position in range(begin, stop, PAGE_TOKENS):
         keys = _keys(history, position)
-        ahead = _keys(history, position + PAGE) if position + PAGE < stop else _keys(history, begin) + head_dim * PAGE
-        for i in range(0, PAGE, LANES):
+        ahead = (
+            _keys(history, position + PAGE_TOKENS)
+            if position + PAGE_TOKENS < stop
+            else _keys(history, begin) + head_dim * PAGE_TOKENS
+        )
+        for i in range(0, PAGE_TOKENS, LANES):
             out = scores[0] + (position - begin + i), scores[1]
             coming = ahead + i * head_dim
             float_product(count, out, blank, queries, keys + i * head_dim, head_dim, coming, coming)
@@ -124,15 +128,17 @@ def _mix(
 ) -> None:
     """sums = weights · values, for `count` queries."""
     begin, stop = segment
-    for position in range(begin, stop, PAGE):
-        values = _keys(history, position) + head_dim * PAGE
-        ahead = _keys(history, min(position + PAGE, stop - 1)) + head_dim * PAGE
+    for position in range(begin, stop, PAGE_TOKENS):
+        values = _keys(history, position) + head_dim * PAGE_TOKENS
+        ahead = _keys(history, min(position + PAGE_TOKENS, stop - 1)) + head_dim * PAGE_TOKENS
         x = weights[0] + (position - begin), weights[1]
-        depth = min(PAGE, stop - position)
+        depth = min(PAGE_TOKENS, stop - position)
         for i in range(0, head_dim, LANES):
             out = sums[0] + i, sums[1]
-            coming = ahead + i * PAGE
-            float_product(count, out, blank if position == begin else out, x, values + i * PAGE, depth, coming, coming)
+            coming = ahead + i * PAGE_TOKENS
+            float_product(
+                count, out, blank if position == begin else out, x, values + i * PAGE_TOKENS, depth, coming, coming
+            )
 
 
 @kernel
@@ -152,7 +158,7 @@ def attend(op: Record, call: Record, task: int, thread: int) -> None:
     width = head_floats(head_dim, LANES) - head_dim  # of a value, padded to whole vectors
     end = token.position + bottom - top
     window = op.window if op.window else end
-    oldest = max(0, token.position + 1 - window) // PAGE * PAGE
+    oldest = max(0, token.position + 1 - window) // PAGE_TOKENS * PAGE_TOKENS
     first_segment, segment_end = oldest // SEGMENT, (end - 1) // SEGMENT + 1
     is_split = call.splits > 1
     if is_split and not first_segment <= split < segment_end:
@@ -186,7 +192,9 @@ def attend(op: Record, call: Record, task: int, thread: int) -> None:
             if op.cap:
                 for i in range(j * score_stride, j * score_stride + stop - begin, LANES):
                     store(scores + i, soft_cap(load(scores + i), op.cap))
-            _soften(scores + j * score_stride, stop - begin, seen - window, min(seen, stop - begin), state, width)
+            _online_softmax(
+                scores + j * score_stride, stop - begin, seen - window, min(seen, stop - begin), state, width
+            )
         _mix(history, segment, head_dim, count, (states, stride), (blank, np.int64(0)), (scores, score_stride))
         if not is_split and index > first_segment:
             for j in range(count):

@@ -12,7 +12,7 @@ from unembed.backends.cpu.kernels.attention import attend, store_kv
 from unembed.backends.cpu.kernels.matmul import linear
 from unembed.backends.cpu.kernels.recurrence import convolve, delta_rule
 from unembed.backends.cpu.kernels.refine import refine
-from unembed.backends.cpu.kernels.summary import summarise
+from unembed.backends.cpu.kernels.summary import summarize
 from unembed.backends.cpu.kernels.vector import (
     LANES,
     Pointer,
@@ -27,7 +27,7 @@ from unembed.backends.cpu.kernels.vector import (
     op_at,
     pause,
 )
-from unembed.backends.cpu.layout import BUSY, DONE, LINE, SHARES, Kind
+from unembed.backends.cpu.layout import BUSY, DONE, LINE, SHARES, OpCode
 
 ROWS_PER_TASK = 4
 SPINS = 256  # waits between offers of the core to other processes
@@ -53,44 +53,44 @@ def _unpack_share(share: int) -> tuple[int, int, int]:
 
 @kernel
 def _is_row_wise(op: Record) -> bool:
-    return bool(op.kind < Kind.LINEAR)
+    return bool(op.kind < OpCode.LINEAR)
 
 
 @kernel
 def _task_count(op: Record, call: Record) -> int:
-    if op.kind == Kind.LINEAR:
+    if op.kind == OpCode.LINEAR:
         return int(-(-op.outputs // LANES))
-    if op.kind == Kind.ATTEND:
+    if op.kind == OpCode.ATTEND:
         return int(call.band_count * op.kv_heads * call.splits)
-    if op.kind == Kind.DELTA:
+    if op.kind == OpCode.DELTA:
         return int(call.feed_count * (op.outputs // op.head_dim))
-    if op.kind == Kind.REFINE:
+    if op.kind == OpCode.REFINE:
         return int(call.row_count * call.threads)
-    if op.kind == Kind.SUMMARISE or op.kind == Kind.CONVOLVE:
+    if op.kind == OpCode.SUMMARISE or op.kind == OpCode.CONVOLVE:
         return int(call.row_count)
     return int(-(-call.row_count // ROWS_PER_TASK))
 
 
 @kernel
 def _run_row(op: Record, call: Record, row: int) -> None:
-    if op.kind == Kind.SITE:
+    if op.kind == OpCode.SITE:
         if call.visits:
             rowwise.visit_site(op, call, row)
-    elif op.kind == Kind.NORM:
+    elif op.kind == OpCode.NORM:
         rowwise.norm(op, row)
-    elif op.kind == Kind.QUANTIZE:
+    elif op.kind == OpCode.QUANTIZE:
         rowwise.quantize(op, row)
-    elif op.kind == Kind.ADD:
+    elif op.kind == OpCode.ADD:
         rowwise.add(op, row)
-    elif op.kind == Kind.ACTIVATE:
+    elif op.kind == OpCode.ACTIVATE:
         rowwise.activate(op, row)
-    elif op.kind == Kind.ROTATE:
+    elif op.kind == OpCode.ROTATE:
         rowwise.rotate(op, call, row)
-    elif op.kind == Kind.STORE:
+    elif op.kind == OpCode.STORE:
         store_kv(op, call, row)
-    elif op.kind == Kind.EMBED:
+    elif op.kind == OpCode.EMBED:
         rowwise.embed(op, call, row)
-    elif op.kind == Kind.MULTIPLY:
+    elif op.kind == OpCode.MULTIPLY:
         rowwise.multiply(op, row)
     else:
         rowwise.scale_row(op, row)
@@ -109,17 +109,17 @@ def _stage_end(call: Record, index: int) -> int:
 @kernel
 def _run_task(call: Record, index: int, task: int, thread: int) -> None:
     op = op_at(call.ops, index)
-    if op.kind == Kind.LINEAR:
+    if op.kind == OpCode.LINEAR:
         linear(op, call.row_count, task)
-    elif op.kind == Kind.ATTEND:
+    elif op.kind == OpCode.ATTEND:
         attend(op, call, task, thread)
-    elif op.kind == Kind.REFINE:
+    elif op.kind == OpCode.REFINE:
         refine(op, call, task, thread)
-    elif op.kind == Kind.SUMMARISE:
-        summarise(op, task)
-    elif op.kind == Kind.DELTA:
+    elif op.kind == OpCode.SUMMARISE:
+        summarize(op, task)
+    elif op.kind == OpCode.DELTA:
         delta_rule(op, call, task, thread)
-    elif op.kind == Kind.CONVOLVE:
+    elif op.kind == OpCode.CONVOLVE:
         convolve(op, call, task)
     else:
         for each in range(index, _stage_end(call, index)):
@@ -170,7 +170,7 @@ def _lead(call: Record, thread: int) -> None:
     goal = atomic_read(counters + DONE)
     index = np.int64(0)
     while index < call.op_count:
-        if op_at(call.ops, index).kind == Kind.SITE and not call.visits:  # it might be a stage by itself
+        if op_at(call.ops, index).kind == OpCode.SITE and not call.visits:  # it might be a stage by itself
             index += 1
             continue
         tasks = _task_count(op_at(call.ops, index), call)

@@ -29,7 +29,7 @@ from unembed.backends.cpu.kernels.vector import (
     to_float,
     words,
 )
-from unembed.backends.cpu.layout import GROUP, GROUP_WORDS, Format
+from unembed.backends.cpu.layout import GROUP, GROUP_WORDS, WeightFormat
 
 AHEAD = 8192  # bytes by which prefetching leads reading
 QUADS = GROUP // 4
@@ -149,9 +149,9 @@ _product8 = _product(_integer_tile(8), TARGET.integer_heights)
 
 @kernel
 def panel_bytes(op: Record) -> int:
-    if op.format == Format.INTEGER:
+    if op.format == WeightFormat.INTEGER:
         return int(-(-op.inputs // GROUP) * (4 * op.bits + 2) * LANES)
-    return int(op.inputs * LANES * (4 if op.format == Format.FLOAT32 else 2))
+    return int(op.inputs * LANES * (4 if op.format == WeightFormat.FLOAT32 else 2))
 
 
 @kernel
@@ -160,7 +160,7 @@ def _add_side_path(op: Record, rows: int, panel: int, out: Matrix) -> None:
     y = floats(op.y.address) + first, op.y.stride
     start = (panel * op.side_rank + first) * LANES
     following = start + op.side_rank * LANES
-    if op.side_format == Format.BFLOAT16:
+    if op.side_format == WeightFormat.BFLOAT16:
         short = bfloats(op.side_weight)
         float_product(rows, out, out, y, short + start, depth, short + following, short + following)
     else:
@@ -178,11 +178,11 @@ def linear(op: Record, rows: int, panel: int) -> None:
     out = floats(op.out.address) + panel * LANES, op.out.stride
     bias = floats(op.bias) + panel * LANES, np.int64(0)  # the same for every row
     x = matrix(op.x)
-    if op.format == Format.BFLOAT16:
+    if op.format == WeightFormat.BFLOAT16:
         float_product(rows, out, bias, x, bfloats(w), op.inputs, bfloats(near), bfloats(far))
-    elif op.format == Format.FLOAT16:
+    elif op.format == WeightFormat.FLOAT16:
         float_product(rows, out, bias, x, halves(w), op.inputs, halves(near), halves(far))
-    elif op.format == Format.FLOAT32:
+    elif op.format == WeightFormat.FLOAT32:
         float_product(rows, out, bias, x, floats(w), op.inputs, floats(near), floats(far))
     elif op.bits == 5:
         _product5(rows, out, bias, x, words(w), groups, words(near), words(far))

@@ -38,7 +38,7 @@ from unembed.backends.cpu.kernels.vector import (
     words,
     zeros,
 )
-from unembed.backends.cpu.layout import GROUP, GROUP_WORDS, Format, Function
+from unembed.backends.cpu.layout import GROUP, GROUP_WORDS, ActivationCode, WeightFormat
 
 _EXP_SERIES = tuple(1 / math.factorial(n) for n in range(6, -1, -1))
 # Abramowitz and Stegun 7.1.26: erfc(x) = t × polynomial(t) × exp(-x²) within 1.5e-7, where t = 1 / (1 + 0.3275911 x).
@@ -84,18 +84,18 @@ def soft_cap(x: Tile, cap: float) -> Tile:
 
 @kernel
 def _activated(x: Tile, function: int) -> Tile:
-    if function == Function.SILU or function == Function.GELU_TANH:
-        z = x if function == Function.SILU else x * fma(x * x, 0.044715 * _TANH_GELU, zeros() + _TANH_GELU)
+    if function == ActivationCode.SILU or function == ActivationCode.GELU_TANH:
+        z = x if function == ActivationCode.SILU else x * fma(x * x, 0.044715 * _TANH_GELU, zeros() + _TANH_GELU)
         small = exp_negative(0.0 - absolute(z))
         return x * where(z < 0.0, small, zeros() + 1.0) / (small + 1.0)  # x × sigmoid(z)
-    if function == Function.GELU:
+    if function == ActivationCode.GELU:
         t = 1.0 / fma(absolute(x), 0.3275911 * 0.5**0.5, zeros() + 1.0)
         series = zeros() + 1.061405429
         for coefficient in _ERFC_SERIES:
             series = fma(series, t, zeros() + coefficient)
         tail = series * t * exp_negative(x * x * -0.5) * 0.5
         return x * where(x < 0.0, tail, 1.0 - tail)
-    return sigmoid(x) if function == Function.SIGMOID else maximum(zeros(), x)
+    return sigmoid(x) if function == ActivationCode.SIGMOID else maximum(zeros(), x)
 
 
 @kernel
@@ -161,9 +161,9 @@ def embed(op: Record, call: Record, row: int) -> None:
     panel = op.weight + index // LANES * panel_bytes(op)
     out = row_of(op.out, row)
     for k in range(op.inputs):
-        if op.format == Format.BFLOAT16:
+        if op.format == WeightFormat.BFLOAT16:
             values = load(bfloats(panel) + k * LANES)
-        elif op.format == Format.FLOAT16:
+        elif op.format == WeightFormat.FLOAT16:
             values = load(halves(panel) + k * LANES)
         else:
             values = load(floats(panel) + k * LANES)

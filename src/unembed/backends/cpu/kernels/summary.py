@@ -19,7 +19,7 @@ from unembed.backends.cpu.kernels.vector import (
     zeros,
 )
 from unembed.backends.cpu.layout import SUMMARY_IDS, SUMMARY_VALUES
-from unembed.backends.logits import BEST
+from unembed.backends.logits import TOP_IDS
 
 _LOWEST = -3e38
 _BLOCK = 1024  # values that are summed apart, so that small ones aren't lost beside a large sum
@@ -32,14 +32,14 @@ def _within(x: Pointer, start: int, size: int) -> Tile:
 
 @kernel
 def _pick_best(x: Pointer, size: int, values: Pointer, ids: Pointer) -> None:
-    for i in range(BEST):
+    for i in range(TOP_IDS):
         values[i] = _LOWEST
         ids[i] = 0
     for start in range(0, size, LANES):
-        if lane_max(load(x + start)) > values[BEST - 1] or start + LANES > size:
+        if lane_max(load(x + start)) > values[TOP_IDS - 1] or start + LANES > size:
             for token in range(start, min(size, start + LANES)):
-                if x[token] > values[BEST - 1]:
-                    place = np.int64(BEST - 1)
+                if x[token] > values[TOP_IDS - 1]:
+                    place = np.int64(TOP_IDS - 1)
                     while place and x[token] > values[place - 1]:
                         values[place] = values[place - 1]
                         ids[place] = ids[place - 1]
@@ -49,7 +49,7 @@ def _pick_best(x: Pointer, size: int, values: Pointer, ids: Pointer) -> None:
 
 
 @kernel
-def summarise(op: Record, row: int) -> None:
+def summarize(op: Record, row: int) -> None:
     x, out = row_of(op.x, row), row_of(op.out, row)
     size = op.inputs
     _pick_best(x, size, out + SUMMARY_VALUES, longs(out + SUMMARY_IDS))

@@ -13,7 +13,7 @@ from unembed.backends.cuda.kernels.launch import kernel, launch_options, wait_fo
 from unembed.model.cached_layers import Attend
 from unembed.model.layers import Rotary
 
-PAGE = tl.constexpr(pages.PAGE)
+PAGE = tl.constexpr(pages.PAGE_TOKENS)
 QUERY_TILE = tl.constexpr(16)  # rows of one feed that share each read of the keys and values
 MAX_SPLITS = tl.constexpr(32)
 _KEY_TILE_FLOATS = 4096

@@ -21,7 +21,7 @@ def _convolve(
     out: tl.tensor,
     rows_before: tl.tensor,
     snapshot: tl.tensor,
-    new_snapshot: tl.tensor,
+    new_state: tl.tensor,
     X_STRIDE: tl.constexpr,
     WIDTH: tl.constexpr,
     TAPS: tl.constexpr,
@@ -30,7 +30,7 @@ def _convolve(
     row = tl.program_id(0)
     c = tl.program_id(1) * CONV_COLUMNS + tl.arange(0, CONV_COLUMNS)
     earlier = tl.load(rows_before + row)
-    old, new = tl.load(snapshot + row), tl.load(new_snapshot + row)
+    old, new = tl.load(snapshot + row), tl.load(new_state + row)
     sums = tl.zeros((CONV_COLUMNS,), tl.float32) if bias is None else tl.load(bias + c, c < WIDTH)
     wait_for_inputs(PDL)
     for tap in tl.static_range(TAPS):
@@ -49,7 +49,7 @@ def convolve(leaf: Convolve, x: Tensor, batch: Batch) -> Tensor:
     rows, width = x.shape
     out = x.new_empty(x.shape)
     tensors = x, leaf.weight, leaf.bias, batch.memory[leaf.key], out
-    of_rows = batch.rows_before, batch.snapshot, batch.new_snapshot
+    of_rows = batch.rows_before, batch.snapshot, batch.new_state
     grid = rows, triton.cdiv(width, CONV_COLUMNS.value)
     _convolve[grid](*tensors, *of_rows, x.stride(0), width, leaf.weight.shape[2], **launch_options(x.device))
     return out
@@ -67,7 +67,7 @@ def _delta_rule(
     rows_before: tl.tensor,
     rows_left: tl.tensor,
     snapshot: tl.tensor,
-    new_snapshot: tl.tensor,
+    new_state: tl.tensor,
     HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     KEY_HEADS: tl.constexpr,
@@ -92,7 +92,7 @@ def _delta_rule(
             error = tl.load(v + of_value, j < HEAD_DIM, 0.0) - tl.sum(key * matrix, 0, keep_dims=True)
             matrix += key * (error * tl.load(strengths + row * HEADS + head))
             tl.store(out + of_value, tl.sum(query * matrix, 0, keep_dims=True), j < HEAD_DIM)
-            new = tl.load(new_snapshot + row)
+            new = tl.load(new_state + row)
             if new > 0:
                 tl.store(place + new * (HEADS * KEY_DIM * HEAD_DIM), matrix, in_matrix)
 
@@ -101,7 +101,7 @@ def delta_rule(leaf: DeltaRule, q: Tensor, k: Tensor, v: Tensor, rates: Tensor, 
     layer = leaf.layer
     out = v.new_empty(v.shape)
     inputs = [x.contiguous() for x in (q, k, v, *leaf.strengths_and_fades(rates))]
-    of_rows = batch.rows_before, batch.rows_left, batch.snapshot, batch.new_snapshot
+    of_rows = batch.rows_before, batch.rows_left, batch.snapshot, batch.new_state
     shape = layer.heads, layer.head_dim, layer.key_heads, layer.key_dim, triton.next_power_of_2(layer.key_dim)
     grid = len(v), layer.heads, triton.cdiv(layer.head_dim, VALUE_COLUMNS.value)
     _delta_rule[grid](*inputs, batch.memory[leaf.key], out, *of_rows, *shape, **launch_options(v.device))

@@ -11,7 +11,7 @@ from torch import Tensor
 from unembed.backends import logits
 from unembed.backends.cuda.kernels.launch import kernel
 
-BEST = tl.constexpr(logits.BEST)
+BEST = tl.constexpr(logits.TOP_IDS)
 SUMS = tl.constexpr(3)  # the peak, the total and the weighted sum
 _MAX_CHUNKS = 32
 _KEYS_PER_WARP = 256
