@@ -14,7 +14,7 @@ PAGE_TOKENS = 32  # positions
 
 
 class Page:
-    """Room for the keys, values and hidden states of PAGE_TOKENS positions, which returns to the pool when unused."""
+    """Room for the keys, values and hidden states of a run of positions. It returns to the pool when unused."""
 
     __slots__ = ("_free", "frozen", "handle", "hidden", "writer")
 

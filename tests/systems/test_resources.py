@@ -1,6 +1,6 @@
 import pytest
 
-from unembed.views.models import size
+from unembed.systems.resources import format_bytes
 
 
 @pytest.mark.parametrize(
@@ -8,4 +8,4 @@ from unembed.views.models import size
     [(0, "0 kB"), (999_400, "999 kB"), (269_060_552, "269 MB"), (999_600_000, "1.0 GB"), (3_422_777_952, "3.42 GB")],
 )
 def test_sizes_round_into_the_right_unit(count, shown):
-    assert size(count) == shown
+    assert format_bytes(count) == shown
