@@ -4,31 +4,16 @@ import inspect
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from copy import copy
 from dataclasses import fields, is_dataclass
 from functools import wraps
-from typing import Annotated, Any, get_args
+from typing import Any
 
 import typer
 
-from unembed.cli.options import Debug, Version
+from unembed.cli.options import Debug, HelpAll, Version
 from unembed.cli.setting_options import SettingOptions
 from unembed.cli.stderr import explain, tell
 from unembed.systems import system
-
-_MOST_USED = (
-    "model",
-    "session",
-    "chat",
-    "file",
-    "max_tokens",
-    "temperature",
-    "seed",
-    "choice",
-    "format",
-    "output",
-    "batch",
-)
 
 
 @contextmanager
@@ -64,17 +49,14 @@ def _keyword(name: str, annotation: Any, default: Any) -> inspect.Parameter:
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, annotation=annotation, default=default)
 
 
-def _most_used_first(parameters: list[inspect.Parameter]) -> list[inspect.Parameter]:
-    """Those go into the panel that --help shows at the top."""
-    others = {parameter.name: parameter for parameter in parameters}
-    first = []
-    for name in _MOST_USED:
-        if parameter := others.pop(name, None):
-            kind, about = get_args(parameter.annotation)
-            about = copy(about)
-            about.rich_help_panel = None
-            first.append(parameter.replace(annotation=Annotated[kind, about]))
-    return [*first, *others.values()]
+def with_help[F: Callable[..., None]](examples: str, common: str = "") -> Callable[[F], F]:
+    """Give a command the examples that its --help starts with, and the flags of the options that --help shows."""
+
+    def decorate(function: F) -> F:
+        vars(function).update(examples=examples, common=common)
+        return function
+
+    return decorate
 
 
 def command(function: Callable[..., None]) -> Callable[..., None]:
@@ -92,11 +74,14 @@ def command(function: Callable[..., None]) -> Callable[..., None]:
         else:
             spread = [_keyword(name, kind, parameter.default)]
         parameters += spread
-    parameters = _most_used_first(parameters)
-    parameters += [_keyword("debug", Debug, False), _keyword("version", Version, False)]
+    parameters += [
+        _keyword("debug", Debug, False),
+        _keyword("version", Version, False),
+        _keyword("help_all", HelpAll, False),
+    ]
 
     @wraps(function)
-    def run(debug: bool, version: bool, **values: Any) -> None:
+    def run(debug: bool, version: bool, help_all: bool, **values: Any) -> None:
         with _reported(debug):
             grouped = {
                 name: make(**{option: values.pop(option) for option in options})

@@ -12,10 +12,10 @@ from typing import NoReturn
 
 import typer
 
-from unembed.cli.options import Version
+from unembed.cli.command import with_help
+from unembed.cli.options import HelpAll, Version
 from unembed.cli.parser import Command, Group
 from unembed.cli.stderr import explain, tell
-from unembed.systems import system
 
 _MODEL_COMMANDS = ("generate", "chat", "inspect-logits", "score", "compare", "explore", "tokenize", "similar", "serve")
 _WITHOUT_TEXT = ("chat", "serve")
@@ -23,22 +23,26 @@ _WITHOUT_TEXT = ("chat", "serve")
 
 def _add(app: typer.Typer, name: str) -> None:
     module = import_module(f"unembed.cli.commands.{name.replace('-', '_')}")
-    verbatim = [] if app.rich_markup_mode else ["\b"]
-    examples = "\n".join([*verbatim, "Examples:", *(f"  {line}" for line in module.EXAMPLES)])
-    app.command(name, cls=Command, epilog=examples)(getattr(module, name.replace("-", "_")))
+    app.command(name, cls=Command)(getattr(module, name.replace("-", "_")))
 
 
-def _top_level(version: Version = False) -> None:
+@with_help(
+    """
+    # Continue a text, and watch the model choose each token
+    unembed generate "The cat sat on the"
+    # See the probabilities of the next token
+    unembed inspect-logits "The capital of France is"
+    # Learn more about one command
+    unembed score --help
+    """,
+    common="--version --install-completion",
+)
+def _top_level(version: Version = False, help_all: HelpAll = False) -> None:
     """Run a small language model from the terminal, and see what it predicts."""
 
 
 def application(program: str) -> typer.Typer:
-    has_room = typer.get_terminal_size().columns >= 72 or not system.is_terminal(sys.stdout)  # for help in panels
-    app = typer.Typer(
-        cls=Group,
-        context_settings={"help_option_names": ["--help", "-h"]},
-        rich_markup_mode="rich" if has_room else None,
-    )
+    app = typer.Typer(cls=Group, context_settings={"help_option_names": ["--help", "-h"]}, rich_markup_mode=None)
     if program != "unembed":
         _add(app, program)
         return app

@@ -6,6 +6,8 @@ from typing import Any
 import typer
 from typer.core import TyperCommand, TyperGroup
 
+from unembed.cli.help import help_page
+
 
 class _Converter:
     """Stands in for typer's own, which uses pydantic. Importing that would add a quarter to a short run."""
@@ -28,10 +30,6 @@ class _Converter:
 def _adjusted(parameters: list[Any]) -> list[Any]:
     for parameter in parameters:
         parameter.get_runtime_param = _Converter
-        if getattr(parameter, "is_flag", False):
-            parameter.metavar = ""  # or --help shows <bool> beside it
-        elif parameter.param_type_name == "argument":
-            parameter.display_type_rich = lambda ctx: None  # or it shows <str>
     return parameters
 
 
@@ -39,10 +37,16 @@ class Group(TyperGroup):
     def get_params(self, ctx: Any) -> list[Any]:
         return _adjusted(super().get_params(ctx))
 
+    def get_help(self, ctx: Any) -> str:
+        return help_page(ctx, all_options=False)
+
 
 class Command(TyperCommand):
     def get_params(self, ctx: Any) -> list[Any]:
         return _adjusted(super().get_params(ctx))
+
+    def get_help(self, ctx: Any) -> str:
+        return help_page(ctx, all_options=False)
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         """Refuse a second value for an option that takes one, which would otherwise silently replace the first."""

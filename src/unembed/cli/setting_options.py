@@ -14,11 +14,11 @@ from unembed.settings.runtime import RUNTIME
 _DECLARED = SETTINGS | RUNTIME
 _PANELS = {
     "prompt": "Input",
-    "intervention": "What if",
-    "length": "Length and form",
-    "constraint": "Length and form",
+    "intervention": "Interventions",
+    "length": "Length",
+    "constraint": "Constrained output",
     "sampling": "Sampling",
-    "penalty": "Sampling",
+    "penalty": "Penalties",
     "seed": "Sampling",
     "top": "Output",
     "speed": "Model",
@@ -96,12 +96,12 @@ def _replacements(typed: list[str]) -> Any:
 # The settings that are typed otherwise than they are given in Python: how to read each, and what to say in its help.
 _TYPED: dict[str, tuple[Callable[[Any], Any], str]] = {
     "stop": (lambda texts: list(map(unescaped, texts)), ESCAPES_HELP),
-    "logit_bias": (_biases, r"As in ' mat=-5', '\n=2' or '198=-inf'."),
-    "replace": (_replacements, "A .npy or .safetensors file."),
-    "steer": (_steering_vectors, "A .npy or .safetensors file, times X, as in 6:happy.npy:4."),
-    "template_vars": (_variables, ""),
-    "json_schema": (_schema, "A file, or inline."),
-    "grammar": (_grammar, "A file, or inline."),
+    "logit_bias": (_biases, r"For example, ' mat=-5', '\n=2' or '198=-inf'."),
+    "replace": (_replacements, "FILE is .npy or .safetensors, as in 9.6:mean.npy."),
+    "steer": (_steering_vectors, "FILE is .npy or .safetensors, and X scales it, as in 6:happy.npy:4."),
+    "template_vars": (_variables, "For example, enable_thinking=false."),
+    "json_schema": (_schema, "Give a file, or the schema itself."),
+    "grammar": (_grammar, "Give a file, or the grammar itself."),
 }
 
 

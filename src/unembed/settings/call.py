@@ -32,28 +32,55 @@ _STRENGTH = number(0, 1e6, "a number from 0 to 1e6")
 class Settings:
     # How a prompt becomes ids.
     chat: bool | None = setting(
-        None, SWITCH, "prompt", "Make the text a user's message, with the model's chat template.", "--chat/--no-chat"
+        None,
+        SWITCH,
+        "prompt",
+        "Send the text as a user's message, using the model's chat template.",
+        "--chat/--no-chat",
     )
-    system: str | None = setting(None, text("TEXT"), "prompt", "A system message. Implies chat.", "--system", "-s")
+    system: str | None = setting(
+        None,
+        text("TEXT"),
+        "prompt",
+        "A system message, which tells the model how to behave. Turns chat on.",
+        "--system",
+        "-s",
+    )
     think: bool | None = setting(
         None,
         SWITCH,
         "prompt",
-        "Let a reasoning model think first. Default: off where an answer is scored, constrained or inspected.",
+        "Let a reasoning model think before it answers. By default, the chat template decides, "
+        "but thinking is off when an answer is scored, constrained or inspected.",
         "--think/--no-think",
     )
     template_vars: Mapping[str, Any] = setting(
-        {}, VARIABLES, "prompt", "Variables for the chat template.", "--template-var"
+        {}, VARIABLES, "prompt", "Set variables that the chat template reads.", "--template-var"
     )
-    bos: bool | None = setting(None, SWITCH, "prompt", "Force or leave out the start token.", "--bos/--no-bos")
+    bos: bool | None = setting(
+        None,
+        SWITCH,
+        "prompt",
+        "Add or omit the beginning-of-sequence (BOS) token. The default depends on the model.",
+        "--bos/--no-bos",
+    )
 
     # What is changed inside the model.
     ablate: tuple[str, ...] = setting(
-        (), SITES, "intervention", "Zero a head (9.6), 9.attn, 9.mlp, or the stream after a block (9), counted from 0."
+        (),
+        SITES,
+        "intervention",
+        "Ablation: set the activations at a site to zero. A site is a head (9.6 is layer 9, head 6), a layer's "
+        "attention or MLP (9.attn, 9.mlp), or the residual stream after a layer (9). Numbers start at 0.",
     )
-    replace: Mapping[str, Any] = setting({}, SITE_VALUES, "intervention", "Give a site these values.")
+    replace: Mapping[str, Any] = setting(
+        {}, SITE_VALUES, "intervention", "Activation patching: replace the activations at a site."
+    )
     steer: Mapping[str, Any] = setting(
-        {}, SITE_VALUES._replace(metavar="SITE:FILE:X"), "intervention", "Add a vector to a site."
+        {},
+        SITE_VALUES._replace(metavar="SITE:FILE:X"),
+        "intervention",
+        "Add a steering vector to the activations at a site.",
     )
 
     # Where the text ends.
@@ -61,40 +88,73 @@ class Settings:
         None,
         whole(),
         "length",
-        f"The most tokens to write. Default: {PLAIN_MAX_TOKENS}, but a chat answer or a choice runs to its end.",
+        f"The most tokens to generate. Default: {PLAIN_MAX_TOKENS}, or no limit for a chat answer or a choice.",
         "--max-tokens",
         "-n",
         env=True,
     )
-    stop: tuple[str, ...] = setting((), TEXTS, "length", "End before this text.")
-    ignore_eos: bool = setting(False, SWITCH, "length", "Go on past the model's end-of-text token.", "--ignore-eos")
+    stop: tuple[str, ...] = setting((), TEXTS, "length", "Stop at this text, and leave it out.")
+    ignore_eos: bool = setting(
+        False, SWITCH, "length", "Keep generating after the end-of-sequence (EOS) token.", "--ignore-eos"
+    )
     slide: bool = setting(
         False,
         SWITCH,
         "length",
-        "Go on past the model's context, by forgetting its older half when it is full.",
+        "Context shift: when the model's context is full, drop its older half and keep generating.",
         "--slide",
     )
 
     # What the text may be.
     choice: tuple[str, ...] = setting(
-        (), TEXTS, "constraint", "Write one of these: the most likely, unless sampling is asked for."
+        (),
+        TEXTS,
+        "constraint",
+        "Allow only these texts as the output. The likeliest wins, unless a sampling setting is given.",
     )
-    regex: str | None = setting(None, text("PATTERN"), "constraint", "Write a match of this pattern.")
-    json_schema: Mapping[str, Any] | None = setting(None, SCHEMA, "constraint", "Write JSON that fits this schema.")
-    grammar: str | None = setting(None, text("LARK"), "constraint", "Write a sentence of this Lark grammar.")
+    regex: str | None = setting(
+        None, text("PATTERN"), "constraint", "Generate text that matches this regular expression."
+    )
+    json_schema: Mapping[str, Any] | None = setting(
+        None, SCHEMA, "constraint", "Generate JSON that follows this JSON Schema."
+    )
+    grammar: str | None = setting(None, text("LARK"), "constraint", "Generate text that follows this Lark grammar.")
 
     # How a token is drawn.
     temperature: float = setting(
-        0.8, _STRENGTH, "sampling", "Divides the logits; 0 is greedy.", "--temperature", "--temp", "-t", env=True
+        0.8,
+        _STRENGTH,
+        "sampling",
+        "Divide the logits by this. Higher is more random, and 0 always takes the likeliest token (greedy).",
+        "--temperature",
+        "--temp",
+        "-t",
+        env=True,
     )
-    top_k: int = setting(40, whole(), "sampling", "Keep the N best tokens; 0 is off.", env=True)
-    top_p: float = setting(0.95, _SHARE, "sampling", "Keep the fewest tokens that hold this mass.", env=True)
+    top_k: int = setting(
+        40, whole(), "sampling", "Sample from only this many of the likeliest tokens; 0 turns it off.", env=True
+    )
+    top_p: float = setting(
+        0.95,
+        _SHARE,
+        "sampling",
+        "Nucleus sampling: keep the likeliest tokens whose probabilities add up to this; 1 turns it off.",
+        env=True,
+    )
     min_p: float = setting(
-        0.0, number(0, 1, "from 0 to 1"), "sampling", "Drop tokens under this share of the best.", env=True
+        0.0,
+        number(0, 1, "from 0 to 1"),
+        "sampling",
+        "Drop tokens whose probability is below this fraction of the likeliest token's.",
+        env=True,
     )
     typical_p: float = setting(
-        1.0, _SHARE, "sampling", "Keep this mass of the tokens whose surprisal is nearest the entropy.", env=True
+        1.0,
+        _SHARE,
+        "sampling",
+        "Typical sampling: keep the tokens whose surprisal is closest to the average, "
+        "until their probabilities add up to this.",
+        env=True,
     )
 
     # What changes the logits first.
@@ -102,29 +162,51 @@ class Settings:
         1.0,
         number(1e-6, 1e6, "a number from 1e-6 to 1e6"),
         "penalty",
-        "Above 1, weakens tokens of the prompt and the text.",
+        "Repetition penalty: above 1, tokens already in the prompt or the output become less likely.",
         env=True,
     )
     presence_penalty: float = setting(
-        0.0, _AMOUNT, "penalty", "Taken once from each generated token's logit.", env=True
+        0.0,
+        _AMOUNT,
+        "penalty",
+        "Subtract this from the logit of every token that has already been generated.",
+        env=True,
     )
-    frequency_penalty: float = setting(0.0, _AMOUNT, "penalty", "The same, for each time it was generated.", env=True)
+    frequency_penalty: float = setting(
+        0.0,
+        _AMOUNT,
+        "penalty",
+        "Subtract this from a token's logit for each time that it has been generated.",
+        env=True,
+    )
     dry: float = setting(
-        0.0, _STRENGTH, "penalty", "Weakens tokens that would lengthen a repeated passage. Try 0.8.", env=True
+        0.0,
+        _STRENGTH,
+        "penalty",
+        "DRY (don't repeat yourself): penalise tokens that would extend a repeated passage. Try 0.8.",
+        env=True,
     )
-    no_repeat_ngram: int = setting(0, whole(), "penalty", "Never repeat a run of N tokens; 0 is off.", env=True)
-    logit_bias: Mapping[int | str, float] = setting({}, BIASES, "penalty", "Add to a token's logit, by text or id.")
+    no_repeat_ngram: int = setting(
+        0, whole(), "penalty", "Never repeat a sequence of this many tokens; 0 turns it off.", env=True
+    )
+    logit_bias: Mapping[int | str, float] = setting(
+        {}, BIASES, "penalty", "Add a number to the logit of a token, which is named by its text or id."
+    )
 
     seed: int | None = setting(
         None,
         whole(most=SEEDS - 1, wanted="a whole number from 0 to 2^64 - 1"),
         "seed",
-        "Makes a run repeatable. Default: random.",
+        "The random seed. The same seed gives the same text. Default: a new one each time.",
         env=True,
     )
-    top: int = setting(5, whole(), "top", "Candidates shown or recorded a token.")
+    top: int = setting(5, whole(), "top", "How many of the likeliest tokens to show or record at each position.")
     speculate: bool = setting(
-        True, SWITCH, "speed", "Draft ahead, for the same text sooner. Default: on.", "--speculate/--no-speculate"
+        True,
+        SWITCH,
+        "speed",
+        "Use speculative decoding. The text is the same, only faster. Default: on.",
+        "--speculate/--no-speculate",
     )
 
     def __post_init__(self) -> None:

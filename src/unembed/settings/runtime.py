@@ -10,28 +10,41 @@ MAX_THREADS = 256
 
 @dataclass(frozen=True)
 class Runtime:
-    adapter: str | None = setting(None, place("PATH"), "model", "A PEFT LoRA adapter: a folder or Hub id.")
-    tokenizer: str | None = setting(None, place("MODEL"), "model", "Take the tokenizer from this model or folder.")
-    backend: str = setting("auto", one_of("auto", "kernels", "torch"), "model", "auto, kernels or torch.", env=True)
-    device: str = setting("cpu", text("NAME"), "model", "cpu, cuda, cuda:N or mps.", env=True)
+    adapter: str | None = setting(
+        None, place("PATH"), "model", "Apply a LoRA adapter in PEFT's format, from a folder or a Hugging Face id."
+    )
+    tokenizer: str | None = setting(None, place("MODEL"), "model", "Use the tokenizer of this model or folder.")
+    backend: str = setting(
+        "auto",
+        one_of("auto", "kernels", "torch"),
+        "model",
+        "What runs the model: kernels (unembed's own, faster), torch (PyTorch), or auto to use kernels if possible.",
+        env=True,
+    )
+    device: str = setting("cpu", text("NAME"), "model", "Where the model runs: cpu, cuda, cuda:N or mps.", env=True)
     threads: int | None = setting(
         None,
         whole(1, MAX_THREADS, f"a whole number from 1 to {MAX_THREADS}"),
         "model",
-        "Default: the physical cores this process may use.",
+        "How many CPU threads to use. Default: one for each available physical core.",
         env=True,
     )
     quantize: str = setting(
-        "none", one_of("none", "int8"), "model", "none, or int8 to trade exactness for speed.", env=True
+        "none",
+        one_of("none", "int8"),
+        "model",
+        "Quantisation: int8 is faster but changes the results slightly, and none is exact.",
+        env=True,
     )
     compile: bool = setting(
-        False, SWITCH, "model", "On CUDA, wait for the kernels to compile rather than start on torch.", "--compile"
+        False, SWITCH, "model", "On CUDA, wait for the kernels to compile instead of starting on PyTorch.", "--compile"
     )
     prefix_cache: int | None = setting(
         None,
         whole(),
         "model",
-        "Tokens kept for later rows and calls that start the same way. Default: 8,192, or what 1 GB holds.",
+        "How many tokens of KV cache to keep for later prompts that start the same way. "
+        "Default: 8,192, or as many as fit in 1 GB if that is fewer.",
         env=True,
     )
 

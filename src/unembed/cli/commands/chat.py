@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any
 
-from unembed.cli.command import command
+from unembed.cli.command import command, with_help
 from unembed.cli.options import ChatOptions, ModelChoice
 from unembed.cli.output_file import format_for, stdout_to
 from unembed.cli.setting_options import SettingOptions
@@ -10,21 +10,33 @@ from unembed.errors import InputError
 from unembed.settings.call import ALL_BUT_CHAT
 from unembed.settings.runtime import RUNTIME
 
-EXAMPLES = (
-    "unembed chat",
-    'unembed chat --session notes.json --system "Answer briefly."',
-    "printf '%s\\n' 'Name a colour.' 'And another.' | unembed chat",
-)
-_HELP = {"system": "A system message.", "max_tokens": "The most tokens in an answer. Default: no limit."}
+_HELP = {
+    "system": "A system message, which tells the model how to behave.",
+    "max_tokens": "The most tokens to generate for each answer. Default: no limit.",
+}
 
 
 @command
+@with_help(
+    r"""
+    # Start a conversation
+    unembed chat
+    # Save the conversation, or continue a saved one
+    unembed chat --session notes.json --system "Answer briefly."
+    # Send one message for each line of stdin
+    printf '%s\n' 'Name a colour.' 'And another.' | unembed chat
+    """,
+    common="--model --system --session --max-tokens --temperature --seed --think --live --format",
+)
 def chat(
     options: ChatOptions,
     model_choice: ModelChoice,
     typed: Annotated[dict[str, Any], SettingOptions([*ALL_BUT_CHAT, *RUNTIME], _HELP)],
 ) -> None:
-    """Talk with a model, and see what else it might have said. With stdin piped, each line is a turn."""
+    """Talk with a model, and see what else it might have said.
+
+    In the conversation, /help lists the commands, and Ctrl-D exits.
+    """
     from unembed.cli.setup import Setup
 
     setup = Setup(model_choice, typed | {"chat": True})

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from unembed.cli.command import command
+from unembed.cli.command import command, with_help
 from unembed.cli.options import BatchOptions, Config, Input, ModelChoice, ResultOutput, Windows, model_names, option
 from unembed.cli.output_file import one_result, refuse_saving_rows
 from unembed.cli.setting_options import SettingOptions
@@ -10,15 +10,9 @@ from unembed.errors import InputError
 from unembed.settings.call import COMPARING
 from unembed.settings.runtime import RUNTIME
 
-EXAMPLES = (
-    'unembed compare -m smollm2 -m smollm2-instruct "Sure! Here is a list of three fruits."',
-    "unembed compare -m smollm2 --adapter my-lora -f essay.txt",
-    "unembed compare -m gpt2 --quantize int8 -f essay.txt",
-    "unembed compare -m gpt2 -m distilgpt2 --batch sentences.csv -o out.csv",
-)
 _OPTIONS = SettingOptions(
     [*COMPARING, *(name for name in RUNTIME if name not in ("quantize", "adapter"))],
-    {"top": "Each model's candidates at a position. Default: 3."},
+    {"top": "How many of each model's likeliest tokens to record at each position. Default: 3."},
 )
 
 
@@ -31,18 +25,38 @@ def _for_each_model(values: list[str] | None, flag: str) -> tuple[str | None, st
 
 
 @command
+@with_help(
+    """
+    # Compare a base model with its fine-tune
+    unembed compare -m smollm2 -m smollm2-instruct "Sure! Here is a list."
+    # See what a LoRA adapter changes
+    unembed compare -m smollm2 --adapter my-lora -f essay.txt
+    # Measure what int8 quantisation costs
+    unembed compare -m gpt2 --quantize int8 -f essay.txt
+    """,
+    common="--model --adapter --quantize --file --context --chat --top --format --output --save --batch",
+)
 def compare(
     source: Input,
     *,
     model: Annotated[
         list[str] | None,
-        option("Model", "Give it twice: A, then B.", "--model", "-m", metavar="MODEL", autocompletion=model_names),
+        option(
+            "Model",
+            "A model to compare. Give the option twice, for model A and then model B.",
+            "--model",
+            "-m",
+            metavar="MODEL",
+            autocompletion=model_names,
+        ),
     ] = None,
     quantize: Annotated[
-        list[str] | None, option("Model", "none or int8. Given once it is for B, and twice for each.", metavar="NAME")
+        list[str] | None,
+        option("Model", "none or int8. Give it once for model B, or twice for A and then B.", metavar="NAME"),
     ] = None,
     adapter: Annotated[
-        list[str] | None, option("Model", "A LoRA adapter. Given once it is for B, and twice for each.", metavar="PATH")
+        list[str] | None,
+        option("Model", "A LoRA adapter. Give it once for model B, or twice for A and then B.", metavar="PATH"),
     ] = None,
     config: Config = None,
     typed: Annotated[dict[str, Any], _OPTIONS],
@@ -51,10 +65,15 @@ def compare(
     batching: BatchOptions,
     by: Annotated[
         Literal["token", "text"] | None,
-        option("Batches", "In a table, a line for each token (default), or each text's totals.", metavar="UNIT"),
+        option(
+            "Batches", "In CSV, write a line for each token (token, the default) or each text (text).", metavar="UNIT"
+        ),
     ] = None,
 ) -> None:
-    """Show where two models with one vocabulary differ over a text: a base and its fine-tune, or its int8 copy."""
+    """Show where two models' predictions differ over a text.
+
+    The models must share a vocabulary. The difference at each token is measured as KL divergence.
+    """
     from unembed.cli.setup import Setup
 
     name_a, name_b = _for_each_model(model, "--model")

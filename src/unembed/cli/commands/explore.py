@@ -3,7 +3,7 @@
 import sys
 from typing import Annotated, Any
 
-from unembed.cli.command import command
+from unembed.cli.command import command, with_help
 from unembed.cli.options import Echo, Input, Markup, ModelChoice, OutputFile
 from unembed.cli.output_file import stdout_to
 from unembed.cli.setting_options import SettingOptions
@@ -12,11 +12,22 @@ from unembed.settings.call import EXPLORING
 from unembed.settings.runtime import RUNTIME
 from unembed.systems import system
 
-EXAMPLES = ('unembed explore "Once upon a time"', 'unembed explore "Dear Sam," --echo > letter.txt')
-_HELP = {"top": "Candidates to choose from. Default: 10.", "choice": "Allow only one of these."}
+_HELP = {
+    "top": "How many tokens to offer at each step. Default: 10.",
+    "choice": "Allow only these texts as the continuation.",
+}
 
 
 @command
+@with_help(
+    """
+    # Choose each token yourself
+    unembed explore "Once upon a time"
+    # Keep the text that you end up with
+    unembed explore "Dear Sam," --echo > letter.txt
+    """,
+    common="--model --chat --file --top --temperature --seed --echo --output",
+)
 def explore(
     source: Input,
     model_choice: ModelChoice,
@@ -25,7 +36,10 @@ def explore(
     markup: Markup = False,
     output: OutputFile = None,
 ) -> None:
-    """Walk the tree of a text's continuations with the arrow keys, and print the one you choose."""
+    """Browse a text's possible continuations, and print the one that you choose.
+
+    Up and Down select a token, Right takes it, Left goes back, and q prints the text and exits.
+    """
     from unembed.cli.reading import read_prompt
     from unembed.cli.runs.exploring import run_explorer
     from unembed.cli.setup import Setup

@@ -2,22 +2,13 @@
 
 from typing import Annotated, Any
 
-from unembed.cli.command import command
+from unembed.cli.command import command, with_help
 from unembed.cli.options import BatchOptions, GenerateOutput, Input, ModelChoice, option
 from unembed.cli.output_file import check_saving, format_for, stdout_to
 from unembed.cli.setting_options import SettingOptions
 from unembed.errors import InputError
 from unembed.settings.call import SETTINGS
 from unembed.settings.runtime import RUNTIME
-
-EXAMPLES = (
-    'generate "The cat sat on the"',
-    'generate "Once upon a time" --step',
-    'cat notes.txt | generate --chat "Summarise this."',
-    'generate --chat "Is a whale a fish?" --choice Yes --choice No',
-    "generate --batch -f prompts.txt -n 32 --seed 1 | jq -r .text",
-    "generate --batch tickets.csv --chat --template 'Urgent? {body}' --choice Yes --choice No -o out.csv",
-)
 
 
 def _check(output: GenerateOutput, batch: bool, samples: int | None) -> None:
@@ -35,6 +26,19 @@ def _check(output: GenerateOutput, batch: bool, samples: int | None) -> None:
 
 
 @command
+@with_help(
+    """
+    # Continue a text. Add --step to go one token at a time.
+    generate "The cat sat on the"
+    # Ask a chat model about a file
+    cat notes.txt | generate --chat "Summarise this."
+    # Allow only certain answers
+    generate --chat "Is a whale a fish?" --choice Yes --choice No
+    # Run every row of a table
+    generate --batch tickets.csv --chat --template 'Urgent? {body}' -o out.csv
+    """,
+    common="--model --chat --file --max-tokens --temperature --seed --stop --choice --step --format --output --batch",
+)
 def generate(
     source: Input,
     model_choice: ModelChoice,
@@ -42,10 +46,10 @@ def generate(
     output: GenerateOutput,
     batching: BatchOptions,
     samples: Annotated[
-        int | None, option("Sampling", "Draw N continuations, with seeds counting up.", metavar="N")
+        int | None, option("Sampling", "Generate N continuations of the prompt, with consecutive seeds.", metavar="N")
     ] = None,
 ) -> None:
-    """Continue a text, showing what else the model might have said."""
+    """Continue a text, and show what else the model might have said."""
     from unembed.cli.setup import Setup
 
     _check(output, batching.batch, samples)

@@ -3,7 +3,7 @@
 from dataclasses import asdict
 from typing import Annotated, Any
 
-from unembed.cli.command import command
+from unembed.cli.command import command, with_help
 from unembed.cli.options import BatchOptions, Input, InspectFlags, ModelChoice, ResultOutput
 from unembed.cli.output_file import one_result, refuse_saving_rows
 from unembed.cli.setting_options import SettingOptions, unescaped
@@ -11,19 +11,14 @@ from unembed.errors import InputError
 from unembed.settings.call import INSPECTING
 from unembed.settings.runtime import RUNTIME
 
-EXAMPLES = (
-    'inspect-logits "The cat sat on the" --token " mat"',
-    'inspect-logits "The cat sat on the" --temperature 1.5 --top-p 0.3',
-    'inspect-logits "The capital of France is" --layers --token " Paris"',
-    'inspect-logits "The cat sat on the" --explain --save why.png',
-    'inspect-logits "The opposite of hot is" --token " cold" --versus " hot" --heads --sweep heads',
-    'inspect-logits "The cat sat on the" --attention 5.1 --ablate 29.mlp',
-)
 _SETTINGS = [name for name in INSPECTING if name != "seed"]
 _OPTIONS = SettingOptions(
     [*_SETTINGS, *RUNTIME],
-    {"top": "Candidates at each position; 0 is all. Default: 10.", "choice": "Allow only the start of one of these."},
-    panels={"top": "View"},
+    {
+        "top": "How many of the likeliest tokens to show; 0 shows all. Default: 10.",
+        "choice": "Allow only tokens that start one of these texts.",
+    },
+    panels={"top": "What to show"},
     defaults=False,
 )
 
@@ -38,6 +33,19 @@ def _question(flags: InspectFlags) -> dict[str, Any]:
 
 
 @command
+@with_help(
+    """
+    # See the likeliest next tokens, and where " mat" ranks
+    inspect-logits "The cat sat on the" --token " mat"
+    # See what sampling options do to the probabilities
+    inspect-logits "The cat sat on the" --temperature 1.5 --top-p 0.3
+    # Watch the prediction form, layer by layer
+    inspect-logits "The capital of France is" --layers --token " Paris"
+    # Find the attention heads that favour one token over another
+    inspect-logits "Fire is" --token " hot" --versus " cold" --heads
+    """,
+    common="--model --token --versus --top --layers --explain --heads --attention --sweep --format --save",
+)
 def inspect_logits(
     source: Input,
     flags: InspectFlags,
@@ -46,7 +54,10 @@ def inspect_logits(
     typed: Annotated[dict[str, Any], _OPTIONS],
     batching: BatchOptions,
 ) -> None:
-    """Show the distribution over the next token, and why. Sampling options add a column with just their effect."""
+    """Show the probabilities of the next token, and how the model arrived at them.
+
+    Sampling options, such as --temperature, add a column that shows the effect of only those that you give.
+    """
     from unembed.cli.setup import Setup
 
     setup = Setup(model_choice, typed, _SETTINGS)

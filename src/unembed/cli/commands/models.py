@@ -5,16 +5,27 @@ from typing import Annotated, Literal
 
 import typer
 
-from unembed.cli.command import command
-from unembed.cli.options import model_names, option
+from unembed.cli.command import command, with_help
+from unembed.cli.options import HelpAll, model_names, option
 from unembed.cli.parser import Command, Group
 from unembed.cli.stderr import tell
 
-Name = Annotated[str, typer.Argument(help="As for --model.", metavar="MODEL", autocompletion=model_names)]
-Format = Annotated[Literal["text", "json", "csv"], option("Options", "text (default), json or csv.", metavar="FORMAT")]
+Name = Annotated[
+    str,
+    typer.Argument(
+        help="A folder, a name under checkpoints/, an alias or a Hugging Face id.",
+        metavar="MODEL",
+        autocompletion=model_names,
+    ),
+]
+Format = Annotated[
+    Literal["text", "json", "csv"],
+    option("Options", "The output format: text (default), json or csv.", metavar="FORMAT"),
+]
 
 
 @command
+@with_help("unembed models list --format json", common="--format")
 def list_models(format: Format = "text") -> None:
     """List the models on disk that can be run, with their sizes."""
     from unembed.api import inventory
@@ -35,8 +46,9 @@ def list_models(format: Format = "text") -> None:
 
 
 @command
+@with_help("unembed models show gpt2", common="--format")
 def show(model: Name, format: Format = "text") -> None:
-    """Show a model's family, shapes and parameters, and what tying its head saves."""
+    """Show a model's architecture and parameter counts, and what weight tying saves."""
     from unembed.api import inventory
     from unembed.views import csv_output, json_output, models
     from unembed.views.screen import Screen
@@ -51,21 +63,30 @@ def show(model: Name, format: Format = "text") -> None:
 
 
 @command
+@with_help("unembed models pull HuggingFaceTB/SmolLM2-360M", common="--checkpoints")
 def pull(
     model: Name,
     checkpoints: Annotated[
-        bool, option("Options", "Put it under checkpoints/ instead of in the Hub's cache.", "--checkpoints")
+        bool, option("Options", "Save it under checkpoints/ instead of in the Hugging Face cache.", "--checkpoints")
     ] = False,
 ) -> None:
-    """Fetch a model from the Hub, and print its folder."""
+    """Download a model from the Hugging Face Hub, and print its folder."""
     from unembed.api import inventory
 
     typer.echo(inventory.pull(model, checkpoints))
 
 
 @command
-def clear(model: Annotated[str | None, typer.Argument(help="Default: all.", metavar="MODEL")] = None) -> None:
-    """Delete prepared copies, which are made again when needed. Weights are never deleted."""
+@with_help("unembed models clear gpt2")
+def clear(
+    model: Annotated[
+        str | None, typer.Argument(help="The model whose copies to delete. Default: all models.", metavar="MODEL")
+    ] = None,
+) -> None:
+    """Free disk space by deleting cached copies of models.
+
+    These copies are repacked for speed, and are made again when needed. Downloaded weights are never deleted.
+    """
     from unembed.api import inventory
     from unembed.systems.resources import format_bytes
 
@@ -73,14 +94,26 @@ def clear(model: Annotated[str | None, typer.Argument(help="Default: all.", meta
     tell(f"Freed {format_bytes(freed)}." if freed else "There is nothing to clear.")
 
 
-def _list_by_default(context: typer.Context, format: Format = "text") -> None:
+@with_help(
+    """
+    # List the models on disk
+    unembed models
+    # Download one
+    unembed models pull gpt2
+    """,
+    common="--format",
+)
+def _list_by_default(context: typer.Context, format: Format = "text", help_all: HelpAll = False) -> None:
     if context.invoked_subcommand is None:
-        list_models(format=format, debug=False, version=False)
+        list_models(format=format, debug=False, version=False, help_all=False)
 
 
 def group() -> typer.Typer:
     app = typer.Typer(
-        cls=Group, help="List, show, fetch and tidy models.", callback=_list_by_default, invoke_without_command=True
+        cls=Group,
+        help="List, describe and download models, and clear their cached copies.",
+        callback=_list_by_default,
+        invoke_without_command=True,
     )
     for name, function in {"list": list_models, "show": show, "pull": pull, "clear": clear}.items():
         app.command(name, cls=Command)(function)

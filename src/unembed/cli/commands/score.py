@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any
 
-from unembed.cli.command import command
+from unembed.cli.command import command, with_help
 from unembed.cli.options import BatchOptions, Input, ModelChoice, ResultOutput, ScoreFlags, Windows
 from unembed.cli.output_file import one_result, refuse_saving_rows
 from unembed.cli.setting_options import SettingOptions
@@ -10,22 +10,27 @@ from unembed.errors import InputError
 from unembed.settings.call import SCORING
 from unembed.settings.runtime import RUNTIME
 
-EXAMPLES = (
-    'unembed score "Colourless green ideas sleep furiously."',
-    'unembed score --context "The capital of France is" " Paris"',
-    'unembed score "The film was dull. I felt" --choice " happy" --choice " bored"',
-    "unembed score -f book.txt --window 1024 --save book.html",
-    "cat sentences.txt | unembed score --batch --format csv",
-    "unembed score --batch items.csv --column sentence --by word -o surprisal.csv",
-)
 _SETTINGS = [*SCORING, "choice"]
 _HELP = {
-    "choice": "Rank these as continuations of the text.",
-    "top": "Candidates recorded a token in JSON. Default: 0.",
+    "choice": "A possible continuation of TEXT. The choices are ranked by probability.",
+    "top": "How many of the likeliest tokens to record at each position, in JSON. Default: 0.",
 }
 
 
 @command
+@with_help(
+    """
+    # Get the log-probability and perplexity of a text
+    unembed score "Colourless green ideas sleep furiously."
+    # Score only what follows a context
+    unembed score --context "The capital of France is" " Paris"
+    # Find which continuation is likelier
+    unembed score "The film was dull. I felt" --choice " happy" --choice " sad"
+    # Get the surprisal of each word in a table's sentences
+    unembed score --batch items.csv --column sentence --by word -o out.csv
+    """,
+    common="--model --file --context --choice --by --normalize --chat --format --output --save --batch --column",
+)
 def score(
     source: Input,
     windows: Windows,
@@ -35,7 +40,7 @@ def score(
     typed: Annotated[dict[str, Any], SettingOptions([*_SETTINGS, *RUNTIME], _HELP, panels={"choice": "Scoring"})],
     batching: BatchOptions,
 ) -> None:
-    """Measure how likely a text is, or which of several continuations is most likely."""
+    """Measure how likely a text is, or which of several continuations is likeliest."""
     from unembed.cli.setup import Setup
 
     setup = Setup(model_choice, typed, _SETTINGS)

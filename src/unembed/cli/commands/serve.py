@@ -2,38 +2,55 @@
 
 from typing import Annotated, Any
 
-from unembed.cli.command import command
+from unembed.cli.command import command, with_help
 from unembed.cli.options import ModelChoice, option
 from unembed.cli.setting_options import SettingOptions
 from unembed.cli.stderr import tell
 from unembed.errors import InputError
 from unembed.settings.runtime import RUNTIME
 
-EXAMPLES = (
-    "unembed serve -m smollm2-instruct",
-    "UNEMBED_API_KEY=secret unembed serve -m smollm2-instruct --host 0.0.0.0",
-)
-
 
 @command
+@with_help(
+    """
+    # Serve at http://127.0.0.1:8000/v1
+    unembed serve -m smollm2-instruct
+    # Accept other machines' requests, which must send the key
+    UNEMBED_API_KEY=secret unembed serve -m smollm2-instruct --host 0.0.0.0
+    """,
+    common="--model --host --port --api-key --allow-origin --config --adapter --device --threads --quantize",
+)
 def serve(
     model_choice: ModelChoice,
     typed: Annotated[dict[str, Any], SettingOptions(RUNTIME)],
     host: Annotated[
         str, option("Server", "The address to listen on. Default: 127.0.0.1.", metavar="ADDRESS")
     ] = "127.0.0.1",
-    port: Annotated[int, option("Server", "0 is any free one. Default: 8000.", metavar="N")] = 8000,
+    port: Annotated[
+        int, option("Server", "The port to listen on; 0 picks a free one. Default: 8000.", metavar="N")
+    ] = 8000,
     api_key: Annotated[
-        str | None, option("Server", "Needed on any address but loopback.", env="API_KEY", metavar="KEY")
+        str | None,
+        option(
+            "Server",
+            "The key that clients must send. Required unless the address is a loopback one.",
+            env="API_KEY",
+            metavar="KEY",
+        ),
     ] = None,
     allow_origin: Annotated[
-        list[str] | None, option("Server", "Let this site's web pages call the server. Repeatable.", metavar="URL")
+        list[str] | None,
+        option("Server", "Let this site's web pages call the server (CORS). Repeatable.", metavar="URL"),
     ] = None,
     allow_host: Annotated[
-        list[str] | None, option("Server", "Answer under this name too, as behind a proxy. Repeatable.", metavar="NAME")
+        list[str] | None,
+        option("Server", "Also accept this Host header, as behind a proxy. Repeatable.", metavar="NAME"),
     ] = None,
 ) -> None:
-    """Answer OpenAI's completions and chat requests over HTTP. A preset's settings become the defaults."""
+    """Serve a model over HTTP with an OpenAI-compatible API.
+
+    The settings in a --config preset become the defaults for requests.
+    """
     from unembed.cli.setup import Setup
     from unembed.server.guard import Access
     from unembed.server.listening import listen, serve_until_stopped, url_of
