@@ -1,33 +1,43 @@
-"""Results as plain data."""
+"""The base classes of results, which give each its JSON, its flat rows and its display in a notebook.
+
+`--help` imports this module, so it must not import NumPy or Rich.
+"""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import fields
 from functools import cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any, ClassVar, Literal, NamedTuple
 
-OPTIONAL = {"optional": True}  # as a field's metadata: leave it out when it is None
+from unembed.errors import InputError
+
+type ThemeName = Literal["dark", "light"]
+type Cells = dict[str, Any]  # one row of a flat table, by column
+type FormatToken = Callable[[str, bytes], str]  # gives a token's cell, from its text and its bytes
+type Tables = dict[str, Iterable[Cells]]
+
+OPTIONAL = {"optional": True}  # the metadata of a field that JSON leaves out while it is None
 
 
 @cache
-def _layout(kind: Any) -> tuple[list[str], list[str]]:
-    """A class's names, and those of them that are optional. What is kept out of `repr` is kept out of this."""
-    shown = [field for field in fields(kind) if field.repr]
-    return [field.name for field in shown] + list(kind.DERIVED), [f.name for f in shown if f.metadata == OPTIONAL]
+def _json_keys(cls: Any) -> tuple[list[str], list[str]]:
+    """Return a record class's JSON keys, and the optional ones among them. A field with `repr=False` has none."""
+    shown = [each for each in fields(cls) if each.repr]
+    return [each.name for each in shown] + list(cls.DERIVED), [each.name for each in shown if each.metadata]
 
 
 def one_level(value: Any) -> Any:
-    """What stands in JSON for a value that it has no type for. The parts are left as they are."""
+    """Convert a record to a dict, or bytes or an array to a list, without converting the records inside it."""
     if isinstance(value, bytes):
         return list(value)
     if not isinstance(value, Record):
-        return value.tolist()  # an array
-    kind: Any = type(value)
-    names, optional = _layout(kind)
+        return value.tolist()
+    cls: Any = type(value)
+    names, optional_names = _json_keys(cls)
     parts = {name: getattr(value, name) for name in names}
-    for name in optional:
+    for name in optional_names:
         if parts[name] is None:
             del parts[name]
     return parts
@@ -38,73 +48,108 @@ def _plain(value: Any) -> Any:
         value = one_level(value)
     if isinstance(value, dict):
         return {key: _plain(part) for key, part in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(part) for part in value]
-    return value
+    return [_plain(part) for part in value] if isinstance(value, list | tuple) else value
+
+
+def cells(record: object, *names: str) -> Cells:
+    """Return the named fields of a record, except those that are None."""
+    return {name: value for name in names if (value := getattr(record, name)) is not None}
+
+
+def token_cells(token: Any, format_token: FormatToken, *names: str) -> Cells:
+    """Return a token's id and text, followed by its named fields that aren't None."""
+    return {"id": token.id, "token": format_token(token.token, token.bytes)} | cells(token, *names)
+
+
+def numbered(rows: Iterable[Cells]) -> Iterable[Cells]:
+    return ({"index": i} | row for i, row in enumerate(rows))
+
+
+def columns(records: list[Any], **field_names: str) -> dict[str, Any]:
+    """Return a list for each keyword, which holds that field of every record."""
+    return {name: [getattr(each, field_name) for each in records] for name, field_name in field_names.items()}
+
+
+def choice_label(choice: str) -> str:
+    """Strip the spaces that only serve to join a choice to its prompt, as tables do."""
+    return choice.strip() or choice
 
 
 class Origin(NamedTuple):
-    """What every result says of the model that it came from."""
+    """The model and the quantization that a result came from."""
 
     model: str
     quantize: str
 
 
 class Record:
-    """A dataclass that is, or is part of, a result."""
+    """The base of the dataclasses that are results, or parts of one."""
 
     __slots__ = ()
-    DERIVED: ClassVar[tuple[str, ...]] = ()  # properties that count as fields
+    DERIVED: ClassVar[tuple[str, ...]] = ()  # the properties that JSON includes after the fields
 
     def to_dict(self) -> dict[str, Any]:
-        """What the command prints as JSON."""
+        """Return plain dicts and lists, exactly as the command prints them in JSON."""
         plain: dict[str, Any] = _plain(self)
         return plain
 
 
-type ThemeName = Literal["dark", "light"]
-
-
-def _briefly(value: object) -> str:
+def _brief_repr(value: object) -> str:
     if isinstance(value, str):
         return repr(value if len(value) <= 40 else value[:39] + "…")
     if isinstance(value, float):
         return f"{value:.4g}"
     if isinstance(value, list | dict):
         is_short = isinstance(value, list) and len(value) <= 2 and not any(isinstance(v, Record) for v in value)
-        return f"[{', '.join(map(_briefly, value))}]" if is_short else f"<{len(value):,}>"
+        return f"[{', '.join(map(_brief_repr, value))}]" if is_short else f"<{len(value):,}>"
     return "<…>" if isinstance(value, Record) else repr(value)
 
 
 class Result(Record):
-    """Its dataclasses are declared with `repr=False`, to keep this short one."""
+    """The base of what a model's methods return. Subclasses are declared with `repr=False`, to keep the short repr."""
 
     __slots__ = ()
-    load_renderer: ClassVar[Callable[[], ModuleType]]  # set by the package's __init__
+    # The views import the results, so the package's __init__ sets this to a function that imports the views.
+    load_renderer: ClassVar[Callable[[], ModuleType]]
 
     def __repr__(self) -> str:
-        kind: Any = type(self)
-        values = {each.name: getattr(self, each.name) for each in fields(kind) if each.repr}
-        shown = [f"{name}={_briefly(value)}" for name, value in values.items() if value not in (None, [])]
-        return f"{kind.__name__}({', '.join(shown)})"
+        cls: Any = type(self)
+        values = {each.name: getattr(self, each.name) for each in fields(cls) if each.repr}
+        shown = [f"{name}={_brief_repr(value)}" for name, value in values.items() if value not in (None, [])]
+        return f"{cls.__name__}({', '.join(shown)})"
 
     def _repr_html_(self) -> str:
-        """For Jupyter."""
         html: str = Result.load_renderer().notebook_html(self)
         return html
 
-    def rows(self, kind: str | None = None) -> list[dict[str, Any]]:
-        """A flat table for `pandas.DataFrame`: by default the command's CSV, after any fields of a batch's row."""
-        from unembed.results.tables import rows_of
+    def _tables(self, format_token: FormatToken) -> Tables:
+        """Return the flat tables that this result has, by name, with the default one first."""
+        raise NotImplementedError
 
+    def arrays(self) -> dict[str, Any]:
+        """Return what `save` writes to a .safetensors file, as arrays or lists of numbers by name."""
+        raise NotImplementedError
+
+    def table(self, kind: str | None = None, format_token: FormatToken = lambda text, _: text) -> Iterable[Cells]:
+        """Yield a table's rows one at a time. Unlike `rows`, this leaves out the fields of a batch's input row."""
+        tables = self._tables(format_token)
+        if kind not in (None, *tables):
+            raise InputError(f"This result has no table {kind!r}. It has {', '.join(tables)}.")
+        return tables[kind or next(iter(tables))]
+
+    def rows(self, kind: str | None = None) -> list[Cells]:
+        """Return a flat table for `pandas.DataFrame`. `kind` names it, and by default it is the command's CSV.
+
+        For a result from a batch, each row starts with the input row's own fields and its number.
+        """
         own = dict(getattr(self, "fields", None) or {})
         if (row := getattr(self, "row", None)) is not None:
             own["result_row" if "row" in own else "row"] = row
         return [
-            own | {f"result_{name}" if name in own else name: cell for name, cell in cells.items()}
-            for cells in rows_of(self, kind)
+            own | {f"result_{name}" if name in own else name: cell for name, cell in each.items()}
+            for each in self.table(kind)
         ]
 
     def save(self, path: str | os.PathLike[str], theme: ThemeName = "dark") -> None:
-        """As --save does: a picture (.png, .svg, .html) or the arrays (.safetensors)."""
+        """Save the view as a .png, .svg or .html file in a dark or light `theme`, or the arrays as .safetensors."""
         Result.load_renderer().save(self, Path(path), theme)

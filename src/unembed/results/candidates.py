@@ -4,12 +4,19 @@ import math
 from dataclasses import dataclass, field
 from typing import ClassVar
 
-from unembed.results.base import OPTIONAL, Record
+from unembed.results.base import (
+    OPTIONAL,
+    Cells,
+    FormatToken,
+    Record,
+    cells,
+    token_cells,
+)
 
 
 @dataclass(slots=True)
 class Candidate(Record):
-    """A token, and the model's natural-log probability for it before any sampler setting."""
+    """A token, with the model's natural-log probability for it before any sampler setting."""
 
     id: int
     token: str
@@ -23,13 +30,25 @@ class Candidate(Record):
 
 @dataclass(slots=True)
 class Prediction(Candidate):
+    """A candidate with its logit and its rank, which counts from 1."""
+
     DERIVED: ClassVar[tuple[str, ...]] = ("prob",)
 
     logit: float
     rank: int
-    sample_prob: float | None = field(default=None, metadata=OPTIONAL)  # after the sampler's settings, if any
-    tempered_prob: float | None = field(default=None, metadata=OPTIONAL)  # under the temperature alone, among others
-    cut_by: str | None = field(default=None, metadata=OPTIONAL)
-    # Without the interventions, if there are any:
+    sample_prob: float | None = field(
+        default=None, metadata=OPTIONAL
+    )  # the probability after the sampler's settings, if any were given
+    tempered_prob: float | None = field(
+        default=None, metadata=OPTIONAL
+    )  # the probability under the temperature alone, if there are filters too
+    cut_by: str | None = field(default=None, metadata=OPTIONAL)  # the filter or constraint that removed the token
+    # If there are interventions, these are the unmodified model's values.
     prob_before: float | None = field(default=None, metadata=OPTIONAL)
     rank_before: int | None = field(default=None, metadata=OPTIONAL)
+
+    def cells(self, format_token: FormatToken) -> Cells:
+        row = {"rank": self.rank} | token_cells(self, format_token, "logit", "logprob", "prob")
+        if self.sample_prob is not None:
+            row |= {"sample_prob": self.sample_prob, "cut_by": self.cut_by}
+        return row | cells(self, "prob_before", "rank_before")

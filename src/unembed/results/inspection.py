@@ -1,17 +1,27 @@
 """The results of inspecting a prompt."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from unembed.arrays import Floats
-from unembed.results.base import OPTIONAL, Record, Result
+from unembed.results.base import (
+    OPTIONAL,
+    Cells,
+    FormatToken,
+    Record,
+    Result,
+    Tables,
+    cells,
+    columns,
+)
 from unembed.results.candidates import Prediction
 from unembed.results.interpretability import Attention, AttentionShare, Effect, Explanation, HeadShare, TargetLogit
 
 
 @dataclass(slots=True)
 class Named(Record):
-    """Text that was asked about. Each piece is predicted after the ones before it."""
+    """A text given in `tokens` or `versus`. Each of its pieces is predicted after the ones before it."""
 
     text: str
     logprob: float
@@ -22,6 +32,8 @@ class Named(Record):
 
 @dataclass(slots=True)
 class LayerView(Record):
+    """The logit lens at one depth: what the model would predict if it ended after this block."""
+
     layer: int | None  # the block, from 0, or None for the embedding
     entropy: float
     top_logprobs: list[Prediction]
@@ -30,7 +42,7 @@ class LayerView(Record):
 
 @dataclass(slots=True)
 class Position(Record):
-    """What the model expects after the prompt's token at this position."""
+    """What the model predicts after the prompt's token at this position."""
 
     position: int
     entropy: float
@@ -38,20 +50,53 @@ class Position(Record):
     next: Prediction | None  # the prompt's own next token
     named: list[Prediction]
     layers: list[LayerView] | None = field(default=None, metadata=OPTIONAL)
-    displaced: list[Prediction] | None = field(default=None, metadata=OPTIONAL)  # from the top, by interventions
+    displaced: list[Prediction] | None = field(
+        default=None, metadata=OPTIONAL
+    )  # the tokens that interventions pushed out of the top
+
+    def table(self, format_token: FormatToken) -> Iterator[Cells]:
+        if self.layers is None:
+            actual = [self.next] if self.next else []
+            yield from _candidate_rows(self, format_token, next=actual, displaced=self.displaced or [])
+        for view in self.layers or ():
+            yield from ({"layer": view.layer} | row for row in _candidate_rows(view, format_token))
+
+
+def _candidate_rows(
+    view: LayerView | Position, format_token: FormatToken, **others: list[Prediction]
+) -> Iterator[Cells]:
+    total = 0.0
+    for each in view.top_logprobs:
+        total += each.prob
+        yield each.cells(format_token) | {"cumulative": total, "kind": "top"}
+    for kind, predictions in (others | {"named": view.named}).items():
+        yield from (each.cells(format_token) | {"cumulative": None, "kind": kind} for each in predictions)
 
 
 @dataclass(slots=True)
 class Patching(Record):
-    """The prompt that a sweep takes its values from."""
+    """The prompt that activation patching takes its values from."""
 
     prompt_ids: list[int]
     prompt_tokens: list[str]
-    logit: float  # the followed one, after this prompt
+    logit: float  # the target logit after this prompt
 
 
 @dataclass(slots=True, repr=False)
 class Inspection(Result):
+    """The next-token distribution after a prompt, and any analyses of it, as `Model.inspect` returns them.
+
+    `positions[-1].top_logprobs` has the likeliest next tokens. The other fields are None unless they were asked for:
+
+    - `positions[i].layers` is the logit lens, and `residual` is the residual stream (`layers=True`).
+    - `explanation` and `heads` are the direct logit attribution by block and by head (`explain=True`, `heads=True`).
+    - `attention` has attention patterns (`attention=`), and `sites` has activations (`sites=`).
+    - `sweep` has the effect of ablation, or of activation patching, at each site (`sweep=`, `patch_from=`).
+
+    `followed` is the target logit that attribution and sweeps measure. `rows(kind)` gives the table "candidates",
+    "parts", "heads", "attention" or "sweep".
+    """
+
     model: str
     quantize: str
     prompt_ids: list[int]
@@ -71,11 +116,36 @@ class Inspection(Result):
     sweep: list[Effect] | None = field(default=None, metadata=OPTIONAL)
     patch_from: Patching | None = field(default=None, metadata=OPTIONAL)
     interventions: list[str] | None = field(default=None, metadata=OPTIONAL)
-    row: int | None = field(default=None, compare=False, metadata=OPTIONAL)  # of a batch, from 0
+    row: int | None = field(default=None, compare=False, metadata=OPTIONAL)  # its input row in a batch, from 0
     fields: dict[str, Any] | None = field(default=None, compare=False, metadata=OPTIONAL)  # that row's other keys
 
-    # Each (positions, layers + 1, width): the stream after the embedding and each block, raw and then normed.
+    # Both are (positions, layers + 1, width): the residual stream after the embedding and each block, raw and normed.
     residual: Floats | None = field(default=None, repr=False, compare=False)
     layer_hidden: Floats | None = field(default=None, repr=False, compare=False)
     logits: Floats | None = field(default=None, repr=False, compare=False)  # (positions, vocabulary)
     sites: dict[str, Floats] = field(default_factory=dict, repr=False, compare=False)  # each (positions, its width)
+
+    def _tables(self, format_token: FormatToken) -> Tables:
+        tables: Tables = {}
+        if self.sweep is not None:
+            tables["sweep"] = (effect.cells() for effect in self.sweep)
+        if self.heads is not None:
+            tables["heads"] = (head.to_dict() for head in self.heads)
+        if self.attention is not None:
+            tables["attention"] = (row for head in self.attention for row in head.table())
+        if self.explanation is not None:
+            tables["parts"] = self.explanation.table(format_token)
+        difference = cells(self, "logit_difference", "logit_difference_before")
+        tables["candidates"] = (
+            {"position": each.position} | row | difference
+            for each in self.positions
+            for row in each.table(format_token)
+        )
+        return tables
+
+    def arrays(self) -> dict[str, Any]:
+        arrays = cells(self, "prompt_ids", "hidden", "logits", "residual", "layer_hidden")
+        arrays |= {f"site.{name}": values for name, values in self.sites.items()}
+        arrays |= {f"attention.{each.layer}.{each.head}": each.pattern for each in self.attention or ()}
+        arrays |= columns(self.heads, heads="logit") if self.heads else {}
+        return arrays | (columns(self.sweep, sweep="change") if self.sweep else {})

@@ -1,15 +1,25 @@
-"""The parts of an inspection that say why a token has its logit."""
+"""The parts of an inspection that hold direct logit attribution, attention patterns and sweeps."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import ClassVar
 
 from unembed.arrays import Floats
-from unembed.results.base import OPTIONAL, Record
+from unembed.results.base import (
+    OPTIONAL,
+    Cells,
+    FormatToken,
+    Record,
+    cells,
+    token_cells,
+)
 from unembed.results.candidates import Candidate
 
 
 @dataclass(slots=True)
 class TargetLogit(Record):
+    """The number that attribution and sweeps measure: a token's logit, or its logit difference with `versus`."""
+
     id: int
     token: str
     versus_id: int | None = field(default=None, metadata=OPTIONAL)
@@ -23,26 +33,33 @@ class TargetLogit(Record):
 
 @dataclass(slots=True)
 class Part(Record):
-    """What something adds to the followed logit, beyond what it adds to the average token's."""
+    """One component's direct contribution to the target logit. Without `versus`, the average token's is subtracted."""
 
     name: str
     layer: int | None  # from 0, or None for a part outside the blocks
-    block: int | None  # the same
+    block: int | None  # the same as `layer`
     logit: float
 
 
 @dataclass(slots=True)
 class Attribution(Record):
+    """The direct logit attribution of one token: `parts` add up to `logit`."""
+
     id: int
     token: str
     logit: float
     parts: list[Part]
-    versus: str | None = field(default=None, metadata=OPTIONAL)  # then the logit is the lead over this token's
+    versus: str | None = field(
+        default=None, metadata=OPTIONAL
+    )  # if set, `logit` is the logit difference with this token
 
 
 @dataclass(slots=True)
 class Product(Candidate):
-    """logit = |h| × |e| × cosine, unless the model goes on from that, and prob = exp / the explanation's exp_sum."""
+    """A token's logit and probability, as arithmetic.
+
+    logit = |h| × `embedding_norm` × `cosine`, before any bias, scale or soft cap, and prob = `exp` / `exp_sum`.
+    """
 
     DERIVED: ClassVar[tuple[str, ...]] = ("prob",)
 
@@ -51,11 +68,17 @@ class Product(Candidate):
     cosine: float
     logit: float
     exp: float  # e ** (logit - max_logit)
-    bias: float | None = field(default=None, metadata=OPTIONAL)  # the head's, which is added to the product
+    bias: float | None = field(default=None, metadata=OPTIONAL)  # the output head's bias, which is added to the product
 
 
 @dataclass(slots=True)
 class Explanation(Record):
+    """The arithmetic from the final hidden state to the next token's probability, from `inspect(explain=True)`.
+
+    `hidden` is that state, h. `products` show each likely token's logit as the dot product of h with its row of the
+    output embedding, and `attributions` split the target logit among the embedding and each block's attention and MLP.
+    """
+
     hidden: list[float]
     hidden_norm: float
     projection_shape: tuple[int, int]
@@ -66,12 +89,25 @@ class Explanation(Record):
     input_token: Product
     input_rank_before_blocks: int
     attributions: list[Attribution]
-    logit_scale: float | None = field(default=None, metadata=OPTIONAL)  # then multiplies it
-    logit_cap: float | None = field(default=None, metadata=OPTIONAL)  # and last, logit = cap × tanh(that / cap)
+    logit_scale: float | None = field(default=None, metadata=OPTIONAL)  # multiplies the product and its bias
+    logit_cap: float | None = field(default=None, metadata=OPTIONAL)  # is applied last, as cap × tanh(logit / cap)
+
+    def table(self, format_token: FormatToken) -> Iterator[Cells]:
+        tokens = {product.id: token_cells(product, format_token) for product in self.products}
+        for each in self.attributions:
+            for part in each.parts:
+                yield tokens[each.id] | {
+                    "part": part.name,
+                    "layer": part.layer,
+                    "logit": part.logit,
+                    "block": part.block,
+                }
 
 
 @dataclass(slots=True)
 class HeadShare(Record):
+    """One attention head's direct contribution to the target logit."""
+
     layer: int  # the block, from 0
     head: int
     logit: float
@@ -79,7 +115,7 @@ class HeadShare(Record):
 
 @dataclass(slots=True)
 class AttentionShare(Record):
-    """A block's heads and its `rest` add up to its `logit`."""
+    """One block's attention's direct contribution to the target logit: its heads' contributions plus `rest`."""
 
     layer: int
     rest: float  # the output projection's bias, and any steering or rounding
@@ -88,20 +124,32 @@ class AttentionShare(Record):
 
 @dataclass(slots=True)
 class Attention(Record):
-    """The three scores are mean weights, over the positions that have such a token to look at."""
+    """One head's attention pattern, and its mean weight on three kinds of key where a query has one."""
 
     layer: int  # the block, from 0
     head: int
-    pattern: Floats = field(compare=False)  # a row for each position, of its weights for all positions
+    pattern: Floats = field(compare=False)  # (query position, key position)
     previous_token: float | None
-    duplicate_token: float | None  # earlier copies of the position's own token
-    induction: float | None  # the tokens that followed those
+    duplicate_token: float | None  # on earlier copies of the query's token
+    induction: float | None  # on the tokens that came after those copies
+
+    def table(self) -> Iterator[Cells]:
+        for query, weights in enumerate(self.pattern):
+            for key, weight in enumerate(weights[: query + 1].tolist()):
+                yield {"layer": self.layer, "head": self.head, "query": query, "key": key, "weight": weight}
 
 
 @dataclass(slots=True)
 class Effect(Record):
+    """What ablating or patching one site does to the target logit."""
+
     site: str
     layer: int
     head: int | None
-    change: float  # in the followed logit
-    logprob_change: float  # of the followed token, which a shift common to all logits leaves alone
+    change: float  # in the target logit
+    logprob_change: float  # of the target token, which ignores a shift that all logits share
+
+    def cells(self) -> Cells:
+        # A head is written as L8H10, since a spreadsheet would read 8.10 as the number 8.1.
+        site = self.site if self.head is None else f"L{self.layer}H{self.head}"
+        return {"site": site} | cells(self, "change", "logprob_change", "layer") | {"head": self.head}

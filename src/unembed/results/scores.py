@@ -1,15 +1,28 @@
-"""The results of scoring. A field that ends in `_before` is the same without the interventions, if there are any."""
+"""The results of scoring a text and of ranking choices."""
 
 import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from unembed.results.base import OPTIONAL, Record, Result
+from unembed.results.base import (
+    OPTIONAL,
+    FormatToken,
+    Record,
+    Result,
+    Tables,
+    cells,
+    choice_label,
+    columns,
+    numbered,
+    token_cells,
+)
 from unembed.results.candidates import Candidate
 
 
 @dataclass(slots=True)
 class ScoredToken(Candidate):
+    """A token of a scored text, with its rank (from 1) among all that could have come there."""
+
     rank: int
     top_logprobs: list[Candidate]
     logprob_before: float | None = field(default=None, metadata=OPTIONAL)
@@ -17,17 +30,26 @@ class ScoredToken(Candidate):
 
 @dataclass(slots=True)
 class Word(Record):
+    """A word of a scored text, with its surprisal."""
+
     word: str
-    start: int  # in the text's characters
+    start: int  # an offset in the text, in characters
     end: int
     logprob: float | None  # None if it starts with a token that nothing predicts
-    surprisal: float | None  # in bits, and corrected for the space that ends a word, as `logprob` is
+    surprisal: float | None  # in bits, and like `logprob` corrected for the space that ends the word
     token_surprisal: float | None  # the plain sum over its tokens
     surprisal_before: float | None = field(default=None, metadata=OPTIONAL)
 
 
 @dataclass(slots=True, repr=False)
 class Score(Result):
+    """How likely a model finds a text, as `Model.score` returns it.
+
+    `logprob` is the natural-log probability of the whole text, and `tokens` has each token's. With `by="word"`, `words`
+    has each word's surprisal in bits. `start_token` is the BOS token, if one was put first. A field that ends in
+    `_before` is the value without the interventions. `rows(kind)` gives the table "tokens" or "words".
+    """
+
     model: str
     quantize: str
     logprob: float
@@ -41,33 +63,52 @@ class Score(Result):
     interventions: list[str] | None = field(default=None, metadata=OPTIONAL)
     logprob_before: float | None = field(default=None, metadata=OPTIONAL)
     perplexity_before: float | None = field(default=None, metadata=OPTIONAL)
-    row: int | None = field(default=None, compare=False, metadata=OPTIONAL)  # of a batch, from 0
+    row: int | None = field(default=None, compare=False, metadata=OPTIONAL)  # its input row in a batch, from 0
     fields: dict[str, Any] | None = field(default=None, compare=False, metadata=OPTIONAL)  # that row's other keys
-    context: str = field(default="", repr=False, compare=False)  # as a picture shows it
+    context: str = field(default="", repr=False, compare=False)  # the text that views show before the tokens
+
+    def _tables(self, format_token: FormatToken) -> Tables:
+        rows = (token_cells(token, format_token, "logprob", "rank", "logprob_before") for token in self.tokens)
+        if self.words is None:
+            return {"tokens": numbered(rows)}
+        before = ["surprisal_before"] if self.interventions else []  # as a column even where it is None
+        words = (word.to_dict() | {name: getattr(word, name) for name in before} for word in self.words)
+        return {"words": numbered(words), "tokens": numbered(rows)}
+
+    def arrays(self) -> dict[str, Any]:
+        return columns(self.tokens, ids="id", logprobs="logprob", ranks="rank")
 
 
 @dataclass(slots=True)
 class Choice(Record):
+    """One of the continuations that were ranked. `logprob` is the sum over its tokens."""
+
     text: str
     logprob: float
-    prob: float  # its share among the choices
+    prob: float  # normalized so that the choices' add up to 1
     tokens: list[ScoredToken]
-    normalized: float | None = field(default=None, metadata=OPTIONAL)  # the log-probability a token or a byte
+    normalized: float | None = field(default=None, metadata=OPTIONAL)  # the log-probability per token or per byte
     logprob_before: float | None = field(default=None, metadata=OPTIONAL)
     prob_before: float | None = field(default=None, metadata=OPTIONAL)
 
     @property
     def merit(self) -> float:
-        """What choices are ranked by."""
+        """The number that choices are ranked by."""
         return self.logprob if self.normalized is None else self.normalized
 
 
 @dataclass(slots=True, repr=False)
 class Ranking(Result):
+    """Continuations of one context ranked by their likelihood, as `Model.rank` returns them.
+
+    `best` is the likeliest one's text, and `choices` has each one's score, in the order given. A field that ends in
+    `_before` is the value without the interventions. `rows()` has a row for each choice.
+    """
+
     model: str
     quantize: str
     best: str
-    choices: list[Choice]  # in the order given
+    choices: list[Choice]
     start_token: str | None
     window: int
     stride: int
@@ -76,8 +117,21 @@ class Ranking(Result):
     correct: bool | None = field(default=None, metadata=OPTIONAL)
     interventions: list[str] | None = field(default=None, metadata=OPTIONAL)
     best_before: str | None = field(default=None, metadata=OPTIONAL)
-    row: int | None = field(default=None, compare=False, metadata=OPTIONAL)  # of a batch, from 0
+    row: int | None = field(default=None, compare=False, metadata=OPTIONAL)  # its input row in a batch, from 0
     fields: dict[str, Any] | None = field(default=None, compare=False, metadata=OPTIONAL)  # that row's other keys
+
+    def _tables(self, format_token: FormatToken) -> Tables:
+        labels = [choice_label(choice.text) for choice in self.choices]
+        if len(set(labels)) < len(labels):
+            labels = [choice.text for choice in self.choices]
+        numbers = (
+            cells(each, "logprob", "prob", "normalized", "logprob_before", "prob_before") for each in self.choices
+        )
+        rows = ({"text": format_token(text, text.encode())} | row for text, row in zip(labels, numbers, strict=True))
+        return {"choices": rows}
+
+    def arrays(self) -> dict[str, Any]:
+        return columns(self.choices, logprobs="logprob")
 
 
 def total_logprob(tokens: list[ScoredToken]) -> float:

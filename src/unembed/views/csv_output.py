@@ -1,11 +1,10 @@
 """Results as CSV."""
 
 import csv
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import TextIO
 
-from unembed.results.base import Result
-from unembed.results.tables import Cells, rows_of
+from unembed.results.base import Cells, Result
 from unembed.views.escape import inert, reversible, spreadsheet_cell
 
 
@@ -22,5 +21,5 @@ def exact_spelling(name: str, data: bytes) -> str:
     return reversible(data.decode(errors="surrogateescape")) if data else name
 
 
-def csv_rows(result: Result) -> Iterator[Cells]:
-    return rows_of(result, spell=exact_spelling)
+def csv_rows(result: Result) -> Iterable[Cells]:
+    return result.table(format_token=exact_spelling)

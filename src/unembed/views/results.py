@@ -3,8 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from unembed.results.base import Result, ThemeName
 from unembed.results.comparison import Comparison
 from unembed.results.generation import Generation
@@ -43,43 +41,8 @@ def _lines(result: Result) -> list[Line]:
     return [*paragraph(MAX_WIDTH, (_title(result), "bold")), [], *_PICTURES[type(result)](result, MAX_WIDTH)]
 
 
-def _columns(records: list[Any], **fields: str) -> dict[str, Any]:
-    return {name: [getattr(each, field) for each in records] for name, field in fields.items()}
-
-
-def _inspection_arrays(result: Inspection) -> dict[str, Any]:
-    arrays = {name: getattr(result, name) for name in ("prompt_ids", "hidden", "logits", "residual", "layer_hidden")}
-    arrays |= {f"site.{name}": values for name, values in result.sites.items()}
-    arrays |= {f"attention.{each.layer}.{each.head}": each.pattern for each in result.attention or ()}
-    if result.heads:
-        arrays |= _columns(result.heads, heads="logit")
-    if result.sweep:
-        arrays |= _columns(result.sweep, sweep="change")
-    return {name: array for name, array in arrays.items() if array is not None}
-
-
-def _arrays(result: Result) -> dict[str, Any]:
-    match result:
-        case Inspection():
-            return _inspection_arrays(result)
-        case Score():
-            return _columns(result.tokens, ids="id", logprobs="logprob", ranks="rank")
-        case Ranking():
-            return _columns(result.choices, logprobs="logprob")
-        case Generation():
-            return _columns(
-                result.tokens, ids="id", logprobs="logprob", sample_logprobs="sample_logprob", entropies="entropy"
-            )
-        case Comparison():
-            return _columns(result.tokens, ids="id", logprobs="logprobs", kl="kl")
-        case Similarity():
-            return _columns(result.neighbors, ids="id", cosines="cosine")
-    assert isinstance(result, Tokenization)
-    return {"ids": np.array(result.ids, int)}
-
-
 def save(result: Result, path: Path, theme: ThemeName) -> None:
-    saving.save(path, _title(result), theme, lambda: _lines(result), lambda: _arrays(result))
+    saving.save(path, _title(result), theme, lambda: _lines(result), result.arrays)
 
 
 def notebook_html(result: Result) -> str:
