@@ -55,16 +55,16 @@ def head_lines(result: Inspection, width: int) -> list[Line]:
     assert result.heads and result.attention_shares and result.followed
     shares = {f"{each.layer}.{each.head}": each.logit for each in result.heads}
     more: dict[str, Sequence[float]] = {}
-    intro = "What each head writes towards it directly"
+    intro = "What each head adds directly to this logit" + (" difference" if result.followed.versus else "")
     if result.followed.versus is None:
-        intro += ", beyond what it writes towards the average token"
-    intro += ". A row's sum is its block's attention"
+        intro += ", beyond what it adds to the average token's"
+    intro += ". A row's sum is its whole attention layer's"
     if any(abs(each.rest) >= 0.005 for each in result.attention_shares):
         more["rest"] = [each.rest for each in result.attention_shares]
-        intro += ", and its rest is the bias and whatever else no head wrote"
+        intro += ", and its rest is the bias and whatever else comes from no head"
     more["sum"] = [each.logit for each in result.attention_shares]
     return [
-        heading(f"Heads: the logit of {_name(result.followed)}", width),
+        heading(f"Direct logit attribution by head: {_name(result.followed)}", width),
         *paragraph(min(width, MAX_WIDTH), f"{intro}."),
         *_head_map(shares, width, more),
         *_extremes(shares, width),
@@ -93,19 +93,20 @@ def sweep_lines(result: Inspection, effects: list[Effect], width: int) -> list[L
     assert result.followed
     prose = min(width, MAX_WIDTH)
     name = _name(result.followed)
-    what = "is zeroed."
+    method, what = "Ablation sweep", "is zeroed."
     if patching := result.patch_from:
+        method = "Activation patching"
         other = "".join(patching.prompt_tokens)
         what = (
             f"takes its values from “{clip(visible(other).replace('␣', ' '), 200)}”, where it is {patching.logit:.2f}."
         )
     lines = [
-        heading(f"Sweep: the logit of {name}", width),
+        heading(f"{method}: the logit of {name}", width),
         *paragraph(prose, f"How it changes when one site, at every position, {what}"),
         *_effects({each.site: each.change for each in effects}, width),
     ]
     if result.followed.versus is None:
         why = "A change that all logits share moves no probability, so this is the same for the log-probability."
-        lines += [[], heading(f"Sweep: the log-probability of {name}", width), *paragraph(prose, why)]
+        lines += [[], heading(f"{method}: the log-probability of {name}", width), *paragraph(prose, why)]
         lines += _effects({each.site: each.logprob_change for each in effects}, width)
     return lines

@@ -49,13 +49,13 @@ def _most_different(result: Comparison, width: int) -> list[Line]:
         Column("#", first_lines([(f"{index + 1:,}", "dim") for index in indices]), spare=4),
         Column("KL", first_lines([f"{token.kl:#.3g}" for token in chosen])),
         Column("after", first_lines([(_lead_up(tokens, index, 14), "dim") for index in indices]), spare=2),
-        Column("came", first_lines([(name(token.token, 40), "bold") for token in chosen]), "<"),
+        Column("token", first_lines([(name(token.token, 40), "bold") for token in chosen]), "<"),
         Column("", [("AB"[side], "bold") for _, side in sides]),
         Column("prob", [percent(math.exp(token.logprobs[side])) for token, side in sides], spare=1),
     ]
     for place in range(min(len(chosen[0].top_logprobs[0]), width // 9)):
         cells = [_expected(token.top_logprobs[side], place) for token, side in sides]
-        columns.append(Column("" if place else "expected", cells, "<", spare=2 * place + 1 if place else 0))
+        columns.append(Column("" if place else "predicted", cells, "<", spare=2 * place + 1 if place else 0))
     return [heading("Where they differ most", width), *table(columns, width)]
 
 

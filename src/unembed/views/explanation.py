@@ -128,7 +128,7 @@ def _attribution(split: Attribution, width: int) -> list[Line]:
     extras = " ".join(f"{words} {share[name, None]:+.2f}." for name, words in _EXTRAS.items() if (name, None) in share)
     whole = "logit" if split.versus is None else "difference"
     return [
-        heading(f"5. Where the logit of {followed_name(split.token, split.versus)} comes from", width),
+        heading(f"5. Direct logit attribution: {followed_name(split.token, split.versus)}", width),
         *paragraph(width, f"{intro} The embedding gives {start:+.2f}, and each block's attention and MLP add to that."),
         *table(columns, width),
         *paragraph(width, f"{extras} That makes the {whole}, ".lstrip(), (f"{split.logit:.2f}", "bold"), "."),

@@ -15,10 +15,10 @@ _LEAST_LIKELY = 8
 
 def _alternatives(result: Generation, width: int) -> list[Line]:
     whose = "the changed model's" if result.interventions else "the model's own"
-    title = f"Each token, and {whose} favourites"
+    title = f"Each token, and {whose} top candidates"
     shown = list(enumerate(result.tokens, 1))
     if len(shown) > _EVERY_TOKEN_UP_TO:
-        title = f"The least likely tokens, and {whose} favourites"
+        title = f"The least likely tokens, and {whose} top candidates"
         shown = sorted(heapq.nsmallest(_LEAST_LIKELY, shown, lambda pair: pair[1].logprob))
     tokens = [token for _, token in shown]
     columns = [

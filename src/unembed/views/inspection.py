@@ -81,7 +81,7 @@ def _every_position(result: Inspection, width: int) -> list[Line]:
         Column("", [(str(position.position), "dim") for position in positions], spare=1),
         Column("after", [clip(visible(token), max(8, width // 8)) for token in result.prompt_tokens], "<", spare=1),
         Column(
-            "came", [*((clip(visible(f.token), max(8, width // 8)), f"bold {tint(f.prob)}") for f in actual), ""], "<"
+            "next", [*((clip(visible(f.token), max(8, width // 8)), f"bold {tint(f.prob)}") for f in actual), ""], "<"
         ),
         Column("rank", [*(f"{each.rank:,}" for each in actual), ""]),
     ]

@@ -54,7 +54,7 @@ def _word_table(words: list[Word], is_edited: bool, width: int) -> list[Line]:
 
 
 def start_facts(start_token: str | None) -> list[str]:
-    return [f"read after {visible(start_token)}, the start token"] if start_token else []
+    return [f"read after {visible(start_token)}, the BOS token"] if start_token else []
 
 
 def _totals(result: Score, width: int) -> list[Line]:
