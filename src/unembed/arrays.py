@@ -1,4 +1,4 @@
-"""Names for the NumPy arrays that pass between layers."""
+"""Types and helpers for the arrays and token lists that pass between packages."""
 
 from typing import Any, Protocol
 
@@ -27,7 +27,7 @@ class ScoreRow(Protocol):
 
 
 def common_prefix_length[Ids: (list[int], tuple[int, ...], str)](first: Ids, second: Ids) -> int:
-    """Of the start that they share. It compares slices, which is far quicker than a loop over ids."""
+    """Return the length of the common prefix. Bisecting with slices is far quicker than a loop over the items."""
     agree = 0
     most = min(len(first), len(second))
     if first[:most] == second[:most]:

@@ -4,10 +4,10 @@ from typing import Any
 
 
 class UnembedError(Exception):
-    """Something failed while running."""
+    """The base class of this package's errors, and itself a failure at run time."""
 
     status = 1
-    # If it is a row's result, as for any other:
+    # When a batch yields the error in a row's place, these identify the row.
     row: int | None = None
     fields: dict[str, Any] | None = None
 
@@ -27,15 +27,15 @@ class InputError(UnembedError, ValueError):
 
 
 class SettingError(InputError):
-    """The message names settings between backticks, so that the command line can spell them as its options."""
+    """A setting is invalid. The message puts settings in backticks, which the command line shows as options."""
 
 
 class PromptTooLong(SettingError):
-    """It doesn't fit the model's context."""
+    """A prompt doesn't fit the model's context."""
 
 
 class NotOnDisk(InputError):
-    """A model of the Hub's hasn't been downloaded."""
+    """A model from the Hub hasn't been downloaded."""
 
 
 class CheckpointError(InputError):
@@ -43,4 +43,4 @@ class CheckpointError(InputError):
 
 
 class MissingPart(CheckpointError, SettingError):
-    """A setting can supply what the files lack."""
+    """A model's files lack something, such as a tokenizer, that a setting can supply."""

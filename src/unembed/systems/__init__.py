@@ -1,4 +1,4 @@
-"""All that differs between operating systems. The two modules have the same names, which posix.py describes."""
+"""Operating-system services. `system` is posix.py or windows.py, whose common functions posix.py documents."""
 
 import sys
 

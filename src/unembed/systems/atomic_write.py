@@ -1,4 +1,4 @@
-"""Replacing a file so that a failure or a kill leaves either the old content or the new."""
+"""Replaces a file atomically, so that a failure or a kill leaves either the old content or the new."""
 
 import os
 import shutil
@@ -14,7 +14,7 @@ _LOCK_SECONDS = 30  # far longer than a save takes, so whatever holds a folder t
 
 @contextmanager
 def saving_in(folder: Path) -> Iterator[None]:
-    """Our saves in one folder take turns. So an unfinished file that one finds there was left by a kill."""
+    """Lock a folder against our other saves, and delete any partial files that a killed process left in it."""
     with system.lock_folder(folder, _LOCK_SECONDS) as is_locked:
         for leftover in folder.glob(".unembed-*.part") if is_locked else ():
             with suppress(OSError):  # it may be another user's
@@ -27,7 +27,7 @@ def real_path(path: Path) -> Path:
 
 
 def replace_file(path: Path, data: bytes, new_mode: int = 0o666) -> None:
-    """It keeps the mode of a file that is there, and goes through symbolic links. Call it within `saving_in`."""
+    """Replace a file's content, keeping its mode and following symbolic links. Call this within `saving_in`."""
     target = real_path(path)
     unfinished = target.with_name(f".unembed-{os.urandom(6).hex()}.part")
     try:

@@ -1,4 +1,4 @@
-"""Linux and macOS."""
+"""Operating-system services on Linux and macOS."""
 
 import ctypes
 import io
@@ -25,7 +25,7 @@ _HWCAP_ASIMDDP = 1 << 20
 
 
 def private_memory(size: int) -> mmap.mmap:
-    """Zeroed, page-aligned bytes that cost nothing until they are touched, and that a forked child doesn't share."""
+    """Map zeroed, page-aligned memory that is committed lazily and isn't shared with a forked child."""
     return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
 
 
@@ -36,17 +36,17 @@ def prefer_huge_pages(memory: mmap.mmap) -> None:
 
 
 def yield_function() -> Any:
-    """In C. It offers the core to another thread."""
+    """Return the C function that yields the CPU to another thread."""
     return ctypes.CDLL(None).sched_yield
 
 
 def compiler_helpers() -> dict[str, Any]:
-    """The C functions that compiled code may call by name."""
+    """Return the C functions that compiled code may call by name."""
     return {}
 
 
 def _sysctl(name: str) -> int:
-    """One of macOS's numbers, or 0 if it has no such."""
+    """Read an integer sysctl on macOS, or return 0 if there is none of this name."""
     value = ctypes.c_int32(0)
     size = ctypes.c_size_t(ctypes.sizeof(value))
     ctypes.CDLL(None).sysctlbyname(name.encode(), ctypes.byref(value), ctypes.byref(size), None, ctypes.c_size_t(0))
@@ -54,7 +54,7 @@ def _sysctl(name: str) -> int:
 
 
 def has_arm_dot_product() -> bool:
-    """LLVM doesn't report it on either system."""
+    """Ask the system whether the CPU has Arm's dot product instructions, which LLVM doesn't report."""
     if sys.platform == "darwin":
         return bool(_sysctl("hw.optional.arm.FEAT_DotProd"))
     return bool(ctypes.CDLL(None).getauxval(_AT_HWCAP) & _HWCAP_ASIMDDP)
@@ -68,14 +68,14 @@ def _core_of(cpu: int) -> str:
 
 
 def cores() -> int:
-    """The physical ones that this process may run on. Apple's slow ones would hold every stage of a pass up."""
+    """Count the physical cores that this process may use, without Apple's efficiency cores, which slow a pass down."""
     if sys.platform == "darwin":
         return _sysctl("hw.perflevel0.physicalcpu") or _sysctl("hw.physicalcpu") or 1
     return len({_core_of(cpu) for cpu in os.sched_getaffinity(0)})
 
 
 def is_forked() -> bool:
-    """Whether this process is a copy of another. If that one had used torch's threads, using them here would hang."""
+    """Say whether this process was forked. If its parent had used torch's threads, using them here would hang."""
     try:
         flags = Path("/proc/self/stat").read_text().rpartition(")")[2].split()[6]
     except OSError:  # on macOS, Python starts processes afresh
@@ -106,18 +106,18 @@ def make_private_folder(folder: Path) -> None:
 
 
 def is_private(folder: Path) -> bool:
-    """Whether it is a real folder that only this user can change."""
+    """Say whether this is a real folder that only this user can change."""
     status = folder.lstat()
     return stat.S_ISDIR(status.st_mode) and status.st_uid == os.getuid() and not status.st_mode & 0o022
 
 
 def change_time(path: Path) -> object:
-    """Unlike the modification time, it can't be set back."""
+    """Return when a file last changed. Unlike the modification time, this can't be set back."""
     return path.stat().st_ctime_ns
 
 
 def open_to_map(path: Path) -> BinaryIO:
-    """For reading, in a way that leaves others free to rename the file."""
+    """Open a file for reading, leaving other processes free to rename it."""
     return path.open("rb")
 
 
@@ -127,7 +127,7 @@ def rename(path: Path, new: Path) -> None:
 
 @contextmanager
 def lock_folder(folder: Path, seconds: float) -> Iterator[bool]:
-    """Whether it got the lock in time. Network file systems may not lock folders at all."""
+    """Lock a folder, and yield whether that worked within `seconds`. Network file systems may refuse."""
     import fcntl
 
     with ExitStack() as stack:
@@ -152,12 +152,12 @@ END_OF_INPUT = "Ctrl-D"
 
 
 def has_input(pipe: int, seconds: float) -> bool:
-    """Wait until it can be read or has ended."""
+    """Wait up to `seconds`, and say whether the pipe can be read or has ended."""
     return bool(select([pipe], [], [], seconds)[0])
 
 
 def holds_data(pipe: int) -> bool:
-    """Without reading it. A pipe that has ended holds none."""
+    """Say whether a pipe holds unread data, without reading any."""
     import fcntl
     import termios
 
@@ -165,7 +165,7 @@ def holds_data(pipe: int) -> bool:
 
 
 def read_some(file: io.FileIO, size: int) -> bytes:
-    """As soon as there is any, up to this size."""
+    """Read up to `size` bytes, returning as soon as there are any."""
     return file.read(size)
 
 
@@ -178,15 +178,15 @@ def is_terminal(file: TextIO | BinaryIO) -> bool:
 
 
 def allow_escapes(terminal: TextIO) -> bool:
-    """Have a terminal obey escape sequences, if it can."""
+    """Enable a terminal's escape sequences, and say whether that worked."""
     return True
 
 
 @contextmanager
 def keyboard(on_resume: Callable[[], object]) -> Iterator[Callable[[], bytes] | None]:
-    """Yields a function that waits for a key, or None without a terminal. Meanwhile typing isn't echoed.
+    """Yield a function that waits for a key, or None without a terminal. Meanwhile typing isn't echoed.
 
-    It works even when stdin is a pipe. `on_resume` is called when the job continues after Ctrl-Z.
+    This works even when stdin is a pipe. `on_resume` is called when the job continues after Ctrl-Z.
     """
     import termios
     import tty
@@ -215,9 +215,9 @@ def keyboard(on_resume: Callable[[], object]) -> Iterator[Callable[[], bytes] | 
 
 
 def take_keys_as_stdin() -> None:
-    """Once the text that came down a pipe has been read. Stderr is the terminal."""
+    """Replace a piped stdin, which has been read, by the terminal that stderr is connected to."""
     os.dup2(os.open(os.ttyname(2), os.O_RDONLY), 0)
 
 
 def edit_lines_on_stderr() -> None:
-    """Get ready for prompt_toolkit to draw there while stdout is a pipe."""
+    """Let prompt_toolkit draw on stderr while stdout is a pipe."""

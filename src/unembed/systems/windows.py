@@ -1,4 +1,4 @@
-"""Windows."""
+"""Operating-system services on Windows."""
 
 import ctypes
 import errno
@@ -37,7 +37,7 @@ def private_memory(size: int) -> mmap.mmap:
 
 
 def prefer_huge_pages(memory: mmap.mmap) -> None:
-    """They take a privilege that users don't have."""
+    """Do nothing, since large pages need a privilege that users don't have."""
 
 
 def yield_function() -> Any:
@@ -50,7 +50,7 @@ def compiler_helpers() -> dict[str, Any]:
 
 
 def has_arm_dot_product() -> bool:
-    """There are no kernels for Windows on Arm to use it."""
+    """Always say no, since there are no kernels for Windows on Arm."""
     return False
 
 
@@ -87,7 +87,7 @@ _SHARE_ALL = win32file.FILE_SHARE_READ | win32file.FILE_SHARE_WRITE | win32file.
 
 
 def _call(path: Path, function: Callable[..., Any], *arguments: object) -> Any:
-    """With Python's own kinds of error."""
+    """Call a pywin32 function, and raise its errors as OSError."""
     try:
         return function(*arguments)
     except pywintypes.error as error:
@@ -135,7 +135,7 @@ def open_to_map(path: Path) -> BinaryIO:
 
 
 def change_time(path: Path) -> object:
-    """Here, st_ctime is when the file was made."""
+    """On Windows, st_ctime is when the file was created, so the change time has to be asked for."""
     with open_to_map(path) as file:
         handle = msvcrt.get_osfhandle(file.fileno())
         about = _call(path, win32file.GetFileInformationByHandleEx, handle, win32file.FileBasicInfo)
@@ -143,7 +143,7 @@ def change_time(path: Path) -> object:
 
 
 def rename(path: Path, new: Path) -> None:
-    """A virus scanner may hold a new file for a while."""
+    """Retry for a few seconds, since a virus scanner may hold a new file open."""
     for pause in (0.1, 0.3, 1, 3):
         with suppress(PermissionError):
             path.replace(new)
@@ -154,7 +154,7 @@ def rename(path: Path, new: Path) -> None:
 
 @contextmanager
 def lock_folder(folder: Path, seconds: float) -> Iterator[bool]:
-    """Whether it got the lock in time. A mutex that is named after the folder stands in for it."""
+    """Windows can't lock a folder, so a mutex that is named after it stands in."""
     mutex = win32event.CreateMutex(None, False, f"unembed-{zlib.crc32(os.fsencode(os.path.normcase(folder))):08x}")
     is_locked = win32event.WaitForSingleObject(mutex, int(1000 * seconds)) != win32event.WAIT_TIMEOUT
     try:
@@ -171,7 +171,7 @@ _ENABLE_VIRTUAL_TERMINAL_PROCESSING = 4
 
 
 def has_input(pipe: int, seconds: float) -> bool:
-    """Here, `select` takes only sockets."""
+    """Poll the pipe, since on Windows `select` takes only sockets."""
     began = time.monotonic()
     try:
         while not win32pipe.PeekNamedPipe(msvcrt.get_osfhandle(pipe), 0)[1]:
@@ -197,7 +197,7 @@ def read_some(file: io.FileIO, size: int) -> bytes:
 
 
 def is_broken_pipe(error: BaseException) -> bool:
-    """The C library calls a write to one invalid. So does Python any error of Windows' own that it doesn't know."""
+    """Writing to a closed pipe gives EINVAL. So do Windows errors that Python doesn't know, but with a `winerror`."""
     if isinstance(error, OSError) and error.errno == errno.EINVAL:
         return error.winerror is None and error.filename is None
     return isinstance(error, BrokenPipeError)
@@ -208,7 +208,7 @@ def _console(file: TextIO | BinaryIO) -> Any:
 
 
 def is_terminal(file: TextIO | BinaryIO) -> bool:
-    """NUL claims to be one too."""
+    """Ask the console too, since `isatty` is true for NUL."""
     try:
         return file.isatty() and _console(file).GetConsoleMode() is not None
     except pywintypes.error:
