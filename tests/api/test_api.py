@@ -7,6 +7,7 @@ import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import fields
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +19,9 @@ from support.checkpoints import save_random
 from support.running import PATIENCE, RUNTIMES, run_json
 
 import unembed
-from unembed.settings.call import SETTINGS
+from unembed.interpret.questions import Question
+from unembed.settings.call import COMPARING, INSPECTING, SCORING, SETTINGS, TOKENIZING
+from unembed.settings.runtime import RUNTIME
 
 
 def test_public_names_resolve():
@@ -31,6 +34,46 @@ def test_a_notebook_can_read_every_public_signature():
     methods = [method for each in public for _, method in inspect.getmembers(each, inspect.isfunction)]
     signatures = {each: inspect.signature(each) for each in methods + list(filter(inspect.isfunction, public))}
     assert signatures[unembed.Model.inspect].return_annotation == "Inspection"
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (unembed.load, RUNTIME),
+        (unembed.tokenize, TOKENIZING),
+        (unembed.Conversation.set, SETTINGS),
+        *(
+            (getattr(unembed.Model, name), SETTINGS)
+            for name in ("generate", "stream", "samples", "generate_batch", "chat")
+        ),
+        *((getattr(unembed.Model, name), SCORING) for name in ("score", "rank")),
+        (unembed.Model.score_batch, [*SCORING, "choice"]),
+        *((getattr(unembed.Model, name), COMPARING) for name in ("compare", "compare_batch")),
+        *((getattr(unembed.Model, name), INSPECTING) for name in ("inspect", "inspect_batch", "explore")),
+        (unembed.Model.tokenize, TOKENIZING),
+    ],
+)
+def test_a_signature_lists_exactly_the_settings_that_the_call_takes(function, expected):
+    parameters = inspect.signature(function).parameters
+    assert all(parameter.kind is not parameter.VAR_KEYWORD for parameter in parameters.values())
+    assert parameters.keys() & (RUNTIME if expected is RUNTIME else SETTINGS) == set(expected)
+    assert all(f"\n    {name}: " in function.__doc__ for name in expected if name != "choice")
+
+
+def test_inspect_lists_and_describes_every_analysis():
+    analyses = {each.name for each in fields(Question)}
+    assert (
+        inspect.signature(unembed.Model.inspect).parameters.keys() - SETTINGS
+        == {"self", "prompt", "progress"} | analyses
+    )
+    assert all(f"\n    {name}: " in unembed.Model.inspect.__doc__ for name in analyses)
+
+
+def test_generate_can_be_made_to_sample_a_choice(model):
+    def texts(**more):
+        return {model.generate("The", choice=[" a", " b", " c"], seed=seed, **more).text for seed in range(20)}
+
+    assert len(texts()) == 1 < len(texts(sampling=True))
 
 
 def test_streamed_steps_join_to_the_result(model):

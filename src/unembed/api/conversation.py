@@ -1,12 +1,13 @@
-"""A conversation that goes on from turn to turn."""
+"""A multi-turn chat, with its history and its session file."""
 
 import logging
 from bisect import bisect_left
 from collections.abc import Generator
 from contextlib import closing
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, Unpack
 
+from unembed.api.keywords import GenerateKeywords, expand_keywords
 from unembed.chat.messages import Message
 from unembed.chat.session import SessionFile
 from unembed.decoding.stream import Step, Stream
@@ -19,31 +20,34 @@ if TYPE_CHECKING:
     from unembed.decoding.tree import Tree
 
 log = logging.getLogger(__name__)
-_ROOM_TO_ANSWER = 512  # tokens, or a quarter of a smaller context
+_RESERVED_ANSWER_TOKENS = 512  # or a quarter of the context, if that is less
 
 
-class Speaker(Protocol):
-    """What a conversation needs of a Model."""
+class ChatModel(Protocol):
+    """The part of a Model that a conversation uses."""
 
     prompts: PromptEncoder
     max_positions: int
 
-    def stream(self, prompt: Prompt, **settings: Any) -> Stream: ...
+    def stream(self, prompt: Prompt, *args: Any, **settings: Any) -> Stream: ...
 
-    def explore(self, prompt: Prompt, **settings: Any) -> "Tree": ...
+    def explore(self, prompt: Prompt, *args: Any, **settings: Any) -> "Tree": ...
 
 
 class Conversation:
-    """A turn is a user's message and what follows it. The prefix cache spares each turn the ones before."""
+    """A chat, as `Model.chat` returns it. `messages` has its history.
 
-    def __init__(self, model: Speaker, session: Path | None, settings: dict[str, Any]) -> None:
+    A turn is a user's message and the answer to it. Earlier turns stay in the prefix cache and aren't computed again.
+    """
+
+    def __init__(self, model: ChatModel, session: Path | None, settings: dict[str, Any]) -> None:
         self._model = model
         self._file = SessionFile(session) if session else None
         self.messages: list[Message] = list(self._file.messages) if self._file else []
         self.settings: dict[str, Any] = {}
-        self._turns_left_out = 0
-        self._answers = 0  # so far; with a seed, each uses the next
-        self._last_ids: list[int] | None = None  # of the last answer, if it was written here
+        self._turns_dropped = 0
+        self._answers = 0  # generated so far; answer n uses seed + n
+        self._last_ids: list[int] | None = None  # of the last answer, unless it came from the session file
         model.prompts.stand_in(Settings(chat=True))
         self._change(settings)
 
@@ -58,13 +62,14 @@ class Conversation:
             rest = self.messages[1:] if self.messages and self.messages[0]["role"] == "system" else self.messages
             self.messages = rest if system is None else [{"role": "system", "content": system}, *rest]
 
-    def set(self, **settings: Any) -> None:
-        """Change settings for later answers. None puts one back to its default."""
-        self._change(settings)
+    @expand_keywords
+    def set(self, **settings: Unpack[GenerateKeywords]) -> None:
+        """Change settings for later answers. Passing None resets a setting to its default."""
+        self._change(dict(settings))
         if "system" in settings:
-            self._keep(self.messages)
+            self._save(self.messages)
 
-    def _keep(self, messages: list[Message]) -> None:
+    def _save(self, messages: list[Message]) -> None:
         self.messages = messages
         if self._file:
             self._file.save(messages)
@@ -84,30 +89,30 @@ class Conversation:
         except PromptTooLong:
             return False
 
-    def _in_view(self, messages: list[Message]) -> list[Message]:
-        """Without the oldest turns, if they leave no room to answer.
+    def _truncated(self, messages: list[Message]) -> list[Message]:
+        """Drop the oldest turns if they leave no room in the context for an answer.
 
-        Leaving one out means reading all the rest again, so enough go at once to make room for several more.
+        Dropping a turn means prefilling the rest again, so enough are dropped at once to make room for several more.
         """
         limit = self._model.max_positions
-        room = min(self.settings.get("max_tokens", _ROOM_TO_ANSWER), limit // 4)
+        room = min(self.settings.get("max_tokens", _RESERVED_ANSWER_TOKENS), limit // 4)
         most = max(0, len(self._turn_starts(messages)) - 1)
-        count = min(self._turns_left_out, most)
+        count = min(self._turns_dropped, most)
         if not self._fits(self._without_first_turns(messages, count), limit - room):
             count += bisect_left(
                 range(count, most), True, key=lambda n: self._fits(self._without_first_turns(messages, n), limit // 2)
             )
-        if count > self._turns_left_out and self._fits(self._without_first_turns(messages, count), limit):
+        if count > self._turns_dropped and self._fits(self._without_first_turns(messages, count), limit):
             turns = "turn 1" if count == 1 else f"turns 1 to {count}"
             log.warning("The context of %d tokens is full, so the model no longer sees %s.", limit, turns)
-            self._turns_left_out = count
+            self._turns_dropped = count
         return self._without_first_turns(messages, count)
 
     def _answer(self, messages: list[Message]) -> Stream:
         settings = dict(self.settings)
         if "seed" in settings:
             settings["seed"] = (settings["seed"] + self._answers) % SEEDS
-        stream = self._model.stream(self._in_view(messages), **settings)
+        stream = self._model.stream(self._truncated(messages), **settings)
         self._answers += 1
 
         def events() -> Generator[Step | Generation]:
@@ -124,14 +129,14 @@ class Conversation:
             finally:  # an answer that is stopped is kept as far as it got
                 if steps or result:
                     self._last_ids = [token for token, _ in steps if token not in stream.prompt.end_ids]
-                    self._keep([*messages, {"role": "assistant", "content": "".join(text for _, text in steps)}])
+                    self._save([*messages, {"role": "assistant", "content": "".join(text for _, text in steps)}])
             assert result
             yield result
 
         return Stream(stream.prompt, events(), stream.before)
 
     def say(self, text: str) -> Stream:
-        """The answer to a message, as from `Model.stream`. The turn is kept when the stream ends or is closed."""
+        """Stream the answer to a message, as `Model.stream` does. The turn is kept once the stream ends."""
         return self._answer([*self.messages, {"role": "user", "content": check_text(text)}])
 
     def _last_turn_start(self) -> int:
@@ -141,7 +146,7 @@ class Conversation:
         return starts[-1]
 
     def retry(self) -> Stream:
-        """Another answer to the last message, in place of the one it has."""
+        """Stream a new answer to the last message, which replaces the old one."""
         return self._answer(self.messages[: self._last_turn_start() + 1])
 
     def undo(self) -> str:
@@ -149,15 +154,15 @@ class Conversation:
         start = self._last_turn_start()
         text: str = self.messages[start]["content"]
         self._last_ids = None
-        self._turns_left_out = 0  # they may fit again
-        self._keep(self.messages[:start])
+        self._turns_dropped = 0  # they may fit again
+        self._save(self.messages[:start])
         return text
 
     def explore(self) -> "Tree":
-        """The continuations of the last message, walked to the end of its answer."""
+        """Return the tree of answers to the last message, positioned at the end of the current answer."""
         start = self._last_turn_start()
         settings = {name: value for name, value in self.settings.items() if name in EXPLORING}
-        tree = self._model.explore(self._in_view(self.messages[: start + 1]), **settings)
+        tree = self._model.explore(self._truncated(self.messages[: start + 1]), **settings)
         if self._last_ids is not None:
             for token in self._last_ids:
                 tree.forward(token)
@@ -166,7 +171,7 @@ class Conversation:
         return tree
 
     def take_answer(self, tree: "Tree") -> None:
-        """Make the text that a walk from `explore` has reached the last answer."""
+        """Replace the last answer by the current text of a `tree` from `explore`."""
         text = tree.text.removeprefix(" ") if tree.prompt.hides_space else tree.text
         self._last_ids = [token.id for token in tree.tokens]
-        self._keep([*self.messages[: self._last_turn_start() + 1], {"role": "assistant", "content": text}])
+        self._save([*self.messages[: self._last_turn_start() + 1], {"role": "assistant", "content": text}])

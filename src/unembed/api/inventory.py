@@ -1,4 +1,4 @@
-"""The models on disk, and our prepared copies of them."""
+"""Lists, describes and downloads models, and clears their prepared copies from the cache."""
 
 import shutil
 from collections import Counter
@@ -19,7 +19,7 @@ from unembed.checkpoint.tensors import missing_tensor, stored_tensors
 from unembed.errors import InputError, NotOnDisk, UnembedError
 from unembed.results.base import Record
 
-_DEEPEST = 4  # folders under checkpoints/
+_MAX_FOLDER_DEPTH = 4  # under checkpoints/
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Listed(Record):
     bytes: int
     prepared_bytes: int
     path: str
-    base: str  # of an adapter
+    base: str  # the base model, if this is an adapter
 
 
 @dataclass(frozen=True)
@@ -50,19 +50,19 @@ class Description(Record):
     parameters: int
     bytes: int
     tied: bool
-    head_parameters: int  # what tying saves, or would
+    head_parameters: int  # of the output projection, which tying saves
     head_bytes: int
     kv_bytes_per_token: int
-    attention_layers: int  # the other sizes are the first one's
+    attention_layers: int  # the head counts above are those of the first of these
 
 
 def _on_disk(name: str) -> Checkpoint:
-    """With or without a tokenizer."""
+    """Locate a model that is already on disk, even if it has no tokenizer."""
     return locate(name, parts=Parts.CONFIG | Parts.WEIGHTS, download=False)
 
 
-def _saved_under(folder: Path, depth: int = _DEEPEST) -> Iterator[Path]:
-    """The folders with weights in them."""
+def _saved_under(folder: Path, depth: int = _MAX_FOLDER_DEPTH) -> Iterator[Path]:
+    """Yield the folders below this one that hold weights."""
     for child in sorted(folder.glob("[!.]*/")) if depth else ():
         if any(child.glob("*.safetensors")):
             yield child
@@ -75,7 +75,7 @@ def _prepared_from(checkpoint: Checkpoint) -> list[Path]:
 
 
 def list_models() -> list[Listed]:
-    """Those that can be run: under checkpoints/, in the Hub's cache, and wherever else one has been prepared from."""
+    """List the runnable models under checkpoints/, in the Hub's cache, and wherever else one has been prepared from."""
     cache.remove_obsolete()
     prepared_bytes = Counter[Path]()
     for entry in cache.readable_entries():
@@ -103,7 +103,7 @@ def list_models() -> list[Listed]:
 
 
 def cache_use() -> tuple[Path, int]:
-    """Where the prepared copies and the kernels are, and their bytes."""
+    """Return the cache's folder and its size in bytes."""
     return cache.location(), sum(map(cache.size_on_disk, cache.entries()))
 
 

@@ -1,44 +1,37 @@
-"""The Python API, which the commands are a thin layer on. A method turns its arguments into work for the engine."""
+"""The Python API. Each method turns its arguments into work for the engine, and imports only what that needs."""
 
 import os
-import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 import numpy as np
 
+from unembed.api.keywords import (
+    CompareKeywords,
+    GenerateKeywords,
+    InspectKeywords,
+    LoadKeywords,
+    PromptKeywords,
+    SamplingKeywords,
+    ScoreKeywords,
+    expand_keywords,
+)
+from unembed.api.loaded_model import LoadedModel
 from unembed.arrays import Floats
-from unembed.backends.base import Backend
-from unembed.backends.choose import open_backend
 from unembed.batch.rows import ParsedRow, Row, RowBatch, RowReader
-from unembed.checkpoint.catalog import default_model
-from unembed.checkpoint.locate import locate
 from unembed.decoding.context_shift import ContextShift
 from unembed.decoding.distribution import Distribution
-from unembed.decoding.generation import TextGenerator
 from unembed.decoding.logits_processor import LogitsProcessor
 from unembed.decoding.stream import Stream
 from unembed.engine.batch import run_in_order
-from unembed.engine.engine import Engine
-from unembed.engine.interventions import edited, edits_for
+from unembed.engine.interventions import edits_for
 from unembed.engine.requests import Work, next_logits, project
 from unembed.errors import InputError, UnembedError
-from unembed.prompts import Prompt, PromptEncoder
-from unembed.results.base import Origin
+from unembed.prompts import Prompt
 from unembed.results.generation import Generation
-from unembed.settings.call import (
-    EXPLORING,
-    SEEDS,
-    SETTINGS,
-    Settings,
-    checked,
-    overridden,
-)
-from unembed.settings.defaults import Defaults
+from unembed.settings.call import EXPLORING, SEEDS, SETTINGS, Settings, checked, overridden
 from unembed.settings.runtime import RUNTIME, Runtime
-from unembed.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from unembed.api.conversation import Conversation
@@ -48,89 +41,51 @@ if TYPE_CHECKING:
     from unembed.results.scores import Ranking, Score
     from unembed.results.vocabulary import Similarity, Tokenization
     from unembed.scoring.comparer import Comparer
-    from unembed.scoring.requests import ScoreRequests
 
-type Ready = Callable[[], bool]
-type OnProgress = Callable[[int, int], None] | None  # is given how much is done, and of how much
+type ProgressCallback = Callable[[int, int], None]  # is given the amount done and the total
 
 
-class Model:
-    """A model, whose weights load at first use. Several threads may call it at once, and then share its passes."""
+class Model(LoadedModel):
+    """A language model, as `unembed.load` returns it. Calls from several threads are batched together.
 
-    def __init__(self, name: str | os.PathLike[str] | None = None, runtime: Runtime | None = None) -> None:
-        self.runtime = runtime or Runtime()
-        adapter = self.runtime.adapter
-        if name is None:  # an adapter then names its own base
-            name, adapter = adapter or default_model(), None
-        self.checkpoint = locate(name, adapter, self.runtime.tokenizer)
-        self.name = self.checkpoint.name
-        self.tokenizer = Tokenizer(self.checkpoint)
-        self.prompts = PromptEncoder(self.checkpoint, self.tokenizer)
-        self.max_positions = self.checkpoint.spec.max_positions
-        self.defaults = Defaults(self.checkpoint.generation_config, self.tokenizer.size, self.max_positions)
-        self.origin = Origin(self.name, self.runtime.quantize)
-        # By process, since a forked child could inherit a lock that is taken.
-        self._opening: dict[int, threading.Lock] = {}
+    A prompt, a context or a text is a string, a list of token ids, or a list of {"role", "content"} messages.
+    """
 
-    @cached_property
-    def engine(self) -> Engine:
-        with self._opening.setdefault(os.getpid(), threading.Lock()):
-            if "engine" not in vars(self):  # or another thread has opened it meanwhile
-                self.engine = Engine(
-                    open_backend(self.checkpoint, self.runtime, self.tokenizer.encode_known), self.runtime.prefix_cache
-                )
-        return self.engine
+    @expand_keywords
+    def generate(self, prompt: Prompt, *, sampling: bool = False, **settings: Unpack[GenerateKeywords]) -> Generation:
+        """Continue a text, or answer chat messages. `sampling` samples even where the default would be greedy."""
+        [request] = self.generation_requests(prompt, self.defaults.settings(checked(settings), sampling))
+        return self.engine.run(request.generate())
 
-    @property
-    def backend(self) -> Backend:
-        return self.engine.backend
+    @expand_keywords
+    def stream(self, prompt: Prompt, *, sampling: bool = False, **settings: Unpack[GenerateKeywords]) -> Stream:
+        """Generate as `generate` does, but yield a Step for each token and then the Generation."""
+        [request] = self.generation_requests(prompt, self.defaults.settings(checked(settings), sampling))
+        processor = request.processor
 
-    def rules(self, prompt: object, settings: Settings) -> LogitsProcessor:
-        return LogitsProcessor(self.prompts.to_continue(prompt, settings), settings, self.tokenizer)
-
-    def writing(self, rules: LogitsProcessor, seed: int, streaming: bool = False) -> Work[Generation]:
-        """The work of one text. This and `rules` are for callers that drive the engine, as the server does."""
-        writer = TextGenerator(rules, seed, self.max_positions, self.origin)
-        edits = edits_for(rules.settings, self.backend, len(rules.prompt.ids))
-        return edited(writer.work(self.engine.clock, self.backend, streaming), edits)
-
-    def stream(self, prompt: Prompt, *, sampling: bool = False, **settings: Any) -> Stream:
-        """A Step for each token as it is drawn, then the Generation. With `sampling`, it draws as `samples` does."""
-        rules = self.rules(prompt, self.defaults.settings(checked(settings), sampling))
-        work = self.writing(rules, rules.settings.seed_or_random(), streaming=True)
-
-        def before(written: list[int]) -> Distribution:
-            ids = ContextShift.of(rules, self.max_positions).window(rules.prompt.ids + written)
+        def without_interventions(generated: list[int]) -> Distribution:
+            ids = ContextShift.of(processor, self.max_positions).window(processor.prompt.ids + generated)
             return Distribution(self.engine.run(next_logits(ids)), self.tokenizer)
 
-        return Stream(rules.prompt, self.engine.stream(work), before if rules.settings.interventions else None)
+        events = self.engine.stream(request.generate(streaming=True))
+        return Stream(processor.prompt, events, without_interventions if processor.settings.interventions else None)
 
-    def generate(self, prompt: Prompt, **settings: Any) -> Generation:
-        """Continue a text, or answer a list of chat messages."""
-        rules = self.rules(prompt, self.defaults.settings(checked(settings)))
-        work = self.writing(rules, rules.settings.seed_or_random())
-        return self.engine.run(work)
-
-    def samples(self, prompt: Prompt, count: int, **settings: Any) -> Iterator[Generation]:
-        """Several draws from one prompt, with seeds that count up, even from a model that is greedy by default."""
+    @expand_keywords
+    def samples(self, prompt: Prompt, count: int, **settings: Unpack[GenerateKeywords]) -> Iterator[Generation]:
+        """Yield `count` sampled continuations of one prompt, with seeds that count up."""
         if not isinstance(count, int | np.integer) or count < 1:
             raise InputError(f"The count of samples must be a whole number, 1 or more, not {count!r}.")
-        chosen = self.defaults.settings(checked(settings), sampling=True)
-        encoded = self.rules(prompt, chosen).prompt
-        first_seed = chosen.seed_or_random()
-        works = (
-            self.writing(LogitsProcessor(encoded, chosen, self.tokenizer), (first_seed + i) % SEEDS)
-            for i in range(count)
-        )
+        requests = self.generation_requests(prompt, self.defaults.settings(checked(settings), sampling=True), count)
 
         def results() -> Iterator[Generation]:
-            for result in run_in_order(self.engine, works, ready=lambda: True):
+            for result in run_in_order(self.engine, (request.generate() for request in requests), ready=lambda: True):
                 if isinstance(result, UnembedError):
                     raise result
                 yield result
 
         return results()
 
+    @expand_keywords
     def generate_batch(
         self,
         rows: Iterable[Row],
@@ -138,49 +93,80 @@ class Model:
         column: str | None = None,
         template: str | None = None,
         first_row: int = 0,
-        ready: Ready = lambda: True,
-        **settings: Any,
+        ready: Callable[[], bool] = lambda: True,
+        **settings: Unpack[GenerateKeywords],
     ) -> Iterator[Generation | UnembedError]:
-        """A result for each row, in order; a bad row's is its error.
+        """Yield a Generation for each row, in order, or the error of a row that fails. Row i uses seed + i.
 
-        A row is a prompt, or a mapping with a prompt, settings of its own and any other keys. Row i uses seed + i.
-        If rows arrive slowly, `ready` should say whether the next has, so that earlier ones needn't wait for it.
+        Args:
+            rows: Each is a prompt, or a mapping with a prompt, settings of its own and any other keys.
+            column: The key that holds each row's prompt.
+            template: A prompt to fill in from each row, such as "Ticket: {body}".
+            first_row: The number of the first row, when continuing an earlier batch.
+            ready: Says whether the next row has arrived, so that slow input doesn't hold back finished results.
         """
         batch = RowBatch(rows, RowReader(SETTINGS, column, template, settings.get("choice")), ready, first_row)
         given = checked(settings)
         shared = self.defaults.settings(given)
         first_seed = shared.seed_or_random()
-        LogitsProcessor(
-            self.prompts.stand_in(shared), shared, self.tokenizer
-        )  # a bad shared setting is no row's own error
+        # A bad shared setting is rejected here, once, and not in every row.
+        LogitsProcessor(self.prompts.stand_in(shared), shared, self.tokenizer)
         edits_for(shared, self.backend)
 
         def start(index: int, row: ParsedRow) -> Work[Generation]:
             own = checked(row.own)
             chosen = self.defaults.settings(overridden(given, own)) if own else shared
-            return self.writing(self.rules(row.prompt, chosen), own.get("seed", (first_seed + index) % SEEDS))
+            [request] = self.generation_requests(row.prompt, chosen, seed=own.get("seed", (first_seed + index) % SEEDS))
+            return request.generate()
 
         return batch.run(self.engine, start)
 
-    def chat(self, session: str | os.PathLike[str] | None = None, **settings: Any) -> "Conversation":
-        """A conversation, which goes on from a session file and is saved to it if one is named."""
+    @expand_keywords
+    def chat(
+        self, session: str | os.PathLike[str] | None = None, **settings: Unpack[GenerateKeywords]
+    ) -> "Conversation":
+        """Start a conversation. If `session` names a file, continue from it and save each turn to it."""
         from unembed.api.conversation import Conversation
 
         return Conversation(self, None if session is None else Path(session), checked(settings))
 
-    def inspect(self, prompt: Prompt, *, progress: OnProgress = None, **keywords: Any) -> "Inspection":
-        """The `top` candidates (10; 0 is all) after a prompt, and whatever else is asked about it.
+    @expand_keywords
+    def explore(self, prompt: Prompt, **settings: Unpack[SamplingKeywords]) -> "Tree":
+        """Return the tree of a prompt's continuations, for one thread to walk a token at a time."""
+        from unembed.decoding.tree import Tree
 
-        The keywords are settings, and the fields of `analysis.questions.Question`: tokens, versus, positions, layers,
-        explain, heads, attention, sweep, patch_from, sites and logits. Only the sampler settings that are given apply.
+        processor = self.rules(prompt, self.defaults.settings(checked(settings, EXPLORING), sampling=True))
+        return Tree(self.engine, self.prompts, processor, processor.settings.seed_or_random())
+
+    @expand_keywords
+    def inspect(
+        self, prompt: Prompt, *, progress: ProgressCallback | None = None, **settings: Unpack[InspectKeywords]
+    ) -> "Inspection":
+        """Return the `top` next tokens (10 by default, 0 for all). Only sampling settings that are given apply.
+
+        Args:
+            tokens: Texts whose probability to report. The first is the target that the analyses below explain,
+                which is otherwise the likeliest token.
+            versus: Explain the logit difference between the target and this token.
+            positions: Report the "last" position of the prompt, or "all".
+            layers: Add the logit lens, which is the prediction after each block.
+            explain: Add the arithmetic from the final hidden state to the probability.
+            heads: Add each attention head's direct logit attribution.
+            attention: Add the attention patterns of these heads or blocks, such as "9.6".
+            sweep: Ablate each of the "heads" or "blocks" in turn, and report the change in the target logit.
+            patch_from: Make the sweep patch in the activations of this other prompt.
+            sites: Return the activations at these sites, such as "9.mlp".
+            logits: Return the logits of the whole vocabulary.
+            progress: Is called with the amount done and the total.
         """
         from unembed.interpret.inspector import Inspector
         from unembed.interpret.questions import question_and_settings
 
-        question, given = question_and_settings(keywords)
+        question, given = question_and_settings(dict(settings))
         inspector = Inspector(self.backend, self.prompts, self.origin, prompt, question, given)
         return self.engine.run_reporting(inspector.work(progress=progress is not None), progress)
 
+    @expand_keywords
     def inspect_batch(
         self,
         rows: Iterable[Row],
@@ -188,25 +174,25 @@ class Model:
         column: str | None = None,
         template: str | None = None,
         first_row: int = 0,
-        ready: Ready = lambda: True,
-        **keywords: Any,
+        ready: Callable[[], bool] = lambda: True,
+        **settings: Unpack[InspectKeywords],
     ) -> Iterator["Inspection | UnembedError"]:
-        """An Inspection for each row, as in generate_batch. A row may have its own token, versus and patch_from."""
+        """Run `inspect` on rows as `generate_batch` takes them. A row may set `token`, `versus` and `patch_from`."""
         from unembed.interpret.inspector import row_starter
         from unembed.interpret.questions import question_and_settings, row_settings
 
-        question, given = question_and_settings(keywords)
+        question, given = question_and_settings(dict(settings))
         batch = RowBatch(rows, RowReader(row_settings(bool(question.sweep)), column, template), ready, first_row)
         return batch.run(self.engine, row_starter(self.backend, self.prompts, self.origin, question, given))
 
     def embeddings(self, kind: Literal["input", "output", "positions"] = "input") -> Floats:
-        """A copy of a matrix as it is stored, with a row for each token or position."""
+        """Return a copy of an embedding matrix, with a row for each token or position."""
         from unembed.interpret.embeddings import embedding_matrix
 
         return self.engine.run(embedding_matrix(self.backend, kind))
 
     def similar(self, token: str | int, *, top: int = 10, context: Prompt | None = None) -> "Similarity":
-        """The tokens nearest to one in the output embedding. With a context, also how likely each is after it."""
+        """Find the `top` tokens nearest to one in the output embedding, and their probabilities after any `context`."""
         from unembed.interpret.embeddings import one_token, similar
 
         count = SETTINGS["top"].check(top)
@@ -214,14 +200,15 @@ class Model:
         encoded = None if context is None else self.prompts.to_inspect(context, Settings())
         return self.engine.run(similar(self.backend, self.tokenizer, self.origin, token_id, count, encoded))
 
-    def tokenize(self, prompt: Prompt, **settings: Any) -> "Tokenization":
-        """The tokens that the model would read, or the text of some ids."""
+    @expand_keywords
+    def tokenize(self, prompt: Prompt, **settings: Unpack[PromptKeywords]) -> "Tokenization":
+        """Return the tokens that the model would read for a prompt, or the text of a list of ids."""
         from unembed.api.tokenization import tokenization
 
         return tokenization(self.prompts, self.name, prompt, settings)
 
     def project(self, hidden: Floats) -> Floats:
-        """The logits of final hidden states: (rows, width) to (rows, vocabulary)."""
+        """Apply the output projection to final hidden states: (rows, width) becomes logits of (rows, vocabulary)."""
         try:
             hidden = np.asarray(hidden)
         except ValueError as error:
@@ -231,12 +218,7 @@ class Model:
             raise InputError(f"Hidden states must be numbers in the shape (rows, {width}), not {hidden.shape}.")
         return np.stack([row.values for row in self.engine.run(project(hidden))])
 
-    @cached_property
-    def scoring(self) -> "ScoreRequests":
-        from unembed.scoring.requests import ScoreRequests
-
-        return ScoreRequests(self.prompts, self.backend, self.max_positions, self.origin)
-
+    @expand_keywords
     def score(
         self,
         text: Prompt,
@@ -245,14 +227,23 @@ class Model:
         window: int | None = None,
         stride: int | None = None,
         by: Literal["token", "word"] = "token",
-        progress: OnProgress = None,
-        **settings: Any,
+        progress: ProgressCallback | None = None,
+        **settings: Unpack[ScoreKeywords],
     ) -> "Score":
-        """How likely a text is, after a context or else from the start."""
+        """Return a text's log-probability and perplexity, with those of each token.
+
+        Args:
+            context: Text that the model reads first, and that isn't scored.
+            window: The most tokens that the model reads at once. A longer text is scored in a sliding window.
+            stride: How many tokens the window moves at a time.
+            by: "word" adds each word's surprisal.
+            progress: Is called with the number of tokens done and the total.
+        """
         options = self.scoring.options(window, stride, settings, by=by)
         work = self.scoring.score(text, context, options, progress=progress is not None)
         return self.engine.run_reporting(work, progress)
 
+    @expand_keywords
     def rank(
         self,
         context: Prompt,
@@ -262,13 +253,18 @@ class Model:
         stride: int | None = None,
         normalize: Literal["tokens", "bytes"] | None = None,
         answer: str | int | None = None,
-        **settings: Any,
+        **settings: Unpack[ScoreKeywords],
     ) -> "Ranking":
-        """Which of several continuations is most likely."""
-        options = self.scoring.options(window, stride, settings, normalize=normalize)
-        work = self.scoring.rank(context, choices, options, answer)
-        return self.engine.run(work)
+        """Score each of the `choices` after the `context`, as `score` does, and say which is likeliest.
 
+        Args:
+            normalize: Divide each choice's log-probability by its length in this unit before ranking.
+            answer: The right choice, as its text or index, for the result's `correct`.
+        """
+        options = self.scoring.options(window, stride, settings, normalize=normalize)
+        return self.engine.run(self.scoring.rank(context, choices, options, answer))
+
+    @expand_keywords
     def score_batch(
         self,
         rows: Iterable[Row],
@@ -276,81 +272,77 @@ class Model:
         column: str | None = None,
         template: str | None = None,
         first_row: int = 0,
-        ready: Ready = lambda: True,
+        ready: Callable[[], bool] = lambda: True,
         context: Prompt | None = None,
         choice: Sequence[str] = (),
         window: int | None = None,
         stride: int | None = None,
         by: Literal["token", "word"] = "token",
         normalize: Literal["tokens", "bytes"] | None = None,
-        **settings: Any,
+        **settings: Unpack[ScoreKeywords],
     ) -> Iterator["Score | Ranking | UnembedError"]:
-        """A Score for each row, or a Ranking where there are choices, as in generate_batch.
+        """Run `score`, or `rank` where there is a `choice`, on rows as `generate_batch` takes them.
 
-        A row's own settings may include `context` and `choice`, and its `answer` says which choice is right.
+        A row may set its own `context` and `choice`, and its `answer` says which choice is right.
         """
         from unembed.scoring.requests import ROW_SETTINGS
 
         batch = RowBatch(rows, RowReader(ROW_SETTINGS, column, template, choice), ready, first_row)
         options = self.scoring.options(window, stride, settings, by=by, normalize=normalize)
-        start = self.scoring.row_starter(context, choice, options)
-        return batch.run(self.engine, start)
+        return batch.run(self.engine, self.scoring.row_starter(context, choice, options))
 
-    def _comparer(self, other: Model, window: int | None, stride: int | None, settings: dict[str, Any]) -> "Comparer":
+    def _comparer(self, other: "Model", window: int | None, stride: int | None, settings: Any) -> "Comparer":
         from unembed.scoring.comparer import Comparer
 
         if not isinstance(other, Model):
             raise InputError(f"The model to compare with must come from unembed.load, not be a {type(other).__name__}.")
         return Comparer(self, other, window, stride, settings)
 
+    @expand_keywords
     def compare(
         self,
-        other: Model,
+        other: "Model",
         text: Prompt,
         *,
         context: Prompt | None = None,
         window: int | None = None,
         stride: int | None = None,
-        progress: OnProgress = None,
-        **settings: Any,
+        progress: ProgressCallback | None = None,
+        **settings: Unpack[CompareKeywords],
     ) -> "Comparison":
-        """How another model with the same vocabulary differs from this one, over the tokens that `score` scores."""
+        """Score a text as `score` does, here and on an `other` model with the same vocabulary, and compare the two."""
         comparer = self._comparer(other, window, stride, settings)
         return comparer.compare(comparer.text(text, context, {}), progress)
 
+    @expand_keywords
     def compare_batch(
         self,
-        other: Model,
+        other: "Model",
         rows: Iterable[Row],
         *,
         column: str | None = None,
         template: str | None = None,
         first_row: int = 0,
-        ready: Ready = lambda: True,
+        ready: Callable[[], bool] = lambda: True,
         context: Prompt | None = None,
         window: int | None = None,
         stride: int | None = None,
-        **settings: Any,
+        **settings: Unpack[CompareKeywords],
     ) -> Iterator["Comparison | UnembedError"]:
-        """A Comparison for each row, as in generate_batch."""
+        """Run `compare` on rows as `generate_batch` takes them."""
         from unembed.scoring.comparer import ROW_SETTINGS
 
         batch = RowBatch(rows, RowReader(ROW_SETTINGS, column, template), ready, first_row)
         comparer = self._comparer(other, window, stride, settings)
         return batch.answered(lambda _, row: comparer.row(row, context), comparer.compare_rows)
 
-    def explore(self, prompt: Prompt, **settings: Any) -> "Tree":
-        """A walk through the continuations of a prompt, for one thread."""
-        from unembed.decoding.tree import Tree
 
-        rules = self.rules(prompt, self.defaults.settings(checked(settings, EXPLORING), sampling=True))
-        return Tree(self.engine, self.prompts, rules, rules.settings.seed_or_random())
-
-
-def load(name: str | os.PathLike[str] | None = None, **runtime: Any) -> Model:
-    """Load a folder, a name under checkpoints/, an alias or a Hub id, fetching and preparing it if need be."""
-    if unknown := [setting for setting in runtime if setting not in RUNTIME]:
+@expand_keywords
+def load(name: str | os.PathLike[str] | None = None, **settings: Unpack[LoadKeywords]) -> Model:
+    """Load a model, downloading it if necessary. `name` is an alias, a Hub id, a folder or a name in checkpoints/."""
+    if unknown := [setting for setting in settings if setting not in RUNTIME]:
         raise InputError(f"No setting {unknown[0]!r}. A model is loaded with {', '.join(RUNTIME)}.")
-    model = Model(name, Runtime(**runtime))
+    given: dict[str, Any] = dict(settings)
+    model = Model(name, Runtime(**given))
     _ = model.engine
     return model

@@ -1,7 +1,9 @@
-"""A text as the tokens that a model reads."""
+"""Tokenizes a prompt as a model would read it."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Unpack
 
+from unembed.api.keywords import PromptKeywords, expand_keywords
 from unembed.checkpoint.catalog import default_model
 from unembed.checkpoint.files import Parts
 from unembed.checkpoint.locate import Name, locate
@@ -11,21 +13,22 @@ from unembed.settings.call import TOKENIZING, Settings, checked
 from unembed.text.tokenizer import Tokenizer
 
 
-def tokenization(prompts: PromptEncoder, model_name: str, prompt: object, settings: dict[str, Any]) -> Tokenization:
+def tokenization(prompts: PromptEncoder, model_name: str, prompt: object, settings: Mapping[str, Any]) -> Tokenization:
     encoded = prompts.to_count(prompt, Settings(**checked(settings, TOKENIZING)))
     pieces = [prompts.tokenizer.piece(token) for token in encoded.ids]
     tokens = [piece.text for piece in pieces]
     return Tokenization(model_name, encoded.text, encoded.ids, tokens, [piece.bytes for piece in pieces])
 
 
+@expand_keywords
 def tokenize(
     prompt: Prompt,
     model: Name | None = None,
     *,
     adapter: Name | None = None,
     tokenizer: Name | None = None,
-    **settings: Any,
+    **settings: Unpack[PromptKeywords],
 ) -> Tokenization:
-    """The tokens that a model would read, or the text of some ids. Its weights are neither fetched nor loaded."""
+    """Return the tokens that `model` would read, or the text of a list of ids, without fetching its weights."""
     checkpoint = locate(default_model() if model is None else model, adapter, tokenizer, Parts.CONFIG | Parts.TOKENIZER)
     return tokenization(PromptEncoder(checkpoint, Tokenizer(checkpoint)), checkpoint.name, prompt, settings)

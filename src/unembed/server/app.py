@@ -20,30 +20,30 @@ from starlette.routing import Route
 from unembed.api.model import Model
 from unembed.chat.messages import conversation
 from unembed.server.completion import Completion
-from unembed.server.connections import PATIENCE
-from unembed.server.driver import Driver
+from unembed.server.connections import CLIENT_TIMEOUT_SECONDS
+from unembed.server.engine_thread import EngineThread
 from unembed.server.errors import ApiError, api_error_for, json_response
-from unembed.server.parameters import Parameters, messages_of, parameters_of
+from unembed.server.parameters import Parameters, parse_messages, parse_parameters
 from unembed.server.responding import CompletionResponse, client_gone
 from unembed.settings.call import CONSTRAINTS, Settings
 
-MAX_BODY = 4 << 20  # bytes
-MAX_QUEUE = 512  # texts that are running or waiting
-_LARGE_CONSTRAINT = 10_000  # characters
+MAX_BODY_BYTES = 4 << 20
+MAX_QUEUED_SEQUENCES = 512  # running or waiting
+_LARGE_CONSTRAINT_CHARACTERS = 10_000
 type Handler = Callable[[Request], Awaitable[Response]]
 
 
 async def _json_body(request: Request) -> dict[str, Any]:
     data = bytearray()
     try:
-        async with asyncio.timeout(PATIENCE):
+        async with asyncio.timeout(CLIENT_TIMEOUT_SECONDS):
             async for part in request.stream():
                 data += part
-                if len(data) > MAX_BODY:
-                    raise ApiError(f"The body is over the limit of {MAX_BODY:,} bytes.", status=413)
+                if len(data) > MAX_BODY_BYTES:
+                    raise ApiError(f"The body is over the limit of {MAX_BODY_BYTES:,} bytes.", status=413)
         body = json.loads(data)
     except (TimeoutError, ClientDisconnect) as error:
-        raise ApiError(f"The body didn't arrive within {PATIENCE} seconds.", status=408) from error
+        raise ApiError(f"The body didn't arrive within {CLIENT_TIMEOUT_SECONDS} seconds.", status=408) from error
     except (ValueError, RecursionError) as error:
         raise ApiError(f"The body is not valid JSON ({error}).") from error
     if not isinstance(body, dict):
@@ -56,7 +56,7 @@ class Service:
         self._model = model
         self._names = (model.name, alias)
         self._defaults = defaults
-        self._driver = Driver(model.engine)
+        self._engine_thread = EngineThread(model.engine)
         self._compiler = ThreadPoolExecutor(1)
         self._queued = 0
         self._card = {"id": model.name, "object": "model", "created": int(time.time()), "owned_by": "unembed"}
@@ -82,9 +82,9 @@ class Service:
         return json_response(self._card)
 
     async def _prepare(self, parameters: Parameters, request: Request) -> Completion:
-        """Large constraints are compiled one at a time, so that they never take every thread from other requests."""
+        """Build the completion on a thread. Large constraints compile one at a time, so they can't take all threads."""
         constraint_size = sum(len(str(parameters.settings.get(name, ""))) for name in CONSTRAINTS)
-        threads = self._compiler if constraint_size > _LARGE_CONSTRAINT else None
+        threads = self._compiler if constraint_size > _LARGE_CONSTRAINT_CHARACTERS else None
         is_gone = threading.Event()
         watching = asyncio.create_task(client_gone(request.receive))
         watching.add_done_callback(lambda _: is_gone.set())
@@ -97,10 +97,10 @@ class Service:
             watching.cancel()
 
     async def complete(self, is_chat: bool, request: Request) -> Response:
-        parameters = parameters_of(await self._body(request), is_chat)
+        parameters = parse_parameters(await self._body(request), is_chat)
         texts = parameters.n * len(parameters.prompts)
-        if self._queued + texts > MAX_QUEUE:
-            raise ApiError(f"The queue is at its limit of {MAX_QUEUE} texts. Try again shortly.", status=429)
+        if self._queued + texts > MAX_QUEUED_SEQUENCES:
+            raise ApiError(f"The queue is at its limit of {MAX_QUEUED_SEQUENCES} texts. Try again shortly.", status=429)
 
         def leave_the_queue() -> None:
             self._queued -= texts
@@ -111,12 +111,12 @@ class Service:
         except BaseException:
             leave_the_queue()
             raise
-        return CompletionResponse(completion, parameters.stream, self._driver, leave_the_queue)
+        return CompletionResponse(completion, parameters.stream, self._engine_thread, leave_the_queue)
 
     def _ids_of(self, body: dict[str, Any]) -> list[int]:
         prompts = self._model.prompts
         if body.get("messages") is not None:
-            return prompts.chat.opening_of_turn(conversation(messages_of(body["messages"]), None), Settings()).ids
+            return prompts.chat.opening_of_turn(conversation(parse_messages(body["messages"]), None), Settings()).ids
         if not isinstance(body.get("prompt"), str):
             raise ApiError("Give a `prompt` that is a string, or `messages`.", "prompt")
         ids = self._model.tokenizer.encode(body["prompt"])

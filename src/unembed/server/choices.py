@@ -1,4 +1,4 @@
-"""One of a response's `choices` in OpenAI's shapes, whole or as the chunks of a stream."""
+"""Formats one of a response's `choices` as OpenAI does, whole or as the chunks of a stream."""
 
 import codecs
 from collections import deque
@@ -15,8 +15,8 @@ type Json = dict[str, Any]
 _FINISH_REASONS = {"eos": "stop", "stop": "stop", "length": "length", "context": "length"}
 
 
-class ReadPrompt(NamedTuple):
-    """What a job emits before its tokens."""
+class ScoredPrompt(NamedTuple):
+    """The event that a job emits before its first generated token."""
 
     scored: list[ScoredToken]  # the prompt's tokens after the first, if their log-probabilities are wanted
 
@@ -26,7 +26,7 @@ def _chat_entry(candidate: Candidate) -> Json:
 
 
 def prompt_logprobs(scored: list[ScoredToken], top: int) -> list[Json | None]:
-    """In vLLM's shape."""
+    """Format the prompt's log-probabilities as vLLM does."""
 
     def entries(token: ScoredToken) -> Json:
         ranked = [(token.rank, token), *enumerate(token.top_logprobs[:top], 1)]
@@ -36,20 +36,20 @@ def prompt_logprobs(scored: list[ScoredToken], top: int) -> list[Json | None]:
 
 
 class _ContentTokens:
-    """Lets a token through once the content shows some of it, as it never does of a stop string or the end token."""
+    """Holds each token back until its text appears in the content, which omits stop strings and the EOS token."""
 
     def __init__(self, hides_space: bool) -> None:
         self._hides_space = hides_space
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._held: deque[tuple[int, Token]] = deque()  # each with the character that it starts at
-        self._spelled = 0  # characters, by all the tokens
+        self._decoded = 0  # characters that all the tokens decode to
         self._shown = 0
 
     def push(self, tokens: Sequence[Token], text: str) -> list[Token]:
         for token in tokens:
             if token.bytes:
-                self._held.append((self._spelled, token))
-            self._spelled += len(self._decoder.decode(token.bytes.removeprefix(b" " if self._hides_space else b"")))
+                self._held.append((self._decoded, token))
+            self._decoded += len(self._decoder.decode(token.bytes.removeprefix(b" " if self._hides_space else b"")))
             self._hides_space = False
         self._shown += len(text)
         shown = []
@@ -59,10 +59,10 @@ class _ContentTokens:
 
 
 class ChatChoice:
-    def __init__(self, index: int, parameters: Parameters, rules: LogitsProcessor) -> None:
+    def __init__(self, index: int, parameters: Parameters, processor: LogitsProcessor) -> None:
         self._index = index
         self._wants_logprobs = parameters.logprobs is not None
-        self._content = _ContentTokens(rules.hides_space)
+        self._content = _ContentTokens(processor.hides_space)
 
     def _logprobs(self, tokens: Sequence[Token] | None) -> Json | None:
         if not self._wants_logprobs or tokens is None:
@@ -80,7 +80,7 @@ class ChatChoice:
             "finish_reason": finish_reason,
         }
 
-    def first_chunk(self, prompt: ReadPrompt) -> Json | None:
+    def first_chunk(self, prompt: ScoredPrompt) -> Json | None:
         return self._chunk({"role": "assistant", "content": ""})
 
     def chunk(self, token: Token, text: str) -> Json:
@@ -89,7 +89,7 @@ class ChatChoice:
     def last_chunk(self, result: Generation) -> Json:
         return self._chunk({}, finish_reason=_FINISH_REASONS[result.finish_reason])
 
-    def whole(self, prompt: ReadPrompt, result: Generation) -> Json:
+    def whole(self, prompt: ScoredPrompt, result: Generation) -> Json:
         return {
             "index": self._index,
             "message": {"role": "assistant", "content": result.text, "refusal": None},
@@ -99,35 +99,35 @@ class ChatChoice:
 
 
 class TextChoice:
-    """Offsets count characters from the start of the prompt, whether or not it is echoed."""
+    """A choice of /v1/completions. Offsets count characters from the start of the prompt, even if that isn't echoed."""
 
-    def __init__(self, index: int, parameters: Parameters, rules: LogitsProcessor) -> None:
+    def __init__(self, index: int, parameters: Parameters, processor: LogitsProcessor) -> None:
         self._index = index
         self._parameters = parameters
-        self._rules = rules
+        self._processor = processor
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._offset = 0
-        self._prompt_text = rules.prompt.text
+        self._prompt_text = processor.prompt.text
         self._prompt_offsets: list[int] = []
         if parameters.logprobs is not None:
-            self._place_prompt()
+            self._locate_prompt_tokens()
 
-    def _place(self, data: bytes) -> int:
+    def _advance(self, data: bytes) -> int:
         start = self._offset
         self._offset += len(self._decoder.decode(data))
         return max(0, start)
 
-    def _place_prompt(self) -> None:
-        """Its tokens may spell more than its text in front, such as BOS, or another text if it was normalised."""
-        prompt, spelling = self._rules.prompt, self._rules.tokenizer.token_bytes
+    def _locate_prompt_tokens(self) -> None:
+        """Find each prompt token's offset. The tokens may start with BOS, or decode to normalized text."""
+        prompt, token_bytes = self._processor.prompt, self._processor.tokenizer.token_bytes
         owed = " " if prompt.owes_space else ""
-        spelled = spelling.bytes_of(prompt.ids).decode(errors="replace") + owed
-        if not spelled.endswith(prompt.text):
-            self._prompt_text = spelled
-        self._offset = len(self._prompt_text) - len(spelled)
+        decoded = token_bytes.bytes_of(prompt.ids).decode(errors="replace") + owed
+        if not decoded.endswith(prompt.text):
+            self._prompt_text = decoded
+        self._offset = len(self._prompt_text) - len(decoded)
         pairs = zip([None, *prompt.ids], prompt.ids, strict=False)
-        self._prompt_offsets = [self._place(spelling.bytes_after(previous, token)) for previous, token in pairs]
-        if self._rules.hides_space and not owed:
+        self._prompt_offsets = [self._advance(token_bytes.bytes_after(previous, token)) for previous, token in pairs]
+        if self._processor.hides_space and not owed:
             self._offset -= 1
 
     def _logprobs(self, tokens: Sequence[Token | ScoredToken], offsets: list[int]) -> Json:
@@ -139,12 +139,14 @@ class TextChoice:
             "text_offset": offsets,
         }
 
-    def _choice(self, text: str, tokens: Sequence[Token], prompt: ReadPrompt | None, result: Generation | None) -> Json:
+    def _choice(
+        self, text: str, tokens: Sequence[Token], prompt: ScoredPrompt | None, result: Generation | None
+    ) -> Json:
         logprobs = None
         if self._parameters.logprobs is not None:
-            logprobs = self._logprobs(tokens, [self._place(token.bytes) for token in tokens])
+            logprobs = self._logprobs(tokens, [self._advance(token.bytes) for token in tokens])
             if prompt:
-                first = self._rules.tokenizer.piece(self._rules.prompt.ids[0]).text
+                first = self._processor.tokenizer.piece(self._processor.prompt.ids[0]).text
                 start: Json = {"tokens": [first], "token_logprobs": [None], "top_logprobs": [None], "text_offset": []}
                 echoed = self._logprobs(prompt.scored, self._prompt_offsets)
                 logprobs = {name: start[name] + echoed[name] + rest for name, rest in logprobs.items()}
@@ -155,7 +157,7 @@ class TextChoice:
             "finish_reason": _FINISH_REASONS[result.finish_reason] if result else None,
         }
 
-    def first_chunk(self, prompt: ReadPrompt) -> Json | None:
+    def first_chunk(self, prompt: ScoredPrompt) -> Json | None:
         return self._choice("", [], prompt, None) if self._parameters.echo else None
 
     def chunk(self, token: Token, text: str) -> Json:
@@ -164,7 +166,7 @@ class TextChoice:
     def last_chunk(self, result: Generation) -> Json:
         return self._choice("", [], None, result)
 
-    def whole(self, prompt: ReadPrompt, result: Generation) -> Json:
+    def whole(self, prompt: ScoredPrompt, result: Generation) -> Json:
         choice = self._choice(result.text, result.tokens, prompt if self._parameters.echo else None, result)
         if self._parameters.prompt_logprobs is not None:
             choice["prompt_logprobs"] = prompt_logprobs(prompt.scored, self._parameters.prompt_logprobs)

@@ -4,12 +4,12 @@ from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-PATIENCE = 60  # seconds for a client to send its headers, to send its body, or to read some of the response
+CLIENT_TIMEOUT_SECONDS = 60  # for a client to send its headers, to send its body, or to read some of the response
 # The system reports progress only when much of its buffer is free. A large one would hide a slow reader's.
-SEND_BUFFER = 1 << 16
+SEND_BUFFER_BYTES = 1 << 16
 
 
-class WatchedConnection(HttpToolsProtocol):
+class TimeoutProtocol(HttpToolsProtocol):
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
         self._last_progress = self.loop.time()
@@ -21,7 +21,7 @@ class WatchedConnection(HttpToolsProtocol):
         super().on_response_complete()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._next_look.cancel()
+        self._next_check.cancel()
         super().connection_lost(exc)
 
     def _watch(self) -> None:
@@ -30,6 +30,6 @@ class WatchedConnection(HttpToolsProtocol):
         if is_our_turn or unsent != self._unsent:
             self._last_progress = self.loop.time()
         self._unsent = unsent
-        if self.loop.time() - self._last_progress >= PATIENCE:
+        if self.loop.time() - self._last_progress >= CLIENT_TIMEOUT_SECONDS:
             self.transport.abort()
-        self._next_look = self.loop.call_later(PATIENCE / 60, self._watch)
+        self._next_check = self.loop.call_later(CLIENT_TIMEOUT_SECONDS / 60, self._watch)

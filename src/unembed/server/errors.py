@@ -1,4 +1,4 @@
-"""Errors in OpenAI's shape."""
+"""Formats errors as OpenAI does."""
 
 import json
 import logging
@@ -30,7 +30,7 @@ def api_error_for(error: Exception) -> ApiError:
         return ApiError(str(error), code="context_length_exceeded")
     if isinstance(error, UnembedError):
         return ApiError(str(error), status=500 if isinstance(error, NotFinite) else 400)
-    # Only the place is logged, since the error's own words could hold some of a prompt.
+    # Only the traceback is logged, since the error's message could quote a prompt.
     log.error("A request failed with %s:\n%s", type(error).__name__, "".join(traceback.format_tb(error.__traceback__)))
     return ApiError(f"The server failed ({type(error).__name__}).", status=500)
 

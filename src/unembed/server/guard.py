@@ -1,7 +1,7 @@
-"""Who may call the server.
+"""Checks each request's Host, Origin and API key.
 
-Any web page can send requests to this machine's own address, under the page's origin or under a name of its own
-that it points here. So both the Origin and the Host of a request are checked.
+Any web page can send requests to this machine's own address, either cross-origin or, through DNS rebinding,
+under a name of its own. The Origin check stops the first, and the Host check the second.
 """
 
 import hmac
@@ -36,7 +36,7 @@ class Guard:
         self._names = {"localhost", *(name.lower() for name in access.hosts)}
 
     def _knows_host(self, host: str) -> bool:
-        """A page can't rebind an address. Off loopback the server has names that it can't know, but also a key."""
+        """Accept IP addresses, which can't be rebound. Off loopback any name passes, since a key is then required."""
         try:
             name = urlsplit(f"//{host}").hostname or ""
         except ValueError:
@@ -44,7 +44,7 @@ class Guard:
         is_own_address = _is_an_address(name) and (ip_address(name).is_loopback or ip_address(name).is_unspecified)
         return name in self._names or is_own_address or not self._on_loopback
 
-    def _refusal(self, scope: Scope) -> ApiError | None:
+    def _rejection(self, scope: Scope) -> ApiError | None:
         headers = Headers(scope=scope)
         if not self._knows_host(headers.get("host", "")):
             return ApiError("This server doesn't answer under that name. See --allow-host.", status=403)
@@ -61,5 +61,5 @@ class Guard:
         return None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        refusal = self._refusal(scope)
-        await (refusal.response() if refusal else self._app)(scope, receive, send)
+        error = self._rejection(scope)
+        await (error.response() if error else self._app)(scope, receive, send)

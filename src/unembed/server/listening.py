@@ -1,4 +1,4 @@
-"""The socket, and the server's life on it."""
+"""Opens the listening socket, and runs the server on it."""
 
 import logging
 import signal
@@ -13,7 +13,7 @@ import uvicorn
 from unembed.api.model import Model
 from unembed.errors import InputError
 from unembed.server.app import application
-from unembed.server.connections import SEND_BUFFER, WatchedConnection
+from unembed.server.connections import SEND_BUFFER_BYTES, TimeoutProtocol
 from unembed.server.guard import Access, Guard
 
 
@@ -27,7 +27,7 @@ def listen(host: str, port: int, has_key: bool) -> socket.socket:
         raise InputError(f"Can't listen on {host} port {port} ({error}).") from error
     # Without this, a token could wait 40 ms for an earlier one's ACK.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, SEND_BUFFER)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, SEND_BUFFER_BYTES)
     return listener
 
 
@@ -44,7 +44,7 @@ def serve_until_stopped(
     access: Access,
     on_ready: Callable[[], None],
 ) -> None:
-    """On SIGTERM or Ctrl-C it takes no more requests, and finishes those that are running."""
+    """Serve until SIGTERM or Ctrl-C, and then finish the requests that are running."""
     model.generate([0], max_tokens=8, ignore_eos=True)  # so that the first request doesn't wait for the weights
     with suppress(InputError):
         model.prompts.stand_in(model.defaults.settings({"chat": True}))
@@ -53,7 +53,7 @@ def serve_until_stopped(
     on_loopback = ip_address(listener.getsockname()[0]).is_loopback
     app = Guard(application(model, alias, defaults, access.origins), access, on_loopback)
     config = uvicorn.Config(
-        app, http=WatchedConnection, lifespan="off", ws="none", access_log=False, log_level="error", server_header=False
+        app, http=TimeoutProtocol, lifespan="off", ws="none", access_log=False, log_level="error", server_header=False
     )
     server = uvicorn.Server(config)
     # Uvicorn takes the signal over while it runs, and passes it on to this afterwards.

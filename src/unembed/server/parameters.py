@@ -1,4 +1,4 @@
-"""A request's body, checked and put in the product's own terms."""
+"""Validates a request's body, and translates its parameters into settings."""
 
 import math
 import sys
@@ -9,11 +9,11 @@ from unembed.errors import InputError
 from unembed.server.errors import ApiError
 from unembed.settings.call import SEEDS, SETTINGS, checked
 
-MAX_TEXTS = 128  # in one request: its prompts times n
+MAX_SEQUENCES = 128  # in one request: its prompts times n
 MAX_LOGPROBS = 20
 _NEWER_MAX_TOKENS = ("max_completion_tokens", "max_new_tokens", "max_output_tokens", "n_predict", "num_predict")
-# Their names for our settings. Our own names work too.
-_RENAMED = {
+# Other servers' names for our settings, which are also accepted under their own.
+_ALIASES = {
     **dict.fromkeys(_NEWER_MAX_TOKENS, "max_tokens"),
     "repetition_penalty": "repeat_penalty",
     "no_repeat_ngram_size": "no_repeat_ngram",
@@ -22,13 +22,13 @@ _RENAMED = {
     "chat_template_kwargs": "template_vars",
 }
 _TEXT_PARTS = ("text", "input_text", "output_text")
-_OWN = [name for name in SETTINGS if name not in ("top", "chat", "system")]
+_REQUEST_SETTINGS = [name for name in SETTINGS if name not in ("top", "chat", "system")]
 _NO_EFFECT_ON_THE_ANSWER = (
     *("model", "user", "metadata", "store", "service_tier", "safety_identifier", "prediction", "parallel_tool_calls"),
     *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "cache_prompt", "keep_alive"),
 )
-# What isn't implemented, with the values at which it asks for nothing.
-_IDLE_VALUES: dict[str, list[Any]] = {
+# Parameters that aren't implemented, with the values at which they have no effect and are accepted.
+_NEUTRAL_VALUES: dict[str, list[Any]] = {
     "tools": [[]],
     "functions": [[]],
     "tool_choice": ["none", "auto"],
@@ -59,7 +59,7 @@ class Parameters:
     stream: bool
     include_usage: bool
     echo: bool
-    logprobs: int | None  # candidates a token, if log-probabilities are wanted
+    logprobs: int | None  # candidates for each token, if log-probabilities are wanted
     prompt_logprobs: int | None
 
 
@@ -86,7 +86,7 @@ def _content(content: object) -> object:
     return "\n".join(part["text"] for part in content)
 
 
-def messages_of(listed: object) -> list[dict[str, Any]]:
+def parse_messages(listed: object) -> list[dict[str, Any]]:
     if not isinstance(listed, list) or not listed or not all(isinstance(message, dict) for message in listed):
         raise ApiError("`messages` must be a list of objects with a `role` and a `content`.", "messages")
     messages = []
@@ -98,7 +98,7 @@ def messages_of(listed: object) -> list[dict[str, Any]]:
     return messages
 
 
-def _prompts_of(prompt: object) -> list[Any]:
+def _parse_prompts(prompt: object) -> list[Any]:
     is_several = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
     prompts: list[Any] = prompt if isinstance(prompt, list) and is_several else [prompt]
     for each in prompts:
@@ -107,7 +107,7 @@ def _prompts_of(prompt: object) -> list[Any]:
     return prompts
 
 
-def _schema_of(response_format: object) -> dict[str, Any] | None:
+def _parse_schema(response_format: object) -> dict[str, Any] | None:
     match response_format:
         case {"type": "text"}:
             return None
@@ -120,9 +120,9 @@ def _schema_of(response_format: object) -> dict[str, Any] | None:
     raise ApiError("`response_format` must be text, json_object, or json_schema with a schema.", "response_format")
 
 
-def _settings_of(body: dict[str, Any]) -> dict[str, Any]:
-    """Of all that is left in the body."""
-    if "response_format" in body and (schema := _schema_of(body.pop("response_format"))) is not None:
+def _parse_settings(body: dict[str, Any]) -> dict[str, Any]:
+    """Translate the body's remaining parameters into settings, and reject any that aren't implemented."""
+    if "response_format" in body and (schema := _parse_schema(body.pop("response_format"))) is not None:
         body["json_schema"] = schema
     if body.get("reasoning_effort") == "none":
         del body["reasoning_effort"]
@@ -145,23 +145,23 @@ def _settings_of(body: dict[str, Any]) -> dict[str, Any]:
 
     settings: dict[str, Any] = {}
     for name, value in body.items():
-        ours = _RENAMED.get(name, name)
-        if ours in _OWN:
+        ours = _ALIASES.get(name, name)
+        if ours in _REQUEST_SETTINGS:
             try:
                 settings |= checked({ours: value})
             except InputError as error:
                 raise ApiError(str(error).replace(f"`{ours}`", f"`{name}`"), name) from error
-        elif name not in _NO_EFFECT_ON_THE_ANSWER and value not in _IDLE_VALUES.get(name, []):
+        elif name not in _NO_EFFECT_ON_THE_ANSWER and value not in _NEUTRAL_VALUES.get(name, []):
             raise ApiError(f"`{name[:60]}` is not implemented, and ignoring it could change the answer.", name[:60])
     return settings
 
 
-def parameters_of(request: dict[str, Any], is_chat: bool) -> Parameters:
+def parse_parameters(request: dict[str, Any], is_chat: bool) -> Parameters:
     body = {name: value for name, value in request.items() if value is not None}
-    prompts = [messages_of(body.pop("messages", None))] if is_chat else _prompts_of(body.pop("prompt", None))
-    n = _count(body, "n", 1, MAX_TEXTS) or 1
-    if n * len(prompts) > MAX_TEXTS:
-        raise ApiError(f"A request can ask for {MAX_TEXTS} texts at most, counting `n` for each prompt.", "prompt")
+    prompts = [parse_messages(body.pop("messages", None))] if is_chat else _parse_prompts(body.pop("prompt", None))
+    n = _count(body, "n", 1, MAX_SEQUENCES) or 1
+    if n * len(prompts) > MAX_SEQUENCES:
+        raise ApiError(f"A request can ask for {MAX_SEQUENCES} texts at most, counting `n` for each prompt.", "prompt")
     if body.get("best_of") == n:
         del body["best_of"]
 
@@ -183,4 +183,6 @@ def parameters_of(request: dict[str, Any], is_chat: bool) -> Parameters:
         raise ApiError("`prompt_logprobs` doesn't go with `stream`. Use `echo` and `logprobs`.", "prompt_logprobs")
     echo = not is_chat and _flag(body, "echo")
     include_usage = stream_options.get("include_usage") is True
-    return Parameters(is_chat, prompts, _settings_of(body), n, stream, include_usage, echo, logprobs, prompt_logprobs)
+    return Parameters(
+        is_chat, prompts, _parse_settings(body), n, stream, include_usage, echo, logprobs, prompt_logprobs
+    )

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from unembed.server.completion import Completion, event
-from unembed.server.driver import Driver, Ticket
+from unembed.server.completion import Completion, sse_event
+from unembed.server.engine_thread import EngineThread, RequestHandle
 from unembed.server.errors import api_error_for, json_response
 
 _KEEP_ALIVE_SECONDS = 1
@@ -20,17 +20,19 @@ async def client_gone(receive: Receive) -> None:
 
 
 class CompletionResponse(Response):
-    def __init__(self, completion: Completion, stream: bool, driver: Driver, on_end: Callable[[], None]) -> None:
+    def __init__(
+        self, completion: Completion, stream: bool, engine_thread: EngineThread, on_end: Callable[[], None]
+    ) -> None:
         """`on_end` is called when the jobs have left the engine, which may be long before the client has read all."""
         self._completion = completion
         self._stream = stream
-        self._driver = driver
+        self._engine_thread = engine_thread
         self._on_end = on_end
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._driver.running(self._completion.works, self._on_end) as ticket:
+        with self._engine_thread.running(self._completion.works, self._on_end) as handle:
             answering = (
-                self._send_stream(ticket, send) if self._stream else self._send_whole(ticket, scope, receive, send)
+                self._send_stream(handle, send) if self._stream else self._send_whole(handle, scope, receive, send)
             )
             tasks = [asyncio.create_task(answering), asyncio.create_task(client_gone(receive))]
             try:
@@ -39,34 +41,34 @@ class CompletionResponse(Response):
                 for task in tasks:
                     task.cancel()
 
-    async def _send_whole(self, ticket: Ticket, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _send_whole(self, handle: RequestHandle, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             while not self._completion.is_finished:
-                for index, item in await ticket.news.get():
+                for index, item in await handle.outputs.get():
                     self._completion.take(index, item)
             response = await asyncio.to_thread(lambda: json_response(self._completion.whole()))
         except Exception as error:
             response = api_error_for(error).response()
         await response(scope, receive, send)
 
-    async def _next_events(self, ticket: Ticket) -> tuple[str, bool]:
-        """The next part of the stream, and whether more will follow."""
+    async def _next_events(self, handle: RequestHandle) -> tuple[str, bool]:
+        """Return the next part of the stream, and whether more will follow."""
         try:
             async with asyncio.timeout(_KEEP_ALIVE_SECONDS):
-                news = await ticket.news.get()
+                outputs = await handle.outputs.get()
         except TimeoutError:
             return ": keep-alive\n\n", True  # a comment, so that a proxy doesn't give up during a long prompt
-        while not ticket.news.empty():
-            news += ticket.news.get_nowait()
+        while not handle.outputs.empty():
+            outputs += handle.outputs.get_nowait()
         try:
-            return self._completion.events(news), not self._completion.is_finished
+            return self._completion.events(outputs), not self._completion.is_finished
         except Exception as error:
-            return event(api_error_for(error).body), False
+            return sse_event(api_error_for(error).body), False
 
-    async def _send_stream(self, ticket: Ticket, send: Send) -> None:
+    async def _send_stream(self, handle: RequestHandle, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         more = True
         while more:
-            text, more = await self._next_events(ticket)
+            text, more = await self._next_events(handle)
             if text:
                 await send({"type": "http.response.body", "body": text.encode(), "more_body": more})

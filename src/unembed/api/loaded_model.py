@@ -1,0 +1,108 @@
+"""The parts of a model that all calls share: its checkpoint, tokenizer and engine."""
+
+import os
+import threading
+from collections.abc import Iterator
+from functools import cached_property
+from itertools import chain
+from typing import TYPE_CHECKING, NamedTuple
+
+from unembed.backends.base import Backend
+from unembed.backends.choose import open_backend
+from unembed.backends.edits import Edit
+from unembed.checkpoint.catalog import default_model
+from unembed.checkpoint.locate import locate
+from unembed.decoding.generation import TextGenerator
+from unembed.decoding.logits_processor import LogitsProcessor
+from unembed.engine.engine import Engine
+from unembed.engine.interventions import edited, edits_for
+from unembed.engine.requests import Work
+from unembed.prompts import PromptEncoder
+from unembed.results.base import Origin
+from unembed.results.generation import Generation
+from unembed.settings.call import SEEDS, Settings
+from unembed.settings.defaults import Defaults
+from unembed.settings.runtime import Runtime
+from unembed.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from unembed.results.scores import ScoredToken
+    from unembed.scoring.requests import ScoreRequests
+
+
+class LoadedModel:
+    """A checkpoint and its tokenizer. The weights are loaded when the engine is first needed."""
+
+    def __init__(self, name: str | os.PathLike[str] | None = None, runtime: Runtime | None = None) -> None:
+        self.runtime = runtime or Runtime()
+        adapter = self.runtime.adapter
+        if name is None:  # an adapter then names its own base model
+            name, adapter = adapter or default_model(), None
+        self.checkpoint = locate(name, adapter, self.runtime.tokenizer)
+        self.name = self.checkpoint.name
+        self.tokenizer = Tokenizer(self.checkpoint)
+        self.prompts = PromptEncoder(self.checkpoint, self.tokenizer)
+        self.max_positions = self.checkpoint.spec.max_positions
+        self.defaults = Defaults(self.checkpoint.generation_config, self.tokenizer.size, self.max_positions)
+        self.origin = Origin(self.name, self.runtime.quantize)
+        # Each process has its own lock, since a forked child could inherit one that is held.
+        self._load_locks: dict[int, threading.Lock] = {}
+
+    @cached_property
+    def engine(self) -> Engine:
+        with self._load_locks.setdefault(os.getpid(), threading.Lock()):
+            if "engine" not in vars(self):  # another thread may have loaded it meanwhile
+                backend = open_backend(self.checkpoint, self.runtime, self.tokenizer.encode_known)
+                self.engine = Engine(backend, self.runtime.prefix_cache)
+        return self.engine
+
+    @property
+    def backend(self) -> Backend:
+        return self.engine.backend
+
+    @cached_property
+    def scoring(self) -> "ScoreRequests":
+        from unembed.scoring.requests import ScoreRequests
+
+        return ScoreRequests(self.prompts, self.backend, self.max_positions, self.origin)
+
+    def rules(self, prompt: object, settings: Settings) -> LogitsProcessor:
+        """Tokenize a prompt, and return what applies the sampling settings and any constraint after it."""
+        return LogitsProcessor(self.prompts.to_continue(prompt, settings), settings, self.tokenizer)
+
+    def generation_requests(
+        self, prompt: object, settings: Settings, count: int = 1, *, seed: int | None = None, verbatim: bool = False
+    ) -> Iterator["GenerationRequest"]:
+        """Check a prompt now, and yield `count` requests to continue it, whose seeds count up from `seed`.
+
+        Every call that generates starts here, and so does the server, which submits the requests' work to the engine
+        itself. With `verbatim`, a final space stays in the prompt and isn't moved into the first generated token.
+        """
+        encoded = (self.prompts.to_inspect if verbatim else self.prompts.to_continue)(prompt, settings)
+        processors = (LogitsProcessor(encoded, settings, self.tokenizer) for _ in range(count))
+        first = next(processors)  # which rejects a bad constraint before the weights are loaded
+        edits = edits_for(settings, self.backend, len(encoded.ids))
+        first_seed = settings.seed_or_random() if seed is None else seed
+        return (
+            GenerationRequest(self, processor, edits, (first_seed + index) % SEEDS)
+            for index, processor in enumerate(chain([first], processors))
+        )
+
+
+class GenerationRequest(NamedTuple):
+    """One text to generate, with its prompt tokenized and its settings checked."""
+
+    model: LoadedModel
+    processor: LogitsProcessor
+    edits: tuple[Edit, ...]
+    seed: int
+
+    def generate(self, streaming: bool = False) -> Work[Generation]:
+        """Return the engine's work for the text. With `streaming`, the work emits a Step for each token."""
+        model = self.model
+        generator = TextGenerator(self.processor, self.seed, model.max_positions, model.origin)
+        return edited(generator.work(model.engine.clock, model.backend, streaming), self.edits)
+
+    def score_prompt(self, top: int) -> Work[list["ScoredToken"]]:
+        """Return the work that scores each prompt token after the first, with `top` candidates for each."""
+        return edited(self.model.scoring.prompt_tokens(self.processor.prompt.ids, top), self.edits)
