@@ -130,7 +130,9 @@ def test_ids_go_wherever_text_does(model, tiny):
     context, text = model.tokenizer.encode("The cat"), model.tokenizer.encode(" sat on")
     assert model.generate(context, seed=1).tokens == model.generate("The cat", seed=1).tokens
     assert model.inspect(np.array(context)).positions == model.inspect("The cat").positions
-    assert model.score(text, context=context) == model.score(" sat on", context="The cat")
+    # A context of ids is read exactly as it is, and one of text gets the BOS token.
+    assert model.score(text, context=context) == model.score(" sat on", context="The cat", bos=False)
+    assert model.score(text, context=context, bos=True) == model.score(" sat on", context="The cat")
     assert model.score(context) == model.score("The cat")
     assert model.rank(context, [" sat"]) == model.rank("The cat", [" sat"])
     assert model.explore(context).candidates(3) == model.explore("The cat").candidates(3)
