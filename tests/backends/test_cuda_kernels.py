@@ -60,7 +60,7 @@ def test_a_llama_block_has_four_fused_linear_layers_and_attention(tiny):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
-@pytest.mark.parametrize("rows", [1, 3, 64, 288] if DEVICE == "cuda" else [1])  # only CUDA multiplies 16 bits into 32
+@pytest.mark.parametrize("rows", [1, 3, 64, 288] if DEVICE == "cuda" else [1])  # the interpreter has no bf16 dot
 def test_a_product_is_as_exact_as_in_float32(dtype, rows):
     generator = torch.Generator().manual_seed(0)
     # With no negative terms, rounding that always goes one way adds up.

@@ -27,7 +27,6 @@ class CudaBackend(TorchBackend):
 
     def __init__(self, decoder: Decoder, device: str, threads: int, are_kernels_ready: Callable[[], bool]) -> None:
         super().__init__(decoder, device, threads)
-        self._index = decoder.head.weight.device.index
         self._are_kernels_ready = are_kernels_ready
         with computing(device, threads), torch.cuda.device(device):
             self._fused = FusedDecoder(decoder)
@@ -46,7 +45,7 @@ class CudaBackend(TorchBackend):
         if sites or rewrites or not self._are_kernels_ready():
             return super()._forward(feeds, sites, rewrites, draft)
         rows = sum(len(feed.tokens) for feed in feeds)
-        with torch.cuda.device(self._index):
+        with torch.cuda.device(self.device):
             if self._memory_units != (units := (self._pages.units, self._states.units)):
                 self._memory_units = units
                 self._graphs.clear()
@@ -60,7 +59,7 @@ class CudaBackend(TorchBackend):
         return hidden, {}
 
     def _start_head(self, hidden: Tensor) -> PendingLogits:
-        with computing(self.device, self._threads), torch.cuda.device(self._index):
+        with computing(self.device, self._threads), torch.cuda.device(self.device):
             return PendingLogits(self.decoder, hidden.to(self.device))
 
     def _project(self, hidden: Floats, draft: bool) -> list[Logits]:

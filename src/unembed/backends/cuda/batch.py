@@ -27,7 +27,6 @@ class Batch(NamedTuple):
 
 
 _COLUMNS = Batch._fields.index("page_table")
-_TABLE_START = _COLUMNS * MAX_ROWS
 
 
 class BatchBuffer:
@@ -36,9 +35,7 @@ class BatchBuffer:
     def __init__(self, max_positions: int, device: str) -> None:
         size = MAX_ROWS * (_COLUMNS + math.ceil(max_positions / PAGE_TOKENS))
         self._host = np.zeros(size, np.int64)
-        self._rows = self._host[:_TABLE_START].reshape(_COLUMNS, MAX_ROWS).T
         self._device = torch.zeros(size, dtype=torch.int64, device=device)
-        self._views: dict[int, tuple[Tensor, Tensor]] = {}  # of the start of each, by its length
 
     def fill(self, feeds: list[AllocatedFeed], rows: int) -> None:
         """The feeds' tokens are padded to this many rows."""
@@ -51,15 +48,14 @@ class BatchBuffer:
             ]
             page_table += handles
         records += [(0,) * _COLUMNS] * (rows - len(records))
-        self._rows[:rows] = records
-        self._host[_TABLE_START : _TABLE_START + len(page_table)] = page_table
-        end = _TABLE_START + (1 << len(page_table).bit_length())
-        if end not in self._views:  # making them takes as long as the copy
-            self._views[end] = self._device[:end], torch.from_numpy(self._host[:end])
-        target, source = self._views[end]
-        target.copy_(source, non_blocking=True)
+        table_start = _COLUMNS * MAX_ROWS
+        end = table_start + len(page_table)
+        self._host[:table_start].reshape(_COLUMNS, MAX_ROWS).T[:rows] = records
+        self._host[table_start:end] = page_table
+        self._device[:end].copy_(torch.from_numpy(self._host[:end]), non_blocking=True)
 
     def batch(self, rows: int, memory: dict[str, Tensor]) -> Batch:
         """Views of the buffer, which show whatever it was last filled with."""
-        columns = self._device[:_TABLE_START].view(_COLUMNS, MAX_ROWS)[:, :rows]
-        return Batch._make([*columns, self._device[_TABLE_START:], memory])
+        table_start = _COLUMNS * MAX_ROWS
+        columns = self._device[:table_start].view(_COLUMNS, MAX_ROWS)[:, :rows]
+        return Batch._make([*columns, self._device[table_start:], memory])

@@ -5,7 +5,6 @@ Leaves without a kernel of their own, such as embeddings and LayerNorm, run on t
 
 import operator
 from functools import partial
-from itertools import pairwise
 from typing import Any
 
 from torch import Tensor, fx, nn
@@ -51,8 +50,6 @@ class FusedDecoder:
     def __init__(self, decoder: Decoder) -> None:
         self._decoder = decoder
         self._graph = _trace(decoder)
-        linears = [leaf for node in self._graph.nodes if isinstance(leaf := self._leaf(node), Linear)]
-        self._next_linear = dict(pairwise(linears))
         for node in list(self._graph.nodes):
             match self._leaf(node):
                 case Linear() as leaf:
@@ -87,19 +84,16 @@ class FusedDecoder:
             [x] = x.all_input_nodes
         else:
             norm = None
-        options: dict[str, Any] = {"norm": norm}
-        if getattr(x.target, "func", None) is attend:  # during which the memory would stand idle
-            options["next_weight"] = self._next_linear[leaf].weight
         if leaf.lora:
             self._replace(node, partial(_adapted_linear, leaf, norm=norm), x)
             return
         user = next(iter(node.users)) if len(node.users) == 1 else None
         if user and isinstance(activation := self._leaf(user), Activation):
-            self._replace(user, partial(_linear, leaf, **options, activation=activation), x)
+            self._replace(user, partial(_linear, leaf, norm=norm, activation=activation), x)
         elif user and user.target is operator.add and user.args[1] is node:
-            self._replace(user, partial(_linear, leaf, **options), x, residual=user.args[0])
+            self._replace(user, partial(_linear, leaf, norm=norm), x, residual=user.args[0])
         else:
-            self._replace(node, partial(_linear, leaf, **options), x)
+            self._replace(node, partial(_linear, leaf, norm=norm), x)
 
     def _fuse_attention(self, node: fx.Node, leaf: Attend) -> None:
         arguments: tuple[Any, ...] = node.args

@@ -15,9 +15,9 @@ from unembed.model.layers import Rotary
 
 PAGE = tl.constexpr(pages.PAGE_TOKENS)
 QUERY_TILE = tl.constexpr(16)  # rows of one feed that share each read of the keys and values
-MAX_SPLITS = tl.constexpr(32)
+MAX_SPLITS = tl.constexpr(16)
 _KEY_TILE_FLOATS = 4096
-_PROGRAMS_TO_FILL_GPU = 256
+_PROGRAMS_TO_FILL_GPU = 128
 
 
 @kernel
