@@ -1,4 +1,4 @@
-"""The CUDA back end as a whole. These need a GPU."""
+"""The CUDA backend as a whole. These need a GPU."""
 
 import json
 import time
@@ -66,7 +66,7 @@ def test_sampling_fetches_no_whole_row_unless_it_needs_one(folder, monkeypatch):
     for settings in ({"top_k": 0}, {"repeat_penalty": 1.3}, {"regex": "[a-z ]+"}, {"top": 100}):
         texts = {each.generate("The cat", seed=1, max_tokens=20, **settings).text for each in (model, on_torch)}
         assert len(texts) == 1
-    monkeypatch.delattr(head._Matrix, "on_host")
+    monkeypatch.delattr(head._DeviceLogits, "on_host")
     assert model.generate("The cat", seed=1).text == on_torch.generate("The cat", seed=1).text
 
 

@@ -1,1 +1,1 @@
-"""The back end for NVIDIA GPUs: Triton kernels, replayed as CUDA graphs."""
+"""The backend for NVIDIA GPUs: Triton kernels, replayed as CUDA graphs."""

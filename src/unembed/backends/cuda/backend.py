@@ -1,4 +1,4 @@
-"""The torch back end, with its passes and its head on the Triton kernels."""
+"""The CUDA backend, which extends the torch backend to run forward passes and the head on Triton kernels."""
 
 from collections.abc import Callable, Collection
 
@@ -19,7 +19,7 @@ from unembed.model.decoder import Decoder
 
 
 class CudaBackend(TorchBackend):
-    """Torch runs the passes that read or edit a site, and all passes while `are_kernels_ready` says no."""
+    """Falls back to torch for passes that read or edit a site, and until `are_kernels_ready` returns true."""
 
     name = "kernels"
     first_pages = 30  # the graphs are captured again whenever the KV cache grows

@@ -1,4 +1,4 @@
-"""What the kernels need to know about each row of a pass, at addresses that a CUDA graph can rely on."""
+"""The per-row metadata of a forward pass, kept at fixed addresses so that a CUDA graph can be replayed."""
 
 import math
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from unembed.backends.torch_backend import BLANK
 
 
 class Batch(NamedTuple):
-    """The tensors have a number for each row. A row that only pads the pass has 0 in all of them."""
+    """The metadata of a pass. Each tensor has a number for each row, which is 0 for a padding row."""
 
     tokens: Tensor
     positions: Tensor
@@ -38,7 +38,7 @@ class BatchBuffer:
         self._device = torch.zeros(size, dtype=torch.int64, device=device)
 
     def fill(self, feeds: list[AllocatedFeed], rows: int) -> None:
-        """The feeds' tokens are padded to this many rows."""
+        """Write the feeds' metadata, padded to `rows` rows, and start copying it to the device."""
         records: list[tuple[int, ...]] = []
         page_table: list[int] = []
         for tokens, start, handles, snapshot, new_states in feeds:
@@ -55,7 +55,7 @@ class BatchBuffer:
         self._device[:end].copy_(torch.from_numpy(self._host[:end]), non_blocking=True)
 
     def batch(self, rows: int, memory: dict[str, Tensor]) -> Batch:
-        """Views of the buffer, which show whatever it was last filled with."""
+        """Return views of the buffer, which show whatever it was last filled with."""
         table_start = _COLUMNS * MAX_ROWS
         columns = self._device[:table_start].view(_COLUMNS, MAX_ROWS)[:, :rows]
         return Batch._make([*columns, self._device[table_start:], memory])

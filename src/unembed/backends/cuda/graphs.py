@@ -6,16 +6,16 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-_BUCKET_STEP = 32  # rows
+_BUCKET_ROWS = 32
 
 
 def bucket(rows: int) -> int:
-    """A pass is padded to a power of two, or to a multiple of 32 rows, so that a few graphs serve every size."""
-    return min(1 << (rows - 1).bit_length(), math.ceil(rows / _BUCKET_STEP) * _BUCKET_STEP)
+    """Round a pass's rows up to a power of two or a multiple of 32, so that a few graphs serve every size."""
+    return min(1 << (rows - 1).bit_length(), math.ceil(rows / _BUCKET_ROWS) * _BUCKET_ROWS)
 
 
 class Graphs:
-    """`run` launches the kernels of a pass of so many rows, and returns its result."""
+    """Keeps a CUDA graph for each batch size. `run` launches the kernels for that many rows, and returns the result."""
 
     def __init__(self, run: Callable[[int], Tensor]) -> None:
         self._run = run
@@ -24,12 +24,12 @@ class Graphs:
         self.clear()
 
     def clear(self) -> None:
-        """A graph holds addresses, so it has to go when any tensor that it uses is replaced."""
+        """Drop all graphs. A graph holds addresses, so call this when any tensor that it uses is replaced."""
         self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
         self._pool = torch.cuda.graph_pool_handle()
 
     def run(self, rows: int) -> Tensor:
-        """The result lasts until the next call. A size is captured the second time that it is asked for."""
+        """Run a pass, whose result is valid until the next call. A size is captured the second time that it is run."""
         if rows not in self._graphs:
             if rows not in self._sizes_run:
                 result = self._run(rows)  # which also loads the kernels, as can't be done during a capture

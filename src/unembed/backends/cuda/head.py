@@ -1,4 +1,4 @@
-"""Logits that stay on the GPU. Only each row's sums and best few cross to the host, until someone needs the rest."""
+"""Computes logits on the GPU. Only each row's softmax sums and top k reach the host, unless more is asked for."""
 
 from functools import cached_property
 
@@ -25,8 +25,8 @@ class HostCopy:
         return self._copy.numpy()
 
 
-class _Matrix:
-    """Rows cross to the host together, since whatever needs one whole row of a batch tends to need them all."""
+class _DeviceLogits:
+    """A batch's logits. They are copied to the host together, since what needs one whole row tends to need all."""
 
     def __init__(self, on_device: Tensor) -> None:
         self.on_device = on_device
@@ -39,7 +39,7 @@ class _Matrix:
 class _DeviceRow:
     """The first `size` logits of one row of a matrix. `known` has those that are on the host already, by id."""
 
-    def __init__(self, matrix: _Matrix, index: int, size: int, known: dict[int, float]) -> None:
+    def __init__(self, matrix: _DeviceLogits, index: int, size: int, known: dict[int, float]) -> None:
         self._matrix = matrix
         self._index = index
         self._size = size
@@ -70,18 +70,18 @@ class _DeviceRow:
         return self.whole.take(ids)
 
     def copy(self) -> _DeviceRow:
-        """Nothing changes a matrix, so a copy only has to let go of the other rows."""
+        """Return this row without a reference to the others. The logits never change, so they needn't be copied."""
         if len(self._matrix.on_device) == 1:
             return self
         alone = self._matrix.on_device[self._index, None].clone()
-        return _DeviceRow(_Matrix(alone), 0, self._size, self._known)
+        return _DeviceRow(_DeviceLogits(alone), 0, self._size, self._known)
 
 
 class PendingLogits:
-    """Starts the head on some hidden states, which `wait` gives the logits of."""
+    """Launches the output projection on some hidden states. `wait` returns their logits."""
 
     def __init__(self, decoder: Decoder, hidden: Tensor) -> None:
-        self._matrix = _Matrix(decoder.logit_scale(linear(hidden, decoder.head.weight, decoder.head.bias)))
+        self._matrix = _DeviceLogits(decoder.logit_scale(linear(hidden, decoder.head.weight, decoder.head.bias)))
         self._summaries = HostCopy(summarize(self._matrix.on_device))
 
     def wait(self) -> list[Logits]:

@@ -1,4 +1,4 @@
-"""Open a model on the CUDA kernels, which are compiled in the background the first time that they are needed."""
+"""Opens a model on the CUDA kernels, which are compiled in the background the first time that they are needed."""
 
 import logging
 import pickle
@@ -20,14 +20,14 @@ from unembed.systems.subprocesses import start_python
 log = logging.getLogger(__name__)
 
 
-class _Verdict:
-    """Whether the kernels have passed their self-check for this model's shape on this GPU."""
+class _SelfCheck:
+    """Tracks the kernels' self-check for one model shape on one GPU, and starts it if no result is cached."""
 
-    def __init__(self, specimen: object, device: str) -> None:
+    def __init__(self, test_model: object, device: str) -> None:
         import triton
 
         code = cache.source_stamp("backends/cuda/**/*.py"), torch.__version__, triton.__version__
-        self._stamp = cache.digest(specimen, torch.cuda.get_device_name(device), cache.VERSION, code)
+        self._stamp = cache.digest(test_model, torch.cuda.get_device_name(device), cache.VERSION, code)
         self._path = cache.private_folder() / f"cuda-{self._stamp}"
         self._has_passed = False
         self._child: subprocess.Popen[bytes] | None = None
@@ -35,7 +35,7 @@ class _Verdict:
             self._read()
             return
         with tempfile.TemporaryFile(dir=self._path.parent) as stdin:
-            pickle.dump(specimen, stdin)
+            pickle.dump(test_model, stdin)
             stdin.seek(0)
             streams: dict[str, Any] = {"stdin": stdin, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
             arguments = "-m", self_check.__name__, str(self._path), self._stamp, device
@@ -61,7 +61,7 @@ class _Verdict:
             self._read()
 
     def has_passed(self) -> bool:
-        """It never waits."""
+        """Say whether the check has passed by now, without waiting for it."""
         if self._child and self._child.poll() is not None:
             self._child = None
             try:
@@ -72,7 +72,7 @@ class _Verdict:
 
 
 def open_kernels(decoder: Decoder, model_name: str, device: str, threads: int, wait: bool) -> Backend:
-    """Unless it is told to `wait`, the back end starts on torch, and changes over when the kernels are ready."""
+    """Return the CUDA backend. Unless `wait` is set, it starts on torch and switches once the kernels are ready."""
     if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
         raise KernelsUnavailable("The CUDA kernels need an NVIDIA GPU of the Ampere generation or later.")
     if not find_spec("triton"):
@@ -81,7 +81,7 @@ def open_kernels(decoder: Decoder, model_name: str, device: str, threads: int, w
     from unembed.backends.cuda.self_test_model import CudaSelfTestModel
 
     with cache.writing():
-        verdict = _Verdict(CudaSelfTestModel.of(decoder), device)
+        check = _SelfCheck(CudaSelfTestModel.of(decoder), device)
     if wait:
-        verdict.wait(model_name)
-    return CudaBackend(decoder, device, threads, verdict.has_passed)
+        check.wait(model_name)
+    return CudaBackend(decoder, device, threads, check.has_passed)

@@ -1,7 +1,8 @@
 """Compiles a model's kernels into Triton's cache and tries them, in a process of its own.
 
-As a program, it takes a cache entry's path and stamp and a device, reads a Specimen from stdin, and writes its verdict
-in that entry. It may outlive the command that started it, so that even short commands leave the kernels compiled.
+As a program, it takes a cache entry's path and stamp and a device, reads a CudaSelfTestModel from stdin, and writes
+the result in that entry. It may outlive the command that started it, so that even a short command leaves the kernels
+compiled.
 """
 
 import os
@@ -19,7 +20,7 @@ def _fault(device: str) -> str | None:
         fault: str | None = pickle.load(sys.stdin.buffer).mismatch(device)
     except Exception as error:
         if isinstance(error.__cause__, torch.OutOfMemoryError) or "out of memory" in str(error):
-            raise  # which is no verdict on the kernels
+            raise  # which says nothing about the kernels
         return f"{type(error).__name__}: {str(error).strip().rpartition('\n')[2]}"
     return fault
 

@@ -1,4 +1,4 @@
-"""A model's twin with random weights, which needs the very same kernels but little memory."""
+"""A random model of the same shape as the user's, which needs the same kernels but little memory."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -30,12 +30,12 @@ class CudaSelfTestModel:
     @classmethod
     def of(cls, decoder: Decoder) -> CudaSelfTestModel:
         dtypes = {name: weight.dtype for name, weight in decoder.named_parameters(remove_duplicate=False)}
-        linears = {name: leaf for name, leaf in decoder.named_modules() if isinstance(leaf, Linear)}
-        ranks = {name: len(leaf.lora[0]) for name, leaf in linears.items() if leaf.lora}
+        linears = {name: module for name, module in decoder.named_modules() if isinstance(module, Linear)}
+        ranks = {name: len(module.lora[0]) for name, module in linears.items() if module.lora}
         return cls(decoder.spec, dtypes, ranks)
 
     def decoder(self, device: str) -> Decoder:
-        """Weights of one shape are one tensor, and an embedding's rows are overlapping runs of one vector."""
+        """Build the decoder. To save memory, weights of one shape share a tensor, and embedding rows overlap."""
 
         @cache
         def random(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -54,13 +54,13 @@ class CudaSelfTestModel:
                 state[name] = random(*empty.shape, dtype=dtype)
         decoder.load_state_dict(state, assign=True)
         for name, rank in self.ranks.items():
-            leaf = decoder.get_submodule(name)
-            assert isinstance(leaf, Linear)
-            leaf.lora = random(rank, leaf.weight.shape[1]), random(leaf.weight.shape[0], rank)
+            module = decoder.get_submodule(name)
+            assert isinstance(module, Linear)
+            module.lora = random(rank, module.weight.shape[1]), random(module.weight.shape[0], rank)
         return decoder.to(device)
 
     def _logits(self, backend: Backend) -> Floats:
-        """Of each row: its best id's logit, the log of its total, and all its values."""
+        """Run the test passes, and return each row's top logit, its log-sum-exp and all its logits."""
         generator = np.random.default_rng(0)
         sequences = KVSequence(), KVSequence()
         rows = []
@@ -77,7 +77,7 @@ class CudaSelfTestModel:
         return np.stack(rows)
 
     def mismatch(self, device: str) -> str | None:
-        """Compiles every kernel that the model can need, and says if they disagree with torch."""
+        """Compile every kernel that the model can need, and say if they disagree with torch."""
         decoder = self.decoder(device)
         expected = self._logits(TorchBackend(decoder, device, threads=1))
         found = self._logits(CudaBackend(decoder, device, 1, are_kernels_ready=lambda: True))

@@ -96,7 +96,7 @@ def _attend(
     BLOCK_D: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """One head's output for a tile of queries, from one split of the positions. Only a tile's first row does work."""
+    """Attend from a tile of one head's queries to one split of the positions. Only a tile's first row does work."""
     row, head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     splits = tl.num_programs(2)
     count = tl.minimum(tl.load(rows_left + row), QUERY_TILE).to(tl.int32)
@@ -161,11 +161,13 @@ def _merge_splits(
     tl.store(out + head * HEAD_DIM + d, mixed, d < HEAD_DIM)
 
 
-def attend(leaf: Attend, rotary: Rotary | None, q: Tensor, k: Tensor | None, v: Tensor | None, batch: Batch) -> Tensor:
-    """What the leaf gives for these queries and keys, after `rotary` has turned them."""
-    layer = leaf.layer
+def attend(
+    module: Attend, rotary: Rotary | None, q: Tensor, k: Tensor | None, v: Tensor | None, batch: Batch
+) -> Tensor:
+    """Apply `rotary` to the queries and keys, store the keys and values, and return the attention output."""
+    layer = module.layer
     rows = len(q)
-    cache = batch.memory[leaf.key]
+    cache = batch.memory[module.key]
     block_d = max(16, triton.next_power_of_2(layer.head_dim))
     shape = layer.heads, layer.kv_heads, layer.head_dim, block_d
     pages_of_rows = batch.rows_left, batch.first_page, batch.page_table

@@ -1,4 +1,4 @@
-"""How every kernel is compiled and launched.
+"""The options with which every kernel is compiled and launched.
 
 GPUs from Hopper on have programmatic dependent launch (PDL), with which a kernel starts to read its weights while
 the last one finishes. So a kernel calls `wait_for_inputs` before it reads anything that another kernel wrote, and
@@ -20,7 +20,7 @@ kernel: Callable[[Callable[..., Any]], Any] = triton.jit(do_not_specialize=["row
 
 @cache
 def launch_options(device: torch.device) -> dict[str, bool]:
-    """The keyword arguments that every launch on this device takes."""
+    """Return the keyword arguments that every launch on this device takes."""
     has_pdl = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
     return {"PDL": has_pdl, "launch_pdl": has_pdl}
 

@@ -78,7 +78,7 @@ def _matvec(
     BLOCK_K: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """For one row. A program asks for all of its weights at once, before its input is even ready."""
+    """Multiply one row. A program asks for all of its weights at once, before its input is even ready."""
     n = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
     # With the tile's own shape, the inputs are spread over the threads as the weights are, and need no shuffling.
     k = tl.broadcast_to(tl.arange(0, BLOCK_K)[None, :], (BLOCK_N, BLOCK_K))
@@ -167,7 +167,7 @@ class Tile(NamedTuple):
 
 
 def _matmul_tile(rows: int, outputs: int, matrices: int) -> Tile:
-    """Narrow tiles where wide ones would leave some of the GPU idle."""
+    """Choose a tile, which is narrow where a wide one would leave some of the GPU idle."""
     row_tiles = 1 if rows <= 64 else 4
     share = triton.next_power_of_2(max(1, outputs * row_tiles // _PROGRAMS_TO_FILL_GPU))
     width = min(max(share, 16), 64 // matrices)
@@ -182,7 +182,7 @@ def linear(
     activation: Activation | None = None,
     residual: Tensor | None = None,
 ) -> Tensor:
-    """residual + activation(norm(x) · weightᵀ + bias), where the norm is an RMSNorm of whole rows."""
+    """Compute residual + activation(norm(x) · weightᵀ + bias), where the norm is an RMSNorm of whole rows."""
     rows, inputs = x.shape
     is_gated = activation is not None and activation.gated
     matrices = 2 if is_gated else 1

@@ -45,13 +45,13 @@ def _convolve(
     tl.store(out + row * WIDTH + c, sums, c < WIDTH)
 
 
-def convolve(leaf: Convolve, x: Tensor, batch: Batch) -> Tensor:
+def convolve(module: Convolve, x: Tensor, batch: Batch) -> Tensor:
     rows, width = x.shape
     out = x.new_empty(x.shape)
-    tensors = x, leaf.weight, leaf.bias, batch.memory[leaf.key], out
+    tensors = x, module.weight, module.bias, batch.memory[module.key], out
     of_rows = batch.rows_before, batch.snapshot, batch.new_state
     grid = rows, triton.cdiv(width, CONV_COLUMNS.value)
-    _convolve[grid](*tensors, *of_rows, x.stride(0), width, leaf.weight.shape[2], **launch_options(x.device))
+    _convolve[grid](*tensors, *of_rows, x.stride(0), width, module.weight.shape[2], **launch_options(x.device))
     return out
 
 
@@ -97,12 +97,12 @@ def _delta_rule(
                 tl.store(place + new * (HEADS * KEY_DIM * HEAD_DIM), matrix, in_matrix)
 
 
-def delta_rule(leaf: DeltaRule, q: Tensor, k: Tensor, v: Tensor, rates: Tensor, batch: Batch) -> Tensor:
-    layer = leaf.layer
+def delta_rule(module: DeltaRule, q: Tensor, k: Tensor, v: Tensor, rates: Tensor, batch: Batch) -> Tensor:
+    layer = module.layer
     out = v.new_empty(v.shape)
-    inputs = [x.contiguous() for x in (q, k, v, *leaf.strengths_and_fades(rates))]
+    inputs = [x.contiguous() for x in (q, k, v, *module.strengths_and_fades(rates))]
     of_rows = batch.rows_before, batch.rows_left, batch.snapshot, batch.new_state
     shape = layer.heads, layer.head_dim, layer.key_heads, layer.key_dim, triton.next_power_of_2(layer.key_dim)
     grid = len(v), layer.heads, triton.cdiv(layer.head_dim, VALUE_COLUMNS.value)
-    _delta_rule[grid](*inputs, batch.memory[leaf.key], out, *of_rows, *shape, **launch_options(v.device))
+    _delta_rule[grid](*inputs, batch.memory[module.key], out, *of_rows, *shape, **launch_options(v.device))
     return out
