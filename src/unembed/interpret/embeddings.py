@@ -1,4 +1,4 @@
-"""The tokens whose rows of the output embedding point the same way as one token's."""
+"""The embedding matrices, and a token's nearest neighbours in the output embedding."""
 
 from numbers import Integral
 
@@ -15,14 +15,14 @@ from unembed.results.base import Origin
 from unembed.results.vocabulary import Neighbor, Similarity
 from unembed.text.tokenizer import Tokenizer
 
-_ROWS_AT_ONCE = 256
+_CHUNK_ROWS = 256  # the embedding rows that are held in float32 at a time
 
 
 def one_token(token: object, tokenizer: Tokenizer) -> int:
-    """From its id or its text."""
+    """Return the id of a token that is given by its id or its text, and reject text that isn't one token."""
     if isinstance(token, Integral) and not isinstance(token, bool):
         if not 0 <= int(token) < tokenizer.size:
-            raise InputError(f"No token has the id {token}: this model's run from 0 to {tokenizer.size - 1}.")
+            raise InputError(f"No token has the id {token}: this model's ids run from 0 to {tokenizer.size - 1}.")
         return int(token)
     text = check_text(token, "token")
     ids = tokenizer.encode_continuation(text)
@@ -39,12 +39,12 @@ def one_token(token: object, tokenizer: Tokenizer) -> int:
 def similar(
     backend: Backend, tokenizer: Tokenizer, origin: Origin, token: int, top: int, context: EncodedPrompt | None
 ) -> Work[Similarity]:
-    """`top` is how many, and 0 is all."""
+    """Find the `top` tokens (0 for all) nearest to `token` by cosine, and how likely each is after any `context`."""
     own = backend.rows("head", [token])[0]
     dots = np.empty(tokenizer.size, np.float32)
     squares = np.empty(tokenizer.size, np.float32)
-    for start in range(0, tokenizer.size, _ROWS_AT_ONCE):
-        stop = min(tokenizer.size, start + _ROWS_AT_ONCE)
+    for start in range(0, tokenizer.size, _CHUNK_ROWS):
+        stop = min(tokenizer.size, start + _CHUNK_ROWS)
         rows = backend.rows("head", list(range(start, stop)))
         dots[start:stop] = rows @ own
         squares[start:stop] = np.vecdot(rows, rows)
@@ -77,12 +77,12 @@ _MATRICES: dict[str, MatrixName] = {"input": "embed", "output": "head", "positio
 
 
 def embedding_matrix(backend: Backend, kind: str) -> Work[Floats]:
-    """It asks nothing of the engine, but only work may use the back end."""
+    """Copy an embedding matrix. This is a generator because only the engine's jobs may use the backend."""
     spec = backend.spec
     if not isinstance(kind, str) or kind not in _MATRICES:
         raise InputError(f"The kinds of embedding are {', '.join(_MATRICES)}, not {kind!r}.")
     if kind == "positions" and not spec.learned_positions:
-        raise InputError("This model has no embedding of positions: it rotates its queries and keys instead.")
+        raise InputError("This model has no embedding of positions: it uses rotary embeddings (RoPE) instead.")
     yield from ()
     count = spec.max_positions if kind == "positions" else spec.vocab
     return backend.rows(_MATRICES[kind], list(range(count)))

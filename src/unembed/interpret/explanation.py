@@ -8,7 +8,7 @@ from unembed.backends.base import Backend
 from unembed.backends.edits import Edit
 from unembed.decoding.distribution import Distribution
 from unembed.engine.requests import ForwardRequest, Work, forward, project
-from unembed.interpret.attribution import attribute, stream_sites, writer_sites
+from unembed.interpret.attribution import attribute_blocks, component_sites, stream_sites
 from unembed.results.interpretability import Explanation, Product, TargetLogit
 from unembed.text.tokenizer import Tokenizer
 
@@ -19,12 +19,11 @@ def explain(
     ids: list[int],
     edits: tuple[Edit, ...],
     shown: list[int],
-    followed: list[TargetLogit],
+    targets: list[TargetLogit],
 ) -> Work[Explanation]:
-    """For the last position. The tokens in `shown` get a product, and those in `followed` an attribution too."""
-    states = yield from forward(
-        ForwardRequest(ids, sites=(*stream_sites(backend), *writer_sites(backend)), edits=edits)
-    )
+    """Explain the last position. Tokens in `shown` get a dot product, and `targets` get an attribution too."""
+    sites = *stream_sites(backend), *component_sites(backend)
+    states = yield from forward(ForwardRequest(ids, sites=sites, edits=edits))
     values = {site: rows[0] for site, rows in states.sites.items()}
     logits = yield from project(np.concatenate([backend.normalize(states.sites["embed"]), states.hidden]))
     before_blocks, output = (Distribution(row, tokenizer) for row in logits)
@@ -33,14 +32,13 @@ def explain(
     peak = output.ranked.peak
 
     def product(token: int) -> Product:
-        candidate = output.candidate(token)
         row = backend.rows("head", [token])[0].astype(np.float64)
         logit = float(output.logits[token])
         norm = float(np.linalg.norm(row))
         cosine = float(row @ hidden) / (norm * hidden_norm or 1.0)
-        basics = token, candidate.token, candidate.bytes, candidate.logprob
+        candidate = token, *tokenizer.piece(token), output.logprob(token)
         bias = float(backend.vector("head_bias")[token]) if backend.spec.head_bias else None
-        return Product(*basics, output.rank(token), norm, cosine, logit, math.exp(logit - peak), bias)
+        return Product(*candidate, output.rank(token), norm, cosine, logit, math.exp(logit - peak), bias)
 
     return Explanation(
         hidden=hidden.tolist(),
@@ -49,10 +47,10 @@ def explain(
         tied=backend.spec.tied,
         max_logit=peak,
         exp_sum=math.exp(output.log_total - peak),
-        products=[product(token) for token in dict.fromkeys(shown + [each.id for each in followed])],
+        products=[product(token) for token in dict.fromkeys(shown + [each.id for each in targets])],
         input_token=product(ids[-1]),
         input_rank_before_blocks=before_blocks.rank(ids[-1]),
-        attributions=[attribute(backend, values, edits, each, each.value(output.logits)) for each in followed],
+        attributions=[attribute_blocks(backend, values, edits, each, each.value(output.logits)) for each in targets],
         logit_scale=None if backend.spec.logit_scale == 1 else backend.spec.logit_scale,
         logit_cap=backend.spec.logit_cap or None,
     )
