@@ -134,9 +134,5 @@ class Ranking(Result):
         return columns(self.choices, logprobs="logprob")
 
 
-def total_logprob(tokens: list[ScoredToken]) -> float:
-    return math.fsum(token.logprob for token in tokens)
-
-
 def perplexity(logprob: float, count: int) -> float:
     return math.exp(min(-logprob / count, 700))  # beyond that, a float overflows

@@ -1,9 +1,9 @@
-"""Runs two models over the same tokens. Each has its own engine, so this drives them in turn."""
+"""Runs `Model.compare`: two models over the same tokens. Each has its own engine, so they take turns."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -23,11 +23,11 @@ from unembed.scoring.windows import Window, Windowing
 from unembed.settings.call import COMPARING, Settings, checked, overridden
 
 ROW_SETTINGS = [*COMPARING, "context"]
-_TEXTS_AT_ONCE = 72
+_MAX_GROUP_TEXTS = 72
 
 
 class ComparedModel(Protocol):
-    """What a comparison needs of a Model."""
+    """The parts of a Model that a comparison needs."""
 
     checkpoint: Checkpoint
     origin: Origin
@@ -40,25 +40,21 @@ class ComparedModel(Protocol):
 
 @dataclass
 class _Text:
+    """A text to compare, with the tokens that are done so far."""
+
     passage: Passage
     windowing: Windowing
     top: int
     context: str
-    tokens: list[ComparedToken] = field(default_factory=list)  # so far
+    tokens: list[ComparedToken] = field(default_factory=list)
 
     @property
     def is_one_window(self) -> bool:
         return self.windowing.holds(self.passage)
 
 
-class _Place(NamedTuple):
-    text: _Text
-    previous: int
-    token: int
-
-
-def _shared_size(first: ComparedModel, second: ComparedModel) -> int:
-    """How many ids the two have in common. One may have added tokens, or rows that only pad its embedding."""
+def _shared_vocab_size(first: ComparedModel, second: ComparedModel) -> int:
+    """Count the ids that both models have. One may have added tokens, or rows that only pad its embedding."""
     one, other = first.prompts.tokenizer, second.prompts.tokenizer
     size = min(one.size, other.size)
     token = next((i for i in range(size) if one.inner.id_to_token(i) != other.inner.id_to_token(i)), None)
@@ -80,7 +76,7 @@ class Comparer:
         stride: int | None,
         settings: Mapping[str, Any],
     ) -> None:
-        self._size = _shared_size(first, second)
+        self._vocab_size = _shared_vocab_size(first, second)
         self._models = first, second
         self._tokenizer = first.prompts.tokenizer
         self._max_positions = min(first.max_positions, second.max_positions)
@@ -90,14 +86,14 @@ class Comparer:
         self._given = checked(settings, COMPARING)
 
     def text(self, text: object, context: object, own: Mapping[str, Any]) -> _Text:
-        """Both read the first model's ids. A conversation is in the first's template, or else the second's."""
+        """Encode a text with the first model's tokenizer, and with the second's chat template if only it has one."""
         settings = replace(Settings(top=3), **overridden(self._given, checked(own)))
         first, second = (model.prompts for model in self._models)
         parts = [text] if is_empty(context) else [text, context]
         is_chat = any(isinstance(first.understood(part, settings), list) for part in parts)
         prompts = second if is_chat and not first.has_chat_template and second.has_chat_template else first
         passage = PassageEncoder(prompts).of_text(text, context, settings)
-        if (token := max(passage.context + passage.ids)) >= self._size:
+        if (token := max(passage.context + passage.ids)) >= self._vocab_size:
             name = prompts.tokenizer.piece(token).text
             raise InputError(f"Only one of the models has the token {name!r}, so they can't both read this text.")
         windowing = Windowing.choose(self._window, self._stride, self._max_positions, [passage])
@@ -107,33 +103,26 @@ class Comparer:
         return self.text(row.prompt, row.own.pop("context", context), row.own)
 
     def _run(self, windows: list[tuple[_Text, Window]]) -> None:
-        reads = [
-            ForwardRequest(ids[:-1], len(ids) - first_scored, cacheable=False) for _, (ids, first_scored) in windows
-        ]
-        places = [
-            _Place(text, ids[i - 1], ids[i])
-            for text, (ids, first_scored) in windows
-            for i in range(first_scored, len(ids))
-        ]
+        requests = [ForwardRequest(ids[:-1], len(ids) - first, cacheable=False) for _, (ids, first) in windows]
+        targets = [(text, ids[i - 1], ids[i]) for text, (ids, first) in windows for i in range(first, len(ids))]
         engines = [model.engine for model in self._models]
         tokenizers = [model.prompts.tokenizer for model in self._models]
-        hidden = [np.concatenate([each.hidden for each in engine.run(forward_together(reads))]) for engine in engines]
-        for start in range(0, len(places), MAX_LOGIT_ROWS):
+        hidden = [np.concatenate([one.hidden for one in engine.run(forward_together(requests))]) for engine in engines]
+        for start in range(0, len(targets), MAX_LOGIT_ROWS):
             rows = slice(start, start + MAX_LOGIT_ROWS)
             logits = [engine.run(project(states[rows])) for engine, states in zip(engines, hidden, strict=True)]
-            for place, *pair in zip(places[rows], *logits, strict=True):
-                place.text.tokens.append(self._token(place, *map(Distribution, pair, tokenizers, strict=True)))
-
-    def _token(self, place: _Place, first: Distribution, second: Distribution) -> ComparedToken:
-        return ComparedToken(
-            id=place.token,
-            token=self._tokenizer.piece(place.token).text,
-            bytes=self._tokenizer.token_bytes.bytes_after(place.previous, place.token),
-            logprobs=[first.logprob(place.token), second.logprob(place.token)],
-            kl=first.divergence(second, self._size),
-            agree=bool(first.logits[: self._size].argmax() == second.logits[: self._size].argmax()),
-            top_logprobs=[first.top(place.text.top), second.top(place.text.top)],
-        )
+            for (text, previous, token), *pair in zip(targets[rows], *logits, strict=True):
+                first, second = map(Distribution, pair, tokenizers, strict=True)
+                compared = ComparedToken(
+                    id=token,
+                    token=self._tokenizer.piece(token).text,
+                    bytes=self._tokenizer.token_bytes.bytes_after(previous, token),
+                    logprobs=[first.logprob(token), second.logprob(token)],
+                    kl=first.divergence(second, self._vocab_size),
+                    agree=bool(first.logits[: self._vocab_size].argmax() == second.logits[: self._vocab_size].argmax()),
+                    top_logprobs=[first.top(text.top), second.top(text.top)],
+                )
+                text.tokens.append(compared)
 
     def _result(self, text: _Text) -> Comparison:
         tokens = text.tokens
@@ -160,7 +149,7 @@ class Comparer:
         return self._result(text)
 
     def _compare_group(self, group: list[_Text | UnembedError]) -> Iterator[Comparison | UnembedError]:
-        """Texts of one window share their passes."""
+        """Compare texts in order. Those that fit in one window share their forward passes."""
         short = [each for each in group if isinstance(each, _Text) and each.is_one_window]
         if short:
             self._run([(text, window) for text in short for window in text.windowing.windows(text.passage)])
@@ -173,13 +162,14 @@ class Comparer:
     def compare_rows(
         self, texts: Iterator[_Text | UnembedError], ready: Callable[[], bool]
     ) -> Iterator[Comparison | UnembedError]:
+        """Compare a batch in groups. A group ends early if `ready` says that the next row hasn't arrived."""
         group: list[_Text | UnembedError] = []
         tokens = 0
         for text in texts:
             group.append(text)
             if isinstance(text, _Text):
                 tokens += len(text.passage.context) + len(text.passage.ids)
-            if tokens >= 2 * MAX_ROWS or len(group) == _TEXTS_AT_ONCE or not ready():
+            if tokens >= 2 * MAX_ROWS or len(group) == _MAX_GROUP_TEXTS or not ready():
                 yield from self._compare_group(group)
                 group = []
                 tokens = 0

@@ -1,4 +1,4 @@
-"""Texts to be scored, as the ids that are read first and the ids that count."""
+"""Tokenizes a text for scoring, as the context ids that are only read and the ids that are scored."""
 
 import logging
 from collections.abc import Sequence
@@ -15,12 +15,14 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Passage:
+    """The `ids` to score, after their `context`."""
+
     context: list[int]  # never empty
     ids: list[int]
     text: str
-    size: int  # the bytes of the text that `ids` stand for
-    start_token: str | None  # if the context begins with it
-    window_start: list[int]  # what each later window begins with
+    byte_count: int  # of the part of the text that `ids` stand for
+    start_token: str | None  # the BOS token's text, if the context begins with it
+    window_start: list[int]  # the ids that every later window begins with
     unscored: int = 0  # the text's own first tokens, which are in the context
 
     @property
@@ -34,7 +36,7 @@ class PassageEncoder:
         self._tokenizer = prompts.tokenizer
 
     def of_text(self, text: object, context: object, settings: Settings) -> Passage:
-        """The text may be a conversation, whose last message is then the one scored."""
+        """Encode a text, token ids, or a conversation whose last message is the one to score."""
         if isinstance(text, str):
             return self._continuing([text], context, settings, "the text", self._prompts.start_ids)[0]
         parsed = self._prompts.understood(text, settings)
@@ -42,27 +44,27 @@ class PassageEncoder:
             return self._of_ids(parsed.ids, context, settings)
         assert isinstance(parsed, list)
         if not is_empty(context):
-            raise InputError("A conversation is its own context, so it doesn't go with another.")
+            raise InputError("A conversation is its own context, so it can't be given another.")
         if len(parsed) < 2:
             raise InputError("To score `messages`, end them with the answer to score, or give choices.")
         return self._of_answers([*parsed[:-1], parsed[-1] | {"content": ""}], [parsed[-1]["content"]], settings)[0]
 
     def of_choices(self, texts: Sequence[str], context: object, settings: Settings) -> list[Passage]:
-        """Their context is read as a prompt is, so that they rank as they do in generating."""
+        """Encode choices. Their context is encoded like a prompt, so that they rank as they do in generation."""
         return self._continuing(texts, context, settings, "a choice", start=[])
 
     def _continuing(
         self, texts: Sequence[str], context: object, settings: Settings, what: str, start: list[int]
     ) -> list[Passage]:
-        """`start` goes before a plain context. With the start token there, a text's parts add up to its own score."""
+        """Encode texts after a context. `start` is the default BOS, with which a text's parts add up to its score."""
         if not all(map(check_text, texts)):
             raise InputError(f"There is nothing to score: {what} is empty.")
         parsed = self._prompts.understood("" if is_empty(context) else context, settings)
         if isinstance(parsed, list):
             return self._of_answers(self._prompts.chat.with_answer_turn(parsed), list(texts), settings)
         if parsed == "":
-            if len(texts) > 1 and not self._start(settings):
-                raise InputError("With no start token, choices need a context to follow.")
+            if len(texts) > 1 and not self._bos_ids(settings):
+                raise InputError("With no BOS token, choices need a context to follow.")
             return [self._of_document(text, settings) for text in texts]
         before, owes_space = self._context(parsed, settings)
         before = self._prompts.started(before, settings.bos, start if isinstance(parsed, str) else [])
@@ -75,20 +77,20 @@ class PassageEncoder:
             passages.append(replace(passage, text=text))
         return passages
 
-    def _start(self, settings: Settings) -> list[int]:
+    def _bos_ids(self, settings: Settings) -> list[int]:
         return self._prompts.started([], settings.bos, self._prompts.start_ids)
 
     def _context(self, context: str | IdPrompt, settings: Settings) -> tuple[list[int], bool]:
-        """It is tokenised apart from the text, but a space that ends it moves to the text."""
+        """Tokenize a context apart from the text, and say whether a space that ends it must move to the text."""
         if isinstance(context, IdPrompt):
             return self._prompts.started(context.ids, settings.bos, by_default=[]), False
         encoded = self._prompts.plain(context, settings.bos, back_up=True)
-        _refuse_loss(self._prompts.lost(encoded), "context")
+        _reject_dropped_text(self._prompts.lost(encoded), "context")
         return encoded.ids, encoded.owes_space
 
     def _of_document(self, text: str, settings: Settings) -> Passage:
         ids = self._tokenizer.encode(text)
-        _refuse_loss(lost(self._tokenizer, text, ids), "text")
+        _reject_dropped_text(lost(self._tokenizer, text, ids), "text")
         return self._from_the_start(ids, text, text.encode(), settings)
 
     def _of_ids(self, ids: list[int], context: object, settings: Settings) -> Passage:
@@ -105,13 +107,13 @@ class PassageEncoder:
         return self._sized(self._prompts.started(before, settings.bos, start), ids, text, len(data), settings)
 
     def _from_the_start(self, ids: list[int], text: str, data: bytes, settings: Settings) -> Passage:
-        """After the start token. Without one, nothing predicts the first token, so it is only read."""
-        start = self._start(settings)
+        """Put BOS before a text with no context. Without BOS, nothing predicts the first token, so it is unscored."""
+        start = self._bos_ids(settings)
         unscored = len(start) if ids[: len(start)] == start and len(ids) > len(start) else 0
         if not start:
             unscored = 1
             if len(ids) == 1:
-                raise InputError("There is nothing to score: with no start token, the first token is only read.")
+                raise InputError("There is nothing to score: with no BOS token, the first token is only context.")
         if not unscored:
             return self._sized(start, ids, text, len(data), settings)
         read = self._tokenizer.token_bytes.bytes_of(ids[:unscored])
@@ -120,36 +122,30 @@ class PassageEncoder:
 
     def _of_answers(self, messages: list[Message], texts: list[str], settings: Settings) -> list[Passage]:
         opening, answers = self._prompts.chat.answers(messages, texts, settings)
-        _refuse_loss(lost(self._tokenizer, opening.text.removesuffix(" "), opening.ids), "conversation")
+        _reject_dropped_text(lost(self._tokenizer, opening.text.removesuffix(" "), opening.ids), "conversation")
         usual = self._prompts.chat_started(opening.ids, settings.bos)  # one list, however many choices there are
         passages = []
         for given, (context, text, ids) in zip(texts, answers, strict=True):
             context = usual if context is opening.ids else self._prompts.chat_started(context, settings.bos)
-            passages.append(replace(self._passage(context or self._start(settings), ids, text, settings), text=given))
+            passages.append(replace(self._passage(context or self._bos_ids(settings), ids, text, settings), text=given))
         return passages
 
     def _passage(self, context: list[int], ids: list[int], text: str, settings: Settings) -> Passage:
-        _refuse_loss(lost(self._tokenizer, text, ids), "text")
+        _reject_dropped_text(lost(self._tokenizer, text, ids), "text")
         return self._sized(context, ids, text, len(text.encode()), settings)
 
     def _sized(self, context: list[int], ids: list[int], text: str, text_size: int, settings: Settings) -> Passage:
-        """A normaliser can shrink a text, and a tokenizer can add spaces to it. Neither may flatter a score."""
+        """Build a Passage. Bytes that a normaliser drops, or that a tokenizer adds, don't count in bits per byte."""
         if not ids or not context:
             raise InputError("There is nothing to score: the text has no tokens, or none before it.")
         size = max(1, min(text_size, len(self._tokenizer.token_bytes.bytes_of(ids, context[-1]))))
         tokenizer = self._tokenizer
-        start = []
-        if (
-            context[0] in tokenizer.special_ids
-            or context[0] in tokenizer.bos_ids + tokenizer.eos_ids + tokenizer.added_start
-        ):
-            start = self._prompts.start_ids
+        known_starts = tokenizer.bos_ids + tokenizer.eos_ids + tokenizer.added_start
+        start = self._prompts.start_ids if context[0] in tokenizer.special_ids or context[0] in known_starts else []
         if not start or context[: len(start)] != start:
             return Passage(context, ids, text, size, start_token=None, window_start=[])
         name = "".join(tokenizer.inner.id_to_token(token) or "" for token in start)
-        return Passage(
-            context, ids, text, size, name, window_start=start if settings.bos or tokenizer.added_start else []
-        )
+        return Passage(context, ids, text, size, name, start if settings.bos or tokenizer.added_start else [])
 
 
 def is_empty(context: object) -> bool:
@@ -157,13 +153,13 @@ def is_empty(context: object) -> bool:
 
 
 def shown_context(context: object, settings: Settings) -> str:
-    """What a picture puts before the scored text."""
+    """Return the text that views show before the scored tokens."""
     if not isinstance(context, str):
         return ""
     return f"{context}\n" if settings.is_chat else context
 
 
-def _refuse_loss(pieces: str | None, what: str) -> None:
+def _reject_dropped_text(pieces: str | None, what: str) -> None:
     if pieces:
         raise InputError(
             f"The {what} can't be scored as it is: this model's tokenizer has no token for {pieces}. "

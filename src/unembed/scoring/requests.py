@@ -1,7 +1,9 @@
-"""From what a caller asks to have scored, alone or in rows, to work for the engine."""
+"""Runs `Model.score`, `Model.rank` and `Model.score_batch`: checks their input, and builds their results."""
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from unembed.backends.base import Backend
@@ -9,17 +11,16 @@ from unembed.backends.edits import Edit
 from unembed.batch.rows import ParsedRow
 from unembed.batch.tables import normalize_name
 from unembed.engine.interventions import edited, edits_for
-from unembed.engine.requests import Work
+from unembed.engine.requests import ForwardRequest, Work, forward
 from unembed.errors import InputError, SettingError
 from unembed.prompts import PromptEncoder
 from unembed.results.base import Origin
-from unembed.results.scores import Ranking, Score, ScoredToken
+from unembed.results.scores import Choice, Ranking, Score, ScoredToken, perplexity
 from unembed.scoring.answers import right_choice
 from unembed.scoring.passages import Passage, PassageEncoder, is_empty, shown_context
-from unembed.scoring.scorer import Scorer
-from unembed.scoring.surprisal import TokenSets, WordScorer
+from unembed.scoring.scorer import TokenScorer
 from unembed.scoring.windows import Windowing
-from unembed.scoring.words import word_spans
+from unembed.scoring.words import TokenSets, WordScorer, WordSpan, word_spans
 from unembed.settings.call import SCORING, SETTINGS, Settings, checked, overridden
 
 ROW_SETTINGS = [*SCORING, "context", "choice"]
@@ -45,7 +46,7 @@ class ScoreOptions:
 
 
 def context_for_choices(context: Any, text: Any) -> Any:
-    """With choices, the text is the context, and a context given as well goes before it."""
+    """Return what choices are scored after: the text, with any context before it."""
     if is_empty(context):
         return text
     if not isinstance(context, str) or not isinstance(text, str):
@@ -54,24 +55,31 @@ def context_for_choices(context: Any, text: Any) -> Any:
 
 
 def _answer_in(fields: Mapping[Any, Any]) -> object:
-    """It stays among the user's own fields. An empty cell is no answer."""
+    """Find the `answer` among a row's own fields. An empty cell counts as none."""
     answer = next((value for key, value in fields.items() if normalize_name(str(key)) == "answer"), None)
     return None if isinstance(answer, str) and not answer.strip() else answer
 
 
-def _note_before(after: list[ScoredToken], before: list[ScoredToken]) -> None:
+def _total_logprob(tokens: list[ScoredToken]) -> float:
+    return math.fsum(token.logprob for token in tokens)
+
+
+def _copy_logprobs_before(after: list[ScoredToken], before: list[ScoredToken]) -> None:
     for token, unedited in zip(after, before, strict=True):
         token.logprob_before = unedited.logprob
 
 
 class ScoreRequests:
+    """Makes scoring work for one model's engine. Bad input is rejected at the call, before any work runs."""
+
     def __init__(self, prompts: PromptEncoder, backend: Backend, max_positions: int, origin: Origin) -> None:
         self._prompts = prompts
         self._backend = backend
         self._max_positions = max_positions
+        self._origin = origin
         self._passages = PassageEncoder(prompts)
         self._token_sets = TokenSets(prompts.tokenizer)
-        self._scorer = Scorer(prompts.tokenizer, origin)
+        self._scorer = TokenScorer(prompts.tokenizer)
 
     def options(self, window: int | None, stride: int | None, settings: Mapping[str, Any], **more: Any) -> ScoreOptions:
         Windowing.choose(window, stride, self._max_positions)
@@ -80,8 +88,29 @@ class ScoreRequests:
     def _edits(self, settings: Settings) -> tuple[Edit, ...]:
         edits = edits_for(settings, self._backend)
         if any(edit.values.ndim > 1 for edit in edits):
-            raise SettingError("In scoring, `replace` and `steer` take one vector a site, and not a row a position.")
+            raise SettingError("In scoring, `replace` and `steer` take one vector for each site, not one per position.")
         return edits
+
+    def _score(
+        self, passage: Passage, windowing: Windowing, spans: list[WordSpan] | None, progress: bool, top: int
+    ) -> Work[Score]:
+        words = WordScorer(self._token_sets, passage, spans) if spans else None
+        # The last word's surprisal needs the distribution after it, which a dummy token brings.
+        extended = replace(passage, ids=[*passage.ids, 0]) if words else passage
+        [tokens] = yield from self._scorer.score([extended], windowing, top, progress, words.observe if words else None)
+        del tokens[len(passage.ids) :]
+        logprob = _total_logprob(tokens)
+        return Score(
+            *self._origin,
+            logprob=logprob,
+            perplexity=perplexity(logprob, len(tokens)),
+            bits_per_byte=-logprob / math.log(2) / passage.byte_count,
+            tokens=tokens,
+            start_token=passage.start_token,
+            window=windowing.size,
+            stride=windowing.stride,
+            words=words.words(tokens) if words else None,
+        )
 
     def score(self, text: object, context: object, options: ScoreOptions, progress: bool = False) -> Work[Score]:
         if options.normalize:
@@ -91,20 +120,13 @@ class ScoreRequests:
         windowing = Windowing.choose(options.window, options.stride, self._max_positions, [passage])
         edits = self._edits(settings)
         spans = word_spans(self._prompts.tokenizer, passage.text, passage.own_ids) if options.by == "word" else None
-
-        def scoring(top: int) -> Work[Score]:
-            if spans is None:
-                return (yield from self._scorer.score(passage, windowing, top, progress))
-            word_scorer = WordScorer(self._token_sets, passage, spans)
-            result = yield from self._scorer.score(passage, windowing, top, progress, word_scorer.observe)
-            result.words = word_scorer.words(result.tokens)
-            return result
+        scoring = partial(self._score, passage, windowing, spans, progress)
 
         def work() -> Work[Score]:
-            result = yield from edited(scoring(settings.top), edits)
+            result = yield from edited(scoring(top=settings.top), edits)
             if edits:
-                before = yield from scoring(0)
-                _note_before(result.tokens, before.tokens)
+                before = yield from scoring(top=0)
+                _copy_logprobs_before(result.tokens, before.tokens)
                 for word, unedited in zip(result.words or (), before.words or (), strict=True):
                     word.surprisal_before = unedited.surprisal
                 result.interventions = settings.interventions
@@ -115,6 +137,24 @@ class ScoreRequests:
 
         return work()
 
+    def _rank(
+        self, texts: Sequence[str], passages: list[Passage], windowing: Windowing, top: int, normalize: str | None
+    ) -> Work[Ranking]:
+        if len(passages) > 1 and windowing.holds(passages[0]):
+            yield from forward(ForwardRequest(passages[0].context))  # so that every choice hits the prefix cache
+        scored = yield from self._scorer.score(passages, windowing, top, progress=False)
+        choices = [Choice(text, _total_logprob(each), 0.0, each) for text, each in zip(texts, scored, strict=True)]
+        if normalize:
+            for choice in choices:
+                length = len(choice.tokens) if normalize == "tokens" else len(choice.text.encode())
+                choice.normalized = choice.logprob / length
+        best = max(choices, key=lambda choice: choice.merit)
+        total = sum(math.exp(choice.merit - best.merit) for choice in choices)
+        for choice in choices:
+            choice.prob = math.exp(choice.merit - best.merit) / total
+        start_token = passages[0].start_token
+        return Ranking(*self._origin, best.text, choices, start_token, windowing.size, windowing.stride, normalize)
+
     def rank(
         self,
         context: object,
@@ -124,7 +164,7 @@ class ScoreRequests:
         digits_may_count: bool = False,
     ) -> Work[Ranking]:
         if options.by == "word":
-            raise SettingError("`by` word splits a text's score, so it doesn't go with `choice`.")
+            raise SettingError("`by` word splits a text's score, so it can't be combined with `choice`.")
         texts = () if isinstance(choices, str) else SETTINGS["choice"].check(choices)
         if not texts:
             raise InputError("The choices must be a list of strings.")
@@ -133,16 +173,14 @@ class ScoreRequests:
         passages = self._passages.of_choices(texts, context, settings)
         windowing = Windowing.choose(options.window, options.stride, self._max_positions, passages)
         edits = self._edits(settings)
-
-        def ranking() -> Work[Ranking]:
-            return self._scorer.rank(texts, passages, windowing, settings.top, options.normalize)
+        ranking = partial(self._rank, texts, passages, windowing, settings.top, options.normalize)
 
         def work() -> Work[Ranking]:
             result = yield from edited(ranking(), edits)
             if edits:
                 before = yield from ranking()
                 for choice, unedited in zip(result.choices, before.choices, strict=True):
-                    _note_before(choice.tokens, unedited.tokens)
+                    _copy_logprobs_before(choice.tokens, unedited.tokens)
                     choice.logprob_before = unedited.logprob
                     choice.prob_before = unedited.prob
                 result.interventions = settings.interventions
@@ -157,9 +195,9 @@ class ScoreRequests:
     def row_starter(
         self, context: object, choice: object, options: ScoreOptions
     ) -> Callable[[int, ParsedRow], Work[Score | Ranking]]:
-        """What makes work of each row, given what the rows share."""
+        """Return the function that makes the work for each row of a batch."""
         shared_choices = () if choice is None else SETTINGS["choice"].check(choice)
-        self._prompts.stand_in(options.settings)  # a bad shared setting is no row's own error
+        self._prompts.stand_in(options.settings)  # a bad shared setting must fail the call, and not each row
         self._edits(options.settings)
 
         def start(index: int, row: ParsedRow) -> Work[Score | Ranking]:
@@ -176,9 +214,9 @@ class ScoreRequests:
         return start
 
     def prompt_tokens(self, ids: list[int], top: int) -> Work[list[ScoredToken]]:
-        """Each of a prompt's tokens but the first, scored after all those before it."""
+        """Score each of a prompt's tokens but the first, after all those before it."""
         if len(ids) == 1:
             return []
-        passage = Passage(ids[:1], ids[1:], text="", size=1, start_token=None, window_start=[])
+        passage = Passage(ids[:1], ids[1:], text="", byte_count=1, start_token=None, window_start=[])
         whole = Windowing.choose(self._max_positions, None, self._max_positions)
-        return (yield from self._scorer.score(passage, whole, top)).tokens
+        return (yield from self._scorer.score([passage], whole, top, progress=False))[0]

@@ -1,4 +1,4 @@
-"""How a passage that is too long to read at once is cut into windows."""
+"""Cuts a passage that is too long for one sequence into sliding windows."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -10,11 +10,11 @@ from unembed.errors import SettingError
 from unembed.scoring.passages import Passage
 
 log = logging.getLogger(__name__)
-DEFAULT_WINDOW = 4096  # attention's time grows with the square of it, and perplexity hardly gains beyond
+DEFAULT_WINDOW = 4096  # tokens; attention's cost is quadratic in it, and perplexity hardly improves beyond
 
 
 class Window(NamedTuple):
-    """Tokens that are read together, of which those from `first_scored` on are scored."""
+    """One sequence of tokens, of which those from `first_scored` on are scored."""
 
     ids: list[int]
     first_scored: int
@@ -33,15 +33,13 @@ class Windowing:
     def choose(
         cls, size: int | None, stride: int | None, max_positions: int, passages: Sequence[Passage] = ()
     ) -> Windowing:
-        """The default window grows to hold a long context whole, so that what follows it is judged by all of it."""
+        """Check a window's size and stride, or pick defaults. The default window grows to hold a whole context."""
         if size is None:
             needed = [len(each.context) + min(len(each.ids), DEFAULT_WINDOW // 2) for each in passages]
             size = min(max_positions, max([DEFAULT_WINDOW, *needed]))
         repeated = max([1, *(len(each.window_start) for each in passages)])
         if not _is_between(size, repeated + 1, max_positions):
-            raise SettingError(
-                f"`window` must be from {repeated + 1} to the model's context of {max_positions} tokens."
-            )
+            raise SettingError(f"`window` must be from {repeated + 1} to {max_positions} tokens, the model's context.")
         if stride is None:
             stride = size // 2
         if not _is_between(stride, 1, size):

@@ -1,28 +1,39 @@
-"""Which of a text's tokens make up each of its words.
+"""The surprisal of words, from the probabilities of their tokens.
 
-A word is what stands between white space, or one character of a script that is written without spaces. White space
-goes with the word after it, as in most tokenizers' own tokens.
+A word is what stands between white space, or one character of a script that is written without spaces.
+
+Most tokens start with the space before their word, so a word's own tokens don't yet say that it is over: `vet` may
+still become `veteran`. The probability of the space that ends it is therefore moved to it from the word after
+(Oh and Schuler 2024; Pimentel and Meister 2024).
 """
 
+import math
 import re
 import unicodedata
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from functools import cache
+from functools import cache, cached_property
 from itertools import accumulate
 from typing import NamedTuple
 
+import numpy as np
+
+from unembed.arrays import Ints
+from unembed.decoding.distribution import Distribution
 from unembed.errors import InputError
+from unembed.results.scores import ScoredToken, Word
+from unembed.scoring.passages import Passage
 from unembed.text.tokenizer import Tokenizer
 
-# Thai, Lao, Tibetan, Myanmar, Khmer, and then Chinese and Japanese with their punctuation.
+# Thai, Lao, Tibetan, Myanmar, Khmer, Chinese and Japanese, in which a whole sentence would otherwise be one word.
 _UNSPACED = "\u0e00-\u109f\u1780-\u17ff\u2e80-\u2fdf\u3001-\u312f\u31f0-\u31ff\u3400-\u9fff\uf900-\ufaff\uff01-\uff9f"
 _UNSPACED += "\U00020000-\U000323af"
 _WORD = re.compile(rf"([{_UNSPACED}])|[^\s{_UNSPACED}]+")
 
 
-class Cut(NamedTuple):
-    """A place among a text's tokens: before this one, or some bytes into it."""
+class Boundary(NamedTuple):
+    """A point in a text's tokens: `offset` bytes into the token with this index."""
 
     token: int
     offset: int = 0
@@ -31,8 +42,8 @@ class Cut(NamedTuple):
 class WordSpan(NamedTuple):
     start: int  # in characters
     end: int
-    first: Cut
-    last: Cut  # where it ends
+    first: Boundary  # where it starts among the tokens
+    last: Boundary  # where it ends
     needs_space: bool  # whether it takes white space to show that the word is over
 
 
@@ -57,45 +68,107 @@ def _without_spaces(text: str) -> str:
     return "".join(text.split())
 
 
-def _spans(words: list[_Word], sizes: list[int], pieces: list[bytes], read: str) -> Iterator[WordSpan]:
-    """`read` is the pieces' text, and `sizes` count each word's characters in it. White space isn't counted."""
-    widths = [len(character.encode(errors="surrogateescape")) for character in read]
-    places = [
-        (end - width, end) for c, width, end in zip(read, widths, accumulate(widths), strict=True) if not c.isspace()
-    ]
+def _spans(words: list[_Word], sizes: list[int], pieces: list[bytes], decoded: str) -> Iterator[WordSpan]:
+    """Locate each word in `pieces`, whose text is `decoded`. `sizes` count each word's characters in that text."""
+    widths = [len(character.encode(errors="surrogateescape")) for character in decoded]
+    ends = zip(decoded, widths, accumulate(widths), strict=True)
+    byte_ranges = [(end - width, end) for character, width, end in ends if not character.isspace()]
     token_ends = list(accumulate(map(len, pieces)))
-    start, first = words[0].start, Cut(0)
+    start, first = words[0].start, Boundary(0)
     for word, following, count in zip(words, words[1:], accumulate(sizes), strict=False):
-        if not 0 < count < len(places):
+        if not 0 < count < len(byte_ranges):
             continue  # the tokenizer has dropped all that is on one side
-        end = places[count - 1][1]
+        end = byte_ranges[count - 1][1]
         token = bisect_left(token_ends, end)
-        last = Cut(token + 1)
-        if places[count][0] < token_ends[token]:  # the next word starts in the same token
+        last = Boundary(token + 1)
+        if byte_ranges[count][0] < token_ends[token]:  # the next word starts in the same token
             if word.needs_space and following.needs_space:
                 continue  # so the two come out as one
-            last = Cut(token, end - token_ends[token] + len(pieces[token]))
+            last = Boundary(token, end - token_ends[token] + len(pieces[token]))
         yield WordSpan(start, word.end, first, last, word.needs_space)
         start, first = following.start, last
-    yield WordSpan(start, words[-1].end, first, Cut(len(pieces)), words[-1].needs_space and not read[-1:].isspace())
+    yield WordSpan(
+        start, words[-1].end, first, Boundary(len(pieces)), words[-1].needs_space and not decoded[-1:].isspace()
+    )
 
 
 def word_spans(tokenizer: Tokenizer, text: str, ids: Sequence[int]) -> list[WordSpan]:
-    """Tokens and words are matched by counting characters, since a tokenizer may change the white space."""
+    """Match words to tokens by counting characters other than white space, which a tokenizer may change."""
 
     @cache
-    def size_as_read(word: str) -> int:
+    def decoded_size(word: str) -> int:
         return len(_without_spaces(tokenizer.token_bytes.bytes_of(tokenizer.encode(word)).decode(errors="replace")))
 
     words = _words(text)
     if not words:
         raise InputError("The text has no words.")
     pieces = [tokenizer.piece(token).bytes for token in ids]
-    read = b"".join(pieces).decode(errors="surrogateescape")
-    is_verbatim = _without_spaces(read) == _without_spaces(text)
-    sizes = [end - start if is_verbatim else size_as_read(text[start:end]) for start, end, _ in words]
-    if sum(sizes) != len(_without_spaces(read)):
-        raise InputError(
-            "This text's tokens can't be matched to its words, since the tokenizer or template rewrites it."
-        )
-    return list(_spans(words, sizes, pieces, read))
+    decoded = b"".join(pieces).decode(errors="surrogateescape")
+    # A normaliser such as NFKC can change a word's length.
+    is_verbatim = _without_spaces(decoded) == _without_spaces(text)
+    sizes = [end - start if is_verbatim else decoded_size(text[start:end]) for start, end, _ in words]
+    if sum(sizes) != len(_without_spaces(decoded)):
+        raise InputError("This text's words can't be matched to tokens, since the tokenizer or template rewrites it.")
+    return list(_spans(words, sizes, pieces, decoded))
+
+
+def _starts_with_space(data: bytes) -> bool:
+    return data[:4].decode(errors="replace")[:1].isspace()
+
+
+class TokenSets:
+    """Finds the sets of tokens whose total probability a word's surprisal depends on."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.tokenizer = tokenizer
+
+    @cached_property
+    def word_endings(self) -> Ints:
+        """The tokens that end a word: those that start with white space, and those that end a text or a turn."""
+        tokenizer = self.tokenizer
+        spaced = (token for token, data in enumerate(tokenizer.token_bytes.table) if _starts_with_space(data))
+        return np.array(sorted({*spaced, *tokenizer.eos_ids, *tokenizer.special_ids} & {*range(tokenizer.size)}), int)
+
+    @cached_property
+    def _sorted(self) -> list[tuple[bytes, int]]:
+        return sorted((data, token) for token, data in enumerate(self.tokenizer.token_bytes.table))
+
+    def starting_with(self, start: bytes) -> Ints:
+        first, last = (bisect_left(self._sorted, (each,)) for each in (start, start + b"\xff" * 4))
+        return np.array([token for _, token in self._sorted[first:last]])
+
+
+class WordScorer:
+    """Computes `words`, once `observe` has seen the distribution before each scored token and after the last."""
+
+    def __init__(self, sets: TokenSets, passage: Passage, spans: list[WordSpan]) -> None:
+        self._passage = passage
+        self._spans = spans
+        # The tokens that would end the word before a boundary. Their total probability goes to that word.
+        self._closing_tokens: dict[int, dict[Boundary, Ints]] = defaultdict(dict)  # by the token's index
+        self._closing_logprobs: dict[Boundary, float] = {}
+        ids = passage.own_ids
+        for boundary, needs_space in [(Boundary(0), True), *((span.last, span.needs_space) for span in spans)]:
+            data = sets.tokenizer.piece(ids[boundary.token]).bytes if boundary.token < len(ids) else b" "
+            if boundary.offset:  # CJK tokens often hold parts of two characters, and must be split between them
+                self._closing_tokens[boundary.token][boundary] = sets.starting_with(data[: boundary.offset])
+            elif needs_space and _starts_with_space(data) and not sets.tokenizer.token_bytes.marks_word_ends:
+                self._closing_tokens[boundary.token][boundary] = sets.word_endings
+
+    def observe(self, index: int, distribution: Distribution) -> None:
+        for boundary, tokens in self._closing_tokens.get(index + self._passage.unscored, {}).items():
+            if len(tokens):
+                self._closing_logprobs[boundary] = distribution.total_logprob(tokens)
+
+    def _word(self, span: WordSpan, tokens: list[ScoredToken]) -> Word:
+        text, unscored = self._passage.text[span.start : span.end], self._passage.unscored
+        if span.first.token < unscored:
+            return Word(text, span.start, span.end, logprob=None, surprisal=None, token_surprisal=None)
+        own = math.fsum(token.logprob for token in tokens[span.first.token - unscored : span.last.token - unscored])
+        gained, lost = (self._closing_logprobs.get(each, 0.0) for each in (span.last, span.first))
+        logprob = min(0.0, own + (gained - lost))
+        of_tokens = own + ((gained if span.last.offset else 0) - (lost if span.first.offset else 0))
+        return Word(text, span.start, span.end, logprob, abs(logprob) / math.log(2), abs(of_tokens) / math.log(2))
+
+    def words(self, tokens: list[ScoredToken]) -> list[Word]:
+        return [self._word(span, tokens) for span in self._spans]
