@@ -11,7 +11,7 @@ from unembed.decoding.logits_processor import LogitsProcessor
 from unembed.decoding.sampler import SamplingDistribution
 from unembed.decoding.speculative.proposer import Proposer
 from unembed.decoding.stream import Step
-from unembed.engine.clock import Clock
+from unembed.engine.engine import Clock
 from unembed.engine.requests import Emit, ForwardRequest, Work, forward, project
 from unembed.errors import UnembedError
 from unembed.prompts import shown_prompt

@@ -6,7 +6,7 @@ from typing import Any
 
 from unembed.decoding.distribution import Distribution
 from unembed.decoding.sampler import SamplingDistribution
-from unembed.engine.job_stream import JobStream
+from unembed.engine.job import JobStream
 from unembed.prompts import EncodedPrompt
 from unembed.results.generation import Generation, Token
 

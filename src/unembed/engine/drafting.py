@@ -7,7 +7,7 @@ import numpy as np
 from unembed.backends.base import Backend, Feed
 from unembed.backends.logits import Logits
 from unembed.engine.cost_model import SpeculationCostModel
-from unembed.engine.job import SequenceState
+from unembed.engine.sequence import SequenceState
 
 MAX_SPECULATING_SEQUENCES = 8  # a pass over more is bound by arithmetic, which guesses only add to
 

@@ -14,14 +14,13 @@ import numpy as np
 
 from unembed.arrays import Floats
 from unembed.backends.base import MAX_ROWS, Backend, Feed
-from unembed.engine.clock import Clock
 from unembed.engine.cost_model import SpeculationCostModel
 from unembed.engine.drafting import MAX_SPECULATING_SEQUENCES, add_proposals
-from unembed.engine.job import Job, SequenceState
-from unembed.engine.job_stream import JobStream
+from unembed.engine.job import Job, JobStream
 from unembed.engine.prefix_cache import TOKENS_PER_STATE, PrefixCache
 from unembed.engine.requests import MAX_LOGIT_ROWS, ForwardRequest, LogitsRequest, Progress, Work
 from unembed.engine.scheduler import schedule
+from unembed.engine.sequence import SequenceState
 from unembed.engine.step_lock import StepLock
 from unembed.errors import InputError, NotFinite, UnembedError
 
@@ -292,3 +291,20 @@ def _after_fork() -> None:
 _ENGINES = weakref.WeakSet[Engine]()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
+
+
+class Clock:
+    """For use within a step."""
+
+    def __init__(self) -> None:
+        self._worked = 0.0
+        self._step_began = 0.0
+
+    def start(self) -> None:
+        self._step_began = perf_counter()
+
+    def stop(self) -> None:
+        self._worked = self.now()
+
+    def now(self) -> float:
+        return self._worked + perf_counter() - self._step_began

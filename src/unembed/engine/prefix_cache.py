@@ -7,8 +7,7 @@ from dataclasses import dataclass
 
 from unembed.arrays import common_prefix_length
 from unembed.backends.edits import Edit
-from unembed.backends.pages import PAGE_TOKENS, KVSequence, Page
-from unembed.engine.state_cache import StateCache
+from unembed.backends.pages import PAGE_TOKENS, KVSequence, Page, RecurrentState
 
 TOKENS_PER_STATE = 256  # of the cache's size
 MAX_PART_FILLED = 8  # pages; every short prompt leaves one, and they mustn't crowd out the whole ones
@@ -110,3 +109,34 @@ class PrefixCache:
         self._by_age = OrderedDict()
         if self._snapshots:
             self._snapshots.clear()
+
+
+class StateCache:
+    """The least recently used go first."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._by_age: OrderedDict[tuple[tuple[Edit, ...], tuple[int, ...]], RecurrentState] = OrderedDict()
+
+    def store(self, sequence: KVSequence) -> None:
+        for length, snapshot in (sequence.snapshots or {}).items():
+            key = sequence.edits, tuple(sequence.tokens[:length])
+            self._by_age[key] = snapshot
+            self._by_age.move_to_end(key)
+
+    def find(self, sequence: KVSequence) -> dict[int, RecurrentState]:
+        """The latest that lies on this sequence, if any does, by its length."""
+        tokens = tuple(sequence.tokens)
+        keys = [key for key in self._by_age if key[0] == sequence.edits and key[1] == tokens[: len(key[1])]]
+        if not keys:
+            return {}
+        key = max(keys, key=lambda key: len(key[1]))
+        self._by_age.move_to_end(key)
+        return {len(key[1]): self._by_age[key]}
+
+    def trim(self) -> None:
+        while len(self._by_age) > self._size:
+            self._by_age.popitem(last=False)
+
+    def clear(self) -> None:
+        self._by_age = OrderedDict()

@@ -1,8 +1,8 @@
 """Which tokens go into the next pass."""
 
 from unembed.backends.base import MAX_ROWS
-from unembed.engine.job import SequenceState
 from unembed.engine.prefix_cache import PrefixCache
+from unembed.engine.sequence import SequenceState
 
 PREFILL_CHUNK = 72  # prompt tokens in a pass that someone's next token waits for
 _WORTH_WAITING_FOR = 4  # tokens that another reading is about to compute

@@ -3,7 +3,7 @@ from collections import Counter
 from hypothesis import given
 from hypothesis import strategies as st
 
-from unembed.decoding.history import TokenHistory
+from unembed.decoding.penalties import TokenHistory
 
 
 @given(st.lists(st.tuples(st.integers(0, 300), st.lists(st.integers(0, 3), max_size=150)), max_size=8))

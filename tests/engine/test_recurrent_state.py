@@ -8,7 +8,7 @@ from support.running import always_speculate, count_rows
 
 import unembed
 from unembed.backends.pages import PAGE_TOKENS
-from unembed.engine.state_cache import landmarks
+from unembed.engine.sequence import landmarks
 
 PREFIX = random_ids(300)
 STEADY = {"seed": 1, "ignore_eos": True}
