@@ -56,7 +56,7 @@ def test_a_text_that_was_scored_before_needs_no_logits_again(model, monkeypatch)
 def test_rows_that_alternate_contexts_compute_each_once(model, monkeypatch):
     contexts, passes = [PREFIX, random_ids(300, seed=1)], count_rows(model, monkeypatch)
     list(model.generate_batch([[*contexts[i % 2], i] for i in range(8)], max_tokens=1))
-    assert sum(passes) <= 2 * 300 + 8 * scheduler._WORTH_WAITING_FOR
+    assert sum(passes) <= 2 * 300 + 8 * scheduler.MIN_SHARED_TOKENS
 
 
 def test_choices_run_their_context_once_even_with_no_cache(tiny, monkeypatch):
@@ -88,7 +88,7 @@ def test_a_random_mix_of_submits_cancels_forks_and_evictions_gives_the_bits_of_l
     engine, lone = (
         unembed.load(of_either_kind, prefix_cache=tokens).engine for tokens in (rng.choice([0, 64, 256]), 0)
     )
-    engine._most_tokens = rng.choice([300, 10**6])
+    engine.scheduler.max_kv_tokens = rng.choice([300, 10**6])
     steered = (Edit("0.mlp", np.full(72, 0.5)),)
     jobs, finished = [], 0
     for _ in range(150):
@@ -133,14 +133,14 @@ def test_the_cache_keeps_to_its_bound_and_drops_the_least_recently_used(tiny, mo
     roomy = unembed.load(tiny)
     list(roomy.generate_batch([[i] for i in range(200)], max_tokens=1))
     roomy.inspect(a)
-    assert len(roomy.engine.cache) <= prefix_cache.MAX_PART_FILLED + 3
+    assert len(roomy.engine.cache) <= prefix_cache.MAX_PARTIAL_PAGES + 3
 
 
 def test_threads_share_passes(model, monkeypatch):
     passes, forward = count_rows(model, monkeypatch), model.backend._forward
 
     def once_all_are_in(*arguments):
-        while len(model.engine._arrivals) + len(model.engine._jobs) < 6 and not passes:
+        while len(model.engine.scheduler.waiting) + len(model.engine.scheduler.running) < 6 and not passes:
             threading.Event().wait(0.001)
         return forward(*arguments)
 
@@ -218,10 +218,10 @@ def test_on_torch_a_page_that_held_nan_or_a_failed_growth_harms_no_later_call(ti
 def test_small_strides_and_unread_streams_keep_to_the_memory_bound(tiny, monkeypatch):
     model, most = unembed.load(tiny, prefix_cache=0), [0]
     engine, forward = model.engine, model.backend._forward
-    engine._most_tokens = 700
+    engine.scheduler.max_kv_tokens = 700
 
     def counted(*arguments):
-        pages = {page for job in engine._jobs for reading in job.readings for page in reading.sequence.pages}
+        pages = {page for job in engine.scheduler.running for sequence in job.sequences for page in sequence.kv.pages}
         most.append(PAGE_TOKENS * len(pages))
         return forward(*arguments)
 

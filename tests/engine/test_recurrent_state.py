@@ -8,7 +8,7 @@ from support.running import always_speculate, count_rows
 
 import unembed
 from unembed.backends.pages import PAGE_TOKENS
-from unembed.engine.sequence import landmarks
+from unembed.engine.sequence import state_save_points
 
 PREFIX = random_ids(300)
 STEADY = {"seed": 1, "ignore_eos": True}
@@ -45,13 +45,13 @@ def test_a_wrong_guess_is_taken_back_without_a_replay(hybrid, monkeypatch):
     expected = hybrid.generate(PREFIX[:40], max_tokens=20, speculate=False, **STEADY).tokens
     ids = PREFIX[:40] + [token.id for token in expected]
 
-    def two_right_then_wrong(speculator, pace):
-        done = len(speculator._tokens)
+    def two_right_then_wrong(proposer, costs, max_length):
+        done = len(proposer._tokens)
         yield []
         yield ids[done : done + 2]
         return [*ids[done : done + 2], 330, 330]
 
-    monkeypatch.setattr("unembed.decoding.speculative.proposer.Proposer.guess", two_right_then_wrong)
+    monkeypatch.setattr("unembed.decoding.speculative.proposer.Proposer.propose", two_right_then_wrong)
     always_speculate(monkeypatch)
     passes = count_rows(hybrid, monkeypatch)
     assert hybrid.generate(PREFIX[:40], max_tokens=19, **STEADY).tokens == expected[:19]
@@ -110,7 +110,7 @@ def test_snapshots_are_bounded_and_given_back(folder):
 
 @pytest.mark.parametrize("length", [1, 31, 32, 300, 4097, 100_000])
 def test_going_back_any_way_replays_at_most_a_few_times_as_far(length):
-    marks = landmarks(length)
+    marks = state_save_points(length)
     assert len(marks) <= 2 * length.bit_length()
     for back in range(0, length, 7):
         assert (

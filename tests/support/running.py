@@ -13,7 +13,7 @@ import torch
 
 from unembed.backends.base import MAX_ROWS, Feed
 from unembed.backends.pages import KVSequence
-from unembed.engine.cost_model import SpeculationCostModel
+from unembed.decoding.speculative.cost_model import SpeculationCostModel
 
 BIN = Path(sysconfig.get_path("scripts"))
 ON_WINDOWS = sys.platform == "win32"
@@ -121,7 +121,7 @@ def cpu_seconds(pid):
 
 
 def always_speculate(patch):
-    """A tiny model never gains from guesses, and has to be made to use them."""
-    patch.setattr(SpeculationCostModel, "is_worth", lambda self, chance: chance > 0)
-    patch.setattr(SpeculationCostModel, "asks_for_draft", lambda self, chance: True)
-    patch.setattr(SpeculationCostModel, "is_draft_worth", True)
+    """A tiny model never gains from proposals, and has to be made to use them."""
+    patch.setattr(SpeculationCostModel, "proposal_pays", lambda self, chance: chance > 0)
+    patch.setattr(SpeculationCostModel, "request_draft", lambda self, chance: True)
+    patch.setattr(SpeculationCostModel, "draft_pass_pays", True)

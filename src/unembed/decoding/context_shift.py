@@ -1,4 +1,4 @@
-"""What a model reads of a text that has outgrown its context."""
+"""Context shift, which picks the tokens that a model still sees once a text has outgrown its context."""
 
 from dataclasses import dataclass
 
@@ -7,24 +7,25 @@ from unembed.decoding.logits_processor import LogitsProcessor
 
 @dataclass(frozen=True)
 class ContextShift:
-    """The window moves by half of itself, since each move means reading it again. The length decides where it is."""
+    """A window of `size` tokens. It shifts by half its size at a time, since each shift needs a new prefill."""
 
     size: int
-    kept: int  # tokens at the start that always stay, as models expect their start token to
+    kept: int  # This many tokens always stay at the start, because models expect their BOS token there.
 
     @classmethod
-    def of(cls, rules: LogitsProcessor, size: int) -> ContextShift:
-        has_start = rules.settings.slide and rules.prompt.ids[0] in rules.tokenizer.special_ids
-        return cls(size, kept=1 if has_start and size > 1 else 0)
+    def of(cls, processor: LogitsProcessor, size: int) -> ContextShift:
+        has_bos = processor.settings.slide and processor.prompt.ids[0] in processor.tokenizer.special_ids
+        return cls(size, kept=1 if has_bos and size > 1 else 0)
 
-    def _forgotten(self, length: int) -> int:
+    def _dropped(self, length: int) -> int:
         stride = max(1, (self.size - self.kept) // 2)
         return -(-max(0, length - self.size) // stride) * stride
 
     def window(self, tokens: list[int]) -> list[int]:
-        forgotten = self._forgotten(len(tokens))
-        return tokens[: self.kept] + tokens[self.kept + forgotten :] if forgotten else list(tokens)
+        """Return a copy of the tokens that the model sees."""
+        dropped = self._dropped(len(tokens))
+        return tokens[: self.kept] + tokens[self.kept + dropped :] if dropped else list(tokens)
 
-    def next_move(self, length: int) -> int:
-        """The greatest length that the window for this one holds."""
-        return self._forgotten(length) + self.size
+    def next_shift(self, length: int) -> int:
+        """Return the length to which a text of `length` tokens can grow before the window shifts again."""
+        return self._dropped(length) + self.size

@@ -1,4 +1,4 @@
-"""Continuing a prompt, as work for the engine."""
+"""The decode loop, which continues one prompt as work for the engine."""
 
 import sys
 
@@ -8,12 +8,11 @@ from unembed.decoding.constraints.choices import ChoiceConstraint
 from unembed.decoding.context_shift import ContextShift
 from unembed.decoding.distribution import Distribution
 from unembed.decoding.logits_processor import LogitsProcessor
-from unembed.decoding.sampler import SamplingDistribution
 from unembed.decoding.speculative.proposer import Proposer
+from unembed.decoding.speculative.speculator import SpeculativeRequest, speculator_for
 from unembed.decoding.stream import Step
 from unembed.engine.engine import Clock
 from unembed.engine.requests import Emit, ForwardRequest, Work, forward, project
-from unembed.errors import UnembedError
 from unembed.prompts import shown_prompt
 from unembed.results.base import Origin
 from unembed.results.generation import FinishReason, Generation, Timings, Token, Usage
@@ -22,133 +21,137 @@ from unembed.text.detokenizer import Detokenizer
 
 
 class TextGenerator:
-    """Writes one text."""
+    """Generate one text from the processor's prompt and settings, in a context of `max_positions` tokens."""
 
-    def __init__(self, rules: LogitsProcessor, seed: int, max_positions: int, origin: Origin) -> None:
-        self._rules = rules
+    def __init__(self, processor: LogitsProcessor, seed: int, max_positions: int, origin: Origin) -> None:
+        self._processor = processor
         self._seed = seed
         self._origin = origin
-        prompt = rules.prompt
-        settings = rules.settings
+        prompt, settings = processor.prompt, processor.settings
         self._max_tokens = settings.max_tokens
         if self._max_tokens is None and not (prompt.is_chat or settings.choice):
             self._max_tokens = PLAIN_MAX_TOKENS
-        self._max_positions = max_positions
+        self._context = ContextShift.of(processor, max_positions)
         self._max_length = sys.maxsize if settings.slide else max_positions
-        self._sliding = ContextShift.of(rules, max_positions)
         if self._max_tokens is not None:
             self._max_length = min(self._max_length, len(prompt.ids) + self._max_tokens)
 
-        self._tokens = list(prompt.ids)
-        self._records: list[Token] = []
-        self._stream = Detokenizer(settings.stop)
-        self._pieces: list[str] = []
+        self._ids = list(prompt.ids)
+        self._generated: list[Token] = []
+        self._detokenizer = Detokenizer(settings.stop)
+        self._text_parts: list[str] = []
         self._timings = Timings()
-        self._finish_reason: FinishReason | None = "stop" if rules.is_over(self._tokens) else self._limit_reached()
+        self._finish_reason: FinishReason | None = "stop" if processor.is_over(self._ids) else self._limit_reached()
 
     def work(self, clock: Clock, backend: Backend, streaming: bool) -> Work[Generation]:
-        """With `streaming`, it emits a Step for each token."""
+        """Return the engine's work for this text. With `streaming`, the work emits a Step for each token."""
         self._clock = clock
         self._began = clock.now()
         self._streaming = streaming
-        constraint = self._rules.constraint
-        if self._finish_reason is None and self._rules.settings.takes_likeliest_choice:
-            assert isinstance(constraint, ChoiceConstraint)
-            choice = yield from constraint.likeliest(room=self._max_positions - len(self._tokens))
-            yield from self._write_out(choice)
+        if self._finish_reason is None and self._processor.settings.takes_likeliest_choice:
+            yield from self._generate_likeliest_choice()
         else:
-            yield from self._sample(backend)
+            yield from self._decode(backend)
         return self._result()
 
-    def _sample(self, backend: Backend) -> Work[None]:
-        speculator = Proposer(self._rules, self._seed, self._tokens, backend.has_draft)
-        guess = speculator.guess if self._rules.settings.speculate and backend.is_batch_invariant else None
+    def _decode(self, backend: Backend) -> Work[None]:
+        # Unless the backend is batch invariant, verifying several tokens at once would change their logits.
+        speculates = self._processor.settings.speculate and backend.is_batch_invariant
+        speculator = speculator_for(backend)
+        proposer = Proposer(self._processor, self._seed, self._ids, backend.has_draft)
         while self._finish_reason is None:
-            speculator.limit = min(self._max_length, self._sliding.next_move(len(self._tokens)) + 1)
-            states = yield from forward(ForwardRequest(self._sliding.window(self._tokens), guess=guess))
-            logits = yield from project(states.hidden)
-            yield from self._accept(logits, states.guesses)
-            del logits  # or every job of a batch would keep its own until the next were made
+            ids = self._context.window(self._ids)
+            if speculates:
+                max_length = min(self._max_length, self._context.next_shift(len(self._ids)) + 1)
+                result = yield from forward(
+                    SpeculativeRequest(ids, hook=speculator, proposer=proposer, max_length=max_length)
+                )
+            else:
+                result = yield from forward(ForwardRequest(ids))
+            yield from self._verify((yield from project(result.hidden)), result.appended_ids)
 
-    def _accept(self, logits: list[Logits], guesses: list[int]) -> Work[None]:
-        """A token from each row. The row after a guess counts only if the guess is the very token that was drawn."""
-        self._timings.drafted += len(guesses)
-        for row, guess in zip(logits, [*guesses, None], strict=True):
-            # A Step holds its logits, and mustn't hold those of every job that shared the pass.
-            distribution = Distribution(row.alone() if self._streaming else row, self._rules.tokenizer)
-            step = self._draw_token(distribution, self._rules.shape(distribution.ranked, self._tokens))
-            self._timings.accepted += step.token.id == guess
+    def _verify(self, logits: list[Logits], proposals: list[int]) -> Work[None]:
+        """Sample a token from each row of logits, for as long as that accepts the proposal before the next row."""
+        self._timings.drafted += len(proposals)
+        for row, proposal in zip(logits, [*proposals, None], strict=True):
+            # A Step keeps its logits alive, and mustn't keep those of every job that shared the forward pass.
+            step = self._sample(row.alone() if self._streaming else row)
+            self._timings.accepted += step.token.id == proposal
             if self._streaming:
                 yield Emit(step)
-            if self._finish_reason or step.token.id != guess:
+            if self._finish_reason or step.token.id != proposal:
                 break
 
-    def _write_out(self, choice: list[int]) -> Work[None]:
-        """The search has left the hidden states along it in the prefix cache."""
-        states = yield from forward(ForwardRequest(self._tokens + choice[:-1], wanted=len(choice)))
-        cut_off = len(self._tokens) + len(choice) == self._max_positions  # it may be only the start of a choice
-        for count, (token, hidden) in enumerate(zip(choice, states.hidden, strict=True), 1):
+    def _generate_likeliest_choice(self) -> Work[None]:
+        constraint = self._processor.constraint
+        assert isinstance(constraint, ChoiceConstraint)
+        room = self._context.size - len(self._ids)
+        choice = yield from constraint.likeliest(room)
+        # The search has left these hidden states in the prefix cache.
+        result = yield from forward(ForwardRequest(self._ids + choice[:-1], wanted=len(choice)))
+        for count, (token, hidden) in enumerate(zip(choice, result.hidden, strict=True), 1):
             [row] = yield from project(hidden[None])
-            distribution = Distribution(row, self._rules.tokenizer)
-            shaped = self._rules.shape(distribution.ranked, self._tokens).only(token)
-            ends_choice = count == len(choice) and not cut_off
-            step = self._draw_token(distribution, shaped, ends_choice)
+            # Tokens that fill the context may be only the start of a choice.
+            step = self._sample(row, forced=token, ends_choice=count == len(choice) != room)
             if self._streaming:
                 yield Emit(step)
             if self._finish_reason:
                 return
 
     def _limit_reached(self) -> FinishReason | None:
-        if len(self._tokens) < self._max_length:
+        if len(self._ids) < self._max_length:
             return None
-        return "length" if len(self._records) == self._max_tokens else "context"
+        return "length" if len(self._generated) == self._max_tokens else "context"
 
-    def _draw_token(self, distribution: Distribution, shaped: SamplingDistribution, ends_choice: bool = False) -> Step:
-        rules = self._rules
-        token, sample_logprob, _ = shaped.draw(self._seed, len(self._tokens))
-        is_end = rules.is_end(token)
-        data = b"" if is_end else rules.tokenizer.token_bytes.bytes_after(self._tokens[-1], token)
-        top = distribution.top(rules.settings.top)
-        name = rules.tokenizer.piece(token).text
+    def _sample(self, logits: Logits, forced: int | None = None, ends_choice: bool = False) -> Step:
+        """Sample the next token, or take the `forced` one, and append it to the text."""
+        processor, tokenizer = self._processor, self._processor.tokenizer
+        distribution = Distribution(logits, tokenizer)
+        sampling = processor.shape(distribution.ranked, self._ids)
+        if forced is not None:
+            sampling = sampling.only(forced)
+        token, sample_logprob, _ = sampling.draw(self._seed, len(self._ids))
+        is_end = processor.is_end(token)
+        data = b"" if is_end else tokenizer.token_bytes.bytes_after(self._ids[-1], token)
+        top = distribution.top(processor.settings.top)
+        name = tokenizer.piece(token).text
         record = Token(token, name, data, distribution.logprob(token), top, distribution.entropy, sample_logprob)
-        if rules.hides_space and not self._records:
+        if processor.hides_space and not self._generated:
             data = data.removeprefix(b" ")
-        self._tokens.append(token)
-        self._records.append(record)
+        self._ids.append(token)
+        self._generated.append(record)
 
         if is_end:
             self._finish_reason = "eos"
-        elif ends_choice or rules.is_over(self._tokens):
+        elif ends_choice or processor.is_over(self._ids):
             self._finish_reason = "stop"
         else:
             self._finish_reason = self._limit_reached()
-        text = self._stream.push(data, final=self._finish_reason is not None)
-        self._pieces.append(text)
-        if self._stream.stopped:
+        text = self._detokenizer.push(data, final=self._finish_reason is not None)
+        self._text_parts.append(text)
+        if self._detokenizer.stopped:
             self._finish_reason = "stop"
-        self._keep_time()
-        return Step(record, text, shaped, self._timings.tokens_per_second, is_last=self._finish_reason is not None)
+        self._update_timings()
+        return Step(record, text, sampling, self._timings.tokens_per_second, is_last=self._finish_reason is not None)
 
-    def _keep_time(self) -> None:
+    def _update_timings(self) -> None:
         timings = self._timings
         seconds = self._clock.now() - self._began
-        if len(self._records) == 1:
+        if len(self._generated) == 1:
             timings.prompt_seconds = seconds
         else:
             timings.decode_seconds = seconds - timings.prompt_seconds
-            timings.tokens_per_second = (len(self._records) - 1) / timings.decode_seconds
+            timings.tokens_per_second = (len(self._generated) - 1) / timings.decode_seconds
 
     def _result(self) -> Generation:
         assert self._finish_reason
-        prompt = self._rules.prompt
-        settings = self._rules.settings
-        text = "".join(self._pieces)
+        prompt, settings = self._processor.prompt, self._processor.settings
+        text = "".join(self._text_parts)
         matched = self._finish_reason in ("eos", "stop") if settings.constraints else None
         if matched and settings.json_schema is not None:
-            from unembed.decoding.constraints.schemas import repeated_key
+            from unembed.decoding.constraints.schemas import reject_repeated_keys
 
-            if (key := repeated_key(text)) is not None:
-                raise UnembedError(f"The model wrote the key {key!r} twice. List the object's properties to stop that.")
+            reject_repeated_keys(text)
         return Generation(
             model=self._origin.model,
             quantize=self._origin.quantize,
@@ -156,8 +159,8 @@ class TextGenerator:
             text=text,
             seed=self._seed,
             finish_reason=self._finish_reason,
-            tokens=self._records,
-            usage=Usage(len(prompt.ids), len(self._records), len(self._tokens)),
+            tokens=self._generated,
+            usage=Usage(len(prompt.ids), len(self._generated), len(self._ids)),
             timings=self._timings,
             matched=matched,
             interventions=settings.interventions or None,

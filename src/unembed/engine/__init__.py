@@ -1,1 +1,1 @@
-"""The one owner of a model's passes and KV cache. It sees token ids, and never text."""
+"""The engine, which owns a model's forward passes and KV cache. It sees token ids, and never text or settings."""

@@ -1,60 +1,66 @@
-"""What work can ask of the engine.
+"""The requests that work can make of the engine.
 
 Work is a generator. It yields a request, is resumed with the reply, and returns its result. The functions here
-are the typed way to ask, as in `logits = yield from project(hidden)`.
+are the typed way to make a request, as in `logits = yield from project(hidden)`.
 """
 
-from collections.abc import Callable, Generator
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Generator
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
 
 from unembed.arrays import Floats
+from unembed.backends.base import Backend
 from unembed.backends.edits import Edit
 from unembed.backends.logits import Logits
-from unembed.engine.cost_model import SpeculationCostModel
+from unembed.backends.pages import KVSequence
 
-MAX_LOGIT_ROWS = 36  # the most that work should ask for at once, since each is as long as the vocabulary
-# It yields its guesses so far whenever it wants the draft model's logits after them, which it may not get.
-# Otherwise it returns them.
-type Proposing = Generator[list[int], Logits, list[int]]
+MAX_LOGIT_ROWS = 36  # Work should ask for no more rows at once, since each is as long as the vocabulary.
+
+
+class DecodeHook(Protocol):
+    """The engine calls these methods around a decode step: a forward pass in which no sequence is in prefill."""
+
+    def before_decode(self, backend: Backend, batch: list[tuple[ForwardRequest, KVSequence]]) -> list[list[int]]:
+        """Return more ids to run after each request's own, leaving every KV sequence as it was."""
+
+    def after_decode(self, seconds: float) -> None:
+        """Receive the time that the forward pass and its logits took."""
 
 
 @dataclass(slots=True)
 class ForwardRequest:
-    """The hidden states of the last `wanted` of these ids. The engine computes only what it doesn't already have."""
+    """A request for the hidden states of the last `wanted` of `ids`. The engine computes only what isn't cached."""
 
     ids: list[int]
     wanted: int = 1
-    sites: tuple[str, ...] = ()  # whose values are wanted too, at the same positions
+    sites: tuple[str, ...] = ()  # The backend's sites whose activations are wanted too, at the same positions.
     edits: tuple[Edit, ...] = ()
-    # Called if the pass has room. Its guesses are read as well, and add rows to the reply.
-    guess: Callable[[SpeculationCostModel], Proposing] | None = None
-    cacheable: bool = True  # False if no later call is likely to start with these ids
+    cacheable: bool = True  # Set this to False if no later request is likely to start with these ids.
+    hook: DecodeHook | None = None  # All of one engine's requests that have a hook must have the same one.
 
 
-@dataclass(slots=True)
-class ForwardResult:
-    """The reply to a ForwardRequest, with a row a position."""
+class ForwardResult(NamedTuple):
+    """The reply to a ForwardRequest. Each array has a row for every wanted position and every appended id."""
 
     hidden: Floats
-    sites: dict[str, Floats] = field(default_factory=dict)
-    guesses: list[int] = field(default_factory=list)  # that the last rows follow
+    sites: dict[str, Floats]
+    appended_ids: list[int]  # The ids that the request's hook added.
 
 
 class LogitsRequest(NamedTuple):
-    """The logits of these hidden states."""
+    """A request for the logits of some hidden states."""
 
     hidden: Floats
 
 
 class Emit(NamedTuple):
-    """Hand something to the caller now, ahead of the result."""
+    """A request to hand an event to the caller at once, ahead of the result."""
 
     event: object
 
 
 class Progress(NamedTuple):
-    """What long work emits as it goes."""
+    """The event that long work emits to say how far it has got."""
 
     done: int
     total: int
@@ -64,21 +70,24 @@ type Work[T] = Generator[list[ForwardRequest] | LogitsRequest | Emit, Any, T]
 
 
 def forward(request: ForwardRequest) -> Work[ForwardResult]:
-    replies: list[ForwardResult] = yield [request]
-    return replies[0]
+    results: list[ForwardResult] = yield [request]
+    return results[0]
 
 
 def forward_together(requests: list[ForwardRequest]) -> Work[list[ForwardResult]]:
-    replies: list[ForwardResult] = yield requests
-    return replies
+    """Make several requests at once, so that they can share forward passes."""
+    results: list[ForwardResult] = yield requests
+    return results
 
 
 def project(hidden: Floats) -> Work[list[Logits]]:
+    """Apply the model's output head to each row of `hidden`."""
     logits: list[Logits] = yield LogitsRequest(hidden)
     return logits
 
 
 def next_logits(ids: list[int]) -> Work[Logits]:
-    states = yield from forward(ForwardRequest(ids))
-    [logits] = yield from project(states.hidden)
+    """Compute the logits of the token that follows `ids`."""
+    result = yield from forward(ForwardRequest(ids))
+    [logits] = yield from project(result.hidden)
     return logits.alone()

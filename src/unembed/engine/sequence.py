@@ -1,4 +1,4 @@
-"""The engine's record of one sequence."""
+"""The engine's record of how much of one sequence has been computed."""
 
 from collections.abc import Collection
 
@@ -9,59 +9,62 @@ from unembed.backends.pages import PAGE_TOKENS, KVSequence
 from unembed.engine.requests import ForwardRequest, ForwardResult
 
 
+def state_save_points(length: int) -> set[int]:
+    """Return the lengths at which a prefill of `length` tokens should save a hybrid model's recurrent state.
+
+    They are page boundaries that thin out towards the start, so that going back by some number of tokens
+    recomputes at most a few times that number.
+    """
+    strides = [PAGE_TOKENS << power for power in range((length // PAGE_TOKENS).bit_length())]
+    return {length // stride * stride - back for stride in strides for back in (0, stride)} - {0}
+
+
 class SequenceState:
-    """A Read under way. It takes over the sequence of the job's last one, as far as their ids agree."""
+    """A ForwardRequest in progress. It takes over the `previous` request's KV cache, as far as their ids agree."""
 
-    def __init__(self, request: ForwardRequest, earlier: KVSequence | None) -> None:
+    def __init__(self, request: ForwardRequest, previous: KVSequence | None) -> None:
         self.request = request
-        self.ids = request.ids
-        self.first_wanted = len(self.ids) - request.wanted
-        # Hidden states are kept with their pages, but the values of sites have to be computed again.
-        self.reusable = self.first_wanted if request.sites else len(self.ids)
-        self.preempt()
-        if earlier is not None and earlier.edits == request.edits:
-            earlier.truncate(min(common_prefix_length(earlier.tokens, self.ids), self.reusable))
-            self.adopt(earlier)
-        self.is_next_token = len(self.sequence) > 0 and self.missing == 1  # as opposed to a prompt
+        self._first_wanted = len(request.ids) - request.wanted
+        # Hidden states are cached with their pages, but activations at sites have to be computed again.
+        self.max_cached = self._first_wanted if request.sites else len(request.ids)
+        self.reset()
+        if previous is not None and previous.edits == request.edits:
+            previous.truncate(min(common_prefix_length(previous.tokens, self.ids), self.max_cached))
+            self.reuse(previous)
+        self.is_decoding = len(self.kv) > 0 and self.uncomputed == 1  # Otherwise it is in prefill.
 
-    def preempt(self) -> None:
-        self.ids = self.request.ids
-        self.sequence = KVSequence(self.request.edits)
-        self.is_next_token = False
-        self._fork = 0  # how far it is known to agree with some other text
-        self._site_rows: dict[str, list[Floats]] = {site: [] for site in self.request.sites}
+    def reset(self) -> None:
+        """Give up the KV cache and everything that has been computed."""
+        self.ids = self.request.ids  # The request's hook may lengthen these.
+        self.kv = KVSequence(self.request.edits)
+        self.is_decoding = False
+        self._branch_point = 0  # Another sequence is known to share this many tokens.
+        self._activations: dict[str, list[Floats]] = {site: [] for site in self.request.sites}
 
-    def adopt(self, sequence: KVSequence) -> None:
-        """Go on from this start of the ids, if it is further on. A carried state is replayed from its snapshot."""
-        if len(sequence) < len(self.ids):
-            self._fork = max(self._fork, len(sequence))
-            sequence.truncate(sequence.resumable)
-        if len(sequence) > len(self.sequence):
-            self.sequence = sequence
-
-    def stops(self) -> Collection[int]:
-        """The lengths that it, or a later call, is likely to want to go on from."""
-        if self.is_next_token:
-            return range(len(self.request.ids), len(self.ids))  # any guess may be the first that is wrong
-        return {self._fork, *landmarks(len(self.ids))} if self.request.cacheable else ()
+    def reuse(self, prefix: KVSequence) -> None:
+        """Continue from a computed prefix of the ids, if it is longer than what has been computed so far."""
+        if len(prefix) < len(self.ids):
+            self._branch_point = max(self._branch_point, len(prefix))
+            prefix.truncate(prefix.resumable)  # A hybrid model can continue only from a saved recurrent state.
+        if len(prefix) > len(self.kv):
+            self.kv = prefix
 
     @property
-    def missing(self) -> int:
-        return len(self.ids) - len(self.sequence)
+    def uncomputed(self) -> int:
+        return len(self.ids) - len(self.kv)
 
-    def keep_sites(self, values: dict[str, Floats], top: int, count: int) -> None:
-        """After a pass, in which this reading had `count` rows from `top` on."""
-        first_fed = len(self.sequence) - count
-        unwanted = max(0, self.first_wanted - first_fed)
-        for site, kept in self._site_rows.items():
-            kept.append(values[site][top + unwanted : top + count].copy())
+    def save_points(self) -> Collection[int]:
+        """Return the lengths at which to save a recurrent state, because a later request may continue from them."""
+        if self.is_decoding:
+            return range(len(self.request.ids), len(self.ids))  # The next request may keep any of the appended ids.
+        return {self._branch_point, *state_save_points(len(self.ids))} if self.request.cacheable else ()
 
-    def reply(self) -> ForwardResult:
-        sites = {site: np.concatenate(rows) for site, rows in self._site_rows.items()}
-        return ForwardResult(self.sequence.hidden(self.first_wanted), sites, guesses=self.ids[len(self.request.ids) :])
+    def keep_activations(self, activations: dict[str, Floats], row_start: int, rows: int) -> None:
+        """Copy the wanted activations out of a forward pass in which this sequence had `rows` from `row_start` on."""
+        for site, kept in self._activations.items():
+            unwanted = max(0, self._first_wanted - (len(self.kv) - rows))
+            kept.append(activations[site][row_start + unwanted : row_start + rows].copy())
 
-
-def landmarks(length: int) -> set[int]:
-    """Page ends that thin out away from the end, so that going back some way replays at most a few times as far."""
-    steps = [PAGE_TOKENS << power for power in range((length // PAGE_TOKENS).bit_length())]
-    return {length // step * step - back for step in steps for back in (0, step)} - {0}
+    def result(self) -> ForwardResult:
+        sites = {site: np.concatenate(rows) for site, rows in self._activations.items()}
+        return ForwardResult(self.kv.hidden(self._first_wanted), sites, self.ids[len(self.request.ids) :])

@@ -2,11 +2,12 @@
 
 import difflib
 import json
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from unembed.decoding.constraints.schema_libraries import Schema, in_enforceable_terms
-from unembed.errors import InputError
+from unembed.errors import InputError, UnembedError
 
 _MAX_DEPTH = 50
 MAX_ALTERNATIVES = 20_000  # ways to go on from one place, such as an object's optional properties
@@ -210,16 +211,14 @@ def enforceable(schema: Schema) -> Schema:
     return closed
 
 
-def repeated_key(text: str) -> str | None:
-    """A grammar can't keep an open object from having a key twice, and whoever reads it would lose a value."""
-    repeated = []
+def reject_repeated_keys(text: str) -> None:
+    """Raise an error if a JSON object has a key twice. No grammar prevents that, and a parser would lose a value."""
 
     def check(pairs: list[tuple[str, Any]]) -> None:
-        seen = set()
-        for key, _ in pairs:
-            if key in seen:
-                repeated.append(key)
-            seen.add(key)
+        for key, count in Counter(key for key, _ in pairs).items():
+            if count > 1:
+                raise UnembedError(
+                    f"The model generated the key {key!r} twice. List the object's properties to prevent that."
+                )
 
     json.loads(text, object_pairs_hook=check, parse_int=str)
-    return repeated[0] if repeated else None

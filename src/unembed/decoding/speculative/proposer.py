@@ -1,114 +1,122 @@
-"""Guesses a text's next few tokens, for the exact model to check in one pass.
+"""The proposer, which picks one text's next few tokens for the exact model to verify.
 
-A guess is the token that a constraint forces, or the one that a repeat goes on with, or the draft model's, drawn with
-the same noise. Guesses only decide how many positions a pass covers, so they can't change a result, and their number
-can follow the clock.
+A proposal is the only token that a constraint allows, or else comes from prompt lookup or from the draft model.
+The draft model's logits are sampled with the same noise as the exact model's, so that the two usually agree.
 """
 
 from bisect import bisect
+from collections.abc import Generator
 from dataclasses import dataclass
 
 import numpy as np
 
+from unembed.backends.logits import Logits
 from unembed.decoding.logits_processor import LogitsProcessor
+from unembed.decoding.speculative.cost_model import SpeculationCostModel
 from unembed.decoding.speculative.prompt_lookup import PromptLookup
 from unembed.decoding.top_k import TopK
-from unembed.engine.cost_model import SpeculationCostModel
-from unembed.engine.requests import Proposing
 from unembed.errors import UnembedError
 
-MAX_PROPOSED_TOKENS = 11  # with the token before them, they fill the tallest tile
-_MARGINS = (0.2, 0.35, 0.6, 1.0)  # a draft's guess that only just won its draw is often wrong
-_FIRST_BY_MARGIN = (0.6, 0.78, 0.88, 0.94, 0.99)
-_LENGTHS = (2, 3, 4, 6, 10)  # the longer a repeat, the likelier it goes on
-_FIRST_BY_LENGTH = (0.22, 0.45, 0.58, 0.62, 0.75, 0.92)
-_SURE = 0.7  # a free guess that is as likely as this isn't worth a draft pass
-_HOPE = 0.03  # of a hit, that the draft is credited with in each round without it
+MAX_PROPOSED_TOKENS = 11  # With the token before them, these fill the tallest tile of the CPU kernels' matmul.
+# A drafted token that only just won its draw is often rejected, so acceptance is tracked by the draw's margin.
+_MARGIN_BOUNDS = (0.2, 0.35, 0.6, 1.0)
+_PRIOR_RATES_BY_MARGIN = (0.6, 0.78, 0.88, 0.94, 0.99)
+# A longer match is likelier to go on, so prompt lookup's acceptance is tracked by the match's length.
+_LENGTH_BOUNDS = (2, 3, 4, 6, 10)
+_PRIOR_RATES_BY_LENGTH = (0.22, 0.45, 0.58, 0.62, 0.75, 0.92)
+_SKIP_DRAFT_CHANCE = 0.7  # The draft model isn't asked where another proposal is at least this likely.
+_IDLE_DRAFT_CREDIT = 0.03  # A step without the draft model counts as this much of a success, so that it is tried again.
 
 
 @dataclass
-class _HitRate:
-    """It starts from an estimate, and slowly forgets."""
+class _AcceptanceRate:
+    """A moving average that starts from a prior `value`, which counts for `weight` observations."""
 
     value: float
     weight: float = 8
 
-    def add(self, is_hit: bool, weight: float = 1.0) -> None:
+    def add(self, accepted: bool, weight: float = 1.0) -> None:
         self.weight = min(self.weight + weight, 40)
-        self.value += (is_hit - self.value) * weight / self.weight
+        self.value += (accepted - self.value) * weight / self.weight
 
 
 class Proposer:
-    """For one text, whose `tokens` it watches grow. A round of guesses can take them to the `limit` at most."""
+    """Propose tokens for one text. `tokens` is the text's own list, to which the caller appends what it accepts."""
 
-    def __init__(self, rules: LogitsProcessor, seed: int, tokens: list[int], has_draft: bool) -> None:
-        self._rules = rules
+    def __init__(self, processor: LogitsProcessor, seed: int, tokens: list[int], has_draft: bool) -> None:
+        self._processor = processor
         self._seed = seed
         self._tokens = tokens
-        self._with_guesses: list[int] = []
-        self._round_start = 0  # where the last round's guesses begin
         self._has_draft = has_draft
-        self.limit = 0
-        self._repeat: PromptLookup | None = None
-        self._by_length = [_HitRate(rate, 4) for rate in _FIRST_BY_LENGTH]
-        self._by_margin = [_HitRate(rate) for rate in _FIRST_BY_MARGIN]
-        self._draft_hits = _HitRate(0.92)
-        self._guesses: list[tuple[int, _HitRate | None]] = []  # the last round's, with the rate of any that was drafted
+        self._with_proposals: list[int] = []  # This is kept between steps, since copying a long text is slow.
+        self._proposals_start = 0
+        self._lookup: PromptLookup | None = None
+        self._rates_by_length = [_AcceptanceRate(rate, 4) for rate in _PRIOR_RATES_BY_LENGTH]
+        self._rates_by_margin = [_AcceptanceRate(rate) for rate in _PRIOR_RATES_BY_MARGIN]
+        self._draft_rate = _AcceptanceRate(0.92)
+        self._proposals: list[tuple[int, _AcceptanceRate | None]] = []  # A drafted token comes with its margin's rate.
 
-    def _catch_up(self) -> PromptLookup:
-        """Learn from the tokens that were drawn since the last round."""
-        repeat = self._repeat or PromptLookup.of(self._tokens)
-        drawn = self._tokens[len(repeat.letters) :]
-        if not any(rate for _, rate in self._guesses):
-            self._draft_hits.add(True, _HOPE)
-        for (guess, rate), token in zip(self._guesses, drawn, strict=False):
+    def _update_rates(self) -> PromptLookup:
+        """Learn from the tokens that were sampled since the last proposals, and return the lookup after them."""
+        lookup = self._lookup or PromptLookup.of(self._tokens)
+        sampled = self._tokens[len(lookup.text) :]
+        if not any(rate for _, rate in self._proposals):
+            self._draft_rate.add(True, _IDLE_DRAFT_CREDIT)
+        for (proposal, rate), token in zip(self._proposals, sampled, strict=False):
             if rate:
-                rate.add(guess == token)
-                self._draft_hits.add(guess == token)
-            if guess != token:
+                rate.add(proposal == token)
+                self._draft_rate.add(proposal == token)
+            if proposal != token:
                 break
-        for token in drawn:
-            if repeat.length:
-                self._by_length[bisect(_LENGTHS, repeat.length)].add(token == repeat.next_token)
-            repeat = repeat.after(token)
-        self._repeat = repeat
-        self._guesses = []
-        return repeat
+        for token in sampled:
+            if lookup.length:
+                self._rates_by_length[bisect(_LENGTH_BOUNDS, lookup.length)].add(token == lookup.next_token)
+            lookup = lookup.after(token)
+        self._lookup = lookup
+        self._proposals = []
+        return lookup
 
-    def _free_guess(self, tokens: list[int], repeat: PromptLookup) -> tuple[int, float]:
-        """A token, and its chance."""
-        allowed = self._rules.allowed(tokens)
+    def _propose_without_draft(self, tokens: list[int], lookup: PromptLookup) -> tuple[int, float]:
+        """Return a token from the constraint or from prompt lookup, and its chance of being accepted."""
+        allowed = self._processor.allowed(tokens)
         if allowed is not None and np.count_nonzero(allowed) == 1:
             return int(allowed.argmax()), 1.0
-        token = repeat.next_token
-        if repeat.length and token < self._rules.tokenizer.size and (allowed is None or allowed[token]):
-            return token, self._by_length[bisect(_LENGTHS, repeat.length)].value
+        token = lookup.next_token
+        if lookup.length and token < self._processor.tokenizer.size and (allowed is None or allowed[token]):
+            return token, self._rates_by_length[bisect(_LENGTH_BOUNDS, lookup.length)].value
         return 0, 0.0
 
-    def guess(self, pace: SpeculationCostModel) -> Proposing:
-        repeat = self._catch_up()
+    def propose(self, costs: SpeculationCostModel, max_length: int) -> Generator[list[int], Logits, list[int]]:
+        """Return as many proposals as pay, leaving room for one more token within `max_length`.
+
+        To get the draft model's logits, this yields the proposals so far. The caller may settle for those instead.
+        """
+        lookup = self._update_rates()
         start = len(self._tokens)
-        tokens = self._with_guesses  # is brought up to date, since copying a long text would outlast a pass
-        tokens[self._round_start :] = self._tokens[self._round_start :]
-        self._round_start = start
-        all_right = 1.0  # the chance of that
+        tokens = self._with_proposals
+        tokens[self._proposals_start :] = self._tokens[self._proposals_start :]
+        self._proposals_start = start
+        chance_of_all = 1.0
         try:
-            while len(tokens) < min(self.limit - 1, start + MAX_PROPOSED_TOKENS) and not self._rules.is_over(tokens):
-                token, chance = self._free_guess(tokens, repeat)
-                rate = None
-                if chance < _SURE and self._has_draft and pace.asks_for_draft(all_right * self._draft_hits.value):
-                    logits = yield tokens[start:]
-                    shaped = self._rules.shape(TopK(logits.row, logits.best), tokens)
-                    token, _, margin = shaped.draw(self._seed, len(tokens))
-                    rate = self._by_margin[bisect(_MARGINS, margin)]
-                    chance = rate.value
-                elif not pace.is_worth(all_right * chance):
+            while len(tokens) < min(max_length - 1, start + MAX_PROPOSED_TOKENS):
+                if self._processor.is_over(tokens):
                     break
-                all_right *= chance
-                pace.guessed(all_right, is_drafted=rate is not None)
-                self._guesses.append((token, rate))
+                token, chance = self._propose_without_draft(tokens, lookup)
+                rate = None
+                wants_draft = self._has_draft and chance < _SKIP_DRAFT_CHANCE
+                if wants_draft and costs.request_draft(chance_of_all * self._draft_rate.value):
+                    logits = yield tokens[start:]
+                    sampling = self._processor.shape(TopK(logits.row, logits.best), tokens)
+                    token, _, margin = sampling.draw(self._seed, len(tokens))
+                    rate = self._rates_by_margin[bisect(_MARGIN_BOUNDS, margin)]
+                    chance = rate.value
+                elif not costs.proposal_pays(chance_of_all * chance):
+                    break
+                chance_of_all *= chance
+                costs.record_proposal(chance_of_all, is_drafted=rate is not None)
+                self._proposals.append((token, rate))
                 tokens.append(token)
-                repeat = repeat.after(token)
-        except UnembedError:  # whether that is a real fault is for the exact model to say
+                lookup = lookup.after(token)
+        except UnembedError:  # If the error is real, the exact model will raise it too.
             self._has_draft = False
         return tokens[start:]

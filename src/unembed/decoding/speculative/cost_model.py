@@ -1,0 +1,101 @@
+"""The cost model that decides how many tokens to propose, from the measured time of recent forward passes."""
+
+_HISTORY_DECAY = 0.95  # Each decode step multiplies the weight of earlier measurements by this.
+_PRIOR_OVERHEAD_ROWS = 8  # Until it is measured, reading the weights is taken to cost as much as this many rows.
+_PRIOR_WEIGHT = 0.03  # That assumption counts for as much as this variance in the rows of measured passes.
+_MIN_ROW_VARIANCE = 0.15  # Below this, one step goes without proposals, to reveal what their rows cost.
+_PRIOR_DRAFT_SHARE = 0.3  # Until it is measured, a draft pass is taken to cost this share of an exact one.
+_MAX_SLOWDOWN = 1.6  # A time is capped at this multiple of its prediction, since a slower pass was likely disturbed.
+_IDLE_DRAFT_DECAY = 0.995  # Each step without the draft model scales its cost by this, so that it is tried again.
+
+
+class _PassTimes:
+    """A running linear regression of an exact forward pass's seconds, with its logits, on its number of rows."""
+
+    def __init__(self) -> None:
+        self._mean_rows = self._mean_seconds = self._covariance = 0.0
+        self.row_variance = 0.0
+        self.row_seconds = 0.0  # This is the slope: the time that one more row takes.
+
+    def predict(self, rows: int) -> float:
+        return max(self._mean_seconds + self.row_seconds * (rows - self._mean_rows), self.row_seconds * rows)
+
+    def add(self, rows: int, seconds: float, weight: float) -> None:
+        """Add a measurement, which makes up the fraction `weight` of the new means."""
+        if self._mean_seconds:
+            seconds = min(seconds, _MAX_SLOWDOWN * self.predict(rows))
+        more_rows, more_seconds = rows - self._mean_rows, seconds - self._mean_seconds
+        self._mean_rows += weight * more_rows
+        self._mean_seconds += weight * more_seconds
+        self.row_variance = (1 - weight) * (self.row_variance + weight * more_rows**2)
+        self._covariance = (1 - weight) * (self._covariance + weight * more_rows * more_seconds)
+        prior = self._mean_seconds / (self._mean_rows + _PRIOR_OVERHEAD_ROWS)
+        slope = (self._covariance + _PRIOR_WEIGHT * prior) / (self.row_variance + _PRIOR_WEIGHT)
+        self.row_seconds = max(slope, prior / 4)
+
+
+class SpeculationCostModel:
+    """Weigh the time that a proposal may save against its cost, in decode steps over `batch_size` sequences.
+
+    Wherever a method takes a `chance`, that is the probability that a proposal and all before it are accepted.
+    """
+
+    def __init__(self, batch_size: int) -> None:
+        self._batch_size = batch_size
+        self._history_weight = 0.0
+        self._passes = _PassTimes()
+        self._draft_seconds = 0.0
+        self._mean_overhead = self._mean_tokens = 0.0
+        self._token_seconds = 0.0  # One more accepted token saves this much time.
+        self.start_step()
+
+    def start_step(self) -> None:
+        self._rows = self._batch_size
+        self._expected_tokens = float(self._batch_size)
+        self._overhead = 0.0  # These are the seconds spent on draft passes and on verifying their proposals.
+        self._draft_gain = 0.0  # These are the seconds that the next draft pass is expected to save.
+
+    def proposal_pays(self, chance: float) -> bool:
+        """Return whether a proposal that needs no draft pass is worth verifying."""
+        return chance * self._token_seconds > self._passes.row_seconds
+
+    def request_draft(self, chance: float) -> bool:
+        """Return whether a drafted proposal pays for its share of a draft pass, and if so count it towards one."""
+        gain = chance * self._token_seconds - self._passes.row_seconds
+        pays = gain > self._draft_seconds / self._batch_size
+        self._draft_gain += gain * pays
+        return pays
+
+    @property
+    def draft_pass_pays(self) -> bool:
+        """Whether the proposals that have been requested pay for a draft pass between them."""
+        return self._draft_gain > self._draft_seconds
+
+    def record_proposal(self, chance: float, is_drafted: bool) -> None:
+        self._rows += 1
+        if is_drafted:  # Other proposals don't count towards a token's worth, since they make no other token cheaper.
+            self._expected_tokens += chance
+            self._overhead += self._passes.row_seconds
+
+    def record_draft_pass(self, seconds: float) -> None:
+        self._draft_gain = 0.0
+        self._overhead += seconds
+        self._draft_seconds += 0.3 * (min(seconds, _MAX_SLOWDOWN * self._draft_seconds) - self._draft_seconds)
+
+    def record_verification(self, seconds: float) -> None:
+        """End the step, given the time of its exact forward pass."""
+        if not self._history_weight:
+            self._draft_seconds = _PRIOR_DRAFT_SHARE * seconds
+        self._history_weight = self._history_weight * _HISTORY_DECAY + 1
+        self._passes.add(self._rows, seconds, 1 / self._history_weight)
+        self._mean_overhead += (self._overhead - self._mean_overhead) / self._history_weight
+        self._mean_tokens += (self._expected_tokens - self._mean_tokens) / self._history_weight
+
+        plain = self._passes.predict(self._batch_size)
+        self._token_seconds = min((plain + self._mean_overhead) / self._mean_tokens, plain / self._batch_size)
+        # A batch lasts as long as its slowest sequence, so speeding up any one of them is worth less.
+        self._token_seconds /= self._batch_size**0.25
+        if self._rows > self._batch_size and self._passes.row_variance < _MIN_ROW_VARIANCE:
+            self._token_seconds = 0
+        if not self._overhead:
+            self._draft_seconds = max(self._draft_seconds * _IDLE_DRAFT_DECAY, plain / 8)
