@@ -22,7 +22,7 @@ def drive(walk, script, size=(80, 24)):
 
 
 def shown(app):
-    return "\n".join(app.picture.render_line(y).text for y in range(app.picture.size.height))
+    return "\n".join(app.canvas.render_line(y).text for y in range(app.canvas.size.height))
 
 
 def test_arrows_walk_the_tree_and_old_ground_costs_nothing(model, monkeypatch):

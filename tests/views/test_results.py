@@ -18,8 +18,8 @@ from support.running import run
 import unembed
 from unembed.views import colours
 from unembed.views.colours import in_theme, shade
+from unembed.views.export import DIM_OPACITY, THEMES, parse_style
 from unembed.views.inspection import inspection_lines
-from unembed.views.pictures import DIM, THEMES, parsed
 
 HOSTILE = "<img src=x onerror=alert(1)> $x$ \x1b[2J"
 
@@ -117,9 +117,9 @@ def lab(colour, eye):
 @pytest.mark.parametrize("scale", [colours.tint, colours.shade, colours.signed(1)], ids=["tint", "shade", "signed"])
 def test_steps_are_readable_and_apart_for_colour_blind_readers(scale, theme):
     steps = []
-    for style, colour, background in map(parsed, scale.styles):
+    for style, colour, background in map(parse_style, scale.styles):
         colour, background = colour or theme.foreground_color, background or theme.background_color
-        steps.append((blend_rgb(background, colour, DIM) if style.dim else colour, background))
+        steps.append((blend_rgb(background, colour, DIM_OPACITY) if style.dim else colour, background))
     for step in steps:
         darker, lighter = sorted(xyz(colour, "usual")[1] + 0.05 for colour in step)
         assert lighter / darker > 3.7
@@ -146,7 +146,7 @@ def test_a_sweeps_table_keeps_head_10_apart_from_head_1(tmp_path):
 def test_more_stands_out_more_from_either_background(theme):
     [line] = in_theme([[("", shade(weight)) for weight in (0.04, 0.2, 0.4, 0.81)]], theme)
     paper = sum(THEMES[theme].background_color)
-    contrasts = [abs(sum(parsed(style)[2]) - paper) for _, style in line]
+    contrasts = [abs(sum(parse_style(style)[2]) - paper) for _, style in line]
     assert contrasts == sorted(contrasts)
 
 

@@ -4,14 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import ClassVar
 
-from unembed.results.base import (
-    OPTIONAL,
-    Cells,
-    FormatToken,
-    Record,
-    cells,
-    token_cells,
-)
+from unembed.results.base import OPTIONAL, Cells, FormatToken, Record, cells, token_cells
 
 
 @dataclass(slots=True)

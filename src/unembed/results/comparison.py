@@ -3,17 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from unembed.results.base import (
-    OPTIONAL,
-    Cells,
-    FormatToken,
-    Record,
-    Result,
-    Tables,
-    columns,
-    numbered,
-    token_cells,
-)
+from unembed.results.base import OPTIONAL, Cells, FormatToken, Record, Result, Tables, columns, numbered, token_cells
 from unembed.results.candidates import Candidate
 
 

@@ -4,16 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from unembed.results.base import (
-    OPTIONAL,
-    FormatToken,
-    Record,
-    Result,
-    Tables,
-    columns,
-    numbered,
-    token_cells,
-)
+from unembed.results.base import OPTIONAL, FormatToken, Record, Result, Tables, columns, numbered, token_cells
 from unembed.results.candidates import Candidate
 
 type FinishReason = Literal["eos", "stop", "length", "context"]

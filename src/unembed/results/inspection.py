@@ -5,16 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from unembed.arrays import Floats
-from unembed.results.base import (
-    OPTIONAL,
-    Cells,
-    FormatToken,
-    Record,
-    Result,
-    Tables,
-    cells,
-    columns,
-)
+from unembed.results.base import OPTIONAL, Cells, FormatToken, Record, Result, Tables, cells, columns
 from unembed.results.candidates import Prediction
 from unembed.results.interpretability import Attention, AttentionShare, Effect, Explanation, HeadShare, TargetLogit
 

@@ -5,14 +5,7 @@ from dataclasses import dataclass, field
 from typing import ClassVar
 
 from unembed.arrays import Floats
-from unembed.results.base import (
-    OPTIONAL,
-    Cells,
-    FormatToken,
-    Record,
-    cells,
-    token_cells,
-)
+from unembed.results.base import OPTIONAL, Cells, FormatToken, Record, cells, token_cells
 from unembed.results.candidates import Candidate
 
 

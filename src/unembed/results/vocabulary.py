@@ -4,16 +4,7 @@ from array import array
 from dataclasses import dataclass, field
 from typing import Any
 
-from unembed.results.base import (
-    OPTIONAL,
-    FormatToken,
-    Record,
-    Result,
-    Tables,
-    columns,
-    numbered,
-    token_cells,
-)
+from unembed.results.base import OPTIONAL, FormatToken, Record, Result, Tables, columns, numbered, token_cells
 
 
 @dataclass(slots=True)

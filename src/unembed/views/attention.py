@@ -8,11 +8,11 @@ import numpy as np
 from unembed.results.interpretability import Attention
 from unembed.views.colours import shade, shade_legend, solid
 from unembed.views.escape import visible
+from unembed.views.heat_map import heat_map
 from unembed.views.lines import MAX_WIDTH, Column, Line, Span, clip, facts, heading, paragraph, stacked, table
-from unembed.views.maps import heat_map
 
-_MOST_GRIDS = 6
-_MOST_COLUMNS = 200
+_MAX_GRIDS = 6
+_MAX_GRID_COLUMNS = 200
 _SCORES = {"previous_token": "previous token", "duplicate_token": "duplicate token", "induction": "induction"}
 
 
@@ -35,7 +35,7 @@ def _ruler(count: int, size: int) -> str:
 def _grid(head: Attention, tokens: list[str], width: int) -> list[Line]:
     count = len(tokens)
     names = [clip(visible(token), 10) for token in tokens]
-    room = min(_MOST_COLUMNS, width - 18)
+    room = min(_MAX_GRID_COLUMNS, width - 18)
     columns = [Column("", [(str(i), "dim") for i in range(count)]), Column("", names, "<")]
     intro = "Each row is a token looking back."
     if count <= room:
@@ -51,7 +51,7 @@ def _grid(head: Attention, tokens: list[str], width: int) -> list[Line]:
             [(f"{weight:4.0%}", shade(weight)), (f" {key} ", "dim"), (names[key], "")] if weight else []
             for key, weight in zip(keys, weights, strict=True)
         ]
-        columns.append(Column("then" if place else "most", cells, "<", spare=1 if count <= room else place))
+        columns.append(Column("then" if place else "most", cells, "<", drop=1 if count <= room else place))
     scores = [f"{title} {score:.0%}" for name, title in _SCORES.items() if (score := getattr(head, name)) is not None]
     return [
         heading(f"Attention of head {head.layer}.{head.head}", width),
@@ -89,6 +89,6 @@ def _overview(heads: list[Attention], tokens: list[str], width: int) -> list[Lin
 
 
 def attention_lines(heads: list[Attention], tokens: list[str], width: int) -> list[Line]:
-    if len(heads) > _MOST_GRIDS:
+    if len(heads) > _MAX_GRIDS:
         return _overview(heads, tokens, width)
     return stacked(_grid(head, tokens, width) for head in heads)

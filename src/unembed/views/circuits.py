@@ -6,19 +6,19 @@ from unembed.results.inspection import Inspection
 from unembed.results.interpretability import Effect, TargetLogit
 from unembed.views.colours import ColourScale, signed, signed_legend
 from unembed.views.escape import visible
+from unembed.views.heat_map import heat_map, short_number
 from unembed.views.lines import MAX_WIDTH, Column, Line, Span, clip, facts, heading, paragraph, signed_bar, table
-from unembed.views.maps import heat_map, short_number
 
-_EXTREMES = 4
+_EXTREMES_LISTED = 4
 
 
-def followed_name(token: str, versus: str | None) -> str:
+def target_label(token: str, versus: str | None) -> str:
     return " − ".join(clip(visible(each), 20) for each in (token, versus) if each is not None)
 
 
 def _name(followed: TargetLogit | None) -> str:
     assert followed
-    return followed_name(followed.token, followed.versus)
+    return target_label(followed.token, followed.versus)
 
 
 def _by_block(values: dict[str, float]) -> dict[str, list[float]]:
@@ -46,7 +46,7 @@ def _extremes(values: dict[str, float], width: int) -> list[Line]:
     ordered = sorted(values, key=values.__getitem__)
     lines = []
     for title, sites, sign in (("highest", ordered[::-1], 1), ("lowest", ordered, -1)):
-        if named := [f"{site} {values[site]:+.2f}" for site in sites[:_EXTREMES] if sign * values[site] > 0]:
+        if named := [f"{site} {values[site]:+.2f}" for site in sites[:_EXTREMES_LISTED] if sign * values[site] > 0]:
             lines += facts(width, f"{title}: {named[0]}", *named[1:], style="")
     return lines
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 ACCENT = "color(32)"
-CONTRARY = "color(166)"
+NEGATIVE = "color(166)"
 _BLACK_ON = "color(16) on color({})".format
 _WHITE_ON = "color(231) on color({})".format
 
@@ -34,7 +34,7 @@ class ColourScale(NamedTuple):
 
 
 # For text, by its probability.
-tint = ColourScale((0.5, 0.1, 0.01, 1e-3, 1e-5), (ACCENT, "", CONTRARY, _BLACK_ON(222), _BLACK_ON(208), _WHITE_ON(88)))
+tint = ColourScale((0.5, 0.1, 0.01, 1e-3, 1e-5), (ACCENT, "", NEGATIVE, _BLACK_ON(222), _BLACK_ON(208), _WHITE_ON(88)))
 _SHADES = _BLACK_ON(227), _BLACK_ON(79), _WHITE_ON(31), _WHITE_ON(54)
 # For a map's cells, by a share.
 shade = ColourScale((0.6, 0.3, 0.1, 0.03), (*_SHADES, "dim"))
@@ -79,7 +79,7 @@ def above_average(mean: float) -> ColourScale:
 def signed(largest: float) -> ColourScale:
     """Blue for what raises a logit, and orange for what lowers it."""
     strong, clear, faint = (share * (largest or 1.0) for share in (0.6, 0.3, 0.1))
-    styles = _WHITE_ON(26), _BLACK_ON(153), ACCENT, "dim", CONTRARY, _BLACK_ON(223), _BLACK_ON(208)
+    styles = _WHITE_ON(26), _BLACK_ON(153), ACCENT, "dim", NEGATIVE, _BLACK_ON(223), _BLACK_ON(208)
     return ColourScale((strong, clear, faint, -faint, -clear, -strong), styles)
 
 

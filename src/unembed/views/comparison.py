@@ -5,14 +5,13 @@ import math
 
 from unembed.results.candidates import Candidate
 from unembed.results.comparison import ComparedToken, Comparison
-from unembed.views.candidates import name, with_share
 from unembed.views.colours import above_average
 from unembed.views.escape import one_line, visible
 from unembed.views.lines import Cell, Column, Line, clip, counted, facts, heading, percent, stacked, table
-from unembed.views.scores import start_facts
-from unembed.views.tinted import tinted_text
+from unembed.views.scores import bos_facts
+from unembed.views.tokens import candidate_cell, tinted_text, token_label
 
-_MOST_DIFFERENT = 6
+_DIFFERENT_ROWS = 6
 
 
 def model_name(model: str, quantize: str) -> str:
@@ -32,13 +31,13 @@ def _lead_up(tokens: list[ComparedToken], index: int, width: int) -> str:
 
 
 def _expected(candidates: list[Candidate], place: int) -> Cell:
-    return with_share(candidates[place], 12) if place < len(candidates) else ""
+    return candidate_cell(candidates[place], 12) if place < len(candidates) else ""
 
 
 def _most_different(result: Comparison, width: int) -> list[Line]:
     """Two lines for each position, one for each model."""
     tokens = result.tokens
-    indices = heapq.nlargest(_MOST_DIFFERENT, range(len(tokens)), key=lambda index: tokens[index].kl)
+    indices = heapq.nlargest(_DIFFERENT_ROWS, range(len(tokens)), key=lambda index: tokens[index].kl)
     chosen = [tokens[index] for index in indices]
 
     def first_lines(cells: list[Cell]) -> list[Cell]:
@@ -46,16 +45,16 @@ def _most_different(result: Comparison, width: int) -> list[Line]:
 
     sides = [(token, side) for token in chosen for side in (0, 1)]
     columns = [
-        Column("#", first_lines([(f"{index + 1:,}", "dim") for index in indices]), spare=4),
+        Column("#", first_lines([(f"{index + 1:,}", "dim") for index in indices]), drop=4),
         Column("KL", first_lines([f"{token.kl:#.3g}" for token in chosen])),
-        Column("after", first_lines([(_lead_up(tokens, index, 14), "dim") for index in indices]), spare=2),
-        Column("token", first_lines([(name(token.token, 40), "bold") for token in chosen]), "<"),
+        Column("after", first_lines([(_lead_up(tokens, index, 14), "dim") for index in indices]), drop=2),
+        Column("token", first_lines([(token_label(token.token, 40), "bold") for token in chosen]), "<"),
         Column("", [("AB"[side], "bold") for _, side in sides]),
-        Column("prob", [percent(math.exp(token.logprobs[side])) for token, side in sides], spare=1),
+        Column("prob", [percent(math.exp(token.logprobs[side])) for token, side in sides], drop=1),
     ]
     for place in range(min(len(chosen[0].top_logprobs[0]), width // 9)):
         cells = [_expected(token.top_logprobs[side], place) for token, side in sides]
-        columns.append(Column("" if place else "predicted", cells, "<", spare=2 * place + 1 if place else 0))
+        columns.append(Column("" if place else "predicted", cells, "<", drop=2 * place + 1 if place else 0))
     return [heading("Where they differ most", width), *table(columns, width)]
 
 
@@ -73,6 +72,6 @@ def comparison_lines(result: Comparison, width: int, with_text: bool = True) -> 
         f"the same top token at {result.agreement:.1%}",
         style="bold",
     )
-    totals += facts(width, *start_facts(result.start_token)) if result.start_token else []
+    totals += facts(width, *bos_facts(result.start_token)) if result.start_token else []
     text = [_text(result, width)] if with_text else []
     return stacked([*text, _most_different(result, width), totals])

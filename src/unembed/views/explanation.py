@@ -4,7 +4,7 @@ import math
 from itertools import accumulate
 
 from unembed.results.interpretability import Attribution, Explanation
-from unembed.views.circuits import followed_name
+from unembed.views.circuits import target_label
 from unembed.views.colours import ACCENT
 from unembed.views.escape import visible
 from unembed.views.lines import MAX_WIDTH, Column, Line, clip, heading, paragraph, percent, signed_bar, stacked, table
@@ -64,7 +64,7 @@ def _projection(explanation: Explanation, width: int) -> list[Line]:
     logits = [f"{product.logit:.2f}" for product in products]
     factors = [
         Column("token", names, "<"),
-        Column("|h|", [(f"{explanation.hidden_norm:.2f}", "dim")] * len(products), spare=1),
+        Column("|h|", [(f"{explanation.hidden_norm:.2f}", "dim")] * len(products), drop=1),
         Column("× |e|", [f"{product.embedding_norm:.3f}" for product in products]),
         Column("× cosine", [f"{product.cosine:.4f}" for product in products]),
     ]
@@ -72,7 +72,7 @@ def _projection(explanation: Explanation, width: int) -> list[Line]:
     factors += [*steps, Column("logit" if steps else "= logit", logits)]
     softmax = [
         Column("token", names, "<"),
-        Column("logit", logits, spare=1),
+        Column("logit", logits, drop=1),
         Column("− max", [f"{product.logit - explanation.max_logit:.2f}" for product in products]),
         Column("exp", [f"{product.exp:#.3g}" for product in products]),
         Column("÷ sum", [percent(product.prob) for product in products]),
@@ -116,7 +116,7 @@ def _attribution(split: Attribution, width: int) -> list[Line]:
     columns = [Column("block", [(str(block), "dim") for block in blocks])]
     for name in ("attention", "mlp"):
         columns.append(Column(name, [f"{share[name, i]:+.2f}" for i in blocks]))
-        columns.append(Column("", [signed_bar(share[name, i] / scale, width // 10) for i in blocks], "<", spare=1))
+        columns.append(Column("", [signed_bar(share[name, i] / scale, width // 10) for i in blocks], "<", drop=1))
     for wanted, title in (("block_embedding", "embed"), ("intervention", "edit")):
         if cells := {block: f"{logit:+.2f}" for (name, block), logit in share.items() if name == wanted}:
             columns.append(Column(title, [cells.get(block, "") for block in blocks]))
@@ -128,7 +128,7 @@ def _attribution(split: Attribution, width: int) -> list[Line]:
     extras = " ".join(f"{words} {share[name, None]:+.2f}." for name, words in _EXTRAS.items() if (name, None) in share)
     whole = "logit" if split.versus is None else "difference"
     return [
-        heading(f"5. Direct logit attribution: {followed_name(split.token, split.versus)}", width),
+        heading(f"5. Direct logit attribution: {target_label(split.token, split.versus)}", width),
         *paragraph(width, f"{intro} The embedding gives {start:+.2f}, and each block's attention and MLP add to that."),
         *table(columns, width),
         *paragraph(width, f"{extras} That makes the {whole}, ".lstrip(), (f"{split.logit:.2f}", "bold"), "."),

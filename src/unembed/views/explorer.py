@@ -16,21 +16,86 @@ from unembed.decoding.tree import Node, Tree
 from unembed.errors import UnembedError
 from unembed.results.candidates import Prediction
 from unembed.text.detokenizer import Detokenizer
-from unembed.views.branches import branch_lines
-from unembed.views.candidates import before_columns, name, sampler_columns
 from unembed.views.colours import ACCENT, tint
 from unembed.views.escape import visible
-from unembed.views.lines import Column, Flow, Line, bar, bits, clip, facts, heading, paragraph, percent, table
+from unembed.views.lines import (
+    Column,
+    Flow,
+    Line,
+    bar,
+    bits,
+    clip,
+    crop,
+    facts,
+    heading,
+    length,
+    paragraph,
+    percent,
+    table,
+)
+from unembed.views.tokens import before_columns, sampler_columns, token_label
 
-_AHEAD = 10
-_PAUSE = 0.03  # seconds for a frame to reach the screen, after which the next step is computed in advance
+
+def _branch(node: Node) -> list[Node]:
+    nodes = [node]
+    while len(nodes[-1].children) == 1:
+        nodes += nodes[-1].children.values()
+    return nodes
+
+
+def _branch_text(nodes: list[Node], path: set[Node], here: Node, room: int) -> Line:
+    """Too long a stretch loses its start, so that its end shows, or the place that the walk is at."""
+    line: Line = []
+    end_of_interest = 0
+    for node in nodes:
+        if node.token:
+            line.append((visible(node.token.token).replace("␣", " "), tint(node.token.prob) if node in path else "dim"))
+        else:
+            line.append(("●", "dim"))
+        if node is here:
+            line.append(("◂", "bold"))
+            end_of_interest = len(line)
+    excess = length(line[: end_of_interest or None]) - room + 2
+    if excess <= 0:
+        return line
+    first = 0
+    while excess > 0 and first < len(line) - 1:
+        excess -= length([line[first]])
+        first += 1
+    return [("…", "dim"), *line[first:]]
+
+
+def _tree_lines(path: list[Node], width: int, height: int) -> list[Line]:
+    """`path` leads from the root to where the walk is. If the tree is too tall, the lines around there are shown."""
+    taken = set(path)
+    lines: list[Line] = []
+    current = 0
+    waiting = [(path[0], "", "")]  # each with what goes before its own line, and before those under it
+    while waiting:
+        node, lead, indent = waiting.pop()
+        nodes = _branch(node)
+        if path[-1] in nodes:
+            current = len(lines)
+        lead = lead[-(width // 3) :]
+        lines.append(crop([(lead, "dim"), *_branch_text(nodes, taken, path[-1], width - len(lead))], width))
+        children = sorted(nodes[-1].children.values(), key=lambda child: child.token.logprob if child.token else 0)
+        for i, child in enumerate(children):  # the last is drawn first
+            waiting.append((child, indent + ("├─" if i else "└─"), indent + ("│ " if i else "  ")))
+    top = max(0, min(current - height // 2, len(lines) - height))
+    return lines[top : top + height]
+
+
+_SAMPLE_TOKENS = 10
+_PREFETCH_DELAY_SECONDS = (
+    0.03  # seconds for a frame to reach the screen, after which the next step is computed in advance
+)
 _KEYS = (
     "↑↓ choose",
     "→ step",
     "← back",
     "tab branch",
     "space sample",
-    f"a sample {_AHEAD}",
+    f"a sample {_SAMPLE_TOKENS}",
     "t type",
     "+− temperature",
 )
@@ -46,7 +111,7 @@ def _trail(node: Node) -> str:
     return visible(data.decode(errors="replace"))
 
 
-class _Picture(Widget):
+class _Canvas(Widget):
     def __init__(self) -> None:
         super().__init__()
         self.lines: list[Line] = []
@@ -63,7 +128,7 @@ class _Picture(Widget):
 class Explorer(App[bool]):
     """Exits with True if the user wants the text."""
 
-    CSS = "_Picture { height: 1fr; } Input { display: none; }"
+    CSS = "_Canvas { height: 1fr; } Input { display: none; }"
     AUTO_FOCUS = None
     ENABLE_COMMAND_PALETTE = False
     BINDINGS: ClassVar[list[BindingType]] = [
@@ -74,7 +139,7 @@ class Explorer(App[bool]):
         Binding("tab", "branch(1)", priority=True),
         Binding("shift+tab", "branch(-1)", priority=True),
         Binding("space", "sample(1)"),
-        Binding("a", f"sample({_AHEAD})"),
+        Binding("a", f"sample({_SAMPLE_TOKENS})"),
         Binding("t", "type", priority=True),
         Binding("plus,equals_sign", "temperature(0.1)"),
         Binding("minus", "temperature(-0.1)"),
@@ -88,7 +153,7 @@ class Explorer(App[bool]):
         self.walk = walk
         self._top = top
         self._prompt = prompt  # as it is shown
-        self.picture = _Picture()
+        self.canvas = _Canvas()
         self._input = Input(placeholder="Text to add, with its leading space")
         self._input.cursor_blink = False
         self.candidates: list[Prediction] = walk.candidates(top)
@@ -96,7 +161,7 @@ class Explorer(App[bool]):
         self._notice = ""
 
     def compose(self) -> ComposeResult:
-        yield from (self.picture, self._input)
+        yield from (self.canvas, self._input)
 
     def _text(self, width: int, height: int) -> list[Line]:
         flow = Flow(width)
@@ -118,22 +183,24 @@ class Explorer(App[bool]):
         trails = [f"● {_trail(branches[each.id])}" if each.id in branches else "" for each in rows]
         columns = [
             Column("", ["▸" if each is chosen else "" for each in rows]),
-            Column("rank", [(f"{each.rank:,}", "dim") for each in rows], spare=3),
-            Column("token", [(name(f.token, width).ljust(10), "bold" if f is chosen else "") for f in rows], "<"),
+            Column("rank", [(f"{each.rank:,}", "dim") for each in rows], drop=3),
+            Column(
+                "token", [(token_label(f.token, width).ljust(10), "bold" if f is chosen else "") for f in rows], "<"
+            ),
             *before_columns(rows),
             Column(
                 " after" if self.walk.settings.interventions else " model",
                 [percent(each.prob) for each in rows],
-                spare=1,
+                drop=1,
             ),
             *sampler_columns(rows),
             Column("", [(bar(each.sample_prob or 0, size), ACCENT) for each in rows], "<"),
-            Column("", [(clip(trail, max(2, width // 4)), "dim") for trail in trails], "<", spare=2),
+            Column("", [(clip(trail, max(2, width // 4)), "dim") for trail in trails], "<", drop=2),
         ]
         return table(columns, width)
 
     def _draw(self) -> None:
-        width, height = max(12, self.picture.size.width - 1), self.picture.size.height
+        width, height = max(12, self.canvas.size.width - 1), self.canvas.size.height
         settings = self.walk.settings
         others = [step for step in settings.sampler_steps if not step.startswith("temperature")]
         footer = facts(width, f"temperature {settings.temperature:.1f}", *others, *settings.interventions, style="")
@@ -146,10 +213,10 @@ class Explorer(App[bool]):
         title = heading(f"token {len(self.walk.path)}", width)
         lines = [*text, [], title, *choices, *footer]
         if self.walk.path[0].children and (room := height - len(lines) - 2) > 0:
-            lines += [[], heading("walked so far", width), *branch_lines(self.walk.path, width, room)]
-        self.picture.lines = lines
-        self.picture.refresh()
-        self.set_timer(_PAUSE, self._peek)
+            lines += [[], heading("walked so far", width), *_tree_lines(self.walk.path, width, room)]
+        self.canvas.lines = lines
+        self.canvas.refresh()
+        self.set_timer(_PREFETCH_DELAY_SECONDS, self._peek)
 
     def _peek(self) -> None:
         with suppress(UnembedError):  # the step itself will report it

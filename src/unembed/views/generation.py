@@ -4,26 +4,25 @@ import heapq
 import math
 
 from unembed.results.generation import Generation
-from unembed.views.candidates import name, sampler_facts, side_by_side
 from unembed.views.colours import tint, tint_legend
-from unembed.views.lines import ENDINGS, Column, Line, counted, facts, heading, percent, stacked, table
-from unembed.views.tinted import tinted_text
+from unembed.views.lines import FINISH_REASONS, Column, Line, counted, facts, heading, percent, stacked, table
+from unembed.views.tokens import sampler_facts, side_by_side, tinted_text, token_label
 
-_EVERY_TOKEN_UP_TO = 24
-_LEAST_LIKELY = 8
+_MAX_TOKENS_LISTED = 24
+_SURPRISING_ROWS = 8
 
 
 def _alternatives(result: Generation, width: int) -> list[Line]:
     whose = "the changed model's" if result.interventions else "the model's own"
     title = f"Each token, and {whose} top candidates"
     shown = list(enumerate(result.tokens, 1))
-    if len(shown) > _EVERY_TOKEN_UP_TO:
+    if len(shown) > _MAX_TOKENS_LISTED:
         title = f"The least likely tokens, and {whose} top candidates"
-        shown = sorted(heapq.nsmallest(_LEAST_LIKELY, shown, lambda pair: pair[1].logprob))
+        shown = sorted(heapq.nsmallest(_SURPRISING_ROWS, shown, lambda pair: pair[1].logprob))
     tokens = [token for _, token in shown]
     columns = [
         Column("#", [(f"{number:,}", "dim") for number, _ in shown]),
-        Column("drawn", [(name(token.token, width), "bold") for token in tokens], "<"),
+        Column("drawn", [(token_label(token.token, width), "bold") for token in tokens], "<"),
         Column("model", [percent(token.prob) for token in tokens]),
         Column("sampled", [percent(math.exp(token.sample_logprob)) for token in tokens]),
         *side_by_side([token.top_logprobs for token in tokens], width),
@@ -45,7 +44,7 @@ def _pieces(result: Generation) -> list[tuple[bytes, str]]:
 
 def generation_lines(result: Generation, width: int) -> list[Line]:
     text = [*tinted_text(result.shown_prompt, _pieces(result), width), tint_legend()]
-    about = counted(len(result.tokens), "token"), ENDINGS[result.finish_reason], f"seed {result.seed}"
+    about = counted(len(result.tokens), "token"), FINISH_REASONS[result.finish_reason], f"seed {result.seed}"
     alternatives = [_alternatives(result, width)] if result.tokens else []
     footer = facts(width, *about, *result.interventions or ()) + sampler_facts(result.sampler_steps, width)
     return stacked([text, *alternatives, footer])

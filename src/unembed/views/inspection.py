@@ -4,13 +4,13 @@ from itertools import accumulate
 
 from unembed.results.inspection import Inspection, Named
 from unembed.views.attention import attention_lines
-from unembed.views.candidates import bars, before_columns, followed_columns, name, ranked_columns, sampler_columns
-from unembed.views.circuits import followed_name, head_lines, sweep_lines
+from unembed.views.circuits import head_lines, sweep_lines, target_label
 from unembed.views.colours import tint, tint_legend
 from unembed.views.escape import visible
 from unembed.views.explanation import explanation_lines
 from unembed.views.lens import lens_lines
 from unembed.views.lines import Column, Line, bits, clip, counted, facts, heading, paragraph, percent, stacked, table
+from unembed.views.tokens import bars, before_columns, named_columns, ranked_columns, sampler_columns, token_label
 from unembed.views.vocabulary import token_chips
 
 
@@ -30,15 +30,17 @@ def _next_token(result: Inspection, width: int) -> list[Line]:
     bar_size = min(24, max(6, width // 5))
     columns = [
         Column("rank", [(f"{each.rank:,}", "dim") for each in rows]),
-        Column("token", [(name(f.token, width), "bold underline" if f.id in named else "bold") for f in rows], "<"),
-        Column("id", [(str(each.id), "dim") for each in rows], spare=4),
-        Column("logit", [f"{each.logit:.2f}" for each in rows], spare=2),
+        Column(
+            "token", [(token_label(f.token, width), "bold underline" if f.id in named else "bold") for f in rows], "<"
+        ),
+        Column("id", [(str(each.id), "dim") for each in rows], drop=4),
+        Column("logit", [f"{each.logit:.2f}" for each in rows], drop=2),
         *before_columns(rows),
         Column("after" if result.interventions else "prob", [percent(each.prob) for each in rows]),
-        *([] if result.sampler else [bars([each.prob for each in rows], bar_size, spare=1)]),
-        Column("total", [*((percent(min(total, 1.0)), "dim") for total in totals), *[""] * len(others)], spare=3),
+        *([] if result.sampler else [bars([each.prob for each in rows], bar_size, drop=1)]),
+        Column("total", [*((percent(min(total, 1.0)), "dim") for total in totals), *[""] * len(others)], drop=3),
         *sampler_columns(rows),
-        *([bars([each.sample_prob or 0 for each in rows], bar_size, spare=1)] if result.sampler else []),
+        *([bars([each.sample_prob or 0 for each in rows], bar_size, drop=1)] if result.sampler else []),
     ]
     left_over = max(0.0, 1 - totals[-1]) if vocab > len(top) else 0.0
     rest = f"the other {vocab - len(top):,} tokens hold {percent(left_over)}"
@@ -66,7 +68,7 @@ def _named(named: Named, width: int) -> list[Line]:
     if len(pieces) == 1:
         return paragraph(width, title, f" has rank {pieces[0].rank:,} and probability {prob}.")
     columns = [
-        Column("  piece", [f"  {name(piece.token, width)}" for piece in pieces], "<"),
+        Column("  piece", [f"  {token_label(piece.token, width)}" for piece in pieces], "<"),
         Column("rank", [f"{piece.rank:,}" for piece in pieces]),
         Column("prob", [percent(piece.prob) for piece in pieces]),
     ]
@@ -78,23 +80,23 @@ def _every_position(result: Inspection, width: int) -> list[Line]:
     positions = result.positions
     actual = [position.next for position in positions if position.next]
     columns = [
-        Column("", [(str(position.position), "dim") for position in positions], spare=1),
-        Column("after", [clip(visible(token), max(8, width // 8)) for token in result.prompt_tokens], "<", spare=1),
+        Column("", [(str(position.position), "dim") for position in positions], drop=1),
+        Column("after", [clip(visible(token), max(8, width // 8)) for token in result.prompt_tokens], "<", drop=1),
         Column(
             "next", [*((clip(visible(f.token), max(8, width // 8)), f"bold {tint(f.prob)}") for f in actual), ""], "<"
         ),
         Column("rank", [*(f"{each.rank:,}" for each in actual), ""]),
     ]
     if result.interventions:
-        columns.append(Column("before", [*(percent(each.prob_before or 0) for each in actual), ""], spare=1))
-    columns.append(Column("prob", [*(percent(each.prob) for each in actual), ""], spare=1))
-    columns += followed_columns(positions, width) + ranked_columns(positions, width)
+        columns.append(Column("before", [*(percent(each.prob_before or 0) for each in actual), ""], drop=1))
+    columns.append(Column("prob", [*(percent(each.prob) for each in actual), ""], drop=1))
+    columns += named_columns(positions, width) + ranked_columns(positions, width)
     return [heading("Every position", width), *table(columns, width), tint_legend()]
 
 
 def _difference(result: Inspection, width: int) -> list[Line]:
     assert result.followed
-    pair = followed_name(result.followed.token, result.followed.versus)
+    pair = target_label(result.followed.token, result.followed.versus)
     before = "" if result.logit_difference_before is None else f", from {result.logit_difference_before:.3f}"
     return paragraph(
         width, f"The logit difference {pair} is ", (f"{result.logit_difference:.3f}", "bold"), f"{before}."

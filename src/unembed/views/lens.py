@@ -1,14 +1,14 @@
 """Pictures of the logit lens: what the model would predict if it ended after each block."""
 
 from unembed.results.inspection import Inspection, LayerView
-from unembed.views.candidates import followed_columns, ranked_columns
 from unembed.views.colours import rank_legend, rank_shade, shade, shade_legend, tint_legend
 from unembed.views.escape import visible
+from unembed.views.heat_map import columns_across, heat_map
 from unembed.views.lines import Column, Line, Span, heading, stacked, table
-from unembed.views.maps import columns_across, heat_map
+from unembed.views.tokens import named_columns, ranked_columns
 
-_NARROWEST = 6  # columns for a cell of the map
-_WITH_SHARE = 15
+_MIN_CELL_WIDTH = 6  # columns for a cell of the map
+_MAX_CELL_WIDTH = 15
 
 
 def _block(view: LayerView) -> str:
@@ -17,13 +17,13 @@ def _block(view: LayerView) -> str:
 
 def _top_token(view: LayerView, size: int) -> Span:
     top = view.top_logprobs[0]
-    share = f"{top.prob:4.0%} " if size == _WITH_SHARE else ""
+    share = f"{top.prob:4.0%} " if size == _MAX_CELL_WIDTH else ""
     return share + visible(top.token), shade(top.prob)
 
 
 def _at_one_position(layers: list[LayerView], width: int) -> list[Line]:
     columns = [Column("block", [(_block(view), "dim") for view in layers])]
-    columns += followed_columns(layers, width) + ranked_columns(layers, width)
+    columns += named_columns(layers, width) + ranked_columns(layers, width)
     return [heading("Logit lens: the prediction after each block", width), *table(columns, width), tint_legend()]
 
 
@@ -33,8 +33,8 @@ def lens_lines(result: Inspection, width: int) -> list[Line]:
         return _at_one_position(stacks[0], width)
     titles = ["after", *map(visible, result.prompt_tokens)]
     room = width - len("embed")
-    size = min(_WITH_SHARE, room // columns_across(len(stacks), _NARROWEST, room) - 1)
-    size = max(size, _NARROWEST)
+    size = min(_MAX_CELL_WIDTH, room // columns_across(len(stacks), _MIN_CELL_WIDTH, room) - 1)
+    size = max(size, _MIN_CELL_WIDTH)
     by_block = list(zip(*stacks, strict=True))
 
     best = [(_block(views[0]), [_top_token(view, size) for view in views]) for views in by_block]

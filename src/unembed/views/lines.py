@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 
 from rich.cells import cell_len, chop_cells, set_cell_size
 
-from unembed.views.colours import ACCENT, CONTRARY
+from unembed.views.colours import ACCENT, NEGATIVE
 from unembed.views.escape import inert
 
 type Span = tuple[str, str]  # text and a Rich style
@@ -17,7 +17,7 @@ type Line = list[Span]
 type Cell = str | Span | Line
 
 MAX_WIDTH = 100  # of headings and prose; tables may use a wider screen
-ENDINGS = {"eos": "the model ended it", "stop": "stopped", "length": "token limit", "context": "context full"}
+FINISH_REASONS = {"eos": "the model ended it", "stop": "stopped", "length": "token limit", "context": "context full"}
 _PIECES = re.compile(r"\n|[ \t]|[^ \t\n]+")
 
 
@@ -48,7 +48,7 @@ def signed_bar(share: float, size: int) -> Line:
     """To the left or right of an axis, for a share from -1 to 1."""
     meter = "█" * round(abs(share) * size)
     left, right = (meter, "") if share < 0 else ("", meter)
-    return [(left.rjust(size), CONTRARY), ("│", "dim"), (right, ACCENT)]
+    return [(left.rjust(size), NEGATIVE), ("│", "dim"), (right, ACCENT)]
 
 
 def clip(text: str, width: int) -> str:
@@ -108,19 +108,19 @@ def grid(rows: Iterable[Sequence[Cell]], align: str, gap: int = 2) -> list[Line]
 
 
 class Column:
-    """A column of a table. If the table is too wide, the one with the highest `spare` goes first; 0 stays."""
+    """A column of a table. If the table is too wide, the one with the highest `drop` goes first; 0 stays."""
 
-    def __init__(self, title: str, cells: Iterable[Cell], align: str = ">", spare: int = 0) -> None:
+    def __init__(self, title: str, cells: Iterable[Cell], align: str = ">", drop: int = 0) -> None:
         self.cells: list[Cell] = [(title, "dim"), *cells]
         self.align = align
-        self.spare = spare
+        self.drop = drop
 
 
 def table(columns: list[Column], width: int) -> list[Line]:
     while True:
         lines = grid(zip(*(column.cells for column in columns), strict=True), "".join(c.align for c in columns))
-        least_needed = max(columns, key=lambda column: column.spare)
-        if not least_needed.spare or max(map(length, lines)) <= width:
+        least_needed = max(columns, key=lambda column: column.drop)
+        if not least_needed.drop or max(map(length, lines)) <= width:
             return lines
         columns = [column for column in columns if column is not least_needed]
 

@@ -8,15 +8,15 @@ from unembed.decoding.distribution import Distribution
 from unembed.decoding.stream import Step
 from unembed.results.candidates import Candidate
 from unembed.results.generation import Generation
-from unembed.views.candidates import sampler_facts
 from unembed.views.colours import ACCENT, tint, tint_legend
 from unembed.views.escape import visible
-from unembed.views.lines import ENDINGS, Flow, Line, bar, bits, clip, crop, facts, heading, length, percent
+from unembed.views.lines import FINISH_REASONS, Flow, Line, bar, bits, clip, crop, facts, heading, length, percent
 from unembed.views.screen import Screen
+from unembed.views.tokens import sampler_facts
 
 FRAME_SECONDS = 1 / 20
 PANEL_WIDTH = 76
-_NUMBER = 8  # columns
+_NUMBER_WIDTH = 8  # columns
 
 
 def _name_width(width: int) -> int:
@@ -82,7 +82,7 @@ class LiveView:
             if self._shows_temperature and width >= 64 and step.drawn_from.tempering:
                 odds["temp only"] = [step.drawn_from.tempered(each.id) for each in shown]
             odds["sampled"] = [math.exp(step.drawn_from.logprob(each.id)) for each in shown]
-        sizes = {title: _NUMBER if len(title) < _NUMBER else len(title) + 2 for title in odds}
+        sizes = {title: _NUMBER_WIDTH if len(title) < _NUMBER_WIDTH else len(title) + 2 for title in odds}
         titles = " " * (2 + _name_width(width)) + "".join(title.rjust(size) for title, size in sizes.items())
         columns = [[(percent(prob) if prob else "").rjust(sizes[title]) for prob in odds[title]] for title in odds]
         rows = [_candidate(each, step, [column[i] for column in columns], width) for i, each in enumerate(shown)]
@@ -127,7 +127,9 @@ class LiveView:
         """Leave the last frame in place, with the cursor under it."""
         hint = ""
         if result:
-            hint = " · ".join([ENDINGS[result.finish_reason], f"seed {result.seed}", *(result.interventions or [])])
+            hint = " · ".join(
+                [FINISH_REASONS[result.finish_reason], f"seed {result.seed}", *(result.interventions or [])]
+            )
         self._screen.redraw([*self._settled(), self._flow.row, *self._panel(hint)], [])
 
     def close_briefly(self) -> None:

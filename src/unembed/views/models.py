@@ -15,14 +15,14 @@ def _tail(name: str, width: int) -> str:
 def list_lines(models: list[Listed], width: int) -> list[Line]:
     columns = [
         Column("model", [(_tail(one_line(model.name), width - 9), "bold") for model in models], "<"),
-        Column("alias", [model.alias for model in models], "<", spare=2),
-        Column("family", [model.family for model in models], "<", spare=3),
-        Column("adapter for", [_tail(one_line(model.base), 30) for model in models], "<", spare=1),
+        Column("alias", [model.alias for model in models], "<", drop=2),
+        Column("family", [model.family for model in models], "<", drop=3),
+        Column("adapter for", [_tail(one_line(model.base), 30) for model in models], "<", drop=1),
         Column("weights", [format_bytes(model.bytes) for model in models]),
         Column(
             "prepared",
             [format_bytes(model.prepared_bytes) if model.prepared_bytes else "" for model in models],
-            spare=1,
+            drop=1,
         ),
     ]
     return table([column for column in columns if any(column.cells[1:])], width)

@@ -12,13 +12,13 @@ from rich.color import blend_rgb
 from rich.terminal_theme import TerminalTheme
 
 from unembed.errors import InputError
+from unembed.views.export import DIM_OPACITY, parse_style
 from unembed.views.lines import Line, length
-from unembed.views.pictures import DIM, parsed
 
 log = logging.getLogger(__name__)
 MAX_LINES = 1000
-_SIZE = 25  # pixels, which is enough for a slide, and makes a character 15 wide
-_MARGIN = 30
+_FONT_PIXELS = 25  # pixels, which is enough for a slide, and makes a character 15 wide
+_MARGIN_PIXELS = 30
 _FONTS = Path(matplotlib.get_data_path(), "fonts", "ttf")
 
 
@@ -34,20 +34,20 @@ def png(lines: list[Line], theme: TerminalTheme) -> bytes:
         raise InputError(f"This picture has {len(lines):,} lines, and a PNG can have {MAX_LINES:,}. Save it as .html.")
     _warn_of_missing_letters(lines)
     plain, bold = (
-        ImageFont.truetype(_FONTS / name, _SIZE, layout_engine=ImageFont.Layout.BASIC)
+        ImageFont.truetype(_FONTS / name, _FONT_PIXELS, layout_engine=ImageFont.Layout.BASIC)
         for name in ("DejaVuSansMono.ttf", "DejaVuSansMono-Bold.ttf")
     )
     across = round(plain.getlength("M"))
     down = sum(plain.getmetrics())
-    size = max(map(length, lines)) * across + 2 * _MARGIN, len(lines) * down + 2 * _MARGIN
+    size = max(map(length, lines)) * across + 2 * _MARGIN_PIXELS, len(lines) * down + 2 * _MARGIN_PIXELS
     image = Image.new("RGB", size, theme.background_color)
     pen = ImageDraw.Draw(image)
 
     def draw(text: str, style: str, left: int, top: int) -> None:
-        own, colour, background = parsed(style)
+        own, colour, background = parse_style(style)
         colour = colour or theme.foreground_color
         if own.dim:
-            colour = blend_rgb(theme.background_color, colour, DIM)
+            colour = blend_rgb(theme.background_color, colour, DIM_OPACITY)
         right = left + cell_len(text) * across - 1
         if background:
             pen.rectangle((left, top, right, top + down - 1), background)
@@ -59,10 +59,10 @@ def png(lines: list[Line], theme: TerminalTheme) -> bytes:
             left += cell_len(piece) * across
 
     for row, line in enumerate(lines):
-        left = _MARGIN
+        left = _MARGIN_PIXELS
         for text, style in line:
             if text:
-                draw(text, style, left, _MARGIN + row * down)
+                draw(text, style, left, _MARGIN_PIXELS + row * down)
             left += cell_len(text) * across
     file = io.BytesIO()
     image.save(file, "png", compress_level=3)

@@ -26,7 +26,7 @@ class ProgressBar:
         self._shown = 0.0  # the share that it shows
         self._first: tuple[float, float] | None = None  # the time and the share done at the first sign of progress
 
-    def start_over(self) -> None:
+    def reset(self) -> None:
         """The next progress is that of another job."""
         self._first = None
 
@@ -100,7 +100,7 @@ class Notices(logging.Handler):
             self.bar.update(record.getMessage(), done)
             return
         if done is not None:
-            self.bar.start_over()
+            self.bar.reset()
         self.bar.clear()
         if not done and record.getMessage() not in self._said:
             self._said.add(record.getMessage())

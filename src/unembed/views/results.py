@@ -12,15 +12,15 @@ from unembed.results.vocabulary import Similarity, Tokenization
 from unembed.views import saving
 from unembed.views.colours import in_theme
 from unembed.views.comparison import comparison_lines, model_name
+from unembed.views.export import html_block
 from unembed.views.generation import generation_lines
 from unembed.views.inspection import inspection_lines
 from unembed.views.lines import MAX_WIDTH, Line, counted, paragraph
-from unembed.views.pictures import html_block
 from unembed.views.scores import ranking_lines, score_lines
 from unembed.views.vocabulary import similarity_lines, tokenization_lines
 
-_NOTEBOOK_LINES = 400
-_PICTURES: dict[type, Any] = {
+_MAX_NOTEBOOK_LINES = 400
+_VIEWS: dict[type, Any] = {
     Comparison: comparison_lines,
     Generation: generation_lines,
     Inspection: inspection_lines,
@@ -38,7 +38,7 @@ def _title(result: Any) -> str:
 
 
 def _lines(result: Result) -> list[Line]:
-    return [*paragraph(MAX_WIDTH, (_title(result), "bold")), [], *_PICTURES[type(result)](result, MAX_WIDTH)]
+    return [*paragraph(MAX_WIDTH, (_title(result), "bold")), [], *_VIEWS[type(result)](result, MAX_WIDTH)]
 
 
 def save(result: Result, path: Path, theme: ThemeName) -> None:
@@ -47,7 +47,7 @@ def save(result: Result, path: Path, theme: ThemeName) -> None:
 
 def notebook_html(result: Result) -> str:
     lines = in_theme(_lines(result), "light")
-    if (left_out := len(lines) - _NOTEBOOK_LINES) > 0:
+    if (left_out := len(lines) - _MAX_NOTEBOOK_LINES) > 0:
         note = f"… {counted(left_out, 'more line')}, which save() would write …"
-        lines[_NOTEBOOK_LINES // 2 : -_NOTEBOOK_LINES // 2] = [[(note, "dim")]]
+        lines[_MAX_NOTEBOOK_LINES // 2 : -_MAX_NOTEBOOK_LINES // 2] = [[(note, "dim")]]
     return html_block(lines)

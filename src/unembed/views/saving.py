@@ -9,8 +9,8 @@ from typing import Any
 from unembed.errors import InputError
 from unembed.systems.atomic_write import real_path, replace_file, saving_in
 from unembed.views.colours import in_theme
+from unembed.views.export import THEMES, html_page, svg
 from unembed.views.lines import Line
-from unembed.views.pictures import THEMES, html_page, svg
 
 _PNG_END = b"\0\0\0\0IEND\xaeB`\x82"
 _ARRAYS_MARK = {"made_by": "unembed"}

@@ -4,33 +4,32 @@ import heapq
 import math
 
 from unembed.results.scores import Ranking, Score, Word
-from unembed.views.candidates import bars, name
 from unembed.views.colours import ACCENT, tint, tint_legend
 from unembed.views.escape import reversible, visible
 from unembed.views.lines import Column, Line, bar, bits, clip, counted, facts, heading, percent, stacked, table
-from unembed.views.tinted import tinted_text
+from unembed.views.tokens import bars, tinted_text, token_label
 
-_EVERY_TOKEN_UP_TO = 24
-_EVERY_WORD_UP_TO = 60
-_MOST_SURPRISING = 8
+_MAX_TOKENS_LISTED = 24
+_MAX_WORDS_LISTED = 60
+_SURPRISING_ROWS = 8
 
 
 def _token_table(result: Score, width: int) -> list[Line]:
     title = "Tokens"
     shown = list(enumerate(result.tokens, 1))
-    if len(shown) > _EVERY_TOKEN_UP_TO:
+    if len(shown) > _MAX_TOKENS_LISTED:
         title = "Most surprising tokens"
-        shown = heapq.nsmallest(_MOST_SURPRISING, shown, lambda pair: pair[1].logprob)
+        shown = heapq.nsmallest(_SURPRISING_ROWS, shown, lambda pair: pair[1].logprob)
     tokens = [token for _, token in shown]
     before = Column("before", [percent(math.exp(token.logprob_before or 0)) for token in tokens])
     columns = [
-        Column("#", [(f"{number:,}", "dim") for number, _ in shown], spare=3),
-        Column("token", [(name(token.token, width), "bold") for token in tokens], "<"),
-        Column("rank", [f"{token.rank:,}" for token in tokens], spare=1),
+        Column("#", [(f"{number:,}", "dim") for number, _ in shown], drop=3),
+        Column("token", [(token_label(token.token, width), "bold") for token in tokens], "<"),
+        Column("rank", [f"{token.rank:,}" for token in tokens], drop=1),
         *([before] if result.interventions else []),
         Column("after" if result.interventions else "prob", [percent(token.prob) for token in tokens]),
         Column("surprisal", [bits(token.logprob) for token in tokens]),
-        bars([-token.logprob for token in tokens], min(24, width // 5), spare=2),
+        bars([-token.logprob for token in tokens], min(24, width // 5), drop=2),
     ]
     return [heading(title, width), *table(columns, width)]
 
@@ -40,20 +39,20 @@ def _word_table(words: list[Word], is_edited: bool, width: int) -> list[Line]:
         return "unscored" if surprisal is None else f"{surprisal:.2f} bits"
 
     title = "Words"
-    if len(words) > _EVERY_WORD_UP_TO:
+    if len(words) > _MAX_WORDS_LISTED:
         title = "Most surprising words"
-        words = heapq.nlargest(_MOST_SURPRISING, words, lambda word: word.surprisal or 0)
+        words = heapq.nlargest(_SURPRISING_ROWS, words, lambda word: word.surprisal or 0)
     columns = [
-        Column("start", [(f"{word.start:,}", "dim") for word in words], spare=3),
-        Column("word", [(name(word.word, width), "bold") for word in words], "<"),
+        Column("start", [(f"{word.start:,}", "dim") for word in words], drop=3),
+        Column("word", [(token_label(word.word, width), "bold") for word in words], "<"),
         *([Column("before", [in_bits(word.surprisal_before) for word in words])] if is_edited else []),
         Column("surprisal", [in_bits(word.surprisal) for word in words]),
-        bars([word.surprisal or 0 for word in words], min(24, width // 5), spare=2),
+        bars([word.surprisal or 0 for word in words], min(24, width // 5), drop=2),
     ]
     return [heading(title, width), *table(columns, width)]
 
 
-def start_facts(start_token: str | None) -> list[str]:
+def bos_facts(start_token: str | None) -> list[str]:
     return [f"read after {visible(start_token)}, the BOS token"] if start_token else []
 
 
@@ -68,7 +67,7 @@ def _totals(result: Score, width: int) -> list[Line]:
     if result.interventions:
         before = f"before {', '.join(result.interventions)}: log-probability {result.logprob_before:,.3f}"
         lines += facts(width, before, f"perplexity {result.perplexity_before:,.2f}", style="")
-    method = start_facts(result.start_token)
+    method = bos_facts(result.start_token)
     if len(result.tokens) >= result.window:
         method.append(f"in windows of {result.window:,} tokens, {result.stride:,} apart")
     return lines + facts(width, *method) if method else lines
@@ -93,13 +92,13 @@ def ranking_lines(result: Ranking, width: int) -> list[Line]:
         columns.append(Column("before", [percent(choice.prob_before or 0) for choice in choices]))
     columns += [
         Column("share", [percent(choice.prob) for choice in choices]),
-        Column("", [(bar(choice.prob, min(24, width // 5)), ACCENT) for choice in choices], "<", spare=1),
-        Column("logprob", [f"{choice.logprob:.3f}" for choice in choices], spare=2),
-        Column("tokens", [(str(len(choice.tokens)), "dim") for choice in choices], spare=3),
+        Column("", [(bar(choice.prob, min(24, width // 5)), ACCENT) for choice in choices], "<", drop=1),
+        Column("logprob", [f"{choice.logprob:.3f}" for choice in choices], drop=2),
+        Column("tokens", [(str(len(choice.tokens)), "dim") for choice in choices], drop=3),
     ]
     if result.normalize:
         columns.append(Column(f"per {result.normalize[:-1]}", [f"{choice.merit:.3f}" for choice in choices]))
-    notes = [*start_facts(result.start_token), *(result.interventions or ())]
+    notes = [*bos_facts(result.start_token), *(result.interventions or ())]
     return table(columns, width) + (facts(width, *notes) if notes else [])
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from unembed.views.candidates import bars, name
 from unembed.views.escape import visible
 from unembed.views.lines import (
     MAX_WIDTH,
@@ -18,6 +17,7 @@ from unembed.views.lines import (
     percent,
     table,
 )
+from unembed.views.tokens import bars, token_label
 
 if TYPE_CHECKING:
     from unembed.results.vocabulary import Similarity, Tokenization
@@ -51,10 +51,12 @@ def similarity_lines(result: Similarity, width: int) -> list[Line]:
     own = visible(result.itself.token)
     rows = [result.itself, *result.neighbors]
     columns = [
-        Column("token", [(name(f.token, width), "bold underline" if f is rows[0] else "bold") for f in rows], "<"),
-        Column("id", [(str(each.id), "dim") for each in rows], spare=4),
+        Column(
+            "token", [(token_label(f.token, width), "bold underline" if f is rows[0] else "bold") for f in rows], "<"
+        ),
+        Column("id", [(str(each.id), "dim") for each in rows], drop=4),
         Column("cosine", [f"{each.cosine:.3f}" for each in rows]),
-        bars([max(0, each.cosine) for each in rows], min(24, width // 5), spare=3),
+        bars([max(0, each.cosine) for each in rows], min(24, width // 5), drop=3),
         Column("rise", [f"{each.rise:+.2f}" for each in rows]),
     ]
     story = (
@@ -67,8 +69,8 @@ def similarity_lines(result: Similarity, width: int) -> list[Line]:
         story += "This model reads tokens through another matrix, where they needn't be near."
     if result.context is not None:
         columns += [
-            Column("logit", [f"{each.logit:.2f}" for each in rows], spare=1),
-            Column("rank", [f"{each.rank:,}" for each in rows], spare=2),
+            Column("logit", [f"{each.logit:.2f}" for each in rows], drop=1),
+            Column("rank", [f"{each.rank:,}" for each in rows], drop=2),
             Column("prob", [percent(each.prob or 0) for each in rows]),
         ]
         story += f" The last columns are after “{clip(result.context, 200)}”."

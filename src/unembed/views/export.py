@@ -17,10 +17,10 @@ THEMES = {
     "dark": TerminalTheme((24, 24, 27), (225, 225, 225), _UNUSED_PALETTE),
     "light": TerminalTheme((255, 255, 255), (24, 24, 27), _UNUSED_PALETTE),
 }
-DIM = 0.6  # the opacity of dim text
+DIM_OPACITY = 0.6  # the opacity of dim text
 
 
-def parsed(style: str) -> tuple[Style, ColorTriplet | None, ColorTriplet | None]:
+def parse_style(style: str) -> tuple[Style, ColorTriplet | None, ColorTriplet | None]:
     """With its colour and its background, if it has its own."""
     own = Style.parse(style or "none")
     return own, own.color and own.color.get_truecolor(), own.bgcolor and own.bgcolor.get_truecolor()
@@ -28,12 +28,12 @@ def parsed(style: str) -> tuple[Style, ColorTriplet | None, ColorTriplet | None]
 
 @cache
 def _css(style: str) -> str:
-    own, colour, background = parsed(style)
+    own, colour, background = parse_style(style)
     rules = [
         colour and f"color:{colour.hex}",
         background and f"background:{background.hex}",
         own.bold and "font-weight:bold",
-        own.dim and f"opacity:{DIM}",
+        own.dim and f"opacity:{DIM_OPACITY}",
         own.underline and "text-decoration:underline",
     ]
     return ";".join(rule for rule in rules if isinstance(rule, str))
