@@ -205,7 +205,8 @@ class Inspector:
         backend = self._backend
         question = self._question
         logits = yield from edited(next_logits(self._ids), self._edits)
-        best = [token for token in Distribution(logits, self._tokenizer).top_ids(2) if token != self._versus]
+        distribution = Distribution(logits, self._tokenizer)
+        best = [token for token in distribution.top_ids(2) if token != self._versus]
         versus = None if self._versus is None else self._token_text(self._versus)
         target_ids = self._target_ids or best[:1]
         targets = [TargetLogit(token, self._token_text(token), self._versus, versus) for token in target_ids]
@@ -225,7 +226,9 @@ class Inspector:
         if question.heads:
             result.heads, result.attention_shares = yield from attribute_heads(backend, self._ids, self._edits, target)
         if self._sweep:
-            result.sweep = yield from edited(self._sweep.effects(self._tokenizer, target, progress), self._edits)
+            result.sweep = yield from edited(
+                self._sweep.run(self._tokenizer, target, distribution, progress), self._edits
+            )
         if source := self._source_ids:
             logits = yield from edited(next_logits(source), self._edits)
             result.patch_from = Patching(source, list(map(self._token_text, source)), target.value(logits.values))

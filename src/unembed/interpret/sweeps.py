@@ -21,7 +21,6 @@ from unembed.engine.requests import (
     Work,
     forward,
     forward_together,
-    next_logits,
     project,
 )
 from unembed.engine.sites import heads_of, resolve_site
@@ -67,9 +66,8 @@ class Sweep:
             edit = replace(edit, values=source[edit.site][:, edit.columns])
         return ForwardRequest(self._ids, edits=(edit,), cacheable=False)
 
-    def effects(self, tokenizer: Tokenizer, target: TargetLogit, progress: bool) -> Work[list[Effect]]:
-        """Run the prompt once for each site, with as many of those runs in one forward pass as fit."""
-        baseline = Distribution((yield from next_logits(self._ids)), tokenizer)
+    def run(self, tokenizer: Tokenizer, target: TargetLogit, base: Distribution, progress: bool) -> Work[list[Effect]]:
+        """Measure each site's effect against `base`, the prompt's own distribution. The runs share forward passes."""
         source: dict[str, Floats] = {}
         if source_ids := self._source_ids:
             sites = tuple({resolve_site(name, self._backend).site for name in self._sites})
@@ -79,8 +77,8 @@ class Sweep:
             states = yield from forward_together([self._request(name, source) for name in names])
             logits = yield from project(np.concatenate([each.hidden for each in states]))
             for name, row in zip(names, logits, strict=True):
-                change = target.value(row.values) - target.value(baseline.logits)
-                logprob_change = Distribution(row, tokenizer).logprob(target.id) - baseline.logprob(target.id)
+                change = target.value(row.values) - target.value(base.logits)
+                logprob_change = Distribution(row, tokenizer).logprob(target.id) - base.logprob(target.id)
                 effects.append(Effect(name, *self._sites[name], change, logprob_change))
             if progress:
                 yield Emit(Progress(len(effects), len(self._sites)))

@@ -70,11 +70,6 @@ def columns(records: list[Any], **field_names: str) -> dict[str, Any]:
     return {name: [getattr(each, field_name) for each in records] for name, field_name in field_names.items()}
 
 
-def choice_label(choice: str) -> str:
-    """Strip the spaces that only serve to join a choice to its prompt, as tables do."""
-    return choice.strip() or choice
-
-
 class Origin(NamedTuple):
     """The model and the quantization that a result came from."""
 

@@ -1,1 +1,1 @@
-"""Pictures for the terminal and records for other programs."""
+"""Renders results: for a terminal, as a figure in a file, or as JSON and CSV."""

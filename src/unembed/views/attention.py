@@ -1,4 +1,4 @@
-"""Pictures of attention: a grid for each of a few heads, or an overview of many."""
+"""Views of attention patterns: a grid for each of a few heads, or an overview of many."""
 
 import heapq
 from itertools import groupby
@@ -9,7 +9,7 @@ from unembed.results.interpretability import Attention
 from unembed.views.colours import shade, shade_legend, solid
 from unembed.views.escape import visible
 from unembed.views.heat_map import heat_map
-from unembed.views.lines import MAX_WIDTH, Column, Line, Span, clip, facts, heading, paragraph, stacked, table
+from unembed.views.lines import Column, Line, Span, clip, facts, section, stacked, table
 
 _MAX_GRIDS = 6
 _MAX_GRID_COLUMNS = 200
@@ -17,7 +17,7 @@ _SCORES = {"previous_token": "previous token", "duplicate_token": "duplicate tok
 
 
 def _cell(weight: float, size: int) -> Span:
-    """A percentage if there is room, and otherwise a block of some density."""
+    """Show a weight as a percentage if there is room, and otherwise as a shaded block."""
     style = shade(weight)
     if size > 1:
         return f"{round(100 * weight) or '·':>{size}}", style
@@ -54,8 +54,7 @@ def _grid(head: Attention, tokens: list[str], width: int) -> list[Line]:
         columns.append(Column("then" if place else "most", cells, "<", drop=1 if count <= room else place))
     scores = [f"{title} {score:.0%}" for name, title in _SCORES.items() if (score := getattr(head, name)) is not None]
     return [
-        heading(f"Attention of head {head.layer}.{head.head}", width),
-        *paragraph(min(width, MAX_WIDTH), intro),
+        *section(f"Attention of head {head.layer}.{head.head}", width, intro),
         *table(columns, width),
         shade_legend("weight"),
         *(facts(width, *scores) if scores else []),
@@ -75,8 +74,7 @@ def _overview(heads: list[Attention], tokens: list[str], width: int) -> list[Lin
     size = max(5, min(8, (width - 5) // len(numbers) - 1))
     intro = "A dot is the first position, where heads rest when they find nothing. Name a head to see its grid."
     lines = [
-        heading(f"Attention: where each head looks most from the last {clip(visible(tokens[-1]), 12)}", width),
-        *paragraph(min(width, MAX_WIDTH), intro),
+        *section(f"Attention: where each head looks most from the last {clip(visible(tokens[-1]), 12)}", width, intro),
         *heat_map(["block", *(f".{number}" for number in numbers)], rows, size, width, "<"),
         shade_legend("weight"),
     ]

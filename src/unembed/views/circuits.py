@@ -1,45 +1,18 @@
-"""Pictures of what each head or block has to do with the followed logit: its direct share, or the effect of a sweep."""
-
-from collections.abc import Sequence
+"""Views of what each head or block does to the target logit: direct logit attribution, ablation and patching."""
 
 from unembed.results.inspection import Inspection
-from unembed.results.interpretability import Effect, TargetLogit
-from unembed.views.colours import ColourScale, signed, signed_legend
+from unembed.results.interpretability import Attribution, TargetLogit
+from unembed.views.colours import signed, signed_legend
 from unembed.views.escape import visible
 from unembed.views.heat_map import heat_map, short_number
-from unembed.views.lines import MAX_WIDTH, Column, Line, Span, clip, facts, heading, paragraph, signed_bar, table
+from unembed.views.lines import MAX_WIDTH, Column, Line, clip, facts, section, signed_columns, table
 
 _EXTREMES_LISTED = 4
 
 
-def target_label(token: str, versus: str | None) -> str:
-    return " − ".join(clip(visible(each), 20) for each in (token, versus) if each is not None)
-
-
-def _name(followed: TargetLogit | None) -> str:
-    assert followed
-    return target_label(followed.token, followed.versus)
-
-
-def _by_block(values: dict[str, float]) -> dict[str, list[float]]:
-    blocks: dict[str, list[float]] = {}
-    for site, value in values.items():
-        blocks.setdefault(site.partition(".")[0], []).append(value)
-    return blocks
-
-
-def _head_map(values: dict[str, float], width: int, more: dict[str, Sequence[float]]) -> list[Line]:
-    """`values` are by head, and `more` are further columns, by their titles."""
-    scale: ColourScale = signed(max(map(abs, values.values())))
-    blocks = _by_block(values)
-    most = max(map(len, blocks.values()))
-    rows = []
-    for i, (block, heads) in enumerate(blocks.items()):
-        cells: list[Span] = [(short_number(value), scale(value)) for value in heads]
-        cells += [("", "")] * (most - len(heads))
-        rows.append((block, cells + [(short_number(column[i]), "") for column in more.values()]))
-    titles = ["block", *(f".{head}" for head in range(most)), *more]
-    return [*heat_map(titles, rows, 4, width), signed_legend(scale, "logit")]
+def target_label(target: TargetLogit | Attribution | None) -> str:
+    assert target
+    return " − ".join(clip(visible(each), 20) for each in (target.token, target.versus) if each is not None)
 
 
 def _extremes(values: dict[str, float], width: int) -> list[Line]:
@@ -51,62 +24,56 @@ def _extremes(values: dict[str, float], width: int) -> list[Line]:
     return lines
 
 
+def _by_site(values: dict[str, float], width: int, **totals: list[float]) -> list[Line]:
+    """Show a value for each site, with a row for each block. `totals` are further columns of a heat map.
+
+    Numbered parts of a block, such as 9.6, make a heat map. Named parts, such as 9.mlp, make a table with bars.
+    """
+    blocks: dict[str, dict[str, float]] = {}
+    for site, value in values.items():
+        block, _, part = site.partition(".")
+        blocks.setdefault(block, {})[part] = value
+    parts = list(dict.fromkeys(part for row in blocks.values() for part in row))
+    largest = max(map(abs, values.values()))
+    if not parts[0].isdigit():
+        columns = [Column("block", [(block, "dim") for block in blocks])]
+        for part in parts:
+            columns += signed_columns(part, [row[part] for row in blocks.values()], largest, min(width, MAX_WIDTH) // 8)
+        return table(columns, width) + _extremes(values, width)
+    scale = signed(largest)
+    rows = []
+    for i, (block, row) in enumerate(blocks.items()):
+        cells = [(short_number(row[part]), scale(row[part])) if part in row else ("", "") for part in parts]
+        rows.append((block, cells + [(short_number(column[i]), "") for column in totals.values()]))
+    titles = ["block", *(f".{part}" for part in parts), *totals]
+    return [*heat_map(titles, rows, 4, width), signed_legend(scale, "logit"), *_extremes(values, width)]
+
+
 def head_lines(result: Inspection, width: int) -> list[Line]:
     assert result.heads and result.attention_shares and result.followed
-    shares = {f"{each.layer}.{each.head}": each.logit for each in result.heads}
-    more: dict[str, Sequence[float]] = {}
-    intro = "What each head adds directly to this logit" + (" difference" if result.followed.versus else "")
-    if result.followed.versus is None:
-        intro += ", beyond what it adds to the average token's"
+    totals = {"sum": [each.logit for each in result.attention_shares]}
+    intro = "What each head adds directly to this logit"
+    intro += ", beyond what it adds to the average token's" if result.followed.versus is None else " difference"
     intro += ". A row's sum is its whole attention layer's"
     if any(abs(each.rest) >= 0.005 for each in result.attention_shares):
-        more["rest"] = [each.rest for each in result.attention_shares]
+        totals = {"rest": [each.rest for each in result.attention_shares]} | totals
         intro += ", and its rest is the bias and whatever else comes from no head"
-    more["sum"] = [each.logit for each in result.attention_shares]
-    return [
-        heading(f"Direct logit attribution by head: {_name(result.followed)}", width),
-        *paragraph(min(width, MAX_WIDTH), f"{intro}."),
-        *_head_map(shares, width, more),
-        *_extremes(shares, width),
-    ]
+    lines = section(f"Direct logit attribution by head: {target_label(result.followed)}", width, f"{intro}.")
+    return lines + _by_site({f"{each.layer}.{each.head}": each.logit for each in result.heads}, width, **totals)
 
 
-def _block_table(changes: dict[str, float], width: int) -> list[Line]:
-    blocks = _by_block(changes)
-    largest = max(map(abs, changes.values())) or 1.0
-    columns = [Column("block", [(block, "dim") for block in blocks])]
-    for title, values in zip(("attn", "mlp"), zip(*blocks.values(), strict=True), strict=True):
-        columns.append(Column(title, [f"{value:+.2f}" for value in values]))
-        columns.append(
-            Column("", [signed_bar(value / largest, min(width, MAX_WIDTH) // 8) for value in values], "<", 1)
-        )
-    return table(columns, width)
-
-
-def _effects(changes: dict[str, float], width: int) -> list[Line]:
-    is_by_block = next(iter(changes)).endswith(".attn")
-    picture = _block_table(changes, width) if is_by_block else _head_map(changes, width, {})
-    return picture + _extremes(changes, width)
-
-
-def sweep_lines(result: Inspection, effects: list[Effect], width: int) -> list[Line]:
-    assert result.followed
-    prose = min(width, MAX_WIDTH)
-    name = _name(result.followed)
-    method, what = "Ablation sweep", "is zeroed."
-    if patching := result.patch_from:
-        method = "Activation patching"
-        other = "".join(patching.prompt_tokens)
-        what = (
-            f"takes its values from “{clip(visible(other).replace('␣', ' '), 200)}”, where it is {patching.logit:.2f}."
-        )
-    lines = [
-        heading(f"{method}: the logit of {name}", width),
-        *paragraph(prose, f"How it changes when one site, at every position, {what}"),
-        *_effects({each.site: each.change for each in effects}, width),
-    ]
+def sweep_lines(result: Inspection, width: int) -> list[Line]:
+    assert result.sweep and result.followed
+    target = target_label(result.followed)
+    method, what = "Ablation sweep", "is zeroed"
+    if source := result.patch_from:
+        text = clip(visible("".join(source.prompt_tokens)).replace("␣", " "), 200)
+        method, what = "Activation patching", f"takes its values from “{text}”, where it is {source.logit:.2f}"
+    intro = f"How it changes when one site, at every position, {what}."
+    lines = section(f"{method}: the logit of {target}", width, intro)
+    lines += _by_site({each.site: each.change for each in result.sweep}, width)
     if result.followed.versus is None:
-        why = "A change that all logits share moves no probability, so this is the same for the log-probability."
-        lines += [[], heading(f"{method}: the log-probability of {name}", width), *paragraph(prose, why)]
-        lines += _effects({each.site: each.logprob_change for each in effects}, width)
+        intro = "A change that all logits share moves no probability, so this is the same for the log-probability."
+        lines += [[], *section(f"{method}: the log-probability of {target}", width, intro)]
+        lines += _by_site({each.site: each.logprob_change for each in result.sweep}, width)
     return lines

@@ -17,7 +17,9 @@ class Legend(list[tuple[str, str]]):
 
 
 class ColourScale(NamedTuple):
-    floors: Sequence[float]  # from the highest down. The last style is for all that is lower.
+    """Maps a number to a style."""
+
+    floors: Sequence[float]  # each style's lowest value, from the highest down; the last style has none
     styles: Sequence[str]
 
     def __call__(self, value: float) -> str:
@@ -33,16 +35,16 @@ class ColourScale(NamedTuple):
         return Legend(spans)
 
 
-# For text, by its probability.
+# `tint` colours text by its probability.
 tint = ColourScale((0.5, 0.1, 0.01, 1e-3, 1e-5), (ACCENT, "", NEGATIVE, _BLACK_ON(222), _BLACK_ON(208), _WHITE_ON(88)))
 _SHADES = _BLACK_ON(227), _BLACK_ON(79), _WHITE_ON(31), _WHITE_ON(54)
-# For a map's cells, by a share.
+# `shade` colours a heat map's cells by a fraction.
 shade = ColourScale((0.6, 0.3, 0.1, 0.03), (*_SHADES, "dim"))
-rank_shade = ColourScale((-1, -3, -10, -100), shade.styles)  # by minus the rank
+rank_shade = ColourScale((-1, -3, -10, -100), shade.styles)  # is called with the negated rank
 
 
 def solid(style: str) -> str:
-    """A shade's colour for both the text and the background."""
+    """Use a style's background colour for its text too."""
     background = style.rpartition(" ")[2]
     return f"{background} on {background}"
 
@@ -52,7 +54,7 @@ _ON_LIGHT |= {solid(dark): solid(light) for dark, light in _ON_LIGHT.items()}
 
 
 def in_theme(lines: list[list[tuple[str, str]]], theme: str | None) -> list[list[tuple[str, str]]]:
-    """More is brighter on a dark background, and darker on a light one."""
+    """Reverse the shades for the light theme, so that more is darker there and brighter on a dark background."""
     if theme != "light":
         return lines
     return [type(line)((text, _ON_LIGHT.get(style, style)) for text, style in line) for line in lines]
@@ -71,13 +73,13 @@ def rank_legend() -> Legend:
 
 
 def above_average(mean: float) -> ColourScale:
-    """For text, by an amount that is mostly small."""
+    """Make a scale that colours only values above the mean, in steps that double."""
     unit = float(f"{mean:.1g}") or 1.0
     return ColourScale((8 * unit, 4 * unit, 2 * unit, unit), (*_SHADES, ""))
 
 
 def signed(largest: float) -> ColourScale:
-    """Blue for what raises a logit, and orange for what lowers it."""
+    """Make a scale that is blue for what raises a logit, and orange for what lowers it."""
     strong, clear, faint = (share * (largest or 1.0) for share in (0.6, 0.3, 0.1))
     styles = _WHITE_ON(26), _BLACK_ON(153), ACCENT, "dim", NEGATIVE, _BLACK_ON(223), _BLACK_ON(208)
     return ColourScale((strong, clear, faint, -faint, -clear, -strong), styles)

@@ -1,9 +1,8 @@
-"""A picture of where two models part."""
+"""The view of a comparison: where two models disagree most."""
 
 import heapq
 import math
 
-from unembed.results.candidates import Candidate
 from unembed.results.comparison import ComparedToken, Comparison
 from unembed.views.colours import above_average
 from unembed.views.escape import one_line, visible
@@ -25,17 +24,13 @@ def _text(result: Comparison, width: int) -> list[Line]:
     return [*tinted_text(result.context, pieces, width), scale.legend("KL in nats", labels)]
 
 
-def _lead_up(tokens: list[ComparedToken], index: int, width: int) -> str:
+def _preceding_text(tokens: list[ComparedToken], index: int, width: int) -> str:
     text = b"".join(token.bytes for token in tokens[max(0, index - 8) : index]).decode(errors="replace")
     return clip(visible(text).replace("␣", " ")[::-1], width)[::-1]
 
 
-def _expected(candidates: list[Candidate], place: int) -> Cell:
-    return candidate_cell(candidates[place], 12) if place < len(candidates) else ""
-
-
 def _most_different(result: Comparison, width: int) -> list[Line]:
-    """Two lines for each position, one for each model."""
+    """List the positions with the highest KL divergence, with a line for each model."""
     tokens = result.tokens
     indices = heapq.nlargest(_DIFFERENT_ROWS, range(len(tokens)), key=lambda index: tokens[index].kl)
     chosen = [tokens[index] for index in indices]
@@ -47,13 +42,14 @@ def _most_different(result: Comparison, width: int) -> list[Line]:
     columns = [
         Column("#", first_lines([(f"{index + 1:,}", "dim") for index in indices]), drop=4),
         Column("KL", first_lines([f"{token.kl:#.3g}" for token in chosen])),
-        Column("after", first_lines([(_lead_up(tokens, index, 14), "dim") for index in indices]), drop=2),
+        Column("after", first_lines([(_preceding_text(tokens, index, 14), "dim") for index in indices]), drop=2),
         Column("token", first_lines([(token_label(token.token, 40), "bold") for token in chosen]), "<"),
         Column("", [("AB"[side], "bold") for _, side in sides]),
         Column("prob", [percent(math.exp(token.logprobs[side])) for token, side in sides], drop=1),
     ]
-    for place in range(min(len(chosen[0].top_logprobs[0]), width // 9)):
-        cells = [_expected(token.top_logprobs[side], place) for token, side in sides]
+    tops = [token.top_logprobs[side] for token, side in sides]
+    for place in range(min(len(tops[0]), width // 9)):
+        cells = [candidate_cell(top[place], 12) if place < len(top) else "" for top in tops]
         columns.append(Column("" if place else "predicted", cells, "<", drop=2 * place + 1 if place else 0))
     return [heading("Where they differ most", width), *table(columns, width)]
 
@@ -62,16 +58,10 @@ def comparison_lines(result: Comparison, width: int, with_text: bool = True) -> 
     totals = []
     for side, letter in enumerate("AB"):
         figures = f"log-probability {result.logprobs[side]:,.3f}", f"perplexity {result.perplexities[side]:,.2f}"
-        totals += facts(
-            width, f"{letter}: {model_name(result.models[side], result.quantize[side])}", *figures, style=""
-        )
-    totals += facts(
-        width,
-        counted(len(result.tokens), "token"),
-        f"mean KL(A‖B) {result.mean_kl:.3g} nats",
-        f"the same top token at {result.agreement:.1%}",
-        style="bold",
-    )
+        model = model_name(result.models[side], result.quantize[side])
+        totals += facts(width, f"{letter}: {model}", *figures, style="")
+    figures = f"mean KL(A‖B) {result.mean_kl:.3g} nats", f"the same top token at {result.agreement:.1%}"
+    totals += facts(width, counted(len(result.tokens), "token"), *figures, style="bold")
     totals += facts(width, *bos_facts(result.start_token)) if result.start_token else []
     text = [_text(result, width)] if with_text else []
     return stacked([*text, _most_different(result, width), totals])

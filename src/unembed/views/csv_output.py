@@ -1,4 +1,4 @@
-"""Results as CSV."""
+"""Writes results as CSV or TSV."""
 
 import csv
 from collections.abc import Iterable
@@ -16,10 +16,10 @@ def write_csv(stream: TextIO, rows: Iterable[Cells], format: str = "csv") -> Non
         writer.writerow(spreadsheet_cell(inert(value)) if isinstance(value, str) else value for value in row.values())
 
 
-def exact_spelling(name: str, data: bytes) -> str:
-    """A token on one line, from which its bytes can be had back."""
+def _exact_token(name: str, data: bytes) -> str:
+    """Write a token on one line, in a form from which its bytes can be recovered."""
     return reversible(data.decode(errors="surrogateescape")) if data else name
 
 
 def csv_rows(result: Result) -> Iterable[Cells]:
-    return result.table(format_token=exact_spelling)
+    return result.table(format_token=_exact_token)

@@ -1,4 +1,4 @@
-"""The path from the hidden state to a probability, as a picture."""
+"""The view of `explain`: the steps from the hidden state to a probability, and direct logit attribution by block."""
 
 import math
 from itertools import accumulate
@@ -7,10 +7,10 @@ from unembed.results.interpretability import Attribution, Explanation
 from unembed.views.circuits import target_label
 from unembed.views.colours import ACCENT
 from unembed.views.escape import visible
-from unembed.views.lines import MAX_WIDTH, Column, Line, clip, heading, paragraph, percent, signed_bar, stacked, table
+from unembed.views.lines import MAX_WIDTH, Column, Line, clip, paragraph, percent, section, signed_columns, table
 
 _LEVELS = "▁▂▃▄▅▆▇█"
-_EXTRAS = {
+_OTHER_PARTS = {
     "bias": "The final norm's bias adds",
     "head_bias": "The head's bias adds",
     "cap": "The soft cap adds",
@@ -24,12 +24,10 @@ def _hidden(explanation: Explanation, width: int) -> list[Line]:
     step = math.ceil(len(hidden) / width)
     peaks = [max(map(abs, hidden[i : i + step])) for i in range(0, len(hidden), step)]
     outline = "".join(_LEVELS[round(7 * peak / (max(peaks) or 1))] for peak in peaks)
+    intro = f"The last position ends as {len(hidden)} numbers, of length |h| = {explanation.hidden_norm:.2f}."
     start = ", ".join(f"{value:.2f}" for value in hidden[: max(2, width // 10)])
     return [
-        heading("1. The hidden state h", width),
-        *paragraph(
-            width, f"The last position ends as {len(hidden)} numbers, of length |h| = {explanation.hidden_norm:.2f}."
-        ),
+        *section("1. The hidden state h", width, intro),
         *paragraph(width, f"[{start}, …]"),
         [(outline, ACCENT)],
         *paragraph(width, (f"Their sizes, as the largest of every {step}.", "dim")),
@@ -37,7 +35,7 @@ def _hidden(explanation: Explanation, width: int) -> list[Line]:
 
 
 def _after_the_product(explanation: Explanation) -> tuple[list[Column], str]:
-    """Columns for what some models do between the product and the logit, and the same in words."""
+    """Describe any bias, scale or soft cap between the dot product and the logit, as columns and in words."""
     products = explanation.products
     values = [explanation.hidden_norm * each.embedding_norm * each.cosine for each in products]
     columns = [Column("= E · h", [f"{value:.2f}" for value in values])]
@@ -55,11 +53,9 @@ def _after_the_product(explanation: Explanation) -> tuple[list[Column], str]:
 def _projection(explanation: Explanation, width: int) -> list[Line]:
     rows, columns = explanation.projection_shape
     products = explanation.products
-    kind = (
-        "tied: it is the input embedding itself"
-        if explanation.tied
-        else "not tied: the input embedding is another matrix"
-    )
+    kind = "not tied: the input embedding is another matrix"
+    if explanation.tied:
+        kind = "tied: it is the input embedding itself"
     names = [(clip(visible(product.token), width // 4), "bold") for product in products]
     logits = [f"{product.logit:.2f}" for product in products]
     factors = [
@@ -78,12 +74,12 @@ def _projection(explanation: Explanation, width: int) -> list[Line]:
         Column("÷ sum", [percent(product.prob) for product in products]),
     ]
     return [
-        heading("2. Logits: E · h", width),
-        *paragraph(width, f"E is {rows:,} × {columns}, a row e for each token. It is {kind}.{how}"),
+        *section("2. Logits: E · h", width, f"E is {rows:,} × {columns}, a row e for each token. It is {kind}.{how}"),
         *table(factors, width),
         [],
-        heading("3. Softmax", width),
-        *paragraph(width, f"Exponentiate, add up all {rows:,} (sum = {explanation.exp_sum:.3f}) and divide."),
+        *section(
+            "3. Softmax", width, f"Exponentiate, add up all {rows:,} (sum = {explanation.exp_sum:.3f}) and divide."
+        ),
         *table(softmax, width),
     ]
 
@@ -95,48 +91,44 @@ def _own_token(explanation: Explanation, width: int) -> list[Line]:
         why = "With a separate projection, nothing draws a token to itself."
     elif own.rank > explanation.input_rank_before_blocks:
         why = "The blocks rewrite the vector, so that it stands for the next token and not this one."
-    return [
-        heading("4. Why not the input token?", width),
-        *paragraph(
-            width,
-            "Projected before any block, the last input ",
-            (visible(own.token), "bold"),
-            f" ranks #{explanation.input_rank_before_blocks:,} as its own successor. After the blocks it ranks "
-            f"#{own.rank:,}, with cosine {own.cosine:.4f} and {percent(own.prob)}. {why}",
-        ),
-    ]
+    ranks = (
+        f" ranks #{explanation.input_rank_before_blocks:,} as its own successor. After the blocks it ranks "
+        f"#{own.rank:,}, with cosine {own.cosine:.4f} and {percent(own.prob)}. {why}"
+    )
+    intro = "Projected before any block, the last input "
+    return section("4. Why not the input token?", width, intro, (visible(own.token), "bold"), ranks)
 
 
-def _attribution(split: Attribution, width: int) -> list[Line]:
-    share = {(part.name, part.block): part.logit for part in split.parts}
+def _attribution_by_block(attribution: Attribution, width: int) -> list[Line]:
+    share = {(part.name, part.block): part.logit for part in attribution.parts}
     blocks = [block for name, block in share if name == "mlp"]
     start = share["embedding", None]
-    scale = max(abs(share[name, i]) for name in ("attention", "mlp") for i in blocks) or 1.0
-    added = (sum(part.logit for part in split.parts if part.block == block) for block in blocks)
+    largest = max(abs(share[name, i]) for name in ("attention", "mlp") for i in blocks)
+    added = (sum(part.logit for part in attribution.parts if part.block == block) for block in blocks)
     columns = [Column("block", [(str(block), "dim") for block in blocks])]
     for name in ("attention", "mlp"):
-        columns.append(Column(name, [f"{share[name, i]:+.2f}" for i in blocks]))
-        columns.append(Column("", [signed_bar(share[name, i] / scale, width // 10) for i in blocks], "<", drop=1))
+        columns += signed_columns(name, [share[name, i] for i in blocks], largest, width // 10)
     for wanted, title in (("block_embedding", "embed"), ("intervention", "edit")):
         if cells := {block: f"{logit:+.2f}" for (name, block), logit in share.items() if name == wanted}:
             columns.append(Column(title, [cells.get(block, "") for block in blocks]))
     columns.append(Column("so far", [f"{total:.2f}" for total in accumulate(added, initial=start)][1:]))
     intro = "Each share is what a part adds to the first token's lead over the second."
-    if split.versus is None:
+    if attribution.versus is None:
         intro = "Only a lead over other tokens counts, so each share is what a part adds to this logit beyond the "
         intro += "average one."
-    extras = " ".join(f"{words} {share[name, None]:+.2f}." for name, words in _EXTRAS.items() if (name, None) in share)
-    whole = "logit" if split.versus is None else "difference"
+    intro += f" The embedding gives {start:+.2f}, and each block's attention and MLP add to that."
+    extras = " ".join(
+        f"{words} {share[name, None]:+.2f}." for name, words in _OTHER_PARTS.items() if (name, None) in share
+    )
+    whole = "logit" if attribution.versus is None else "difference"
     return [
-        heading(f"5. Direct logit attribution: {target_label(split.token, split.versus)}", width),
-        *paragraph(width, f"{intro} The embedding gives {start:+.2f}, and each block's attention and MLP add to that."),
+        *section(f"5. Direct logit attribution: {target_label(attribution)}", width, intro),
         *table(columns, width),
-        *paragraph(width, f"{extras} That makes the {whole}, ".lstrip(), (f"{split.logit:.2f}", "bold"), "."),
+        *paragraph(width, f"{extras} That makes the {whole}, ".lstrip(), (f"{attribution.logit:.2f}", "bold"), "."),
     ]
 
 
-def explanation_lines(explanation: Explanation, width: int) -> list[Line]:
+def explanation_sections(explanation: Explanation, width: int) -> list[list[Line]]:
     width = min(width, MAX_WIDTH)
     sections = [_hidden(explanation, width), _projection(explanation, width), _own_token(explanation, width)]
-    sections += [_attribution(split, width) for split in explanation.attributions]
-    return stacked(sections)
+    return sections + [_attribution_by_block(each, width) for each in explanation.attributions]

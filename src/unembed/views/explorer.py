@@ -1,4 +1,4 @@
-"""The full-screen walk through a prompt's continuations."""
+"""The explorer: a full-screen app for stepping through the tree of a prompt's continuations."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -16,13 +16,13 @@ from unembed.decoding.tree import Node, Tree
 from unembed.errors import UnembedError
 from unembed.results.candidates import Prediction
 from unembed.text.detokenizer import Detokenizer
-from unembed.views.colours import ACCENT, tint
+from unembed.views.colours import tint
 from unembed.views.escape import visible
 from unembed.views.lines import (
     Column,
     Flow,
     Line,
-    bar,
+    bar_column,
     bits,
     clip,
     crop,
@@ -37,6 +37,7 @@ from unembed.views.tokens import before_columns, sampler_columns, token_label
 
 
 def _branch(node: Node) -> list[Node]:
+    """Follow a node down to the next fork or leaf."""
     nodes = [node]
     while len(nodes[-1].children) == 1:
         nodes += nodes[-1].children.values()
@@ -44,7 +45,7 @@ def _branch(node: Node) -> list[Node]:
 
 
 def _branch_text(nodes: list[Node], path: set[Node], here: Node, room: int) -> Line:
-    """Too long a stretch loses its start, so that its end shows, or the place that the walk is at."""
+    """Show a branch's tokens. If they don't fit, drop the first ones, so that the end or the current node shows."""
     line: Line = []
     end_of_interest = 0
     for node in nodes:
@@ -66,11 +67,11 @@ def _branch_text(nodes: list[Node], path: set[Node], here: Node, room: int) -> L
 
 
 def _tree_lines(path: list[Node], width: int, height: int) -> list[Line]:
-    """`path` leads from the root to where the walk is. If the tree is too tall, the lines around there are shown."""
+    """Draw the tree with a line for each branch, scrolled to the current node, which is the last of `path`."""
     taken = set(path)
     lines: list[Line] = []
     current = 0
-    waiting = [(path[0], "", "")]  # each with what goes before its own line, and before those under it
+    waiting = [(path[0], "", "")]  # each node, with the prefix of its own line and that of its children's
     while waiting:
         node, lead, indent = waiting.pop()
         nodes = _branch(node)
@@ -81,29 +82,18 @@ def _tree_lines(path: list[Node], width: int, height: int) -> list[Line]:
         children = sorted(nodes[-1].children.values(), key=lambda child: child.token.logprob if child.token else 0)
         for i, child in enumerate(children):  # the last is drawn first
             waiting.append((child, indent + ("├─" if i else "└─"), indent + ("│ " if i else "  ")))
-    top = max(0, min(current - height // 2, len(lines) - height))
-    return lines[top : top + height]
+    first = max(0, min(current - height // 2, len(lines) - height))
+    return lines[first : first + height]
 
 
 _SAMPLE_TOKENS = 10
-_PREFETCH_DELAY_SECONDS = (
-    0.03  # seconds for a frame to reach the screen, after which the next step is computed in advance
-)
-_KEYS = (
-    "↑↓ choose",
-    "→ step",
-    "← back",
-    "tab branch",
-    "space sample",
-    f"a sample {_SAMPLE_TOKENS}",
-    "t type",
-    "+− temperature",
-)
-_KEYS_TO_LEAVE = ("q print and quit", "esc quit")
+_PREFETCH_DELAY_SECONDS = 0.03  # lets a frame reach the screen before the next step is computed in advance
+_MOVE_KEYS = "↑↓ choose", "→ step", "← back", "tab branch", "space sample", f"a sample {_SAMPLE_TOKENS}", "t type"
+_OTHER_KEYS = "+− temperature", "q print and quit", "esc quit"
 
 
 def _trail(node: Node) -> str:
-    """The text last walked beyond a node."""
+    """Return the text that was last explored beyond a node."""
     data = b""
     while node.children and len(data) < 60:
         node = next(reversed(node.children.values()))
@@ -126,7 +116,7 @@ class _Canvas(Widget):
 
 
 class Explorer(App[bool]):
-    """Exits with True if the user wants the text."""
+    """The explorer's app. `run` returns True if the user asks to print the text."""
 
     CSS = "_Canvas { height: 1fr; } Input { display: none; }"
     AUTO_FOCUS = None
@@ -152,7 +142,7 @@ class Explorer(App[bool]):
         super().__init__(ansi_color=True)  # the terminal's own background, light or dark
         self.walk = walk
         self._top = top
-        self._prompt = prompt  # as it is shown
+        self._prompt = prompt  # the text to show for it
         self.canvas = _Canvas()
         self._input = Input(placeholder="Text to add, with its leading space")
         self._input.cursor_blink = False
@@ -179,22 +169,17 @@ class Explorer(App[bool]):
         rows = self.candidates[start : start + height - 1]
         chosen = self.candidates[self.cursor]
         branches = self.walk.path[-1].children
-        size = min(24, width // 5)
+        prob_title = " after" if self.walk.settings.interventions else " model"
+        labels = [(token_label(each.token, width).ljust(10), "bold" if each is chosen else "") for each in rows]
         trails = [f"● {_trail(branches[each.id])}" if each.id in branches else "" for each in rows]
         columns = [
             Column("", ["▸" if each is chosen else "" for each in rows]),
             Column("rank", [(f"{each.rank:,}", "dim") for each in rows], drop=3),
-            Column(
-                "token", [(token_label(f.token, width).ljust(10), "bold" if f is chosen else "") for f in rows], "<"
-            ),
+            Column("token", labels, "<"),
             *before_columns(rows),
-            Column(
-                " after" if self.walk.settings.interventions else " model",
-                [percent(each.prob) for each in rows],
-                drop=1,
-            ),
+            Column(prob_title, [percent(each.prob) for each in rows], drop=1),
             *sampler_columns(rows),
-            Column("", [(bar(each.sample_prob or 0, size), ACCENT) for each in rows], "<"),
+            bar_column((each.sample_prob or 0 for each in rows), min(24, width // 5)),
             Column("", [(clip(trail, max(2, width // 4)), "dim") for trail in trails], "<", drop=2),
         ]
         return table(columns, width)
@@ -207,7 +192,7 @@ class Explorer(App[bool]):
         entropies = {"model": self.walk.distribution.entropy, "sampled": self.walk.shaped().entropy}
         footer += facts(width, *(f"{whose} entropy {bits(nats)}" for whose, nats in entropies.items()), style="")
         footer += paragraph(width, (self._notice, "bold")) if self._notice else [[]]
-        footer += facts(width, *_KEYS, *_KEYS_TO_LEAVE)
+        footer += facts(width, *_MOVE_KEYS, *_OTHER_KEYS)
         choices = self._table(width, max(2, height - len(footer) - 4))
         text = self._text(width, max(1, height - len(footer) - len(choices) - 2))
         title = heading(f"token {len(self.walk.path)}", width)

@@ -1,4 +1,4 @@
-"""Lines as HTML or SVG, light or dark."""
+"""Exports lines as HTML or SVG, in a light or dark theme."""
 
 import html
 import io
@@ -17,11 +17,11 @@ THEMES = {
     "dark": TerminalTheme((24, 24, 27), (225, 225, 225), _UNUSED_PALETTE),
     "light": TerminalTheme((255, 255, 255), (24, 24, 27), _UNUSED_PALETTE),
 }
-DIM_OPACITY = 0.6  # the opacity of dim text
+DIM_OPACITY = 0.6
 
 
 def parse_style(style: str) -> tuple[Style, ColorTriplet | None, ColorTriplet | None]:
-    """With its colour and its background, if it has its own."""
+    """Return a Rich style, with its text colour and background colour if it sets them."""
     own = Style.parse(style or "none")
     return own, own.color and own.color.get_truecolor(), own.bgcolor and own.bgcolor.get_truecolor()
 
@@ -48,7 +48,7 @@ def _html_line(line: Line) -> str:
 
 
 def html_block(lines: list[Line]) -> str:
-    """In the colours of the page around it. The classes keep a notebook from reading dollar signs as mathematics."""
+    """Render lines in the colours of the surrounding page. The classes stop Jupyter from reading $ as mathematics."""
     look = "font-family:Menlo,'DejaVu Sans Mono',Consolas,monospace;line-height:1.2;white-space:pre;overflow-x:auto"
     text = "\n".join(map(_html_line, lines))
     return f'<pre class="mathjax_ignore tex2jax_ignore" style="{look}">{text}</pre>'
@@ -68,6 +68,6 @@ def svg(lines: list[Line], theme: TerminalTheme) -> bytes:
     console = Console(file=io.StringIO(), record=True, width=max(40, *map(length, lines)), color_system="256")
     spans = (span for line in lines for span in [*line, ("\n", "")])
     console.print(Segments(Segment(text, Style.parse(style) if style else None) for text, style in spans))
-    # Rich's template loads a web font, and a saved picture shouldn't call anyone when it is opened.
+    # Rich's template loads a web font, and a saved figure shouldn't make network requests.
     template = re.sub(r"@font-face \{\{.*?\}\}", "", CONSOLE_SVG_FORMAT, flags=re.S)
     return console.export_svg(title="", theme=theme, code_format=template).encode()

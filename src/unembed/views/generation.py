@@ -1,4 +1,4 @@
-"""A picture of a finished text, with what else it might have been."""
+"""The view of a finished generation, with the alternatives to its tokens."""
 
 import heapq
 import math
@@ -31,7 +31,7 @@ def _alternatives(result: Generation, width: int) -> list[Line]:
 
 
 def _pieces(result: Generation) -> list[tuple[bytes, str]]:
-    """The tokens without any stop string that the text leaves out."""
+    """Return each token's bytes and style, without any stop string that the text leaves out."""
     whole = b"".join(token.bytes for token in result.tokens)
     text = result.text.encode()
     left = whole.find(text) + len(text) if text in whole else len(whole)

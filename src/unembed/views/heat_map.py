@@ -9,7 +9,7 @@ from unembed.views.lines import Line, Span, clip
 
 
 def short_number(value: float) -> str:
-    """Signed, in four characters if it is under 100,000."""
+    """Format a signed number in four characters, if it is under 100,000."""
     if abs(value) < 0.005:
         return "·"
     if abs(value) < 0.995:
@@ -26,7 +26,7 @@ def _fitted(text: str, size: int, align: str) -> str:
 
 
 def columns_across(count: int, size: int, room: int) -> int:
-    """Of equal bands, as few as fit."""
+    """Count the columns in each band, when a map of `count` columns is split into equal bands that fit in `room`."""
     bands = math.ceil(count / max(1, room // (size + 1)))
     return math.ceil(count / bands)
 
@@ -34,7 +34,7 @@ def columns_across(count: int, size: int, room: int) -> int:
 def heat_map(
     titles: Sequence[str], rows: Sequence[tuple[str, Sequence[Span]]], size: int, width: int, align: str = ">"
 ) -> list[Line]:
-    """The first title is over the rows' names. Cells are `size` wide, and columns that don't fit go on below."""
+    """Lay out cells that are `size` wide, continuing below if they don't fit. The first title heads the row names."""
     names = [titles[0], *(name for name, _ in rows)]
     margin = max(map(cell_len, names))
     cells = [[(title, "dim") for title in titles[1:]], *(row for _, row in rows)]

@@ -1,4 +1,4 @@
-"""Pictures of next-token distributions."""
+"""The view of an inspection: the next-token distribution, and a section for each analysis."""
 
 from itertools import accumulate
 
@@ -7,10 +7,10 @@ from unembed.views.attention import attention_lines
 from unembed.views.circuits import head_lines, sweep_lines, target_label
 from unembed.views.colours import tint, tint_legend
 from unembed.views.escape import visible
-from unembed.views.explanation import explanation_lines
+from unembed.views.explanation import explanation_sections
 from unembed.views.lens import lens_lines
 from unembed.views.lines import Column, Line, bits, clip, counted, facts, heading, paragraph, percent, stacked, table
-from unembed.views.tokens import bars, before_columns, named_columns, ranked_columns, sampler_columns, token_label
+from unembed.views.tokens import before_columns, prediction_columns, relative_bars, sampler_columns, token_label
 from unembed.views.vocabulary import token_chips
 
 
@@ -25,22 +25,20 @@ def _next_token(result: Inspection, width: int) -> list[Line]:
     top = position.top_logprobs
     others = {each.id: each for each in [*position.named, *(position.displaced or [])] if each.rank > len(top)}
     rows = top + list(others.values())
-    named = {each.id for each in position.named}
+    styles = {each.id: "bold underline" for each in position.named}
     totals = list(accumulate(each.prob for each in top))
     bar_size = min(24, max(6, width // 5))
     columns = [
         Column("rank", [(f"{each.rank:,}", "dim") for each in rows]),
-        Column(
-            "token", [(token_label(f.token, width), "bold underline" if f.id in named else "bold") for f in rows], "<"
-        ),
+        Column("token", [(token_label(each.token, width), styles.get(each.id, "bold")) for each in rows], "<"),
         Column("id", [(str(each.id), "dim") for each in rows], drop=4),
         Column("logit", [f"{each.logit:.2f}" for each in rows], drop=2),
         *before_columns(rows),
         Column("after" if result.interventions else "prob", [percent(each.prob) for each in rows]),
-        *([] if result.sampler else [bars([each.prob for each in rows], bar_size, drop=1)]),
+        *([] if result.sampler else [relative_bars([each.prob for each in rows], bar_size, drop=1)]),
         Column("total", [*((percent(min(total, 1.0)), "dim") for total in totals), *[""] * len(others)], drop=3),
         *sampler_columns(rows),
-        *([bars([each.sample_prob or 0 for each in rows], bar_size, drop=1)] if result.sampler else []),
+        *([relative_bars([each.sample_prob or 0 for each in rows], bar_size, drop=1)] if result.sampler else []),
     ]
     left_over = max(0.0, 1 - totals[-1]) if vocab > len(top) else 0.0
     rest = f"the other {vocab - len(top):,} tokens hold {percent(left_over)}"
@@ -79,28 +77,24 @@ def _named(named: Named, width: int) -> list[Line]:
 def _every_position(result: Inspection, width: int) -> list[Line]:
     positions = result.positions
     actual = [position.next for position in positions if position.next]
+    size = max(8, width // 8)
     columns = [
         Column("", [(str(position.position), "dim") for position in positions], drop=1),
-        Column("after", [clip(visible(token), max(8, width // 8)) for token in result.prompt_tokens], "<", drop=1),
-        Column(
-            "next", [*((clip(visible(f.token), max(8, width // 8)), f"bold {tint(f.prob)}") for f in actual), ""], "<"
-        ),
+        Column("after", [clip(visible(token), size) for token in result.prompt_tokens], "<", drop=1),
+        Column("next", [*((clip(visible(each.token), size), f"bold {tint(each.prob)}") for each in actual), ""], "<"),
         Column("rank", [*(f"{each.rank:,}" for each in actual), ""]),
     ]
     if result.interventions:
         columns.append(Column("before", [*(percent(each.prob_before or 0) for each in actual), ""], drop=1))
     columns.append(Column("prob", [*(percent(each.prob) for each in actual), ""], drop=1))
-    columns += named_columns(positions, width) + ranked_columns(positions, width)
+    columns += prediction_columns(positions, width)
     return [heading("Every position", width), *table(columns, width), tint_legend()]
 
 
 def _difference(result: Inspection, width: int) -> list[Line]:
-    assert result.followed
-    pair = target_label(result.followed.token, result.followed.versus)
     before = "" if result.logit_difference_before is None else f", from {result.logit_difference_before:.3f}"
-    return paragraph(
-        width, f"The logit difference {pair} is ", (f"{result.logit_difference:.3f}", "bold"), f"{before}."
-    )
+    intro = f"The logit difference {target_label(result.followed)} is "
+    return paragraph(width, intro, (f"{result.logit_difference:.3f}", "bold"), f"{before}.")
 
 
 def inspection_lines(result: Inspection, width: int) -> list[Line]:
@@ -110,7 +104,7 @@ def inspection_lines(result: Inspection, width: int) -> list[Line]:
     if result.positions[-1].layers:
         sections.append(lens_lines(result, width))
     if result.explanation:
-        sections.append(explanation_lines(result.explanation, width))
+        sections += explanation_sections(result.explanation, width)
     sections.append(_next_token(result, width) + _sampler(result, width))
     sections += [_named(named, width) for named in result.named]
     if result.logit_difference is not None:
@@ -120,5 +114,5 @@ def inspection_lines(result: Inspection, width: int) -> list[Line]:
     if result.attention:
         sections.append(attention_lines(result.attention, result.prompt_tokens, width))
     if result.sweep:
-        sections.append(sweep_lines(result, result.sweep, width))
+        sections.append(sweep_lines(result, width))
     return stacked(sections)

@@ -1,4 +1,4 @@
-"""Results as JSON, the same as their `to_dict()` but without building that first."""
+"""Writes results as JSON. The output equals `to_dict()`, which is never built."""
 
 import json
 from typing import Any, TextIO
@@ -13,7 +13,7 @@ def without(result: Record, name: str) -> dict[str, Any]:
 
 
 def json_line(value: object) -> str:
-    """All ASCII, so that no character in it means anything to a terminal."""
+    """Encode a value as one line of ASCII, so that no character in it can control a terminal."""
     return _ENCODER.encode(value) + "\n"
 
 
@@ -23,6 +23,6 @@ def write_json(stream: TextIO, value: object) -> None:
 
 
 def write_json_lines(stream: TextIO, result: Record, items: str) -> None:
-    """Each of the result's items, then the result without them."""
+    """Write a line for each element of the field named by `items`, and then one for the rest of the result."""
     stream.writelines(map(json_line, getattr(result, items)))
     write_json(stream, without(result, items))

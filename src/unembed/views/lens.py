@@ -1,14 +1,14 @@
-"""Pictures of the logit lens: what the model would predict if it ended after each block."""
+"""Views of the logit lens: what the model would predict if it ended after each block."""
 
 from unembed.results.inspection import Inspection, LayerView
 from unembed.views.colours import rank_legend, rank_shade, shade, shade_legend, tint_legend
 from unembed.views.escape import visible
 from unembed.views.heat_map import columns_across, heat_map
 from unembed.views.lines import Column, Line, Span, heading, stacked, table
-from unembed.views.tokens import named_columns, ranked_columns
+from unembed.views.tokens import prediction_columns
 
-_MIN_CELL_WIDTH = 6  # columns for a cell of the map
-_MAX_CELL_WIDTH = 15
+_MIN_CELL_WIDTH = 6
+_MAX_CELL_WIDTH = 15  # which has room for a probability beside the token
 
 
 def _block(view: LayerView) -> str:
@@ -23,7 +23,7 @@ def _top_token(view: LayerView, size: int) -> Span:
 
 def _at_one_position(layers: list[LayerView], width: int) -> list[Line]:
     columns = [Column("block", [(_block(view), "dim") for view in layers])]
-    columns += named_columns(layers, width) + ranked_columns(layers, width)
+    columns += prediction_columns(layers, width)
     return [heading("Logit lens: the prediction after each block", width), *table(columns, width), tint_legend()]
 
 

@@ -1,4 +1,4 @@
-"""Lines typed with editing, history and completion."""
+"""Reads chat input with line editing, history and completion."""
 
 import sys
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from unembed.systems import system
 
 
 def typed_lines(history: list[str], commands: list[str]) -> Iterator[str]:
-    """Until Ctrl-D. Ctrl-C clears the line."""
+    """Yield each line that the user types, until Ctrl-D. Ctrl-C clears the line, and `commands` are completed."""
     system.edit_lines_on_stderr()
     keys = KeyBindings()
     keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))

@@ -1,4 +1,4 @@
-"""Generation in a terminal: the text as it comes, over a panel of what else it might have been."""
+"""The live view of a generation: the text as it streams, above a panel of the last token's alternatives."""
 
 import math
 import time
@@ -16,14 +16,10 @@ from unembed.views.tokens import sampler_facts
 
 FRAME_SECONDS = 1 / 20
 PANEL_WIDTH = 76
-_NUMBER_WIDTH = 8  # columns
+_NUMBER_WIDTH = 8
 
 
-def _name_width(width: int) -> int:
-    return min(18, max(4, width // 4))
-
-
-def _candidate(candidate: Candidate, step: Step, odds: list[str], width: int) -> Line:
+def _candidate(candidate: Candidate, step: Step, numbers: str, name_width: int, width: int) -> Line:
     drawn = candidate.id == step.token.id
     cut_by = step.drawn_from.cut_by(candidate.id)
     style = note = ""
@@ -31,21 +27,20 @@ def _candidate(candidate: Candidate, step: Step, odds: list[str], width: int) ->
         style, note = "dim", f"✕ {cut_by}"
     elif drawn:
         style, note = "bold", "drawn"
-    name = clip(visible(candidate.token), _name_width(width))
-    numbers = " " * (_name_width(width) - length([(name, "")])) + "".join(odds)
-    room = width - _name_width(width) - len("".join(odds)) - 4 - max(12, len(note) + 1)
+    name = clip(visible(candidate.token), name_width)
+    padding = " " * (name_width - length([(name, "")]))
+    room = width - name_width - len(numbers) - 4 - max(12, len(note) + 1)
     meter = bar(candidate.prob, max(1, room)).rstrip()
     return [
         ("▸ " if drawn else "  ", "bold"),
-        (name, style),
-        (f"{numbers} ", style),
+        (f"{name}{padding}{numbers} ", style),
         (meter, "dim" if cut_by else ACCENT),
         (f" {note}", style),
     ]
 
 
 class LiveView:
-    """`before` gives what the model would expect after the tokens written, were there no interventions."""
+    """Redraws as tokens arrive. Under interventions, `before` maps generated ids to the unmodified distribution."""
 
     def __init__(
         self,
@@ -60,32 +55,33 @@ class LiveView:
         self._flow = Flow(screen.size[0])
         self._flow.add(prompt, "dim")
         self._step: Step | None = None
-        self._written: list[int] = []
-        self._is_reshaped = False  # whether the sampler has been seen to change the odds
-        self._due = 0.0  # when the next frame is
-        screen.redraw(self._settled(), [self._flow.row])
+        self._generated: list[int] = []
+        self._shows_sampled = False  # becomes true once the sampler changes a probability
+        self._next_frame_time = 0.0
+        screen.redraw(self._take_finished_rows(), [self._flow.row])
 
-    def _settled(self) -> list[Line]:
-        rows = self._flow.done
-        self._flow.done = []
+    def _take_finished_rows(self) -> list[Line]:
+        rows, self._flow.done = self._flow.done, []
         return rows
 
     def _table(self, step: Step, room: int, width: int) -> list[Line]:
         shown = step.token.top_logprobs[:room]
         if all(each.id != step.token.id for each in shown):
             shown = [*shown[:-1], step.token]
-        odds = {"model": [each.prob for each in shown]}
+        probs = {"model": [each.prob for each in shown]}
         if self._before:
-            before = self._before(self._written[:-1])
-            odds = {"before": [math.exp(before.logprob(each.id)) for each in shown], "after": odds["model"]}
-        if self._is_reshaped and width >= 48:
+            before = self._before(self._generated[:-1])
+            probs = {"before": [math.exp(before.logprob(each.id)) for each in shown], "after": probs["model"]}
+        if self._shows_sampled and width >= 48:
             if self._shows_temperature and width >= 64 and step.drawn_from.tempering:
-                odds["temp only"] = [step.drawn_from.tempered(each.id) for each in shown]
-            odds["sampled"] = [math.exp(step.drawn_from.logprob(each.id)) for each in shown]
-        sizes = {title: _NUMBER_WIDTH if len(title) < _NUMBER_WIDTH else len(title) + 2 for title in odds}
-        titles = " " * (2 + _name_width(width)) + "".join(title.rjust(size) for title, size in sizes.items())
-        columns = [[(percent(prob) if prob else "").rjust(sizes[title]) for prob in odds[title]] for title in odds]
-        rows = [_candidate(each, step, [column[i] for column in columns], width) for i, each in enumerate(shown)]
+                probs["temp only"] = [step.drawn_from.tempered(each.id) for each in shown]
+            probs["sampled"] = [math.exp(step.drawn_from.logprob(each.id)) for each in shown]
+        sizes = {title: _NUMBER_WIDTH if len(title) < _NUMBER_WIDTH else len(title) + 2 for title in probs}
+        name_width = min(18, max(4, width // 4))
+        titles = " " * (2 + name_width) + "".join(title.rjust(size) for title, size in sizes.items())
+        columns = [[(percent(prob) if prob else "").rjust(sizes[title]) for prob in probs[title]] for title in probs]
+        numbers = map("".join, zip(*columns, strict=True))
+        rows = [_candidate(each, step, row, name_width, width) for each, row in zip(shown, numbers, strict=True)]
         return [crop(line, width) for line in [[(titles, "dim")], *rows]]
 
     def _panel(self, hint: str) -> list[Line]:
@@ -105,33 +101,31 @@ class LiveView:
         room = rows - len(footer) - 5
         if room < 1:
             return []
-        return [[], heading(f"token {len(self._written)}", width), *self._table(step, room, width), *footer]
+        return [[], heading(f"token {len(self._generated)}", width), *self._table(step, room, width), *footer]
 
     def add(self, step: Step) -> None:
         self._step = step
-        self._written.append(step.token.id)
-        self._is_reshaped |= abs(step.token.sample_logprob - step.token.logprob) > 1e-3
+        self._generated.append(step.token.id)
+        self._shows_sampled |= abs(step.token.sample_logprob - step.token.logprob) > 1e-3
         self._flow.add(step.text, tint(step.token.prob))
-        if time.monotonic() >= self._due:
+        if time.monotonic() >= self._next_frame_time:
             self.draw()
 
     def draw(self, hint: str = "") -> None:
-        self._screen.redraw(self._settled(), [self._flow.row, *self._panel(hint)])
-        self._due = time.monotonic() + FRAME_SECONDS
+        self._screen.redraw(self._take_finished_rows(), [self._flow.row, *self._panel(hint)])
+        self._next_frame_time = time.monotonic() + FRAME_SECONDS
 
     def redraw_below(self) -> None:
-        """Something else has written to the terminal, so the next frame must not erase upwards."""
+        """Start the next frame at the cursor, because something else has written to the terminal."""
         self._screen = Screen(self._screen.stream)
 
     def close(self, result: Generation | None) -> None:
         """Leave the last frame in place, with the cursor under it."""
-        hint = ""
+        notes = []
         if result:
-            hint = " · ".join(
-                [FINISH_REASONS[result.finish_reason], f"seed {result.seed}", *(result.interventions or [])]
-            )
-        self._screen.redraw([*self._settled(), self._flow.row, *self._panel(hint)], [])
+            notes = [FINISH_REASONS[result.finish_reason], f"seed {result.seed}", *(result.interventions or [])]
+        self._screen.redraw([*self._take_finished_rows(), self._flow.row, *self._panel(" · ".join(notes))], [])
 
     def close_briefly(self) -> None:
         """Leave only the text, and a blank line."""
-        self._screen.redraw([*self._settled(), self._flow.row, []], [])
+        self._screen.redraw([*self._take_finished_rows(), self._flow.row, []], [])

@@ -1,11 +1,11 @@
-"""Pictures of the models on disk."""
+"""Views of the models on disk."""
 
 from pathlib import Path
 
 from unembed.api.inventory import Description, Listed
 from unembed.systems.resources import format_bytes
 from unembed.views.escape import one_line
-from unembed.views.lines import Column, Line, grid, paragraph, table
+from unembed.views.lines import Column, Line, length, paragraph, table
 
 
 def _tail(name: str, width: int) -> str:
@@ -13,19 +13,16 @@ def _tail(name: str, width: int) -> str:
 
 
 def list_lines(models: list[Listed], width: int) -> list[Line]:
+    prepared = [format_bytes(model.prepared_bytes) if model.prepared_bytes else "" for model in models]
     columns = [
         Column("model", [(_tail(one_line(model.name), width - 9), "bold") for model in models], "<"),
         Column("alias", [model.alias for model in models], "<", drop=2),
         Column("family", [model.family for model in models], "<", drop=3),
         Column("adapter for", [_tail(one_line(model.base), 30) for model in models], "<", drop=1),
         Column("weights", [format_bytes(model.bytes) for model in models]),
-        Column(
-            "prepared",
-            [format_bytes(model.prepared_bytes) if model.prepared_bytes else "" for model in models],
-            drop=1,
-        ),
+        Column("prepared", prepared, drop=1),
     ]
-    return table([column for column in columns if any(column.cells[1:])], width)
+    return table([column for column in columns if any(map(length, column.cells[1:]))], width)
 
 
 def cache_lines(folder: Path, used: int, width: int) -> list[Line]:
@@ -49,4 +46,4 @@ def description_lines(model: Description) -> list[Line]:
         "projection": f"{model.vocab_size:,} tokens × {model.width}",
         "tied": f"yes, which saves {head}" if model.tied else f"no; tying would save {head}",
     }
-    return grid([[(label, "dim"), value] for label, value in rows.items()], "<<")
+    return [[(label.ljust(max(map(len, rows)) + 2), "dim"), (value, "")] for label, value in rows.items()]

@@ -1,4 +1,7 @@
-"""Lines as a PNG, in the DejaVu Sans Mono that comes with Matplotlib, so that it looks the same on any machine."""
+"""Draws lines as a PNG, in the DejaVu Sans Mono that comes with Matplotlib, so that it looks the same on any machine.
+
+Converting the SVG instead would need Cairo or a browser, and whichever fonts those find.
+"""
 
 import io
 import logging
@@ -17,7 +20,7 @@ from unembed.views.lines import Line, length
 
 log = logging.getLogger(__name__)
 MAX_LINES = 1000
-_FONT_PIXELS = 25  # pixels, which is enough for a slide, and makes a character 15 wide
+_FONT_PIXELS = 25  # is enough for a slide, and makes a character 15 wide
 _MARGIN_PIXELS = 30
 _FONTS = Path(matplotlib.get_data_path(), "fonts", "ttf")
 
@@ -31,39 +34,34 @@ def _warn_of_missing_letters(lines: list[Line]) -> None:
 
 def png(lines: list[Line], theme: TerminalTheme) -> bytes:
     if len(lines) > MAX_LINES:
-        raise InputError(f"This picture has {len(lines):,} lines, and a PNG can have {MAX_LINES:,}. Save it as .html.")
+        raise InputError(f"This figure has {len(lines):,} lines, and a PNG can have {MAX_LINES:,}. Save it as .html.")
     _warn_of_missing_letters(lines)
     plain, bold = (
         ImageFont.truetype(_FONTS / name, _FONT_PIXELS, layout_engine=ImageFont.Layout.BASIC)
         for name in ("DejaVuSansMono.ttf", "DejaVuSansMono-Bold.ttf")
     )
-    across = round(plain.getlength("M"))
-    down = sum(plain.getmetrics())
-    size = max(map(length, lines)) * across + 2 * _MARGIN_PIXELS, len(lines) * down + 2 * _MARGIN_PIXELS
+    cell_width = round(plain.getlength("M"))
+    line_height = sum(plain.getmetrics())
+    size = max(map(length, lines)) * cell_width + 2 * _MARGIN_PIXELS, len(lines) * line_height + 2 * _MARGIN_PIXELS
     image = Image.new("RGB", size, theme.background_color)
     pen = ImageDraw.Draw(image)
-
-    def draw(text: str, style: str, left: int, top: int) -> None:
-        own, colour, background = parse_style(style)
-        colour = colour or theme.foreground_color
-        if own.dim:
-            colour = blend_rgb(theme.background_color, colour, DIM_OPACITY)
-        right = left + cell_len(text) * across - 1
-        if background:
-            pen.rectangle((left, top, right, top + down - 1), background)
-        if own.underline:
-            pen.line((left, top + down - 3, right, top + down - 3), colour)
-        for piece in [text] if text.isascii() else text:  # other letters may not be one cell wide
-            if not piece.isspace():
-                pen.text((left, top), piece, colour, bold if own.bold else plain)
-            left += cell_len(piece) * across
-
     for row, line in enumerate(lines):
-        left = _MARGIN_PIXELS
+        left, top = _MARGIN_PIXELS, _MARGIN_PIXELS + row * line_height
         for text, style in line:
-            if text:
-                draw(text, style, left, _MARGIN_PIXELS + row * down)
-            left += cell_len(text) * across
+            own, colour, background = parse_style(style)
+            colour = colour or theme.foreground_color
+            if own.dim:
+                colour = blend_rgb(theme.background_color, colour, DIM_OPACITY)
+            right = left + cell_len(text) * cell_width - 1
+            if background and text:
+                pen.rectangle((left, top, right, top + line_height - 1), background)
+            if own.underline and text:
+                pen.line((left, top + line_height - 3, right, top + line_height - 3), colour)
+            for piece in [text] if text.isascii() else text:  # other letters may not be one cell wide
+                if piece.strip():
+                    pen.text((left, top), piece, colour, bold if own.bold else plain)
+                left += cell_len(piece) * cell_width
+            left = right + 1
     file = io.BytesIO()
     image.save(file, "png", compress_level=3)
     return file.getvalue()

@@ -16,18 +16,18 @@ _SECONDS_TO_ESTIMATE = 2
 
 
 class ProgressBar:
-    """Drawn only on a terminal, and only when told of progress, so an idle command stays idle."""
+    """A bar that appears on a terminal `after` some seconds. It has no timer, so an idle command stays idle."""
 
     showing: ClassVar[ProgressBar | None] = None
 
     def __init__(self, after: float = 0.3) -> None:
         self._due = time.monotonic() + after
-        self._screen: Screen | None = None  # while the bar is on it
-        self._shown = 0.0  # the share that it shows
+        self._screen: Screen | None = None  # is set while the bar is showing
+        self._shown = 0.0  # the fraction done that the bar shows
         self._first: tuple[float, float] | None = None  # the time and the share done at the first sign of progress
 
     def reset(self) -> None:
-        """The next progress is that of another job."""
+        """Forget the rate of progress, because another task starts."""
         self._first = None
 
     def _time_left(self, done: float | None) -> str:
@@ -47,15 +47,15 @@ class ProgressBar:
         has_moved = self._screen is not None and abs((done or 0) - self._shown) >= 0.005
         if (time.monotonic() < self._due and not has_moved) or not system.is_terminal(sys.stderr):
             return
+        # These import Rich, which a command that shows no bar shouldn't wait for.
         from unembed.views.colours import ACCENT
         from unembed.views.lines import crop
         from unembed.views.screen import Screen
 
         screen = self._screen or Screen(sys.stderr)
         filled = round(20 * (done or 0))
-        meter = (
-            [] if done is None else [("━" * filled, ACCENT), ("─" * (20 - filled) + f" {done:4.0%} {time_left}", "dim")]
-        )
+        rest = "─" * (20 - filled)
+        meter = [] if done is None else [("━" * filled, ACCENT), (f"{rest} {done:4.0%} {time_left}", "dim")]
         if screen.can_redraw:
             screen.redraw([], [crop([*meter, (inert(label), "")], screen.size[0])])
             self._due = time.monotonic() + 0.1
@@ -64,6 +64,7 @@ class ProgressBar:
             ProgressBar.showing = self
 
     def counting(self, things: str) -> Callable[[int, int], None]:
+        """Return a progress callback, which labels the bar with how many `things` are done."""
         return lambda done, total: self.update(f"{done:,} of {total:,} {things}", done / total)
 
     def clear(self) -> None:
@@ -80,19 +81,19 @@ class ProgressBar:
 
 
 def write_message(message: str) -> None:
-    """On a line of its own, where any bar was."""
+    """Write a line to stderr, in place of any progress bar."""
     if ProgressBar.showing:
         ProgressBar.showing.clear()
     sys.stderr.write(f"{inert(message)}\n")
 
 
 class Notices(logging.Handler):
-    """Shows the package's log, each message once. One with a `done` share is a bar on a terminal."""
+    """Shows each of the package's log messages once. On a terminal, a record with a `done` fraction is a bar."""
 
     def __init__(self) -> None:
         super().__init__()
         self.bar = ProgressBar(after=0)
-        self._said: set[str] = set()
+        self._seen: set[str] = set()
 
     def emit(self, record: logging.LogRecord) -> None:
         done = getattr(record, "done", None)
@@ -102,6 +103,6 @@ class Notices(logging.Handler):
         if done is not None:
             self.bar.reset()
         self.bar.clear()
-        if not done and record.getMessage() not in self._said:
-            self._said.add(record.getMessage())
+        if not done and record.getMessage() not in self._seen:
+            self._seen.add(record.getMessage())
             write_message(record.getMessage())

@@ -1,4 +1,4 @@
-"""Any result as a picture, a file or a notebook's cell."""
+"""Renders any result for a file or a notebook. `Result.save` and `Result._repr_html_` call this module."""
 
 from pathlib import Path
 from typing import Any

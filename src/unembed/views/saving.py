@@ -1,4 +1,8 @@
-"""--save: a picture or arrays, written over nothing but an earlier one of ours."""
+"""Saves a figure or arrays to a file.
+
+Running a command again should replace its own figure, but a mistyped name must not destroy a photo or a model's
+weights. So every saved file is marked, and only a marked file is ever overwritten.
+"""
 
 import os
 import zlib
@@ -21,7 +25,7 @@ def _holds_arrays(path: Path) -> bool:
 
 
 def _signature(body: bytes, path: Path) -> bytes:
-    """How a picture ends. With the checksum, one that has been edited since no longer counts as ours."""
+    """Return the mark that ends a figure. It has a checksum, so that a figure that was edited is no longer ours."""
     words = b"made by unembed %08x" % zlib.crc32(body)
     if path.suffix.lower() != ".png":
         return b"<!-- %s -->\n" % words
@@ -29,7 +33,7 @@ def _signature(body: bytes, path: Path) -> bytes:
     return (len(chunk) - 4).to_bytes(4) + chunk + zlib.crc32(chunk).to_bytes(4) + _PNG_END
 
 
-def _picture(path: Path, lines: list[Line], title: str, theme: str) -> bytes:
+def _figure(path: Path, lines: list[Line], title: str, theme: str) -> bytes:
     match path.suffix.lower():
         case ".png":
             from unembed.views.png import png
@@ -57,7 +61,7 @@ def _is_ours(path: Path) -> bool:
 
 
 def check_destination(path: Path) -> None:
-    """Call it before the model runs, too."""
+    """Reject a path that can't or mustn't be written. Commands also call this before they run the model."""
     if path.suffix.lower() not in (".png", ".svg", ".html", ".htm", ".safetensors"):
         raise InputError(f"A name to save to must end in .png, .svg, .html or .safetensors, not {path.name!r}.")
     if not real_path(path).parent.is_dir() or (path.exists() and not path.is_file()):
@@ -74,6 +78,7 @@ def check_destination(path: Path) -> None:
 def save(
     path: Path, title: str, theme: str, lines: Callable[[], list[Line]], arrays: Callable[[], dict[str, Any]]
 ) -> None:
+    """Save `arrays()` if the path ends in .safetensors, and otherwise `lines()` as a figure."""
     if theme not in THEMES:
         raise InputError(f"The theme must be {' or '.join(THEMES)}, not {theme!r}.")
     check_destination(path)
@@ -84,9 +89,9 @@ def save(
         contiguous = {name: np.ascontiguousarray(array) for name, array in arrays().items()}
         data = safetensors.numpy.save(contiguous, _ARRAYS_MARK)
     else:
-        data = _picture(path, in_theme(lines(), theme), title, theme)
+        data = _figure(path, in_theme(lines(), theme), title, theme)
     if path.exists() and path.stat().st_nlink > 1:
-        path.write_bytes(data)  # a rename would leave its other names with the old content
+        path.write_bytes(data)  # a rename would leave its other hard links with the old content
     else:
         with saving_in(real_path(path).parent):
             replace_file(path, data)

@@ -1,13 +1,13 @@
-"""Pictures of scored text and ranked choices."""
+"""Views of scored text and ranked choices."""
 
 import heapq
 import math
 
 from unembed.results.scores import Ranking, Score, Word
-from unembed.views.colours import ACCENT, tint, tint_legend
+from unembed.views.colours import tint, tint_legend
 from unembed.views.escape import reversible, visible
-from unembed.views.lines import Column, Line, bar, bits, clip, counted, facts, heading, percent, stacked, table
-from unembed.views.tokens import bars, tinted_text, token_label
+from unembed.views.lines import Column, Line, bar_column, bits, clip, counted, facts, heading, percent, stacked, table
+from unembed.views.tokens import relative_bars, tinted_text, token_label
 
 _MAX_TOKENS_LISTED = 24
 _MAX_WORDS_LISTED = 60
@@ -29,7 +29,7 @@ def _token_table(result: Score, width: int) -> list[Line]:
         *([before] if result.interventions else []),
         Column("after" if result.interventions else "prob", [percent(token.prob) for token in tokens]),
         Column("surprisal", [bits(token.logprob) for token in tokens]),
-        bars([-token.logprob for token in tokens], min(24, width // 5), drop=2),
+        relative_bars([-token.logprob for token in tokens], min(24, width // 5), drop=2),
     ]
     return [heading(title, width), *table(columns, width)]
 
@@ -47,7 +47,7 @@ def _word_table(words: list[Word], is_edited: bool, width: int) -> list[Line]:
         Column("word", [(token_label(word.word, width), "bold") for word in words], "<"),
         *([Column("before", [in_bits(word.surprisal_before) for word in words])] if is_edited else []),
         Column("surprisal", [in_bits(word.surprisal) for word in words]),
-        bars([word.surprisal or 0 for word in words], min(24, width // 5), drop=2),
+        relative_bars([word.surprisal or 0 for word in words], min(24, width // 5), drop=2),
     ]
     return [heading(title, width), *table(columns, width)]
 
@@ -92,7 +92,7 @@ def ranking_lines(result: Ranking, width: int) -> list[Line]:
         columns.append(Column("before", [percent(choice.prob_before or 0) for choice in choices]))
     columns += [
         Column("share", [percent(choice.prob) for choice in choices]),
-        Column("", [(bar(choice.prob, min(24, width // 5)), ACCENT) for choice in choices], "<", drop=1),
+        bar_column((choice.prob for choice in choices), min(24, width // 5), drop=1),
         Column("logprob", [f"{choice.logprob:.3f}" for choice in choices], drop=2),
         Column("tokens", [(str(len(choice.tokens)), "dim") for choice in choices], drop=3),
     ]
@@ -103,6 +103,6 @@ def ranking_lines(result: Ranking, width: int) -> list[Line]:
 
 
 def ranking_fields(result: Ranking) -> list[str]:
-    """For `cut`: the choice, its share and its log-probability between tabs, best first."""
+    """Format each choice for a pipe, best first: its text, probability and log-probability, between tabs."""
     choices = sorted(result.choices, key=lambda choice: -choice.merit)
     return [f"{reversible(choice.text)}\t{choice.prob:.6f}\t{choice.logprob:.6f}" for choice in choices]

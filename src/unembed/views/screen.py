@@ -1,4 +1,4 @@
-"""Where lines go: a terminal, with colour and a width, or a pipe, with neither."""
+"""Writes lines to a terminal, with colour and a width, or to a pipe, with neither."""
 
 import os
 from collections.abc import Iterable
@@ -9,7 +9,7 @@ from unembed.systems import system
 from unembed.views.colours import Legend
 from unembed.views.lines import Line, length, paragraph
 
-UNBOUNDED = 100_000
+_PIPE_SIZE = 100_000
 
 
 class Screen:
@@ -19,13 +19,13 @@ class Screen:
         self.can_redraw = self.is_terminal and os.environ.get("TERM") != "dumb" and system.allow_escapes(stream)
         self.has_colour = self.can_redraw and not os.environ.get("NO_COLOR")
         self._codes: dict[str, list[str]] = {}
-        self._drawn: list[int] = []
+        self._drawn: list[int] = []  # the lengths of the lines that the next redraw replaces
 
     @property
     def size(self) -> tuple[int, int]:
-        """Columns and rows. The last column stays empty, since terminals differ over what follows it."""
+        """The size is (columns, rows). The last column stays empty, since terminals differ over what follows it."""
         if not self.is_terminal:
-            return UNBOUNDED, UNBOUNDED
+            return _PIPE_SIZE, _PIPE_SIZE
         columns, rows = os.get_terminal_size(self.stream.fileno())
         return max(8, (columns or 80) - 1), rows or 24
 

@@ -1,12 +1,12 @@
-"""Columns that tables of candidates share."""
+"""What the views of tokens share: labels, columns of candidates, and text coloured token by token."""
 
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from unembed.text.detokenizer import Detokenizer
-from unembed.views.colours import ACCENT, tint
+from unembed.views.colours import tint
 from unembed.views.escape import visible
-from unembed.views.lines import Cell, Column, Flow, Line, bar, clip, paragraph, percent
+from unembed.views.lines import Cell, Column, Flow, Line, bar_column, clip, paragraph, percent
 
 if TYPE_CHECKING:
     from unembed.results.candidates import Candidate, Prediction
@@ -14,20 +14,20 @@ if TYPE_CHECKING:
 
 
 def token_label(token: str, width: int) -> str:
-    """A token for a table in a picture this wide."""
+    """Make a token visible, and short enough for a table in a view of this `width`."""
     return clip(visible(token), max(10, width // 4))
 
 
-def bars(shares: Sequence[float], size: int, drop: int) -> Column:
-    """Scaled to the largest, so that a flat distribution still has a shape."""
+def relative_bars(shares: Sequence[float], size: int, drop: int) -> Column:
+    """Draw bars that are scaled to the largest share, so that a flat distribution still has a shape."""
     most = max(shares) or 1.0
-    return Column("", [(bar(share / most, size), ACCENT) for share in shares], "<", drop)
+    return bar_column((share / most for share in shares), size, drop)
 
 
 def sampler_columns(predictions: list[Prediction]) -> list[Column]:
     if predictions[0].sample_prob is None:
         return []
-    after: list[Cell] = [(f"✕ {f.cut_by}", "dim") if f.cut_by else percent(f.sample_prob or 0) for f in predictions]
+    after: list[Cell] = [(f"✕ {p.cut_by}", "dim") if p.cut_by else percent(p.sample_prob or 0) for p in predictions]
     tempered = Column("temp only", [percent(each.tempered_prob or 0) for each in predictions], drop=2)
     return [Column("sampled", after)] if predictions[0].tempered_prob is None else [tempered, Column("sampled", after)]
 
@@ -49,26 +49,23 @@ def candidate_cell(candidate: Candidate, width: int) -> Line:
 
 
 def side_by_side(lists: Sequence[Sequence[Candidate]], width: int) -> list[Column]:
-    """The first few of each list of candidates, as many as could fit."""
+    """Show the top of each list of candidates as a row, with as many columns as could fit."""
     count = min(len(lists[0]), width // 9)
     cells = [[candidate_cell(candidates[i], max(10, width // 12)) for candidates in lists] for i in range(count)]
     return [Column(f"{f'#{i + 1}':>4}", column, "<", drop=i + 1 if i else 0) for i, column in enumerate(cells)]
 
 
-def ranked_columns(views: Sequence[Position | LayerView], width: int) -> list[Column]:
-    return side_by_side([view.top_logprobs for view in views], width)
-
-
-def named_columns(views: Sequence[Position | LayerView], width: int) -> list[Column]:
+def prediction_columns(views: Sequence[Position | LayerView], width: int) -> list[Column]:
+    """Show each position or layer as a row: the rank of each named token, and then the top candidates."""
     columns = []
     for track in zip(*(view.named for view in views), strict=True):
         ranks = Column(token_label(track[0].token, width), [(f"#{each.rank:,}", "bold") for each in track])
         columns += [ranks, Column("", [(percent(each.prob), tint(each.prob)) for each in track], drop=1)]
-    return columns
+    return columns + side_by_side([view.top_logprobs for view in views], width)
 
 
 def tinted_text(before: str, pieces: Iterable[tuple[bytes, str]], width: int) -> list[Line]:
-    """`before` is dim. A space that ends it is left to the first token, if that has one."""
+    """Wrap tokens, each given as its bytes and a style, after the dim text `before`. A shared space shows once."""
     flow = Flow(width)
     stream = Detokenizer()
     for data, style in pieces:

@@ -1,35 +1,25 @@
-"""Pictures of tokens themselves: those of a text, and those near one another."""
+"""Views of a text's tokens, and of a token's nearest neighbours."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from rich.cells import cell_len
+
 from unembed.views.escape import visible
-from unembed.views.lines import (
-    MAX_WIDTH,
-    Column,
-    Line,
-    clip,
-    counted,
-    facts,
-    heading,
-    length,
-    paragraph,
-    percent,
-    table,
-)
-from unembed.views.tokens import bars, token_label
+from unembed.views.lines import MAX_WIDTH, Column, Line, clip, counted, facts, heading, paragraph, percent, table
+from unembed.views.tokens import relative_bars, token_label
 
 if TYPE_CHECKING:
     from unembed.results.vocabulary import Similarity, Tokenization
 
 
 def token_chips(tokens: Sequence[str], ids: Sequence[int], width: int) -> list[Line]:
-    """Each token with its id."""
+    """Show each token with its id, wrapped to the width."""
     chips: list[Line] = [[]]
     used = 0
     for token, number in zip(tokens, ids, strict=True):
         text = clip(visible(token), width - 8)
-        size = length([(f"{text}{number}", "")]) + 3
+        size = cell_len(f"{text}{number}") + 3
         if used + size - 2 > width:
             chips.append([])
             used = 0
@@ -40,23 +30,19 @@ def token_chips(tokens: Sequence[str], ids: Sequence[int], width: int) -> list[L
 
 def tokenization_lines(result: Tokenization, width: int) -> list[Line]:
     sizes = counted(len(result.text), "character"), counted(len(result.text.encode()), "byte")
-    return [
-        *token_chips(result.tokens, result.ids, width),
-        [],
-        *facts(width, counted(len(result.ids), "token"), *sizes),
-    ]
+    footer = facts(width, counted(len(result.ids), "token"), *sizes)
+    return [*token_chips(result.tokens, result.ids, width), [], *footer]
 
 
 def similarity_lines(result: Similarity, width: int) -> list[Line]:
     own = visible(result.itself.token)
     rows = [result.itself, *result.neighbors]
+    labels = [(token_label(each.token, width), "bold" if i else "bold underline") for i, each in enumerate(rows)]
     columns = [
-        Column(
-            "token", [(token_label(f.token, width), "bold underline" if f is rows[0] else "bold") for f in rows], "<"
-        ),
+        Column("token", labels, "<"),
         Column("id", [(str(each.id), "dim") for each in rows], drop=4),
         Column("cosine", [f"{each.cosine:.3f}" for each in rows]),
-        bars([max(0, each.cosine) for each in rows], min(24, width // 5), drop=3),
+        relative_bars([max(0, each.cosine) for each in rows], min(24, width // 5), drop=3),
         Column("rise", [f"{each.rise:+.2f}" for each in rows]),
     ]
     story = (
