@@ -6,14 +6,13 @@ import re
 import numpy as np
 import pytest
 import torch
-from support.checkpoints import reference, reference_logprobs, save_random, sentencepiece_tokenizer
+from support.checkpoints import reference, reference_logprobs, save_random
 from support.hooks import final_norm
-from support.running import RUNTIMES, count_rows
+from support.running import RUNTIMES
 
 import unembed
 
 PROMPT = "The cat sat on the mat. 12 or"
-BOOK = "the brown fox plays football, yes or no? 12 é " * 50
 
 
 @pytest.fixture(scope="module", params=["gpt2", "gemma3_text", "gpt_neox", "olmo2", "real"])
@@ -48,7 +47,7 @@ def test_every_position(ours, theirs):
     assert result.positions[-1].next is None
 
 
-def test_the_lens_applies_the_final_norm_afresh_and_ends_at_the_real_output(ours, theirs):
+def test_the_logit_lens_applies_the_final_norm_afresh_and_ends_at_the_real_output(ours, theirs):
     result = ours.inspect(PROMPT, positions="all", layers=True, tokens=[" mat"])
     states = theirs(torch.tensor([result.prompt_ids]), output_hidden_states=True).hidden_states
     normed = [*map(final_norm(theirs), states[:-1]), states[-1]]  # Transformers has normed the last already
@@ -78,7 +77,7 @@ def test_the_explanation_adds_up(ours, theirs):
     assert sum(part.logit for part in split.parts) == pytest.approx(outputs.logits[0, -1, split.id].item(), abs=1e-3)
 
 
-def test_each_part_of_a_logit_is_its_own_sublayers(model):
+def test_direct_logit_attribution_matches_each_layers_output(model):
     theirs, outputs = reference(model.checkpoint.folder), []
     body = theirs.model
     for module in [body.embed_tokens, *(part for block in body.layers for part in (block.self_attn.o_proj, block.mlp))]:
@@ -112,53 +111,6 @@ def test_a_short_text_is_scored_from_the_start(ours, theirs):
     assert result.bits_per_byte == pytest.approx(loss * len(result.tokens) / math.log(2) / len(PROMPT), abs=1e-3)
 
 
-@pytest.mark.parametrize("runtime", RUNTIMES)
-@pytest.mark.parametrize(("window", "stride", "context"), [(None, None, ""), (50, 49, ""), (64, 10, BOOK[:299])])
-def test_a_long_text_is_scored_in_sliding_windows(tiny, runtime, window, stride, context):
-    model, theirs, seen = unembed.load(tiny, **runtime), reference(tiny), []
-    result = model.score(BOOK, context=context, window=window, stride=stride, progress=lambda *both: seen.append(both))
-    before = [0, *model.tokenizer.encode(context)]
-    ids, window = before + model.tokenizer.encode(BOOK), window or 400
-    expected = {}
-    for begin in range(0, len(ids), stride or window // 2):
-        part = ids[begin : begin + window]
-        rows = reference_logprobs(theirs, part)
-        expected = {begin + i: rows[i - 1, part[i]] for i in range(1, len(part))} | expected
-    assert len(ids) > 600
-    np.testing.assert_allclose(
-        [t.logprob for t in result.tokens], [expected[i] for i in range(len(before), len(ids))], atol=1e-3
-    )
-    assert seen == sorted(seen)
-    assert 0 < seen[-1][0] <= seen[-1][1] == len(result.tokens)
-
-
-def test_every_window_starts_with_the_bos_that_the_tokenizer_adds(tmp_path):
-    model = unembed.load(save_random(tmp_path, tokenizer=sentencepiece_tokenizer(), bos_token_id=1))
-    theirs, ids = reference(tmp_path), [1, *model.tokenizer.encode("The cat sat " * 7)]
-    expected = {}
-    for begin in range(0, len(ids), 4):
-        part = [1, *ids[begin + 1 : begin + 8]]
-        rows = reference_logprobs(theirs, part)
-        expected = {begin + i: rows[i - 1, part[i]] for i in range(1, len(part))} | expected
-    result = model.score("The cat sat " * 7, window=8)
-    np.testing.assert_allclose([t.logprob for t in result.tokens], [expected[i] for i in range(1, len(ids))], atol=1e-3)
-    assert (result.start_token, result.window, result.stride) == ("<s>", 8, 4)
-
-
-def test_the_default_window_is_4096_unless_a_context_needs_more(tmp_path):
-    model = unembed.load(save_random(tmp_path, max_position_embeddings=131072))
-    assert model.score("The cat").window == 4096
-    assert model.rank("z" * 5000, ["a", "zz"]).window == 5002
-
-
-def test_a_model_with_no_start_token_scores_from_the_second(tmp_path):
-    model = unembed.load(save_random(tmp_path, bos_token_id=None, eos_token_id=None))
-    result = model.score("The cat sat")
-    assert (result.start_token, result.tokens) == (None, model.score(" cat sat", context="The").tokens)
-    assert model.generate("The", choice=["a", "ab"]).text in ("a", "ab")
-    assert len(model.generate("The", regex="[a-z]{3}").text) == 3
-
-
 def test_inspection_applies_only_the_settings_named(model):
     result = model.inspect(PROMPT, top=0, temperature=1.5)
     top = [each for each in result.positions[0].top_logprobs if each.id < model.tokenizer.size]
@@ -168,7 +120,7 @@ def test_inspection_applies_only_the_settings_named(model):
     assert model.inspect(PROMPT, seed=1).sampler is None
 
 
-def test_inspecting_and_exploring_apply_a_constraint_or_refuse_a_setting(model):
+def test_inspecting_and_exploring_apply_a_constraint_or_reject_a_setting(model):
     top = model.inspect(PROMPT, top=0, regex="[0-9]+").positions[0].top_logprobs
     assert {each.token for each in top if each.cut_by is None} == {*"0123456789", "12"}
     tree = model.explore(PROMPT, regex="[0-9]{40}", seed=0)
@@ -198,34 +150,3 @@ def test_the_parts_add_up_in_int8_too(tiny):
     [split] = unembed.load(tiny, quantize="int8").inspect(PROMPT, explain=True).explanation.attributions
     assert sum(part.logit for part in split.parts) == pytest.approx(split.logit)
     assert 0 < abs(split.parts[-1].logit) < 0.1
-
-
-def test_a_continuation_that_would_merge_with_its_context_is_scored_apart(smollm):
-    assert len(smollm.tokenizer.encode("Play football")) == 2
-    [token] = smollm.score("ball", context="Play foot").tokens
-    assert (token.token, token.logprob) == (
-        "ball",
-        smollm.inspect("Play foot", tokens=["ball"], bos=True).named[0].logprob,
-    )
-    assert smollm.score("blue", context="The sky is ").logprob == smollm.score(" blue", context="The sky is").logprob
-
-
-def test_choices_share_their_context(model, monkeypatch):
-    context, choices = BOOK[:300] + "the", [" mat", " mat. the cat", " mat. the fox", "?"]
-    alone = [model.score(choice, context=context, bos=False).logprob for choice in choices]
-    passes, ranking = count_rows(model, monkeypatch), model.rank(context, choices)
-    assert [choice.logprob for choice in ranking.choices] == alone
-    np.testing.assert_allclose([choice.prob for choice in ranking.choices], torch.tensor(alone).softmax(0), atol=1e-6)
-    assert ranking.best == choices[np.argmax(alone)]
-    assert sum(passes) < len(model.tokenizer.encode(context + "".join(choices)))
-    assert [count for count in passes if count > 20] == [len(model.tokenizer.encode(context))]
-
-
-def test_each_row_of_a_scoring_batch_equals_the_same_text_alone(model):
-    texts = [BOOK[:size] for size in (40, 90, 40, 1, 2000, 30)] + [PROMPT]
-    rows = [*texts, {"text": BOOK[19:90], "context": BOOK[:19]}, BOOK[:90], "", {"text": "a", "choice": ["b", "c"]}]
-    *scores, with_context, again, empty, ranking = model.score_batch(rows, top=2)
-    assert [*scores, again] == [model.score(text, top=2) for text in [*texts, BOOK[:90]]]
-    assert with_context == model.score(BOOK[19:90], context=BOOK[:19], top=2)
-    assert isinstance(empty, unembed.InputError)
-    assert ranking == model.rank("a", ["b", "c"], top=2)

@@ -10,6 +10,7 @@ from support.hooks import blocks_of, final_norm, head_count, hooked, logits_with
 from support.running import RUNTIMES, always_speculate, count_rows
 
 import unembed
+from unembed.interpret.sweeps import SWEEPS
 
 IDS = random_ids(40)  # longer than the families' windows
 OTHER = random_ids(40, seed=1)
@@ -30,8 +31,8 @@ def close(found, expected):
     np.testing.assert_allclose(found, expected, atol=1e-3, rtol=0)
 
 
-def lead(logits, followed):
-    return float(logits[-1, followed.id] - logits[-1, followed.versus_id])
+def logit_difference(logits, target):
+    return float(logits[-1, target.id] - logits[-1, target.versus_id])
 
 
 def test_attention_patterns(ours, theirs):
@@ -67,7 +68,7 @@ def test_a_site_is_zeroed_steered_and_replaced(ours, theirs, site):
 
 
 def as_linear(norm, x):
-    """The norm with its divisor fixed at the one it has for x, and without its bias."""
+    """Return the norm without its bias, and with its divisor frozen at its value for x."""
     zero = norm(torch.zeros_like(x))
     is_centred = isinstance(norm, torch.nn.LayerNorm)
     centre = (lambda y: y - y.mean()) if is_centred else (lambda y: y)
@@ -76,7 +77,7 @@ def as_linear(norm, x):
 
 
 @pytest.mark.parametrize("versus", [None, "b"])
-def test_heads_shares_are_their_own_outputs_through_the_final_norm(ours, theirs, versus):
+def test_head_attribution_is_each_heads_output_through_the_final_norm(ours, theirs, versus):
     result = ours.inspect(IDS, tokens=["a"], versus=versus, heads=True, explain=True)
     rows = theirs.get_output_embeddings().weight
     direction = rows[result.followed.id] - (rows[result.followed.versus_id] if versus else rows.mean(0))
@@ -108,14 +109,14 @@ def test_heads_shares_are_their_own_outputs_through_the_final_norm(ours, theirs,
     close(math.fsum(part.logit for part in split.parts), split.logit)
     if cap := result.explanation.logit_cap:
         uncapped = theirs.get_output_embeddings()(final_norm(theirs)(values[last][-1]))[None]
-        plain = lead(uncapped, result.followed) if versus else uncapped[0, result.followed.id]
+        plain = logit_difference(uncapped, result.followed) if versus else uncapped[0, result.followed.id]
         close(math.fsum(part.logit for part in split.parts if part.name != "cap"), plain)
         assert cap == theirs.config.final_logit_softcapping
     if versus:
-        close([result.logit_difference, split.logit], lead(logits_with(theirs, IDS), result.followed))
+        close([result.logit_difference, split.logit], logit_difference(logits_with(theirs, IDS), result.followed))
 
 
-def test_shares_still_add_up_under_interventions(ours):
+def test_attribution_still_adds_up_under_interventions(ours):
     vector = np.random.default_rng(0).normal(size=72)
     result = ours.inspect(IDS, **PAIR, heads=True, explain=True, ablate=["1.1", "0.attn"], steer={"0": vector})
     [split] = result.explanation.attributions
@@ -130,7 +131,7 @@ def test_shares_still_add_up_under_interventions(ours):
 
 @pytest.mark.parametrize("kind", ["heads", "blocks"])
 @pytest.mark.parametrize("other", [None, OTHER], ids=["zeroed", "patched"])
-def test_sweeps(ours, theirs, kind, other):
+def test_ablation_and_activation_patching(ours, theirs, kind, other):
     result = ours.inspect(IDS, **PAIR, sweep=kind, patch_from=other)
     plain = logits_with(theirs, IDS)
     values = values_at(theirs, OTHER, [each.site for each in result.sweep])
@@ -138,10 +139,10 @@ def test_sweeps(ours, theirs, kind, other):
     for each in result.sweep:
         value = values[each.site] if other else torch.zeros_like(values[each.site])
         logits = logits_with(theirs, IDS, {each.site: lambda x, value=value: value})
-        close(each.change, lead(logits, result.followed) - lead(plain, result.followed))
+        close(each.change, logit_difference(logits, result.followed) - logit_difference(plain, result.followed))
         close(each.logprob_change, (logits.log_softmax(-1) - plain.log_softmax(-1))[-1, result.followed.id])
     if other:
-        close(result.patch_from.logit, lead(logits_with(theirs, OTHER), result.followed))
+        close(result.patch_from.logit, logit_difference(logits_with(theirs, OTHER), result.followed))
 
 
 def test_generating_scoring_and_exploring_under_an_intervention(ours, theirs):
@@ -169,6 +170,13 @@ def test_a_sweep_shares_its_passes(model, monkeypatch):
     passes = count_rows(model, monkeypatch)
     model.inspect(IDS[:20], sweep="heads")
     assert passes == [20, 12 * 20]
+
+
+def test_a_kind_of_sweep_needs_only_its_list_of_sites(model, monkeypatch):
+    monkeypatch.setitem(SWEEPS, "mlps", lambda backend: {"0.mlp": (0, None), "1.mlp": (1, None)})
+    result = model.inspect(IDS, sweep="mlps")
+    assert result.rows() == [row for row in model.inspect(IDS, sweep="blocks").rows() if "mlp" in row["site"]]
+    assert "Ablation sweep" in result._repr_html_()
 
 
 def test_an_intervention_reaches_no_other_row_and_no_later_call(model, monkeypatch):
@@ -234,7 +242,7 @@ def test_heads_of_a_model_with_fewer_positions_than_heads(tmp_path):
         ({"tokens": ["a1"], "versus": "a2"}, "both start with the token 'a'"),
     ],
 )
-def test_what_cannot_be_done_is_refused(model, keywords, message):
+def test_what_cannot_be_done_is_rejected(model, keywords, message):
     with pytest.raises(unembed.InputError, match=message):
         model.inspect(IDS, **keywords)
 

@@ -49,7 +49,7 @@ def _module_of(block, part):
 
 
 def _hook(model, site, change):
-    """`change` maps (positions, width) to the same."""
+    """Register a hook at a site. `change` maps its (positions, width) activations to new ones."""
     number, _, part = site.partition(".")
     block = blocks_of(model)[int(number)]
     if part.isdigit():

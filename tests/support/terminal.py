@@ -56,7 +56,7 @@ class Terminal:
 
     @property
     def lines(self):
-        """The scrollback, then the screen."""
+        """List the scrollback's lines and then the screen's."""
         past = ["".join(row[x].data for x in range(self.screen.columns)) for row in self.screen.history.top]
         return [line.rstrip() for line in past + self.screen.display]
 

@@ -25,7 +25,7 @@ def shown(app):
     return "\n".join(app.canvas.render_line(y).text for y in range(app.canvas.size.height))
 
 
-def test_arrows_walk_the_tree_and_old_ground_costs_nothing(model, monkeypatch):
+def test_arrows_walk_the_tree_and_visited_nodes_need_no_forward_pass(model, monkeypatch):
     passes = count_rows(model, monkeypatch)
     walk = model.explore(PROMPT)
 
@@ -116,5 +116,5 @@ def test_in_a_terminal_it_idles_and_then_prints_the_choice_to_a_pipe(smollm):
         assert terminal.process.stdout.read() == b"The cat sat on the bed at qat\n"
 
 
-def test_without_a_terminal_it_is_refused(tiny):
+def test_without_a_terminal_it_is_an_error(tiny):
     assert "must be a terminal" in refusal("unembed", "explore", "hi", "-m", tiny)

@@ -161,7 +161,7 @@ def test_the_bars_follow_the_sampler_settings_that_are_given(model):
     assert filtered.tempered_prob == pytest.approx(flatter.sample_prob)
 
 
-def test_every_view_shows_a_start_token_that_it_added(model):
+def test_every_view_shows_a_bos_token_that_it_added(model):
     results = [model.score("a", context="b"), model.compare(model, "a"), model.rank("", ["a", "b"])]
     for result in [*results, model.generate("a", bos=True, max_tokens=1), model.inspect("a", bos=True)]:
         assert "&lt;|endoftext|&gt;" in result._repr_html_()

@@ -72,7 +72,7 @@ def test_markup_and_escapes_are_shown_literally(scripted, options):
         ["unembed", "score", "--choice", HOSTILE, "--choice", "日本語"],
     ],
 )
-def test_every_view_fits_the_width_and_drives_nothing(tiny, arguments, columns):
+def test_every_view_fits_the_width_and_escapes_control_characters(tiny, arguments, columns):
     unembed.load(tiny, quantize="int8")  # so that no progress is shown
     with Terminal(*arguments, HOSTILE, "-m", tiny, columns=columns) as terminal:
         assert terminal.finish() == 0
