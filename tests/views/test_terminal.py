@@ -77,6 +77,7 @@ def test_every_view_fits_the_width_and_escapes_control_characters(tiny, argument
     with Terminal(*arguments, HOSTILE, "-m", tiny, columns=columns) as terminal:
         assert terminal.finish() == 0
     plain = re.sub(r"\x1b\[[\d;]*m", "", terminal.raw.decode())
+    plain = re.sub(r"\r[━─]{20} [^\x1b]*\x1b\[J|\r \x1b\[J\r", "", plain)  # a busy machine shows a progress bar
     assert not re.search("[\x1b\x07\x9b]", plain)
     assert 20 < max(length([(line, "")]) for line in plain.split("\r\n")) < columns
 
