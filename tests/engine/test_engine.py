@@ -21,9 +21,9 @@ from unembed.engine import prefix_cache, scheduler
 from unembed.engine.requests import Emit, ForwardRequest, forward, forward_together, project
 
 PREFIX = random_ids(300)
-STEADY = {"seed": 1, "ignore_eos": True}
+SEEDED = {"seed": 1, "ignore_eos": True}
 KINDS = {
-    "generate": lambda model, ids: model.generate(ids, max_tokens=1, **STEADY).tokens,
+    "generate": lambda model, ids: model.generate(ids, max_tokens=1, **SEEDED).tokens,
     "choose": lambda model, ids: model.generate(ids, choice=["a", "bc"]).tokens,
     "score": lambda model, ids: model.score(ids, bos=False),
     "score after": lambda model, ids: model.score("a", context=ids),
@@ -35,7 +35,7 @@ KINDS = {
 
 @pytest.mark.parametrize("first", KINDS)
 @pytest.mark.parametrize("second", KINDS)
-def test_a_call_of_any_kind_reuses_the_start_that_it_shares_with_an_earlier_one(model, monkeypatch, first, second):
+def test_a_call_of_any_kind_reuses_the_prefix_that_it_shares_with_an_earlier_one(model, monkeypatch, first, second):
     model.engine.cache.clear()
     alone = KINDS[second](model, [*PREFIX, 7, 8])
     passes = count_rows(model, monkeypatch)
@@ -67,7 +67,7 @@ def test_choices_run_their_context_once_even_with_no_cache(tiny, monkeypatch):
 
 
 def walk(ids, turns, edits):
-    """Reads a prompt, then goes on, goes back or forks as `turns` say, emitting the ids and their logits."""
+    """Prefill a prompt, then extend, roll back or fork it as `turns` say, emitting the ids and their logits."""
     for keep, more, forks in turns:
         ids = ids[: max(1, len(ids) - keep)] + more
         branches = [ids + [fork] * fork for fork in range(forks)]
@@ -78,15 +78,15 @@ def walk(ids, turns, edits):
 
 
 @pytest.fixture(scope="module", params=["llama", "qwen3_5_text"])
-def of_either_kind(request, tmp_path_factory):
+def plain_or_hybrid(request, tmp_path_factory):
     return save_random(tmp_path_factory.mktemp(request.param), request.param)
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_a_random_mix_of_submits_cancels_forks_and_evictions_gives_the_bits_of_lone_runs(of_either_kind, seed):
+def test_a_random_mix_of_submits_cancels_forks_and_evictions_gives_the_bits_of_lone_runs(plain_or_hybrid, seed):
     rng = random.Random(seed)
     engine, lone = (
-        unembed.load(of_either_kind, prefix_cache=tokens).engine for tokens in (rng.choice([0, 64, 256]), 0)
+        unembed.load(plain_or_hybrid, prefix_cache=tokens).engine for tokens in (rng.choice([0, 64, 256]), 0)
     )
     engine.scheduler.max_kv_tokens = rng.choice([300, 10**6])
     steered = (Edit("0.mlp", np.full(72, 0.5)),)
@@ -146,36 +146,36 @@ def test_threads_share_passes(model, monkeypatch):
 
     monkeypatch.setattr(model.backend, "_forward", once_all_are_in)
     with ThreadPoolExecutor(6) as pool:
-        results = list(pool.map(lambda i: model.generate([i], max_tokens=50, speculate=False, **STEADY), range(6)))
+        results = list(pool.map(lambda i: model.generate([i], max_tokens=50, speculate=False, **SEEDED), range(6)))
     assert (len(passes) <= 51, max(passes)) == (True, 6)
-    assert [r.tokens for r in results] == [model.generate([i], max_tokens=50, **STEADY).tokens for i in range(6)]
+    assert [r.tokens for r in results] == [model.generate([i], max_tokens=50, **SEEDED).tokens for i in range(6)]
 
 
-def test_a_long_prompt_is_fed_in_pieces_between_a_running_rows_tokens(model, monkeypatch):
+def test_a_long_prefill_is_chunked_between_decode_steps(model, monkeypatch):
     passes = count_rows(model, monkeypatch)
-    running = model.stream("The", max_tokens=20, speculate=False, **STEADY)
+    running = model.stream("The", max_tokens=20, speculate=False, **SEEDED)
     next(running)
     passes.clear()
     model.inspect(PREFIX)
     assert passes == [scheduler.PREFILL_CHUNK + 1] * 4 + [300 - 4 * scheduler.PREFILL_CHUNK + 1]
-    assert list(running)[-1].tokens == model.generate("The", max_tokens=20, **STEADY).tokens
+    assert list(running)[-1].tokens == model.generate("The", max_tokens=20, **SEEDED).tokens
 
 
 def test_a_closed_stream_is_cancelled_and_an_unread_one_waits(model, monkeypatch):
-    closed, unread = (model.stream(prompt, max_tokens=300, speculate=False, **STEADY) for prompt in ("a", "b"))
+    closed, unread = (model.stream(prompt, max_tokens=300, speculate=False, **SEEDED) for prompt in ("a", "b"))
     next(closed), next(unread)
     closed.close()
     passes = count_rows(model, monkeypatch)
-    model.generate("c", max_tokens=60, speculate=False, **STEADY)
+    model.generate("c", max_tokens=60, speculate=False, **SEEDED)
     assert (max(passes), passes[-20:]) == (2, [1] * 20)
-    assert list(unread)[-1].tokens == model.generate("b", max_tokens=300, **STEADY).tokens
+    assert list(unread)[-1].tokens == model.generate("b", max_tokens=300, **SEEDED).tokens
 
 
 @pytest.mark.parametrize("runtime", RUNTIMES)
 @pytest.mark.parametrize("error", [KeyboardInterrupt, MemoryError])
 def test_a_pass_that_fails_leaves_nothing_half_written(tiny, model, monkeypatch, runtime, error):
     victim = unembed.load(tiny, **runtime)
-    tree, bystander = victim.explore("The cat"), victim.stream("a", max_tokens=9, speculate=False, **STEADY)
+    tree, bystander = victim.explore("The cat"), victim.stream("a", max_tokens=9, speculate=False, **SEEDED)
     next(bystander)
     tree.forward(5)
 
@@ -187,15 +187,15 @@ def test_a_pass_that_fails_leaves_nothing_half_written(tiny, model, monkeypatch,
     with pytest.raises(error):
         tree.candidates(3)
     np.testing.assert_allclose(tree.distribution.logits, logits_of(model, tree.ids)[-1], atol=1e-4)
-    assert list(bystander)[-1].text == model.generate("a", max_tokens=9, **STEADY).text
+    assert list(bystander)[-1].text == model.generate("a", max_tokens=9, **SEEDED).text
 
 
-def test_a_bad_read_fails_its_own_job_only(model):
-    bystander = model.stream("The cat", max_tokens=9, **STEADY)
+def test_a_bad_request_fails_its_own_job_only(model):
+    bystander = model.stream("The cat", max_tokens=9, **SEEDED)
     next(bystander)
     with pytest.raises(unembed.InputError, match="no site 'nope'"):
         model.engine.run(forward(ForwardRequest([1], sites=("nope",))))
-    assert list(bystander)[-1].tokens == model.generate("The cat", max_tokens=9, **STEADY).tokens
+    assert list(bystander)[-1].tokens == model.generate("The cat", max_tokens=9, **SEEDED).tokens
 
 
 def test_on_torch_a_page_that_held_nan_or_a_failed_growth_harms_no_later_call(tiny, monkeypatch):
@@ -227,7 +227,7 @@ def test_small_strides_and_unread_streams_keep_to_the_memory_bound(tiny, monkeyp
 
     monkeypatch.setattr(model.backend, "_forward", counted)
     model.score(PREFIX * 2, window=200, stride=8)
-    streams = [model.stream(random_ids(200, seed), max_tokens=99, **STEADY) for seed in range(8)]
+    streams = [model.stream(random_ids(200, seed), max_tokens=99, **SEEDED) for seed in range(8)]
     assert all(next(stream) for stream in streams)
     assert max(most) <= 700 + 4 * PAGE_TOKENS
 
@@ -240,7 +240,7 @@ def test_a_large_projection_is_not_starved_by_small_ones(model):
 
 
 def test_a_stream_can_be_closed_from_another_thread(model):
-    stream = model.stream("a", max_tokens=390, **STEADY)
+    stream = model.stream("a", max_tokens=390, **SEEDED)
     with ThreadPoolExecutor(1) as pool:
         next(stream)
         reader = pool.submit(list, stream)
@@ -264,7 +264,7 @@ def test_ctrl_c_or_an_alarm_inside_another_callers_work_stops_only_the_one_who_w
 
     job = model.engine.submit(other())
     with pytest.raises(TimeoutError):
-        model.generate("The", **STEADY)
+        model.generate("The", **SEEDED)
     model.engine.run_until(lambda: job.done)
     assert job.result() == "whole"
     assert signal.getsignal(number) is time_out

@@ -1,4 +1,4 @@
-"""A model whose state can't be rewound gives the same bits, and reuses nearly as much."""
+"""A hybrid model, whose recurrent state can't be rewound, gives the same bits and reuses nearly as much."""
 
 import random
 
@@ -11,7 +11,7 @@ from unembed.backends.pages import PAGE_TOKENS
 from unembed.engine.sequence import state_save_points
 
 PREFIX = random_ids(300)
-STEADY = {"seed": 1, "ignore_eos": True}
+SEEDED = {"seed": 1, "ignore_eos": True}
 
 
 @pytest.fixture(scope="module", params=["lfm2", "qwen3_5_text"])
@@ -33,16 +33,16 @@ def test_speculation_threads_and_batches_change_no_bit(hybrid, folder, monkeypat
     always_speculate(monkeypatch)
     prompts = [PREFIX[:length] for length in (1, 31, 32, 33, 290)]
     plain = unembed.load(folder, threads=1, prefix_cache=0)
-    expected = [plain.generate(prompt, max_tokens=70, speculate=False, **STEADY).tokens for prompt in prompts]
-    drafted = [hybrid.generate(prompt, max_tokens=70, **STEADY) for prompt in prompts]
+    expected = [plain.generate(prompt, max_tokens=70, speculate=False, **SEEDED).tokens for prompt in prompts]
+    drafted = [hybrid.generate(prompt, max_tokens=70, **SEEDED) for prompt in prompts]
     assert [result.tokens for result in drafted] == expected
     assert sum(result.timings.accepted for result in drafted) > 0
-    rows = [{"ids": prompt} | STEADY for prompt in prompts]
+    rows = [{"ids": prompt} | SEEDED for prompt in prompts]
     assert [result.tokens for result in hybrid.generate_batch(rows, max_tokens=70)] == expected
 
 
-def test_a_wrong_guess_is_taken_back_without_a_replay(hybrid, monkeypatch):
-    expected = hybrid.generate(PREFIX[:40], max_tokens=20, speculate=False, **STEADY).tokens
+def test_a_rejected_proposal_is_rolled_back_without_a_replay(hybrid, monkeypatch):
+    expected = hybrid.generate(PREFIX[:40], max_tokens=20, speculate=False, **SEEDED).tokens
     ids = PREFIX[:40] + [token.id for token in expected]
 
     def two_right_then_wrong(proposer, costs, max_length):
@@ -54,14 +54,14 @@ def test_a_wrong_guess_is_taken_back_without_a_replay(hybrid, monkeypatch):
     monkeypatch.setattr("unembed.decoding.speculative.proposer.Proposer.propose", two_right_then_wrong)
     always_speculate(monkeypatch)
     passes = count_rows(hybrid, monkeypatch)
-    assert hybrid.generate(PREFIX[:40], max_tokens=19, **STEADY).tokens == expected[:19]
+    assert hybrid.generate(PREFIX[:40], max_tokens=19, **SEEDED).tokens == expected[:19]
     assert passes == [40, *[5] * 6]
 
 
 def test_a_later_call_replays_little_and_a_third_nothing(hybrid, monkeypatch):
     expected = alone(hybrid, lambda: hybrid.inspect([*PREFIX, 9]).positions)
     passes = count_rows(hybrid, monkeypatch)
-    hybrid.generate([*PREFIX, 5, 6], max_tokens=3, **STEADY)
+    hybrid.generate([*PREFIX, 5, 6], max_tokens=3, **SEEDED)
     passes.clear()
     hybrid.inspect([*PREFIX, 7])
     assert sum(passes) <= PAGE_TOKENS
@@ -70,14 +70,14 @@ def test_a_later_call_replays_little_and_a_third_nothing(hybrid, monkeypatch):
     assert passes == [1]
 
 
-def test_rows_share_a_short_start_in_a_few_passes(hybrid, monkeypatch):
+def test_rows_share_a_short_prefix_in_a_few_passes(hybrid, monkeypatch):
     passes = count_rows(hybrid, monkeypatch)
     list(hybrid.generate_batch([[*PREFIX[:20], 3 + i, 4] for i in range(40)], max_tokens=1))
     assert len(passes) <= 3
     assert sum(passes) <= 2 * 20 + 40 * 2
 
 
-def test_choices_and_long_texts_are_read_once(hybrid, monkeypatch):
+def test_choices_and_long_texts_are_computed_once(hybrid, monkeypatch):
     choices = [chr(33 + i) + "!!" for i in range(60)]
     expected = [alone(hybrid, lambda text=text: hybrid.score(text, context=PREFIX).logprob) for text in choices[::20]]
     passes = count_rows(hybrid, monkeypatch)
@@ -98,13 +98,13 @@ def test_exploring_back_and_forth_gives_fresh_answers(hybrid, folder):
         assert (tree.distribution.logits == fresh.inspect(tree.ids, logits=True).logits[0]).all()
 
 
-def test_snapshots_are_bounded_and_given_back(folder):
+def test_recurrent_states_are_bounded_and_given_back(folder):
     model = unembed.load(folder, prefix_cache=1024)
     pool = model.backend._snapshots
     model.generate([5], max_tokens=1)
     total = len(pool._free) + 1
     for seed in range(10):
-        model.generate(random_ids(200, seed), max_tokens=40, speculate=False, **STEADY)
+        model.generate(random_ids(200, seed), max_tokens=40, speculate=False, **SEEDED)
     assert total - len(pool._free) <= 1024 // 256 + 1
 
 

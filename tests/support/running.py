@@ -1,4 +1,4 @@
-"""Ways to run the product: its back ends and its commands in a pipe."""
+"""Helpers that run the backends directly, and the commands in a pipe."""
 
 import json
 import os
@@ -18,7 +18,7 @@ from unembed.decoding.speculative.cost_model import SpeculationCostModel
 BIN = Path(sysconfig.get_path("scripts"))
 ON_WINDOWS = sys.platform == "win32"
 ROOT = Path(__file__).parents[2]
-PATIENCE = 120  # seconds; only so that a hang fails instead of lasting
+PATIENCE = 120  # A test that hangs fails after this many seconds.
 needs_posix = pytest.mark.skipif(ON_WINDOWS, reason="Windows has no such thing")
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA GPU")
 RUNTIMES = [
@@ -34,7 +34,7 @@ def projected(backend, hidden, draft=False):
 
 
 def feed(backend, sequence, ids, draft=False):
-    """The logits after each of these further tokens of a sequence."""
+    """Return the logits after each of these further tokens of a sequence."""
     start = len(sequence)
     for i in range(0, len(ids), MAX_ROWS):
         backend.forward([Feed(sequence, ids[i : i + MAX_ROWS])], draft=draft)
@@ -50,7 +50,7 @@ def logprobs_of(model, ids, **options):
 
 
 def assert_matches(model, ids, expected):
-    """These log-probabilities come from prefill, and then from decoding a token at a time."""
+    """Assert that both prefill and decode steps give the `expected` log-probabilities."""
     np.testing.assert_allclose(logprobs_of(model, ids), expected, atol=1e-3, rtol=0)
     backend, sequence = model.backend, KVSequence()
     feed(backend, sequence, ids[:250])
@@ -60,7 +60,7 @@ def assert_matches(model, ids, expected):
 
 
 def count_rows(model, monkeypatch):
-    """A list that gets the number of tokens in each exact pass from now on, with nothing cached before."""
+    """Clear the prefix cache, and return a list that collects the number of tokens in each exact forward pass."""
     model.engine.cache.clear()
     passes, forward = [], model.backend._forward
 
@@ -105,7 +105,7 @@ def run_json(program, *args, **options):
 
 
 def refusal(program, *args, status=2, **options):
-    """The message of a command that must fail in a line or two, with nothing on stdout."""
+    """Run a command that must fail in a line or two with nothing on stdout, and return its message."""
     done = run(program, *args, status=status, **options)
     lines = [line for line in done.err.splitlines() if not line.startswith(("Preparing", "Downloading"))]
     assert done.out == ""
@@ -121,7 +121,7 @@ def cpu_seconds(pid):
 
 
 def always_speculate(patch):
-    """A tiny model never gains from proposals, and has to be made to use them."""
+    """Make the cost model approve every proposal, since a tiny model never gains from speculation."""
     patch.setattr(SpeculationCostModel, "proposal_pays", lambda self, chance: chance > 0)
     patch.setattr(SpeculationCostModel, "request_draft", lambda self, chance: True)
     patch.setattr(SpeculationCostModel, "draft_pass_pays", True)

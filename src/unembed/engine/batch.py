@@ -1,4 +1,4 @@
-"""Running many jobs at once, and reporting them in order."""
+"""Feeding the rows of a batch to the engine a few at a time, and returning their results in order."""
 
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -8,8 +8,8 @@ from unembed.engine.job import Job
 from unembed.engine.requests import Work
 from unembed.errors import UnembedError
 
-MAX_RUNNING = 72
-MAX_UNREPORTED = 1024  # rows; those that are done wait for any earlier one
+MAX_RUNNING_JOBS = 72
+MAX_UNREPORTED_ROWS = 1024  # Finished rows wait for earlier ones, and this bounds the memory that they take.
 
 
 def _outcome[T](row: Job[T] | UnembedError) -> T | UnembedError:
@@ -21,15 +21,15 @@ def _outcome[T](row: Job[T] | UnembedError) -> T | UnembedError:
 def run_in_order[T](
     engine: Engine, rows: Iterator[Work[T] | UnembedError], ready: Callable[[], bool]
 ) -> Iterator[T | UnembedError]:
-    """Yield each row's result or error once all before it are out. `ready` says whether the next row has arrived."""
+    """Yield each row's result or error, in order. `ready` says whether the next row can be read without waiting."""
     unreported: deque[Job[T] | UnembedError] = deque()
     running: list[Job[T]] = []
     more = True
 
     def may_take_a_row() -> bool:
-        if not unreported:  # then there is nothing to do but wait for one
+        if not unreported:  # There is nothing to do but wait for the next row.
             return more
-        return more and len(running) < MAX_RUNNING and len(unreported) < MAX_UNREPORTED and ready()
+        return more and len(running) < MAX_RUNNING_JOBS and len(unreported) < MAX_UNREPORTED_ROWS and ready()
 
     try:
         while more or unreported:

@@ -1,4 +1,4 @@
-"""Running work on a model that has been changed: the settings `ablate`, `replace` and `steer`."""
+"""Interventions, which turn the settings `ablate`, `replace` and `steer` into edits of the model's activations."""
 
 from dataclasses import replace
 from typing import Any
@@ -15,26 +15,27 @@ from unembed.settings.call import Settings
 
 
 def ablation(name: str, backend: Backend) -> Edit:
-    place = resolve_site(name, backend)
-    return Edit(place.site, np.zeros(place.width), overwrites=True, first_column=place.first_column)
+    """Return the edit that sets the named site to zero."""
+    target = resolve_site(name, backend)
+    return Edit(target.site, np.zeros(target.width), overwrites=True, first_column=target.first_column)
 
 
 def _edit(setting: str, name: str, values: Floats, backend: Backend, length: int | None) -> Edit:
-    place = resolve_site(name, backend)
-    if values.shape[-1] != place.width:
-        raise SettingError(f"The site {name} is {place.width} wide, but `{setting}` has {values.shape[-1]} numbers.")
+    target = resolve_site(name, backend)
+    if values.shape[-1] != target.width:
+        raise SettingError(f"The site {name} is {target.width} wide, but `{setting}` has {values.shape[-1]} numbers.")
     if values.ndim == 2 and len(values) == 1 and (setting == "steer" or length != 1):
-        values = values[0]  # a vector as a batch of one, unless it replaces a whole prompt of one token
+        values = values[0]  # A single row is meant as a vector, unless it replaces a whole prompt of one token.
     if values.ndim == 2 and length not in (None, len(values)):
         raise SettingError(
             f"`{setting}` has {len(values)} rows for the site {name}. "
             f"Give one vector, or a row for each of the prompt's {length} tokens."
         )
-    return Edit(place.site, values, overwrites=setting == "replace", first_column=place.first_column)
+    return Edit(target.site, values, overwrites=setting == "replace", first_column=target.first_column)
 
 
 def edits_for(settings: Settings, backend: Backend, length: int | None = None) -> tuple[Edit, ...]:
-    """`length` is the prompt's, if that is known. At one site, steering comes last."""
+    """Return the edits that the settings ask for, with steering last. `length` is the prompt's, if that is known."""
     edits = [ablation(name, backend) for name in settings.ablate]
     edits += [_edit("replace", name, values, backend, length) for name, values in settings.replace.items()]
     edits += [_edit("steer", name, values, backend, length) for name, values in settings.steer.items()]
@@ -42,13 +43,13 @@ def edits_for(settings: Settings, backend: Backend, length: int | None = None) -
 
 
 def edited[T](work: Work[T], edits: tuple[Edit, ...]) -> Work[T]:
-    """The same work, with these edits in all that it reads."""
+    """Run the work with these edits added to each of its forward requests."""
     if not edits:
         return (yield from work)
 
     def changed(request: Any) -> Any:
         if isinstance(request, list):
-            return [replace(read, edits=edits + read.edits) for read in request]
+            return [replace(each, edits=edits + each.edits) for each in request]
         return request
 
     try:
