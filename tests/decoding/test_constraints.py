@@ -25,7 +25,7 @@ seeds, prompts = st.integers(0, 10**6), st.sampled_from(["The cat", "The cat ", 
 
 
 @given(seed=seeds, prompt=prompts, choices=st.lists(st.text(min_size=1, max_size=6), min_size=1, max_size=4))
-def test_a_choice_is_written_exactly(model, seed, prompt, choices):
+def test_a_choice_is_generated_exactly(model, seed, prompt, choices):
     result = model.generate(prompt, seed=seed, choice=choices)
     assert result.matched
     assert result.text in choices
@@ -47,7 +47,7 @@ def test_json_fits_its_schema(model, seed, prompt):
     jsonschema.validate(json.loads(model.generate(prompt, seed=seed, json_schema=SCHEMA, max_tokens=300).text), SCHEMA)
 
 
-def test_an_abandoned_guess_leaves_no_trace_in_the_mask(model):
+def test_a_rejected_proposal_leaves_no_trace_in_the_mask(model):
     flags = {"type": "array", "items": {"type": "boolean"}}
     settings = Settings(
         json_schema={"type": "array", "items": {"anyOf": [{"type": "boolean"}, flags, {"type": "null"}]}}
@@ -55,9 +55,9 @@ def test_an_abandoned_guess_leaves_no_trace_in_the_mask(model):
     used, fresh = (
         GrammarConstraint(settings, model.prompts.to_continue("", settings), model.tokenizer) for _ in range(2)
     )
-    guess, real = (model.tokenizer.encode(text) for text in ("[[false", "[[]"))
-    for length in range(len(guess) + 1):
-        used.allowed(guess[:length])
+    proposal, real = (model.tokenizer.encode(text) for text in ("[[false", "[[]"))
+    for length in range(len(proposal) + 1):
+        used.allowed(proposal[:length])
     assert (used.allowed(real) == fresh.allowed(real)).all()
 
 
@@ -106,6 +106,6 @@ def test_output_cut_short_does_not_pass_for_a_match(tiny):
         (["--choice", "a", "--stop", "b"], "--stop"),
     ],
 )
-def test_a_bad_constraint_is_refused_before_the_model_runs(tiny, fresh_cache, options, message):
+def test_a_bad_constraint_is_rejected_before_the_model_runs(tiny, fresh_cache, options, message):
     assert message in refusal("generate", "a", "-m", tiny, *options)
     assert not list(fresh_cache.glob("model-*"))

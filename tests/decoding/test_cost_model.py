@@ -1,4 +1,4 @@
-"""How many proposals are made, on a clock of our own."""
+"""The cost model picks a good number of proposals, given simulated times."""
 
 import random
 
@@ -8,7 +8,7 @@ from unembed.decoding.speculative.cost_model import SpeculationCostModel
 
 
 def run(costs, draft_seconds, row_seconds, acceptance=0.9, steps=300, noise=0.0):
-    """The seconds a token, where a plain pass takes one, and the proposals a round."""
+    """Return the seconds per token, where a plain decode step takes one, and the proposals per step."""
     jitter = random.Random(0)
     seconds = tokens = proposals = 0
     for _ in range(steps):
@@ -30,7 +30,7 @@ def run(costs, draft_seconds, row_seconds, acceptance=0.9, steps=300, noise=0.0)
 @pytest.mark.parametrize("noise", [0, 0.3])
 @pytest.mark.parametrize("acceptance", [0.5, 0.8, 0.95])
 @pytest.mark.parametrize(("draft", "row"), [(0.2, 0.02), (0.35, 0.1), (0.4, 0.3), (1.2, 0.1), (0.3, 0.9)])
-def test_it_settles_near_the_best_fixed_number_of_guesses(draft, row, acceptance, noise):
+def test_the_cost_model_settles_near_the_best_fixed_number_of_proposals(draft, row, acceptance, noise):
     best = min((1 + k * (draft + row)) / sum(acceptance**i for i in range(k + 1)) for k in range(12))
     costs = SpeculationCostModel(1)
     run(costs, draft, row, acceptance, noise=noise)
@@ -43,7 +43,7 @@ def test_a_draft_that_was_slow_for_a_while_is_tried_again():
     assert run(costs, 0.3, 0.1)[1] > 2
 
 
-def test_cheap_forced_tokens_do_not_make_a_draft_look_dear():
+def test_cheap_forced_tokens_do_not_make_a_draft_look_expensive():
     costs = SpeculationCostModel(1)
     for forced in [0, 9, 4, 11] * 10:
         costs.start_step()

@@ -44,7 +44,7 @@ ENDINGS = st.sampled_from(
 PROMPTS = st.sampled_from(["", "The cat", "The cat sat on the ", "The cat sat on the mat. " * 9 + "yes", "🙂"])
 
 
-def timeless(result):
+def without_timings(result):
     return replace(result, timings=None)
 
 
@@ -55,14 +55,14 @@ def by_threads(tmp_path_factory):
 
 
 @settings(max_examples=200)
-@given(prompt=PROMPTS, options=OPTIONS, ending=ENDINGS, threads=st.integers(1, 3), guesses=st.integers(1, 11))
-def test_speculation_is_bit_identical(by_threads, prompt, options, ending, threads, guesses):
+@given(prompt=PROMPTS, options=OPTIONS, ending=ENDINGS, threads=st.integers(1, 3), proposals=st.integers(1, 11))
+def test_speculation_is_bit_identical(by_threads, prompt, options, ending, threads, proposals):
     plain = by_threads[1].generate(prompt, speculate=False, **options, **ending)
     with pytest.MonkeyPatch.context() as patch:
         always_speculate(patch)
-        patch.setattr(proposer, "MAX_PROPOSED_TOKENS", guesses)
+        patch.setattr(proposer, "MAX_PROPOSED_TOKENS", proposals)
         drafted = by_threads[threads].generate(prompt, **options, **ending)
-    assert timeless(drafted) == timeless(plain)
+    assert without_timings(drafted) == without_timings(plain)
     assert plain.timings.drafted == 0
     assert drafted.timings.drafted > 0 or len(plain.tokens) < 3 or "choice" in ending
 
@@ -70,21 +70,21 @@ def test_speculation_is_bit_identical(by_threads, prompt, options, ending, threa
 @pytest.mark.parametrize("prompt", ["Once upon a time", "def main():\n"])
 def test_speculation_is_on_by_default_and_identical_on_a_real_model(smollm, prompt):
     drafted, plain = (smollm.generate(prompt, seed=3, max_tokens=60, speculate=on) for on in (True, False))
-    assert timeless(drafted) == timeless(plain)
+    assert without_timings(drafted) == without_timings(plain)
     assert drafted.timings.accepted > 0
 
 
 @settings(max_examples=40)
 @given(rows=st.lists(st.tuples(PROMPTS, OPTIONS, ENDINGS), min_size=2, max_size=9))
-def test_rows_that_guess_together_equal_the_same_prompts_alone(by_threads, rows):
+def test_rows_that_speculate_together_equal_the_same_prompts_alone(by_threads, rows):
     alone = [by_threads[1].generate(prompt, speculate=False, **options, **ending) for prompt, options, ending in rows]
     with pytest.MonkeyPatch.context() as patch:
         always_speculate(patch)
         together = by_threads[2].generate_batch({"prompt": text} | options | ending for text, options, ending in rows)
-        assert list(map(timeless, together)) == list(map(timeless, alone))
+        assert list(map(without_timings, together)) == list(map(without_timings, alone))
 
 
-def test_int8_has_no_draft_but_guesses_forced_tokens_and_repeats(tiny, monkeypatch):
+def test_int8_has_no_draft_but_proposes_forced_tokens_and_repeats(tiny, monkeypatch):
     always_speculate(monkeypatch)
     model = unembed.load(tiny, quantize="int8")
     passes = count_rows(model, monkeypatch)
@@ -93,10 +93,10 @@ def test_int8_has_no_draft_but_guesses_forced_tokens_and_repeats(tiny, monkeypat
     options = {"seed": 0, "max_tokens": 50, "logit_bias": {" the": 50}}
     repeated = model.generate("The", **options)
     assert repeated.timings.accepted > 40
-    assert timeless(repeated) == timeless(model.generate("The", speculate=False, **options))
+    assert without_timings(repeated) == without_timings(model.generate("The", speculate=False, **options))
 
 
-def test_torch_never_guesses_since_its_bits_depend_on_the_rows(tiny, monkeypatch):
+def test_torch_never_speculates_since_it_is_not_batch_invariant(tiny, monkeypatch):
     always_speculate(monkeypatch)
     assert unembed.load(tiny, backend="torch").generate("The", regex="q1z2x3j4k5").timings.drafted == 0
 
@@ -115,7 +115,7 @@ def test_the_drafts_shortlist_holds_nearly_all_of_the_probability(name):
 def test_each_row_of_a_batch_equals_the_same_prompt_alone(by_threads, rows):
     together = by_threads[2].generate_batch({"prompt": prompt} | options | ending for prompt, options, ending in rows)
     alone = (by_threads[1].generate(prompt, **options, **ending) for prompt, options, ending in rows)
-    assert list(map(timeless, together)) == list(map(timeless, alone))
+    assert list(map(without_timings, together)) == list(map(without_timings, alone))
 
 
 @pytest.mark.parametrize("runtime", RUNTIMES)
@@ -129,7 +129,7 @@ def test_more_rows_than_fit_at_once_come_back_in_order_with_counted_seeds(tiny, 
         assert results[i].text == model.generate(prompts[i], seed=5 + i, max_tokens=1 + i % 7).text
 
 
-def test_a_shared_start_is_computed_once(model, monkeypatch):
+def test_a_shared_prefix_is_computed_once(model, monkeypatch):
     start, passes = "The cat sat on the mat. " * 20, count_rows(model, monkeypatch)
     results = list(model.generate_batch([f"{start}{i}" for i in range(10)], max_tokens=1))
     assert sum(passes) <= results[0].usage.prompt_tokens + 2 * 10

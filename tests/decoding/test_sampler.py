@@ -46,13 +46,13 @@ def random_logits(seed, size=49152):
     return logits
 
 
-def shape(tokenizer, logits, **settings):
-    return Sampler(Settings(**settings), tokenizer, len(PROMPT)).shape(TopK(logits), PROMPT + GENERATED)
+def process(tokenizer, logits, **settings):
+    return Sampler(Settings(**settings), tokenizer, len(PROMPT)).process(TopK(logits), PROMPT + GENERATED)
 
 
-def dense(shaped, size):
+def dense(sampling, size):
     probs = np.zeros(size)
-    probs[shaped.ids] = np.exp(shaped.logprobs)
+    probs[sampling.ids] = np.exp(sampling.logprobs)
     return probs
 
 
@@ -79,16 +79,16 @@ def test_the_distribution_is_that_of_transformers_processors(tokenizer, seed, se
     for name, step in steps.items():
         scores = step(torch.tensor([PROMPT + GENERATED]), scores) if step else scores
         cut_by = {token: name for token in watched if scores[0, token] == -math.inf} | cut_by
-    shaped = shape(tokenizer, logits, **settings)
-    np.testing.assert_allclose(dense(shaped, len(logits)), scores[0].softmax(0), atol=1e-5)
-    assert [shaped.cut_by(token) for token in watched] == [cut_by.get(token) for token in watched]
+    sampling = process(tokenizer, logits, **settings)
+    np.testing.assert_allclose(dense(sampling, len(logits)), scores[0].softmax(0), atol=1e-5)
+    assert [sampling.cut_by(token) for token in watched] == [cut_by.get(token) for token in watched]
 
 
 def test_presence_and_frequency_penalties_follow_their_definition(tokenizer):
     logits = random_logits(0)
     expected = [x - 0.3 * GENERATED.count(i) - 0.8 * (i in GENERATED) for i, x in enumerate(logits.tolist())]
-    shaped = shape(tokenizer, logits, temperature=1, top_k=0, top_p=1, presence_penalty=0.8, frequency_penalty=0.3)
-    np.testing.assert_allclose(dense(shaped, len(logits)), torch.tensor(expected).softmax(0), atol=1e-6)
+    sampling = process(tokenizer, logits, temperature=1, top_k=0, top_p=1, presence_penalty=0.8, frequency_penalty=0.3)
+    np.testing.assert_allclose(dense(sampling, len(logits)), torch.tensor(expected).softmax(0), atol=1e-6)
 
 
 @given(tokens=st.lists(st.sampled_from([5, 9, 11, 13]), min_size=1, max_size=70) | st.just([5] * 70))
@@ -100,8 +100,8 @@ def test_dry_lowers_each_token_by_the_longest_repeat_that_it_would_continue(toke
             length += 1
         if length >= 2 and tokens[position] != 13:
             expected[tokens[position]] = min(expected[tokens[position]], -0.8 * 1.75 ** (length - 2))
-    shaped = Sampler(Settings(dry=0.8), tokenizer, 1).shape(TopK(np.zeros(49152, np.float32)), tokens)
-    np.testing.assert_allclose(shaped.scores, expected, rtol=1e-6)
+    sampling = Sampler(Settings(dry=0.8), tokenizer, 1).process(TopK(np.zeros(49152, np.float32)), tokens)
+    np.testing.assert_allclose(sampling.scores, expected, rtol=1e-6)
 
 
 @pytest.mark.parametrize(("settings", "otherwise"), [({"top_k": 2}, "top-k"), ({"temperature": 0}, "greedy")])
@@ -109,16 +109,16 @@ def test_dry_is_the_reason_only_for_a_token_that_would_have_survived_without_it(
     sampler = Sampler(Settings(dry=20, **settings), tokenizer, 1)
     logits = random_logits(0)
     logits[11] = 20
-    shaped = sampler.shape(TopK(logits), [7, 8, 9, 7, 8, 11, 7, 8])
-    assert shaped.scores[9] < -20
-    assert (shaped.cut_by(11), shaped.cut_by(9)) == ("dry", otherwise)
+    sampling = sampler.process(TopK(logits), [7, 8, 9, 7, 8, 11, 7, 8])
+    assert sampling.scores[9] < -20
+    assert (sampling.cut_by(11), sampling.cut_by(9)) == ("dry", otherwise)
 
 
 @pytest.mark.parametrize("vary", ["seed", "position"])
 def test_draws_pass_a_frequency_test(tokenizer, vary):
-    shaped, draws = shape(tokenizer, random_logits(1), temperature=1.5, top_k=20, top_p=1), 20_000
-    drawn = [shaped.draw(*((i, 7) if vary == "seed" else (7, i)))[0] for i in range(draws)]
-    counts, expected = np.bincount(drawn, minlength=49152)[shaped.ids], draws * np.exp(shaped.logprobs)
+    sampling, draws = process(tokenizer, random_logits(1), temperature=1.5, top_k=20, top_p=1), 20_000
+    drawn = [sampling.draw(*((i, 7) if vary == "seed" else (7, i)))[0] for i in range(draws)]
+    counts, expected = np.bincount(drawn, minlength=49152)[sampling.ids], draws * np.exp(sampling.logprobs)
     assert counts.sum() == draws
     assert ((counts - expected) ** 2 / expected).sum() < 43.8  # chi-squared with 19 degrees of freedom, at p = 0.001
 

@@ -1,4 +1,4 @@
-"""Schemas as people bring them, and grammars."""
+"""Constrained decoding follows real-world JSON schemas and Lark grammars."""
 
 import json
 from pathlib import Path
@@ -39,13 +39,13 @@ FLAG = {"type": "boolean"}
 A, B = ({"type": "object", "properties": {name: FLAG}, "required": [name]} for name in "ab")
 
 
-def written(model, schema, seed=0, **settings):
+def generated(model, schema, seed=0, **settings):
     return json.loads(model.generate("The", json_schema=schema, seed=seed, max_tokens=390, **settings).text)
 
 
 @given(seed=st.integers(0, 10**6))
 def test_a_pydantic_model_gets_its_own_keys_and_no_others(model, seed):
-    order = written(model, Order.model_json_schema(), seed, logit_bias={",": 5})
+    order = generated(model, Order.model_json_schema(), seed, logit_bias={",": 5})
     assert Order.model_validate(order, extra="forbid")
 
 
@@ -93,15 +93,15 @@ def test_an_object_with_properties_is_closed_unless_the_schema_opens_it(model, s
     ],
 )
 def test_a_schema_is_taken_out_of_an_apis_wrapper(model, wrapped):
-    assert written(model, wrapped) == written(model, A)
+    assert generated(model, wrapped) == generated(model, A)
 
 
 def test_large_and_loosely_written_schemas_work(model):
     many = {"type": "object", "properties": {f"key{i}": FLAG for i in range(500)}, "minProperties": 0}
-    assert set(written(model, many, logit_bias={"}": 4})) <= set(many["properties"])
-    assert written(model, {"enum": [f"label {i}" for i in range(2000)]}).startswith("label")
-    assert len(written(model, {"type": "string", "maxLength": 5.0})) <= 5
-    assert isinstance(written(model, pydantic.TypeAdapter(Path).json_schema() | {"maxLength": 4}), str)
+    assert set(generated(model, many, logit_bias={"}": 4})) <= set(many["properties"])
+    assert generated(model, {"enum": [f"label {i}" for i in range(2000)]}).startswith("label")
+    assert len(generated(model, {"type": "string", "maxLength": 5.0})) <= 5
+    assert isinstance(generated(model, pydantic.TypeAdapter(Path).json_schema() | {"maxLength": 4}), str)
 
 
 @pytest.mark.parametrize(
@@ -116,7 +116,7 @@ def test_large_and_loosely_written_schemas_work(model):
         ({"$ref": "other.json"}, "points outside"),
     ],
 )
-def test_a_schema_that_would_not_do_what_it_seems_to_is_refused(model, schema, message):
+def test_a_schema_that_would_not_do_what_it_seems_to_is_rejected(model, schema, message):
     with pytest.raises(unembed.InputError, match=message):
         model.generate("The", json_schema=schema)
 
@@ -125,7 +125,7 @@ def test_a_digit_is_an_ascii_digit(model):
     assert model.generate("The", regex=r"\d{40}", seed=1, temperature=9, top_k=0).text.isascii()
 
 
-def test_a_key_written_twice_in_an_open_object_is_an_error(scripted):
+def test_a_key_generated_twice_in_an_open_object_is_an_error(scripted):
     model = unembed.load(scripted("The", '{"a": 1, "a": 2}'))
     with pytest.raises(unembed.UnembedError, match="the key 'a' twice"):
         model.generate("The", json_schema={"type": "object"})
@@ -177,8 +177,8 @@ DICTIONARY = {"type": "object", "additionalProperties": {"type": "integer"}}
 )
 def test_what_schema_libraries_write_is_enforced(model, schema, good, bad):
     def is_allowed(value):
-        rules = model.rules("The", Settings(json_schema=schema))
+        processor = model.rules("The", Settings(json_schema=schema))
         ids = [model.tokenizer.token_bytes.search(bytes([byte]), ())[0] for byte in json.dumps(value).encode()]
-        return all(rules.constraint.allowed(ids[:i])[token] for i, token in enumerate(ids))
+        return all(processor.constraint.allowed(ids[:i])[token] for i, token in enumerate(ids))
 
     assert (is_allowed(good), is_allowed(bad)) == (True, False)

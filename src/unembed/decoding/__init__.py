@@ -1,1 +1,1 @@
-"""From logits to generated text."""
+"""Decoding, which turns logits into generated text: logits processors, sampling, constraints and speculation."""

@@ -13,6 +13,8 @@ from unembed.text.tokenizer import Tokenizer
 
 
 class Distribution:
+    """Probabilities, ranks and entropy, before any sampler setting is applied."""
+
     def __init__(self, logits: Logits, tokenizer: Tokenizer) -> None:
         if not math.isfinite(logits.peak + logits.total) or not logits.total:
             raise NotFinite(
@@ -20,15 +22,15 @@ class Distribution:
             )
         self._tokenizer = tokenizer
         self.ranked = TopK(logits.row, logits.best)
-        self.log_total = logits.peak + math.log(logits.total)  # so a log-probability is the logit less this
-        self.entropy = max(0.0, math.log(logits.total) - logits.weighted / logits.total)  # in nats
+        self.log_total = logits.peak + math.log(logits.total)  # A log-probability is the logit minus this.
+        self.entropy = max(0.0, math.log(logits.total) - logits.weighted / logits.total)  # This is in nats.
 
     @property
     def logits(self) -> Floats:
         return np.asarray(self.ranked.scores)
 
     def divergence(self, other: Distribution, size: int) -> float:
-        """KL(self ‖ other) in nats, where each is the softmax of only its first `size` logits."""
+        """Return KL(self ‖ other) in nats, where each is the softmax of only its first `size` logits."""
         own, theirs = (logits - logits.max() for logits in (self.logits[:size], other.logits[:size]))
         weights = np.exp(own)
         own_total, their_total = float(weights.sum()), float(np.exp(theirs).sum())
@@ -38,7 +40,7 @@ class Distribution:
         return self.ranked.scores.item(token) - self.log_total
 
     def total_logprob(self, tokens: Ints) -> float:
-        """The log of the probability that the next token is one of these."""
+        """Return the log of the probability that the next token is one of these."""
         logits = self.ranked.scores.take(tokens)
         return float(logits.max()) + math.log(np.exp(logits - logits.max()).sum()) - self.log_total
 
@@ -53,7 +55,7 @@ class Distribution:
         return [self.candidate(token) for token in self.top_ids(count)]
 
     def rank(self, token: int) -> int:
-        """From 1. Equal logits rank in the order of their ids."""
+        """Return the token's rank, counted from 1. Equal logits rank in the order of their ids."""
         if token in (best := self.ranked.best_first(0).tolist()):
             return 1 + int(best.index(token))
         logits = self.logits

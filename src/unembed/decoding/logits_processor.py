@@ -1,4 +1,4 @@
-"""What may follow a prompt, and how likely: the same for generating, drafting, inspecting and exploring."""
+"""The logits processor, which generating, speculating, inspecting and exploring all share."""
 
 import math
 from typing import Protocol
@@ -15,10 +15,12 @@ from unembed.text.tokenizer import Tokenizer
 
 
 class Constraint(Protocol):
-    hides_space: bool  # whether it lets a space that isn't part of the text come first
+    """The interface of constrained decoding."""
+
+    hides_space: bool  # If so, the first token may begin with a space that isn't part of the text.
 
     def allowed(self, generated: list[int]) -> Mask | None:
-        """The tokens that may follow, or None if the text is complete and nothing can."""
+        """Return the mask of tokens that may follow, or None if the text is complete and nothing can."""
 
 
 def _constraint(settings: Settings, prompt: EncodedPrompt, tokenizer: Tokenizer) -> Constraint | None:
@@ -32,7 +34,10 @@ def _constraint(settings: Settings, prompt: EncodedPrompt, tokenizer: Tokenizer)
 
 
 class LogitsProcessor:
-    """Wherever it takes `tokens`, they begin with the prompt's."""
+    """Apply one prompt's constraint and sampler to logits, and decide where its text ends.
+
+    Every `tokens` parameter is the whole text so far, including the prompt.
+    """
 
     def __init__(self, prompt: EncodedPrompt, settings: Settings, tokenizer: Tokenizer) -> None:
         self.prompt = prompt
@@ -46,14 +51,14 @@ class LogitsProcessor:
         return token in self.prompt.end_ids and not self.settings.ignore_eos
 
     def is_over(self, tokens: list[int]) -> bool:
-        """Whether these tokens end the text, by an end token or by completing the constraint."""
+        """Return whether the text has ended, with an end-of-text token or by completing the constraint."""
         start = len(self.prompt.ids)
         if len(tokens) > start and self.is_end(tokens[-1]):
             return True
         return self.constraint is not None and self.constraint.allowed(tokens[start:]) is None
 
     def allowed(self, tokens: list[int]) -> Mask | None:
-        """What may follow a text that isn't over, unless that is anything."""
+        """Return the mask of tokens that may follow a text that isn't over, or None if any token may."""
         start = len(self.prompt.ids)
         if self.constraint and len(tokens) >= start:
             return self.constraint.allowed(tokens[start:])
@@ -64,10 +69,10 @@ class LogitsProcessor:
         return None
 
     def shape(self, logits: TopK, tokens: list[int]) -> SamplingDistribution:
-        """What the token after these is drawn from. After a complete constraint, that is nothing."""
+        """Return the distribution that the next token is sampled from, which is empty once a constraint is complete."""
         if self.constraint and len(tokens) >= len(self.prompt.ids) and self.is_over(tokens):
             size = self.tokenizer.size
             return SamplingDistribution(
                 np.zeros(0, int), np.zeros(0), np.full(size, -math.inf), allowed=np.zeros(size, bool)
             )
-        return self._sampler.shape(logits, tokens, self.allowed(tokens))
+        return self._sampler.process(logits, tokens, self.allowed(tokens))

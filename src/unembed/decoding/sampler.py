@@ -1,4 +1,8 @@
-"""Reshapes logits by the user's settings, and draws a token: penalties, the constraint, temperature, then filters."""
+"""The sampler, which applies penalties, the constraint, the temperature and filters in that order, and draws a token.
+
+A draw is Gumbel-max, with noise that depends only on (seed, position, token id). So it needs no state, and two nearly
+equal distributions nearly always draw the same token, which lets a draft model predict the exact model's draw.
+"""
 
 import math
 from collections.abc import Sequence
@@ -16,29 +20,58 @@ from unembed.errors import UnembedError
 from unembed.settings.call import Settings
 from unembed.text.tokenizer import Tokenizer
 
+# These constants are arrays because NumPy operates on those far faster than on Python's own numbers.
+_GOLDEN, _FIRST, _SECOND, _12, _27, _30, _31 = (
+    np.array(word, np.uint64) for word in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB, 12, 27, 30, 31)
+)
+_HALF, _STEP = np.array(0.5), np.array(2.0**-52)
+_KEYS_PER_BLOCK = 64  # The keys of this many positions are computed at once.
+
+
+def _mix(z: Array) -> Array:
+    """Apply the output function of SplitMix64."""
+    z = (z ^ (z >> _30)) * _FIRST
+    z = (z ^ (z >> _27)) * _SECOND
+    mixed: Array = z ^ (z >> _31)
+    return mixed
+
+
+@lru_cache(256)
+def _keys(seed: int, first_position: int) -> Array:
+    seed_key = _mix(np.array([seed % 2**64], np.uint64) + _GOLDEN)
+    return _mix(seed_key + np.arange(first_position, first_position + _KEYS_PER_BLOCK, dtype=np.uint64) * _GOLDEN)
+
+
+def gumbel(seed: int, position: int, ids: Ints) -> Floats:
+    """Return Gumbel noise for each token. The token with the highest log-probability plus noise is a fair sample."""
+    offset = position % _KEYS_PER_BLOCK
+    bits = _mix(ids.astype(np.uint64) * _GOLDEN + _keys(seed, position - offset)[offset, ...])
+    uniform: Floats = ((bits >> _12).astype(np.float64) + _HALF) * _STEP
+    return -np.log(-np.log(uniform))
+
 
 class Draw(NamedTuple):
     token: int
-    logprob: float  # under the shaped distribution
-    margin: float  # in logits, by which it beat the runner-up
+    logprob: float  # This is under the sampling distribution, not the model's own.
+    margin: float  # The token's noisy logit beat the runner-up's by this much.
 
 
 @dataclass
 class SamplingDistribution:
-    """The distribution that a token is drawn from, and who cut the rest."""
+    """The distribution that a token is sampled from, with a record of what ruled out each other token."""
 
-    ids: Ints  # the tokens that survive
+    ids: Ints  # These are the tokens that can be sampled.
     logprobs: Floats
-    scores: ScoreRow  # every real token's logit after the penalties and the constraint
+    scores: ScoreRow  # This has every token's logit after the penalties and the constraint.
     allowed: Mask | None = None
-    lowered: dict[str, Lowered] = field(default_factory=dict)  # by each penalty
-    kept: dict[str, Ints] = field(default_factory=dict)  # by each filter, in order
-    steps: Sequence[str] = ()  # the sampler's, in words
-    # The model's own logits and the temperature, if that is one step among others.
+    lowered: dict[str, Lowered] = field(default_factory=dict)  # Each penalty lists the tokens that it lowered.
+    kept: dict[str, Ints] = field(default_factory=dict)  # Each filter, in order, lists the tokens that it kept.
+    steps: Sequence[str] = ()  # These describe the sampler's steps for display.
+    # This holds the model's own logits and the temperature, if the temperature is one of several steps.
     tempering: tuple[ScoreRow, float] | None = None
 
     def tempered(self, token: int) -> float:
-        """Its probability under the temperature alone."""
+        """Return the token's probability under the temperature alone."""
         return self._tempered.item(token) if token < len(self._tempered) else 0.0
 
     @cached_property
@@ -50,7 +83,7 @@ class SamplingDistribution:
 
     @property
     def entropy(self) -> float:
-        """In nats."""
+        """The entropy in nats."""
         return -float((np.exp(self.logprobs) * self.logprobs).sum())
 
     @cached_property
@@ -62,11 +95,11 @@ class SamplingDistribution:
 
     @cached_property
     def _cuts(self) -> dict[str, tuple[set[int], float]]:
-        """For each filter, whom it kept and the lowest score among them."""
+        """The tokens that each filter kept, and the lowest score among them."""
         return {name: (set(ids.tolist()), float(self.scores.take(ids).min())) for name, ids in self.kept.items()}
 
     def cut_by(self, token: int) -> str | None:
-        """What ruled a token out, if anything did. A penalty counts if the filter would have spared it otherwise."""
+        """Name the step that ruled a token out, if any did. That is a penalty if the filter would otherwise keep it."""
         if token in self._by_id:
             return None
         if token >= len(self.scores):
@@ -82,11 +115,12 @@ class SamplingDistribution:
         return next((penalty for penalty, drop in drops.items() if score < lowest <= score + drop), name)
 
     def only(self, token: int) -> SamplingDistribution:
-        """The same, with a token that was settled on by other means as the only survivor."""
+        """Return a copy in which only `token`, which was picked by other means, can be sampled."""
         ids = np.array([token])
         return replace(self, ids=ids, logprobs=np.zeros(1), kept={"greedy": ids})
 
     def draw(self, seed: int, position: int) -> Draw:
+        """Sample the token for a `position` in the text. The same arguments always give the same token."""
         if len(self.ids) == 1:
             return Draw(int(self.ids[0]), 0.0, math.inf)
         noisy = self.logprobs + gumbel(seed, position, self.ids)
@@ -97,6 +131,8 @@ class SamplingDistribution:
 
 
 class Sampler:
+    """One text's penalties, temperature and filters."""
+
     def __init__(self, settings: Settings, tokenizer: Tokenizer, prompt_length: int) -> None:
         self._temperature = settings.temperature
         self._steps = settings.sampler_steps
@@ -105,14 +141,14 @@ class Sampler:
         self._history = history_for(settings, prompt_length)
         self._filters = filters_for(settings)
 
-    def shape(self, logits: TopK, tokens: list[int], allowed: Mask | None = None) -> SamplingDistribution:
-        """The distribution of the token after `tokens`, which begin with the prompt."""
+    def process(self, logits: TopK, tokens: list[int], allowed: Mask | None = None) -> SamplingDistribution:
+        """Return the distribution of the token after `tokens`, which include the prompt. `allowed` masks the logits."""
         lowered = {}
         ranked = logits
         if self._penalties:
             scores = np.asarray(logits.scores).copy()
-            self._history.follow(tokens)
-            lowered = {penalty.name: penalty.apply(scores, self._history) for penalty in self._penalties}
+            self._history.update(tokens)
+            lowered = {name: penalty(scores, self._history) for name, penalty in self._penalties.items()}
             ranked = TopK(scores[: self._size])
         elif len(logits.scores) > self._size:
             ranked = logits.first(self._size)
@@ -123,40 +159,10 @@ class Sampler:
 
         pool = CandidatePool(ranked, self._temperature)
         kept = {}
-        for name, narrow in self._filters:
+        for name, narrow in self._filters.items():
             pool = narrow(pool)
             kept[name] = pool.ids
         logprobs = np.zeros(1) if len(pool.ids) == 1 else pool.log_weights - math.log(pool.weights.sum())
         is_one_of_several = self._temperature not in (0, 1) and len(self._steps) > 1
         tempering = (logits.scores[: self._size], self._temperature) if is_one_of_several else None
         return SamplingDistribution(pool.ids, logprobs, ranked.scores, allowed, lowered, kept, self._steps, tempering)
-
-
-# As arrays, which NumPy takes far sooner than Python's own numbers.
-_GOLDEN, _FIRST, _SECOND, _12, _27, _30, _31 = (
-    np.array(word, np.uint64) for word in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB, 12, 27, 30, 31)
-)
-_HALF, _STEP = np.array(0.5), np.array(2.0**-52)
-_POSITIONS = 64  # whose keys are made at once
-
-
-def _mix(z: Array) -> Array:
-    """The output function of SplitMix64."""
-    z = (z ^ (z >> _30)) * _FIRST
-    z = (z ^ (z >> _27)) * _SECOND
-    mixed: Array = z ^ (z >> _31)
-    return mixed
-
-
-@lru_cache(256)
-def _keys(seed: int, first_position: int) -> Array:
-    seed_key = _mix(np.array([seed % 2**64], np.uint64) + _GOLDEN)
-    return _mix(seed_key + np.arange(first_position, first_position + _POSITIONS, dtype=np.uint64) * _GOLDEN)
-
-
-def gumbel(seed: int, position: int, ids: Ints) -> Floats:
-    """Add it to the tokens' log-probabilities, and the largest sum is a fair draw."""
-    place = position % _POSITIONS
-    bits = _mix(ids.astype(np.uint64) * _GOLDEN + _keys(seed, position - place)[place, ...])
-    uniform: Floats = ((bits >> _12).astype(np.float64) + _HALF) * _STEP
-    return -np.log(-np.log(uniform))

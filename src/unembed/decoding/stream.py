@@ -22,12 +22,12 @@ class Step:
     is_last: bool
 
     def to_dict(self) -> dict[str, Any]:
-        """Its line of the command's `jsonl`."""
+        """Return the token's record, as `--format jsonl` prints it."""
         return self.token.to_dict()
 
 
 class Stream(Iterator[Step | Generation]):
-    """A generation under way. Closing or dropping it cancels the rest."""
+    """An iterator of a Step for each token, and then the Generation. Closing or dropping it cancels the rest."""
 
     def __init__(
         self,
@@ -35,8 +35,9 @@ class Stream(Iterator[Step | Generation]):
         events: JobStream | Generator[Step | Generation],
         before: Callable[[list[int]], Distribution] | None,
     ) -> None:
-        self.prompt = prompt  # as the model reads it
-        self.before = before  # under interventions: what the unchanged model expects after these written tokens
+        self.prompt = prompt
+        # With interventions, this gives the unchanged model's distribution after some generated ids.
+        self.before = before
         self._events = events
 
     def __next__(self) -> Step | Generation:

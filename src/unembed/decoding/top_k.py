@@ -1,4 +1,4 @@
-"""The highest of a row of scores, without sorting them all."""
+"""Top-k selection from a row of scores, without sorting the whole vocabulary."""
 
 import math
 
@@ -6,11 +6,11 @@ import numpy as np
 
 from unembed.arrays import Floats, Ints, Mask, ScoreRow
 
-_COLUMNS = 1024
+_COLUMNS = 1024  # A row is viewed as a matrix with this many columns, whose maxima bound the k-th highest score.
 
 
 class TopK:
-    """`known` are the ids of the highest few, best first, if the back end has picked them out."""
+    """Scores that are ranked only as far as needed. `known` lists any top ids that the backend found, best first."""
 
     def __init__(self, scores: ScoreRow, known: Ints | None = None) -> None:
         self.scores = scores
@@ -20,7 +20,7 @@ class TopK:
         self.peak = scores.item(self._best[0]) if len(self._best) else float(self._peaks().max())
 
     def _peaks(self) -> Floats:
-        """A long row is read once, for the peak of each column, and then only compared with a floor."""
+        """Return the maximum of each column, followed by the scores that don't fill a row of the matrix."""
         if self._column_peaks is None:
             scores = np.asarray(self.scores)
             whole = len(scores) // _COLUMNS * _COLUMNS
@@ -29,26 +29,26 @@ class TopK:
         return self._column_peaks
 
     def first(self, count: int) -> TopK:
-        """Of the tokens with the lowest ids."""
+        """Return the scores of the ids below `count`."""
         return TopK(self.scores[:count], self._best[self._best < count])
 
     def only(self, allowed: Mask) -> TopK:
-        """With the others at -inf. Adding is far quicker than choosing, where the mask has no pattern."""
+        """Return a copy with -inf outside the mask. On an irregular mask, adding is far quicker than `np.where`."""
         with np.errstate(divide="ignore"):
             masked = np.asarray(self.scores) + (np.float32(1) - np.reciprocal(allowed, dtype=np.float32))
         return TopK(masked, self._best[allowed[self._best]])
 
-    def _holds(self, count: int) -> bool:
+    def _has_ranked(self, count: int) -> bool:
         best, score_of = self._best, self.scores.item
         return self._is_complete or (count < len(best) and score_of(best[count - 1]) > score_of(best[-1]))
 
     def best_first(self, count: int) -> Ints:
-        """The ids of at least the `count` highest scores and all that tie with them, best first. None scores -inf."""
-        if count and not self._holds(count):
+        """Return the ids of at least the `count` highest finite scores and all that tie with them, best first."""
+        if count and not self._has_ranked(count):
             peaks = self._peaks()
             floor = -math.inf
             if (count + 1) * 4 <= len(peaks):
-                peaks.partition(-count - 1)  # that many columns each hold a score this high, so no lower one is wanted
+                peaks.partition(-count - 1)  # More than `count` columns reach this floor, so no lower score is needed.
                 floor = peaks[-count - 1]
             scores = np.asarray(self.scores)
             ids = (scores >= floor if floor > -math.inf else scores > floor).nonzero()[0]

@@ -1,6 +1,7 @@
 """The tree of a prompt's continuations, walked a token at a time."""
 
 from dataclasses import dataclass, field
+from functools import lru_cache
 from numbers import Integral
 
 from unembed.backends.edits import Edit
@@ -16,41 +17,46 @@ from unembed.prompts import PromptEncoder
 from unembed.results.candidates import Candidate, Prediction
 from unembed.settings.call import SEEDS, Settings
 
-_DISTRIBUTIONS_KEPT = 64
+_CACHED_DISTRIBUTIONS = 64
 
 
 @dataclass(eq=False)
 class Node:
-    token: Candidate | None = None  # None at the root, which is the end of the prompt
-    children: dict[int, Node] = field(default_factory=dict)  # the one visited last comes last
+    token: Candidate | None = None  # The root, which is the end of the prompt, has none.
+    children: dict[int, Node] = field(default_factory=dict)  # They are in the order of their latest visits.
 
 
 class Tree:
-    """A walk, for one thread. The prefix cache keeps the ground it has covered."""
+    """A walk through the continuations of a prompt, which remembers the branches it took. Use it from one thread."""
 
-    def __init__(self, engine: Engine, prompts: PromptEncoder, rules: LogitsProcessor, seed: int) -> None:
+    def __init__(self, engine: Engine, prompts: PromptEncoder, processor: LogitsProcessor, seed: int) -> None:
         self._engine = engine
         self._prompts = prompts
-        self._rules = rules
+        self._processor = processor
         self._seed = seed
-        self.prompt = rules.prompt
+        self.prompt = processor.prompt
         self.path = [Node()]
-        self._edits = edits_for(rules.settings, engine.backend, len(self.prompt.ids))
-        self._recent: dict[object, Distribution] = {}  # by the edits, and the tokens after the prompt
+        self._edits = edits_for(processor.settings, engine.backend, len(self.prompt.ids))
+
+        @lru_cache(_CACHED_DISTRIBUTIONS)
+        def distribution_after(ids: tuple[int, ...], edits: tuple[Edit, ...]) -> Distribution:
+            return Distribution(engine.run(edited(next_logits(list(ids)), edits)), processor.tokenizer)
+
+        self._distribution_after = distribution_after
         self.shaped()
 
     @property
     def settings(self) -> Settings:
-        return self._rules.settings
+        return self._processor.settings
 
     @settings.setter
     def settings(self, settings: Settings) -> None:
         self._edits = edits_for(settings, self._engine.backend, len(self.prompt.ids))
-        self._rules = LogitsProcessor(self.prompt, settings, self._rules.tokenizer)
+        self._processor = LogitsProcessor(self.prompt, settings, self._processor.tokenizer)
 
     @property
     def prompt_text(self) -> str:
-        """Without a final space that the first token brings."""
+        """The prompt's text, without its final space if the first generated token supplies that."""
         return self.prompt.text.removesuffix(" ") if self.prompt.hides_space else self.prompt.text
 
     @property
@@ -67,34 +73,30 @@ class Tree:
 
     @property
     def ids(self) -> list[int]:
+        """The token ids of the prompt and the continuation."""
         return self.prompt.ids + [token.id for token in self.tokens]
 
     @property
     def distribution(self) -> Distribution:
-        return self._distribution_after(self.ids, self._edits)
-
-    def _distribution_after(self, ids: list[int], edits: tuple[Edit, ...]) -> Distribution:
-        key = edits, tuple(ids[len(self.prompt.ids) :])
-        if key not in self._recent:
-            logits = self._engine.run(edited(next_logits(ids), edits))
-            self._recent[key] = Distribution(logits, self._rules.tokenizer)
-            if len(self._recent) > _DISTRIBUTIONS_KEPT:
-                del self._recent[next(iter(self._recent))]
-        return self._recent[key]
+        """The model's distribution over the next token."""
+        return self._distribution_after(tuple(self.ids), self._edits)
 
     def shaped(self) -> SamplingDistribution:
-        """What the next token is drawn from."""
-        return self._rules.shape(self.distribution.ranked, self.ids)
+        """Return the distribution that the next token would be sampled from."""
+        return self._processor.shape(self.distribution.ranked, self.ids)
 
     def candidates(self, count: int) -> list[Prediction]:
-        """The most likely tokens here, then others: taken from here, left by a constraint, or pushed out by edits."""
-        shaped = self.shaped()
-        before = self._distribution_after(self.ids, ()) if self._edits else None
-        predictor = Predictor(self.distribution, shaped, before)
+        """Return the `count` likeliest next tokens, followed by any others that matter here.
+
+        Those are tokens already taken from here, allowed by a constraint, or displaced by interventions.
+        """
+        sampling = self.shaped()
+        before = self._distribution_after(tuple(self.ids), ()) if self._edits else None
+        predictor = Predictor(self.distribution, sampling, before)
         top = predictor.top(count)
         others = {*self.path[-1].children, *(each.id for each in predictor.displaced(count))}
-        if self._rules.constraint:
-            others.update(shaped.ids[(-shaped.logprobs).argsort(kind="stable")[:count]].tolist())
+        if self._processor.constraint:
+            others.update(sampling.ids[(-sampling.logprobs).argsort(kind="stable")[:count]].tolist())
         others -= {each.id for each in top}
         return top + sorted(map(predictor.of, others), key=lambda each: each.rank)
 
@@ -103,31 +105,33 @@ class Tree:
         return len(self.ids) >= self._engine.backend.spec.max_positions
 
     def forward(self, token: int) -> None:
+        """Append the token with this id."""
         spec = self._engine.backend.spec
         if self._is_full:
             raise InputError(f"The model's context of {spec.max_positions} tokens is full.")
         if not isinstance(token, Integral) or not 0 <= token < spec.vocab:
             raise InputError(f"No token has the id {token!r}.")
-        if self._rules.constraint and self.shaped().cut_by(token) in ("constraint", "padding"):
-            raise InputError(f"The constraint doesn't allow {self._rules.tokenizer.piece(token).text!r} here.")
+        if self._processor.constraint and self.shaped().cut_by(token) in ("constraint", "padding"):
+            raise InputError(f"The constraint doesn't allow {self._processor.tokenizer.piece(token).text!r} here.")
         candidate = self.distribution.candidate(int(token))
-        candidate.bytes = self._rules.tokenizer.token_bytes.bytes_after(self.ids[-1], candidate.id)
+        candidate.bytes = self._processor.tokenizer.token_bytes.bytes_after(self.ids[-1], candidate.id)
         siblings = self.path[-1].children
         siblings[candidate.id] = siblings.pop(candidate.id, Node(candidate))
         self.path.append(siblings[candidate.id])
 
     def peek(self, token: int) -> None:
-        """Compute what follows a token now, so that a step to it needn't wait."""
+        """Compute the distribution after a token ahead of time, so that a step to it needn't wait."""
         if not self._is_full:
             for edits in {self._edits, ()}:
-                self._distribution_after([*self.ids, token], edits)
+                self._distribution_after((*self.ids, token), edits)
 
     def back(self) -> None:
+        """Remove the last token of the continuation, if there is one."""
         if len(self.path) > 1:
             self.path.pop()
 
     def switch_branch(self, by: int = 1) -> None:
-        """At the nearest fork behind, move to another branch, and follow it to its end or its next fork."""
+        """At the last fork, move `by` branches along, and follow that branch to its end or its next fork."""
         forks = [depth for depth, node in enumerate(self.path[:-1]) if len(node.children) > 1]
         if not forks:
             raise InputError("There is no other branch yet. Go back and take another token.")
@@ -139,14 +143,15 @@ class Tree:
             self.path.extend(self.path[-1].children.values())
 
     def sample(self) -> bool:
-        """Draw a token and step to it. False if it ends the text."""
-        shaped = self.shaped()
-        if not len(shaped.ids):
+        """Sample a token and append it. Return False if it ends the text."""
+        sampling = self.shaped()
+        if not len(sampling.ids):
             raise InputError("The constraint is complete, so nothing can follow.")
-        self._seed = (self._seed + 1) % SEEDS  # so that drawing again from one place can differ
-        self.forward(shaped.draw(self._seed, len(self.ids)).token)
-        return not self._rules.is_over(self.ids)
+        self._seed = (self._seed + 1) % SEEDS  # Sampling again at the same place may then give another token.
+        self.forward(sampling.draw(self._seed, len(self.ids)).token)
+        return not self._processor.is_over(self.ids)
 
     def write(self, text: str) -> None:
+        """Append the tokens of a text."""
         for token in self._prompts.following(self.prompt, text, first=len(self.path) == 1):
             self.forward(token)

@@ -1,4 +1,4 @@
-"""The constraint to a regular expression, a JSON schema or a Lark grammar, using llguidance."""
+"""Constrained decoding to a regular expression, a JSON schema or a Lark grammar, using llguidance."""
 
 import json
 import re
@@ -16,10 +16,11 @@ from unembed.prompts import EncodedPrompt
 from unembed.settings.call import Settings
 from unembed.text.tokenizer import Tokenizer
 
-# One line with the usual spaces. Given free white space, small models write little else.
+# JSON is kept to one line with the usual spaces. Given free white space, small models generate little else.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_ASCII_DIGITS = "d"  # or \d would let a model write any script's digits, which it does where it would rather not
-_STATES_KEPT = 32  # more than a draft ever has to go back
+# This limits \d to ASCII. A model that doesn't want a digit would otherwise escape into other scripts' digits.
+_ASCII_DIGITS = "d"
+_MAX_ROLLBACK_TOKENS = 32  # Speculation never rolls back this many tokens.
 _LIMITS = LLParserLimits(
     max_items_in_row=5 * MAX_ALTERNATIVES,
     step_max_items=100 * MAX_ALTERNATIVES,
@@ -28,13 +29,13 @@ _LIMITS = LLParserLimits(
     verbose_errors=False,
 )
 _TOO_COMPLEX = re.compile("too (big|large|many|complex|expensive)|fuel|max is|limit", re.IGNORECASE)
-# In Lark: a string, a pattern, a comment, or else a token by its name.
+# This matches a Lark string, comment or pattern, or a token's name such as <|end|>.
 _LARK_PART = re.compile(r'"(?:\\.|[^"\\])*"|//.*|#.*|/(?P<pattern>(?:\\.|[^/\\])+)/|(?P<name><[^<>\s\[]+>)')
-_NAMES = {"regex": "regular expression", "json_schema": "JSON schema", "grammar": "grammar"}
+_KINDS = {"regex": "regular expression", "json_schema": "JSON schema", "grammar": "grammar"}
 
 
-def _complaint(message: str) -> str:
-    """llguidance's, without its pointers into a grammar that the user never wrote."""
+def _explain_error(message: str) -> str:
+    """Reword an error from llguidance, without its pointers into a grammar that the user never wrote."""
     lines = [line.strip() for line in re.sub(r"^at \d+\(\d+\): ", "", message).splitlines()]
     words = " ".join(line for line in lines if any(map(str.isalpha, line)) and not line.partition(" |")[0].isdigit())
     words = words.replace("<non-verbose/>", "").strip()
@@ -55,12 +56,12 @@ def _complaint(message: str) -> str:
 
 
 def _has_only_words(tokenizer: Tokenizer) -> bool:
-    """If so, no token can carry on a word that another has begun."""
+    """Return whether every token is a whole word, so that none can continue a word that another has begun."""
     return tokenizer.token_bytes.implies_spaces and len(tokenizer.token_bytes.space_ids) == tokenizer.size
 
 
-class _Tokens:
-    """The tokenizer as llguidance wants it. Each token spells its text, and after them come the end and a space."""
+class _TokenizerAdapter:
+    """The tokenizer as llguidance wants it. Two made-up tokens follow the real ones: the end of text, and a space."""
 
     bos_token_id = None
 
@@ -76,7 +77,7 @@ class _Tokens:
             self.tokens[token] = b"<[%d]>" % token
 
     def __call__(self, data: bytes) -> list[int]:
-        """The tokens of text that the grammar forces, as far as there are any."""
+        """Tokenize text that the grammar forces, or as much of its start as can be tokenized."""
         text = data.decode(errors="ignore")
         while (ids := self._tokenizer.encode_exactly(text, self._end_ids)) is None:
             text = text[: len(text) // 2]
@@ -85,12 +86,12 @@ class _Tokens:
 
 @lru_cache(4)
 def _vocabulary(tokenizer: Tokenizer, end_ids: tuple[int, ...]) -> LLTokenizer:
-    return LLTokenizer(TokenizerWrapper(_Tokens(tokenizer, end_ids)))
+    return LLTokenizer(TokenizerWrapper(_TokenizerAdapter(tokenizer, end_ids)))
 
 
 @lru_cache(8)
 def _compiled(tokenizer: Tokenizer, end_ids: tuple[int, ...], source: str) -> LLMatcher:
-    """Samples, rows and requests with one constraint each take a copy of this."""
+    """Compile a grammar once, for every sample, row and request that uses it to copy."""
     return LLMatcher(_vocabulary(tokenizer, end_ids), source, log_level=0, limits=_LIMITS)
 
 
@@ -100,6 +101,7 @@ def _json_rule(schema: str) -> str:
 
 
 def _lark(settings: Settings, tokenizer: Tokenizer) -> str:
+    """Express the settings' constraint as a grammar in llguidance's dialect of Lark."""
     if settings.regex is not None:
         return f"start: /{regex_to_lark(settings.regex, _ASCII_DIGITS)}/" if settings.regex else 'start: ""'
     if settings.json_schema is not None:
@@ -124,47 +126,50 @@ class _State(NamedTuple):
 
 
 class GrammarConstraint:
-    """It goes back by keeping copies of the matcher, since after llguidance's own rollback a mask can be stale."""
+    """The Constraint for the settings `regex`, `json_schema` and `grammar`.
+
+    To roll back, it keeps copies of the matcher, because a mask can be stale after llguidance's own rollback.
+    """
 
     def __init__(self, settings: Settings, prompt: EncodedPrompt, tokenizer: Tokenizer) -> None:
-        self._what = _NAMES[settings.constraints[0]]
+        self._kind = _KINDS[settings.constraints[0]]
         self._tokenizer = tokenizer
         self._end_ids = prompt.end_ids
         if tokenizer.token_bytes.marks_word_ends:
-            raise InputError(f"A {self._what} can't be used with a tokenizer that marks the ends of words.")
+            raise InputError(f"A {self._kind} can't be used with a tokenizer that marks the ends of words.")
         try:
             lark = _lark(settings, tokenizer)
             lark.encode()
         except UnicodeError as error:
-            raise InputError(f"The {self._what} is not valid UTF-8.") from error
+            raise InputError(f"The {self._kind} is not valid UTF-8.") from error
         # A special token spells its name like any other, but only where the constraint asks for that name.
         unescaped = lark.replace("\\", "")
-        self._unasked = [
+        self._unnamed_specials = [
             token
             for token in tokenizer.special_ids
             if token < tokenizer.size and tokenizer.piece(token).text.strip() not in unescaped
             if f"<[{token}]>" not in lark
         ]
 
-        self.hides_space = prompt.owes_space
+        space = ""
         if prompt.owes_space:
-            self._first = self._start(lark, space='" "')
+            space = '" "'
         elif (prompt.hides_space or tokenizer.token_bytes.implies_spaces) and not self._takes_a_space_first(lark):
-            self.hides_space = True
-            self._first = self._start(lark, space='" "?')
-        else:
-            self._first = self._start(lark, space="")
+            space = '" "?'
+        self.hides_space = bool(space)
+        self._first = self._start(lark, space)
         self._consumed: list[int] = []
-        self._states = deque([self._first], _STATES_KEPT)  # after each of the last few tokens of `_consumed`
+        self._states = deque([self._first], _MAX_ROLLBACK_TOKENS)  # There is one for each recent token of `_consumed`.
 
     def _takes_a_space_first(self, lark: str) -> bool:
         try:
             allowed = self._start(lark, space="").allowed
-        except InputError:  # as when every token begins with a space, and the text mustn't
+        except InputError:  # Every token may begin with a space, where the text mustn't.
             return False
         return allowed is None or bool(allowed[self._tokenizer.token_bytes.space_ids].any())
 
     def _start(self, lark: str, space: str) -> _State:
+        """Return the first state of a grammar that has the Lark expression `space` in front."""
         # With whole words for tokens, text that is forced so far may have no tokens until more of it is chosen.
         options = '%llguidance {"no_forcing": true}\n' if self._tokenizer.token_bytes.implies_spaces else ""
         grammars = [{"name": "text", "lark_grammar": lark}]
@@ -174,7 +179,7 @@ class GrammarConstraint:
         matcher = _compiled(self._tokenizer, tuple(self._end_ids), source).deep_copy()
         state = self._state(matcher)
         if matcher.is_error():
-            raise InputError(f"The {self._what} can't be used: {_complaint(matcher.get_error())}")
+            raise InputError(f"The {self._kind} can't be used: {_explain_error(matcher.get_error())}")
         return state
 
     def _state(self, matcher: LLMatcher) -> _State:
@@ -183,9 +188,9 @@ class GrammarConstraint:
         size = self._tokenizer.size
         bits = np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), count=size + 1, bitorder="little")
         allowed = bits[:size].view(bool)
-        unasked = allowed[self._unasked]
-        if unasked.any() and np.count_nonzero(allowed) > np.count_nonzero(unasked):
-            allowed[self._unasked] = False
+        specials = allowed[self._unnamed_specials]
+        if specials.any() and np.count_nonzero(allowed) > np.count_nonzero(specials):
+            allowed[self._unnamed_specials] = False
         if _has_only_words(self._tokenizer):
             for token in allowed.nonzero()[0].tolist():
                 allowed[token] = any(matcher.validate_tokens([token, then]) == 2 for then in (size + 1, size))
@@ -200,7 +205,7 @@ class GrammarConstraint:
         back = len(self._consumed) - shared
         if back >= len(self._states):
             self._consumed = []
-            self._states = deque([self._first], _STATES_KEPT)
+            self._states = deque([self._first], _MAX_ROLLBACK_TOKENS)
             shared = back = 0
         if shared == len(generated):
             return self._states[-1 - back].allowed
@@ -212,7 +217,7 @@ class GrammarConstraint:
             matcher.consume_token(token)
             state = self._state(matcher)
             if matcher.is_error():
-                raise UnembedError(f"The {self._what} can't be met: {_complaint(matcher.get_error())}")
+                raise UnembedError(f"The {self._kind} can't be met: {_explain_error(matcher.get_error())}")
             self._states.append(state)
             self._consumed.append(token)
         return self._states[-1].allowed

@@ -1,4 +1,8 @@
-"""What schema libraries such as Pydantic and Zod write, rewritten in keywords that llguidance can enforce."""
+"""Rewriting the JSON schemas of Pydantic and Zod in keywords that llguidance can enforce.
+
+llguidance rejects `propertyNames`, look-aheads and formats that it doesn't know. These libraries emit them for
+ordinary fields, such as a dictionary, a decimal or an e-mail address, and users don't write those schemas by hand.
+"""
 
 import re
 from typing import Any
@@ -7,7 +11,7 @@ type Schema = dict[str, Any]
 # Zod writes each of these together with a pattern that says the same.
 _ZOD_FORMATS = "emoji nanoid cuid cuid2 ulid xid ksuid guid cidrv4 cidrv6 e164 mac hex lowercase uppercase regex"
 _ZOD_FORMATS += " starts_with ends_with includes base64url"
-_ZOD_TIME = r"^(?:[01]\d|2[0-3]):"  # which unlike the format has no time zone
+_ZOD_TIME = r"^(?:[01]\d|2[0-3]):"  # Unlike the format "time", Zod's pattern has no time zone.
 _ANY_STRING_FORMATS = ("path", "file-path", "directory-path", "password", "binary")
 _UUID = "^[0-9a-f]{8}-[0-9a-f]{4}-%s[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}$"
 _FORMAT_MEANINGS: dict[str, Schema] = {f"uuid{version}": {"pattern": _UUID % version} for version in range(1, 9)} | {
@@ -15,12 +19,12 @@ _FORMAT_MEANINGS: dict[str, Schema] = {f"uuid{version}": {"pattern": _UUID % ver
     "base64url": {"pattern": "^([0-9a-zA-Z_-]{4})*([0-9a-zA-Z_-]{2}==|[0-9a-zA-Z_-]{3}=)?$"},
     "ipvanyaddress": {"anyOf": [{"format": "ipv4"}, {"format": "ipv6"}]},
 }
-# A look-ahead with no group inside it.
+# This matches a look-ahead that has no group inside it.
 _LOOK_AHEAD = re.compile(r"\(\?([=!])((?:\\.|\[(?:\\.|[^\]\\])*\]|[^()\\\[])*)\)")
 _ONLY_THESE = re.compile(r"\^?\[((?:\\.|[^\]\\^])(?:\\.|[^\]\\])*)\]\*\$")
-# Negative look-aheads at the start of a pattern, each with a pattern that says the same.
+# Each negative look-ahead at the start of a pattern maps to a plain pattern that says the same.
 _NEGATIONS = {r"\.": r"^([^.]|$)", r".*\.\.": r"^([^.]|\.[^.])*\.?$"}
-_IMPLIED_BY_DURATION = r"(?!.*W)", r"(?=\d|T\d)", r"(?=\d)"  # in Zod's pattern
+_IMPLIED_BY_DURATION = r"(?!.*W)", r"(?=\d|T\d)", r"(?=\d)"  # Zod's pattern has these; the format implies them.
 _NAME_PATTERNS = {
     "uuid": "^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$",
     "date": "^[1-9][0-9]{3}-((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)$",
@@ -28,7 +32,7 @@ _NAME_PATTERNS = {
 
 
 def _without_look_aheads(pattern: str) -> list[str]:
-    """Patterns that all have to match. Look-aheads that can't be rewritten stay, to be refused."""
+    """Split a pattern into several that must all match. A look-ahead that can't be rewritten stays, to be rejected."""
     others = []
     while pattern.startswith("^") and (ahead := _LOOK_AHEAD.match(pattern, 1)):
         sign, inside = ahead.groups()
@@ -44,7 +48,7 @@ def _without_look_aheads(pattern: str) -> list[str]:
     return [pattern, *others]
 
 
-def _of_string(schema: Schema) -> Schema:
+def _rewrite_string(schema: Schema) -> Schema:
     format, pattern, parts = schema.get("format"), schema.get("pattern"), schema.get("allOf", [])
     if not isinstance(format, str | None) or not isinstance(pattern, str | None) or not isinstance(parts, list):
         return schema
@@ -61,40 +65,36 @@ def _of_string(schema: Schema) -> Schema:
     return schema | {"allOf": parts} if parts else schema
 
 
-def _of_dictionary(schema: Schema, root: Schema) -> Schema:
-    """`propertyNames` becomes the properties that it allows."""
+def _rewrite_dictionary(schema: Schema, root: Schema) -> Schema:
+    """Replace `propertyNames` with the properties that it allows, where that is possible."""
     names = schema.get("propertyNames")
-    if (
-        isinstance(names, dict)
-        and isinstance(root.get("$defs"), dict)
-        and str(names.get("$ref")).startswith("#/$defs/")
-    ):
-        names = root["$defs"].get(names["$ref"].removeprefix("#/$defs/"))
+    match names, root:
+        case {"$ref": str(reference)}, {"$defs": dict(definitions)} if reference.startswith("#/$defs/"):
+            names = definitions.get(reference.removeprefix("#/$defs/"))
     if not isinstance(names, dict):
         return schema
-    rules = {key: value for key, value in names.items() if key not in ("type", "title", "description")}
+    limits = {key: value for key, value in names.items() if key not in ("type", "title", "description")}
     others = {key: value for key, value in schema.items() if key != "propertyNames"}
     values = schema.get("additionalProperties", True)
-    if not rules:
+    if not limits:
         return others
     if "properties" in schema or "patternProperties" in schema:
         return schema
-    if rules.keys() == {"const"}:
-        rules = {"enum": [rules["const"]]}
-    if rules.keys() == {"format"} and str(rules["format"]) in _NAME_PATTERNS:
-        rules = {"pattern": _NAME_PATTERNS[rules["format"]]}
-    match rules:
+    if limits.keys() == {"const"}:
+        limits = {"enum": [limits["const"]]}
+    if limits.keys() == {"format"} and str(limits["format"]) in _NAME_PATTERNS:
+        limits = {"pattern": _NAME_PATTERNS[limits["format"]]}
+    if limits.keys() <= {"minLength", "maxLength"}:
+        limits = {"pattern": f"^.{{{limits.get('minLength', 0)},{limits.get('maxLength', '')}}}$"}
+    match limits:
         case {"enum": list(keys), **rest} if not rest and all(isinstance(key, str) for key in keys):
             return others | {"properties": dict.fromkeys(keys, values), "additionalProperties": False}
         case {"pattern": str(pattern), **rest} if not rest:
             return others | {"patternProperties": {pattern: values}, "additionalProperties": False}
-        case _ if rules.keys() <= {"minLength", "maxLength"}:
-            pattern = f"^.{{{rules.get('minLength', 0)},{rules.get('maxLength', '')}}}$"
-            return others | {"patternProperties": {pattern: values}, "additionalProperties": False}
     return schema
 
 
-def in_enforceable_terms(schema: Schema, root: Schema) -> Schema:
-    """A copy of one schema, with those inside it left as they are."""
+def rewrite_for_llguidance(schema: Schema, root: Schema) -> Schema:
+    """Return a rewritten copy of one schema within `root`, leaving its subschemas as they are."""
     schema = {key: value for key, value in schema.items() if (key, value) != ("uniqueItems", False)}
-    return _of_string(_of_dictionary(schema, root))
+    return _rewrite_string(_rewrite_dictionary(schema, root))

@@ -1,4 +1,4 @@
-"""From a JSON schema as people bring it to the one that is enforced."""
+"""Checking a user's JSON schema, and normalising it to the one that constrained decoding enforces."""
 
 import difflib
 import json
@@ -6,17 +6,17 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from unembed.decoding.constraints.schema_libraries import Schema, in_enforceable_terms
+from unembed.decoding.constraints.schema_libraries import Schema, rewrite_for_llguidance
 from unembed.errors import InputError, UnembedError
 
 _MAX_DEPTH = 50
-MAX_ALTERNATIVES = 20_000  # ways to go on from one place, such as an object's optional properties
-# As model APIs take schemas and tools.
+MAX_ALTERNATIVES = 20_000  # This bounds the ways to go on from one place, such as optional properties.
+# Model APIs wrap schemas and tools in objects with these keys.
 _WRAPPERS = ("json_schema", "schema", "function", "parameters", "input_schema", "inputSchema", "response_format")
-_SINGLES = ("items", "additionalProperties")  # keywords that hold a schema
+_SCHEMA_KEYWORDS = ("items", "additionalProperties")  # These keywords hold one schema.
 _COMBINERS = ("allOf", "anyOf", "oneOf")
-_LISTS = ("prefixItems", *_COMBINERS)  # a list of them
-_TABLES = ("properties", "patternProperties", "$defs", "definitions")  # or an object of them
+_LIST_KEYWORDS = ("prefixItems", *_COMBINERS)  # These hold a list of schemas.
+_MAP_KEYWORDS = ("properties", "patternProperties", "$defs", "definitions")  # These hold schemas by name.
 _COUNTS = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")
 _OPENERS = ("additionalProperties", "patternProperties")
 _UNENFORCEABLE = (
@@ -26,7 +26,7 @@ _UNENFORCEABLE = (
 _ASSERTIONS = (
     *("type", "enum", "const", "required", "pattern", "format", "$ref", "additionalItems", "multipleOf"),
     *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"),
-    *(*_SINGLES, *_LISTS, "properties", "patternProperties", *_COUNTS, *_UNENFORCEABLE),
+    *(*_SCHEMA_KEYWORDS, *_LIST_KEYWORDS, "properties", "patternProperties", *_COUNTS, *_UNENFORCEABLE),
 )
 _ANNOTATIONS = (
     *("$schema", "$id", "id", "$anchor", "$comment", "$defs", "definitions", "title", "description", "default"),
@@ -34,31 +34,25 @@ _ANNOTATIONS = (
     "discriminator",
 )
 _TYPE_NAMES = (
-    "string",
-    "str",
-    "integer",
-    "int",
-    "number",
-    "float",
-    "boolean",
-    "bool",
-    "array",
-    "list",
-    "object",
-    "dict",
+    *("string", "integer", "number", "boolean", "array", "object"),
+    *("str", "int", "float", "bool", "list", "dict"),
 )
-# What other libraries call some keywords.
-_MISTAKEN = dict.fromkeys(("min", "ge"), "minimum") | dict.fromkeys(("max", "le"), "maximum")
-_MISTAKEN |= dict.fromkeys(("choices", "options", "values"), "enum") | {"regex": "pattern", "fields": "properties"}
-_MISTAKEN |= {"gt": "exclusiveMinimum", "lt": "exclusiveMaximum"} | {key.lower(): key for key in _ASSERTIONS}
+# Other libraries have these names for keywords. Ignoring one, as JSON Schema does, would silently drop a limit.
+_KEYWORD_MISTAKES = dict.fromkeys(("min", "ge"), "minimum") | dict.fromkeys(("max", "le"), "maximum")
+_KEYWORD_MISTAKES |= dict.fromkeys(("choices", "options", "values"), "enum") | {
+    "regex": "pattern",
+    "fields": "properties",
+}
+_KEYWORD_MISTAKES |= {"gt": "exclusiveMinimum", "lt": "exclusiveMaximum"} | {key.lower(): key for key in _ASSERTIONS}
 
 
-def _refuse(place: str, problem: str) -> InputError:
+def _schema_error(place: str, problem: str) -> InputError:
     where = f"at {place}, " if place else ""
     return InputError(f"The JSON schema can't be used: {where}{problem}")
 
 
 def _unwrapped(schema: Schema) -> Schema:
+    """Take a schema out of any wrappers that a model API puts around it."""
     if schema == {"type": "json_object"}:
         return {"type": "object"}
     asserts = any(key in schema for key in _ASSERTIONS if key != "type")
@@ -70,51 +64,56 @@ def _unwrapped(schema: Schema) -> Schema:
 
 
 def _check_keywords(schema: Schema, place: str) -> None:
-    """JSON Schema ignores a key that it doesn't know, which would leave the text freer than its author meant."""
+    """Reject keywords that are misspelt or can't be enforced, which would leave the text freer than was meant."""
     unknown = [key for key in schema if key not in (*_ASSERTIONS, *_ANNOTATIONS) and not key.startswith("x-")]
     is_whole_schema = not place and schema
     if (unknown or is_whole_schema) and not any(key in schema for key in _ASSERTIONS):
         example = json.dumps({"type": "object", "properties": {[*unknown, *schema][0]: {"type": "string"}}})
-        raise _refuse(place, f"it has no keyword, so it would allow any JSON. Write it as in {example}.")
+        raise _schema_error(place, f"it has no keyword, so it would allow any JSON. Write it as in {example}.")
     for key in unknown:
         close = difflib.get_close_matches(key, _ASSERTIONS, 1, cutoff=0.85)
-        if meant := _MISTAKEN.get(key.lower().replace("_", "").replace("-", ""), close[0] if close else None):
-            raise _refuse(place, f"{key!r} is no keyword. Did you mean {meant!r}?")
+        if meant := _KEYWORD_MISTAKES.get(key.lower().replace("_", "").replace("-", ""), close[0] if close else None):
+            raise _schema_error(place, f"{key!r} is not a keyword. Did you mean {meant!r}?")
         if schema[key] in _TYPE_NAMES or (isinstance(schema[key], dict) and "type" in schema[key]):
-            raise _refuse(place, f'{key!r} is no keyword. If it is a field, put it under "properties".')
+            raise _schema_error(place, f'{key!r} is not a keyword. If it is a field, put it under "properties".')
     for key in _UNENFORCEABLE:
         if key in schema:
             remedy = "Use a list rather than a set" if key == "uniqueItems" else "Leave it out"
-            raise _refuse(place, f"{key!r} can't be enforced token by token. {remedy}, and check that afterwards.")
+            raise _schema_error(
+                place, f"{key!r} can't be enforced token by token. {remedy}, and check that afterwards."
+            )
 
 
-def _each_inside(schema: Schema, change: Callable[[Any, str, str], Any]) -> Schema:
-    """A copy, with `change(inner, keyword, its path from here)` in place of each schema directly inside."""
+def _map_subschemas(schema: Schema, change: Callable[[Any, str, str], Any]) -> Schema:
+    """Return a copy with each direct subschema replaced by `change(subschema, keyword, relative path)`."""
     copy = dict(schema)
     for key, value in schema.items():
-        if key in _TABLES and isinstance(value, dict):
+        if key in _MAP_KEYWORDS and isinstance(value, dict):
             copy[key] = {name: change(inner, key, f"/{key}/{name}") for name, inner in value.items()}
-        elif key in (*_LISTS, "items") and isinstance(value, list):
+        elif key in (*_LIST_KEYWORDS, "items") and isinstance(value, list):
             copy[key] = [change(inner, key, f"/{key}/{i}") for i, inner in enumerate(value)]
-        elif key in _SINGLES:
+        elif key in _SCHEMA_KEYWORDS:
             copy[key] = change(value, key, f"/{key}")
     return copy
 
 
-def _tidied(schema: object, place: str, root: Schema) -> Any:
+def _normalised(schema: object, place: str, root: Schema) -> Any:
+    """Return a checked and rewritten copy of the schema at the JSON pointer `place` within `root`."""
     if isinstance(schema, bool):
         return schema
     if not isinstance(schema, dict):
-        raise _refuse(place, f'{json.dumps(schema)[:40]} is not a schema. Write one such as {{"type": "string"}}.')
+        raise _schema_error(
+            place, f'{json.dumps(schema)[:40]} is not a schema. Write one such as {{"type": "string"}}.'
+        )
     if place.count("/") > 2 * _MAX_DEPTH:
-        raise _refuse("", f"it is nested more than {_MAX_DEPTH} deep.")
-    if place and schema == {"not": {}}:  # how Zod says that nothing is allowed
+        raise _schema_error("", f"it is nested more than {_MAX_DEPTH} deep.")
+    if place and schema == {"not": {}}:  # This is how Zod says that nothing is allowed.
         return False
-    schema = in_enforceable_terms(schema, root)
-    if schema.pop("nullable", False) is True:  # OpenAPI's way to allow null
-        tidied = _tidied(schema, place, root)
-        definitions = {key: tidied.pop(key) for key in ("$defs", "definitions") if key in tidied}
-        return {"anyOf": [tidied, {"type": "null"}]} | definitions
+    schema = rewrite_for_llguidance(schema, root)
+    if schema.pop("nullable", False) is True:  # This is how OpenAPI allows null.
+        normalised = _normalised(schema, place, root)
+        definitions = {key: normalised.pop(key) for key in ("$defs", "definitions") if key in normalised}
+        return {"anyOf": [normalised, {"type": "null"}]} | definitions
     if not any(key in schema for key in ("type", "enum", "const")) and not place.rpartition("/")[0].endswith("Of"):
         # To the letter, such a schema allows a string too, but nobody means that.
         if "properties" in schema:
@@ -125,26 +124,24 @@ def _tidied(schema: object, place: str, root: Schema) -> Any:
         if isinstance(schema.get(key), float) and schema[key].is_integer():
             schema[key] = int(schema[key])
     properties, required = schema.get("properties"), schema.get("required")
-    if (
-        isinstance(properties, dict)
-        and len(properties) - len(required if isinstance(required, list) else ()) > MAX_ALTERNATIVES
-    ):
+    required_count = len(required) if isinstance(required, list) else 0
+    if isinstance(properties, dict) and len(properties) - required_count > MAX_ALTERNATIVES:
         # llguidance would take minutes to find that out.
-        raise _refuse(place, f"it is too complex. The limit is about {MAX_ALTERNATIVES:,} optional properties.")
+        raise _schema_error(place, f"it is too complex. The limit is about {MAX_ALTERNATIVES:,} optional properties.")
     _check_keywords(schema, place)
-    return _each_inside(schema, lambda inner, keyword, path: _tidied(inner, place + path, root))
+    return _map_subschemas(schema, lambda inner, keyword, path: _normalised(inner, place + path, root))
 
 
 def _property_names(parts: list[Schema]) -> list[str] | None:
-    """That any of these schemas of one object names, or None if one of them opens it."""
+    """Return the properties that these schemas of one object name, or None if any of them allows other properties."""
     if any(part.get(key, False) is not False for part in parts for key in _OPENERS):
         return None
     lists = (part.get(key) for part in parts for key in ("properties", "required"))
     return list(dict.fromkeys(str(name) for names in lists if isinstance(names, dict | list) for name in names))
 
 
-class _Closer:
-    """Closes each object that lists its properties and isn't opened.
+class _ObjectCloser:
+    """Forbid other properties in each object that lists its own, unless the schema explicitly allows them.
 
     Several schemas can describe one object, through allOf, anyOf, oneOf and $ref. Each must then allow the
     properties of the others. `followed` are the references that led to a schema, which mustn't be followed again.
@@ -163,7 +160,7 @@ class _Closer:
         return target if isinstance(target, dict) else None
 
     def _parts(self, schema: object, followed: tuple[str, ...], without: str = "") -> Iterator[Schema]:
-        """The schema, and all that it brings in for the same value, but by the keyword left out."""
+        """Yield the schema and all that it applies to the same value, except through the keyword `without`."""
         if not isinstance(schema, dict):
             return
         yield schema
@@ -175,7 +172,7 @@ class _Closer:
             yield from self._parts(target, (*followed, schema["$ref"]))
 
     def closed(self, schema: Any, around: list[Schema], followed: tuple[str, ...]) -> Any:
-        """`around` are the schemas outside this one that describe the same value."""
+        """Return a closed copy of the schema. `around` are the schemas outside it that describe the same value."""
         if not isinstance(schema, dict):
             return schema
         target = self._target(schema, followed)
@@ -189,7 +186,7 @@ class _Closer:
         def close_inner(inner: Any, keyword: str, path: str) -> Any:
             if keyword == "allOf":
                 return self.closed(inner, together, followed)
-            if keyword in _COMBINERS:  # the other alternatives don't apply where this one does
+            if keyword in _COMBINERS:  # The other alternatives don't apply where this one does.
                 return self.closed(inner, [*around, *self._parts(schema, followed, without=keyword)], followed)
             twins = [part.get(keyword) for part in together] if keyword in ("properties", "items") else []
             if keyword == "properties":
@@ -197,7 +194,7 @@ class _Closer:
             others = [part for twin in twins if twin is not inner for part in self._parts(twin, followed)]
             return self.closed(inner, others, followed)
 
-        copy, names = _each_inside(schema, close_inner), _property_names(together)
+        copy, names = _map_subschemas(schema, close_inner), _property_names(together)
         if isinstance(copy.get("properties"), dict) and names is not None and "additionalProperties" not in copy:
             copy["properties"] |= {name: True for name in names if name not in copy["properties"]}
             copy["additionalProperties"] = False
@@ -205,9 +202,10 @@ class _Closer:
 
 
 def enforceable(schema: Schema) -> Schema:
+    """Return the schema to give llguidance for a user's, or raise an InputError that says what to change."""
     root = _unwrapped(schema)
-    tidied: Schema = _tidied(root, "", root)
-    closed: Schema = _Closer(tidied).closed(tidied, [], ())
+    normalised: Schema = _normalised(root, "", root)
+    closed: Schema = _ObjectCloser(normalised).closed(normalised, [], ())
     return closed
 
 
