@@ -6,8 +6,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from unembed.checkpoint.config import Config, read_json
-from unembed.checkpoint.families import FAMILIES
-from unembed.checkpoint.families.family import OUTSIDE_BLOCKS, Family
 from unembed.checkpoint.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from unembed.checkpoint.spec import Spec
 from unembed.checkpoint.tensors import AdapterChanges, LowRank, StoredTensor, check_precision, read_headers
@@ -18,7 +16,7 @@ _NOT_IMPLEMENTED = (
     *("trainable_token_indices", "alora_invocation_tokens", "arrow_config", "kasa_config", "monteclora_config"),
 )
 _STARTS_THAT_LEAVE_THE_BASE = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
-_WRAPPERS = re.compile(r"((model|transformer|gpt_neox|decoder|language_model|text_model|module|_orig_mod)\.)*")
+_WRAPPERS = "model|transformer|decoder|language_model|text_model|module|_orig_mod"
 _TOWERS = re.compile(r"\b((vision|audio)_(tower|model)|visual|multi_modal_projector|connector|embed_(vision|audio))\.")
 _FACTOR = re.compile(r"(.+)\.lora_(embedding_)?([AB])(\.default)?(\.weight)?")
 
@@ -34,9 +32,8 @@ class Adapter:
 
     def resized(self, spec: Spec) -> Spec:
         """An adapter that adds tokens brings a longer embedding."""
-        family = FAMILIES[spec.family]
         whole = self.changes.shared | self.changes.own
-        matrices = [whole[name] for name in map(family.weight_name, ("embed", "head")) if name in whole]
+        matrices = [whole[name] for name in map(spec.layout.weight_name, ("embed", "head")) if name in whole]
         return replace(spec, vocab=matrices[0].shape[0]) if matrices and matrices[0].shape else spec
 
 
@@ -77,15 +74,14 @@ def _low_rank(config: Config, module: str, factors: dict[str, StoredTensor], is_
     return LowRank(down, up, alpha / (math.sqrt(rank) if config.flag("use_rslora") else rank), is_embedding)
 
 
-def _plain(name: str, family: Family) -> str:
+def _plain(name: str, spec: Spec) -> str:
     """Without what the model's class puts before it."""
-    plain = _WRAPPERS.sub("", name, count=1)
-    return f"{family.names['head']}{plain.removeprefix('lm_head')}" if plain.startswith("lm_head") else plain
+    plain = re.sub(rf"^(({_WRAPPERS}|{spec.family})\.)*", "", name)
+    return f"{spec.layout.names['head']}{plain.removeprefix('lm_head')}" if plain.startswith("lm_head") else plain
 
 
 def read_adapter(name: str, folder: Path, spec: Spec) -> Adapter:
     config = adapter_config(folder)
-    family = FAMILIES[spec.family]
     adapter = Adapter(name, folder / ADAPTER_WEIGHTS)
     factors: dict[tuple[str, bool], dict[str, StoredTensor]] = {}
     for tensor in read_headers((adapter.file,)):
@@ -96,14 +92,17 @@ def read_adapter(name: str, folder: Path, spec: Spec) -> Adapter:
         if match := _FACTOR.fullmatch(key):
             factors.setdefault((match[1], bool(match[2])), {})[match[3]] = tensor
         elif ".base_layer." in key:
-            adapter.changes.shared[_plain(key.replace(".base_layer.", "."), family)] = tensor
+            adapter.changes.shared[_plain(key.replace(".base_layer.", "."), spec)] = tensor
         else:
-            adapter.changes.own[_plain(key.replace(".modules_to_save.", "."), family)] = tensor
+            adapter.changes.own[_plain(key.replace(".modules_to_save.", "."), spec)] = tensor
 
-    outside = {family.weight_name(module) for module in OUTSIDE_BLOCKS if module in family.names}
     for (module, is_embedding), pair in factors.items():
-        weight = _plain(f"{module}.weight", family)
-        updates = adapter.changes.updates if weight in outside else adapter.side_paths
+        weight = _plain(f"{module}.weight", spec)
+        updates = (
+            adapter.changes.updates
+            if weight.removesuffix(".weight") in spec.layout.outside_blocks
+            else adapter.side_paths
+        )
         updates[weight] = _low_rank(config, module, pair, is_embedding)
     if not (adapter.side_paths or adapter.changes):
         raise CheckpointError(f"The adapter {name} has no tensors for the text model, so it would change nothing.")

@@ -1,9 +1,39 @@
 """What the decoder needs to know about a model, whatever its family."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 type ActivationName = Literal["silu", "gelu", "gelu_tanh", "relu", "sigmoid"]
+# A quirk is a way in which a stored tensor differs from the decoder's parameter.
+type Quirk = Literal[
+    "transposed",
+    "minus_one",  # A norm's weight is stored less one.
+    "qkv_by_head",  # The rows are q, k and v of the first head, then of the second, and so on.
+    "gate_by_head",  # The rows of the queries and of their gates alternate in the same way.
+    "after_two",  # The first two rows are never used.
+]
+OUTSIDE_BLOCKS = ("embed", "positions", "layer_embed", "layer_project", "layer_norm", "norm", "head")
+
+
+@dataclass(frozen=True)
+class TensorLayout:
+    """A layout says how a family's checkpoints name and store the decoder's parameters.
+
+    `names` maps a module or parameter of the decoder to the stored name, or to several names with spaces between them,
+    whose tensors are stacked. `blocks` is the stored name of the list of blocks.
+    """
+
+    names: dict[str, str] = field(default_factory=dict)
+    quirks: dict[str, Quirk] = field(default_factory=dict)
+    blocks: str = "layers"
+
+    def weight_name(self, module: str) -> str:
+        return f"{self.names[module]}.weight"
+
+    @property
+    def outside_blocks(self) -> list[str]:
+        """Return the stored names of the modules that belong to no block, such as the embedding."""
+        return [self.names[module] for module in OUTSIDE_BLOCKS if module in self.names]
 
 
 @dataclass(frozen=True)
@@ -96,6 +126,11 @@ class Spec:
     logit_cap: float = 0.0  # if it isn't 0, logits are squashed to within it
     layer_input_width: int = 0  # of a further embedding that each block gets for itself
     stream_gains: bool = False  # each block multiplies the stream by a number of its own
+    layout: TensorLayout = field(default_factory=TensorLayout, hash=False)
+    unused_tensors: tuple[str, ...] = ()  # Stored tensors whose names start with one of these are ignored.
+    needs_bos: bool = False  # The model needs a BOS token even if its tokenizer adds none.
+    gpt2_tokenizer: bool = False  # Without tokenizer.json, vocab.json and merges.txt are read as GPT-2's are.
+    llama_tokenizer: bool = False  # A LlamaTokenizer's leading space follows tokenizer_config.json.
 
     @property
     def attentions(self) -> dict[int, AttentionSpec]:

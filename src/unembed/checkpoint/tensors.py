@@ -10,9 +10,7 @@ from typing import Any, NamedTuple, NoReturn
 from safetensors import SafetensorError, safe_open
 
 from unembed.checkpoint.config import check_not_lfs_pointer
-from unembed.checkpoint.families import FAMILIES
-from unembed.checkpoint.families.family import OUTSIDE_BLOCKS, Family
-from unembed.checkpoint.spec import Spec
+from unembed.checkpoint.spec import Spec, TensorLayout
 from unembed.errors import CheckpointError
 
 _ROWS_COMPARED = 8192
@@ -104,23 +102,23 @@ def read_headers(files: tuple[Path, ...]) -> Iterator[StoredTensor]:
             raise CheckpointError(f"{path} is truncated or damaged ({error}). Fetch or save it again.") from error
 
 
-def _prefix(names: Collection[str], family: Family) -> str:
+def _prefix(names: Collection[str], layout: TensorLayout) -> str:
     """What goes before the names of the text model's own tensors, such as `model.` or `module.language_model.`"""
-    for name in (family.weight_name("embed"), f"{family.blocks}.0.{family.weight_name('down')}"):
+    for name in (layout.weight_name("embed"), f"{layout.blocks}.0.{layout.weight_name('down')}"):
         if starts := [each.removesuffix(name) for each in names if f".{each}".endswith(f".{name}")]:
             return min(starts, key=lambda start: ("language_model" not in start, len(start)))
     return ""
 
 
-def plain_names(names: Collection[str], family: Family, prefix: str) -> dict[str, str]:
+def plain_names(names: Collection[str], layout: TensorLayout) -> dict[str, str]:
     """The family's own name for each of these that belongs to the text model. The head is outside the prefix."""
-    outer = [family.names[name] for name in OUTSIDE_BLOCKS if name in family.names]
-    modules = tuple(f"{module}." for module in (family.blocks, *outer))
+    prefix = _prefix(names, layout)
+    modules = tuple(f"{module}." for module in (layout.blocks, *layout.outside_blocks))
     plain = {}
     for name in sorted(names, key=len, reverse=True):  # so that of two heads, the outer one counts
         *_, module, kind = f"..{name}".split(".")
-        if module in ("lm_head", family.names["head"]):
-            plain[f"{family.names['head']}.{kind}"] = name
+        if module in ("lm_head", layout.names["head"]):
+            plain[f"{layout.names['head']}.{kind}"] = name
         elif name.removeprefix(prefix).startswith(modules) and not name.endswith(_BUFFERS):
             plain[name.removeprefix(prefix)] = name
     return plain
@@ -141,8 +139,7 @@ def _same_values(first: StoredTensor, second: StoredTensor) -> bool:
 
 def _settle_head(tensors: dict[str, StoredTensor], spec: Spec) -> None:
     """Leave a head only if it is a matrix of its own. Like Transformers, believe the weights over the config."""
-    family = FAMILIES[spec.family]
-    embed, head = family.weight_name("embed"), family.weight_name("head")
+    embed, head = map(spec.layout.weight_name, ("embed", "head"))
     if spec.tied and head in tensors:
         if embed not in tensors:
             tensors[embed] = tensors.pop(head)
@@ -152,8 +149,7 @@ def _settle_head(tensors: dict[str, StoredTensor], spec: Spec) -> None:
 
 def _apply(changes: AdapterChanges, tensors: dict[str, StoredTensor], spec: Spec) -> None:
     """A change to the embedding or the head alone unties them."""
-    family = FAMILIES[spec.family]
-    embed, head = family.weight_name("embed"), family.weight_name("head")
+    embed, head = map(spec.layout.weight_name, ("embed", "head"))
     tied = [embed, head] if spec.tied and embed in tensors and head not in tensors else []
     if tied:
         tensors[head] = tensors[embed]
@@ -172,14 +168,13 @@ def stored_tensors(
     spec: Spec, files: tuple[Path, ...], changes: AdapterChanges | None = None
 ) -> dict[str, StoredTensor]:
     """The decoder's weights. Anything beside it, such as a value head or a vision tower, is left out."""
-    family = FAMILIES[spec.family]
     unwrapped = {_INNER_WRAPPERS.sub("", tensor.name): tensor for tensor in read_headers(files)}
     if unmerged := next((name for name in unwrapped if ".base_layer." in name), None):
         raise CheckpointError(
             f"These weights have a LoRA adapter in them that was never merged (`{unmerged}`), and its settings aren't "
             "saved with them. Save the PEFT model itself, and run that folder; or call merge_and_unload() first."
         )
-    plain = plain_names(unwrapped, family, _prefix(unwrapped, family))
+    plain = plain_names(unwrapped, spec.layout)
     weights = {name: unwrapped[full_name] for name, full_name in plain.items()}
     _settle_head(weights, spec)
     for tensor in weights.values():

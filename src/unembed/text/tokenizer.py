@@ -8,7 +8,6 @@ from typing import Any
 
 import tokenizers
 
-from unembed.checkpoint.families import FAMILIES
 from unembed.checkpoint.locate import Checkpoint
 from unembed.errors import CheckpointError, InputError
 from unembed.text.long_texts import encode_in_parts
@@ -69,7 +68,7 @@ class Tokenizer:
         """What the tokenizer puts before a text. What it puts after would end the prompt, so that is left out."""
         whole = self.inner.encode(self.sample_word)
         before = whole.ids[: [*whole.special_tokens_mask, 0].index(0)]
-        if not before and FAMILIES[self._checkpoint.spec.family].needs_bos:
+        if not before and self._checkpoint.spec.needs_bos:
             bos = self.inner.token_to_id(self.special_names.get("bos_token", "<bos>"))
             return [] if bos is None else [bos]
         return list(before) or (self.bos_ids[:1] if self.config.get("add_bos_token") else [])

@@ -51,6 +51,6 @@ def open_token_bytes(checkpoint: Checkpoint, config: dict[str, Any]) -> TokenByt
     load = partial(read_tokenizer, checkpoint, config)
     if path.is_file() and path.stat().st_size >= LARGE:
         with suppress(OSError, UnembedError):  # without a cache, it only starts more slowly
-            return _from_cache(path, load, (config, checkpoint.spec.family), checkpoint.spec.vocab)
+            return _from_cache(path, load, (config, checkpoint.spec.llama_tokenizer), checkpoint.spec.vocab)
     whole = load()
     return TokenBytes(whole, _size(whole, checkpoint.spec.vocab))

@@ -31,7 +31,7 @@ def _from_json(checkpoint: Checkpoint, config: dict[str, Any]) -> tokenizers.Tok
     ).read_bytes()  # decoding it in Python would add 4% to a short run
     inner = tokenizers.Tokenizer.from_buffer(data.removeprefix(codecs.BOM_UTF8))
     # Llama 2's file puts a space after every special token. Transformers follows the config beside it instead.
-    is_llama = checkpoint.spec.family == "llama" and "Llama" in str(config.get("tokenizer_class"))
+    is_llama = checkpoint.spec.llama_tokenizer and "Llama" in str(config.get("tokenizer_class"))
     if is_llama and inner.normalizer is not None and b'"Prepend"' in inner.normalizer.__getstate__():
         scheme = "always" if config.get("legacy") else "first"
         if config.get("add_prefix_space") is False:
@@ -43,7 +43,7 @@ def _from_json(checkpoint: Checkpoint, config: dict[str, Any]) -> tokenizers.Tok
 
 def _from_merges(checkpoint: Checkpoint, config: dict[str, Any]) -> tokenizers.Tokenizer:
     folder = checkpoint.tokenizer.folder
-    if checkpoint.spec.family not in ("gpt2", "gpt_neo", "gpt_neox", "opt", "phi"):
+    if not checkpoint.spec.gpt2_tokenizer:
         raise ValueError("without tokenizer.json, only the GPT families' way of splitting text is known")
     inner = tokenizers.Tokenizer(tokenizers.models.BPE.from_file(f"{folder}/vocab.json", f"{folder}/merges.txt"))
     inner.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(bool(config.get("add_prefix_space")))

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from unembed.checkpoint.config import Config
 from unembed.checkpoint.families import gemma, gpt, hybrids, llama
-from unembed.checkpoint.spec import Spec
+from unembed.checkpoint.spec import Spec, TensorLayout
 from unembed.errors import CheckpointError
 
 FAMILIES = llama.FAMILIES | gemma.FAMILIES | hybrids.FAMILIES | gpt.FAMILIES
@@ -54,4 +54,5 @@ def read_spec(config: Config) -> Spec:
         return replace(spec, tied=spec.tied or config.flag("tie_word_embeddings", kind in _TIED_UNLESS_SAID))
     if kind != "gemma4_text":
         config.forbid("per_layer_config")
-    return FAMILIES[kind].translate(config)
+    family = FAMILIES[kind]
+    return replace(family.translate(config), layout=TensorLayout(family.names, family.quirks, family.blocks))

@@ -2,21 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any
 
 from unembed.checkpoint.config import Config
 from unembed.checkpoint.rope import read_rope, rope_section
+from unembed.checkpoint.spec import OUTSIDE_BLOCKS as OUTSIDE_BLOCKS
 from unembed.checkpoint.spec import ActivationName, AttentionSpec, Spec
+from unembed.checkpoint.spec import Quirk as Quirk
 
 MAX_LAYERS = 1024
-# How a stored weight differs from ours.
-type Quirk = Literal[
-    "transposed",
-    "minus_one",
-    "qkv_by_head",  # the rows of q, k and v for the first head, then for the second...
-    "gate_by_head",  # the same for the queries and their gates
-    "after_two",  # the first two rows are never used
-]
 _ACTIVATIONS: dict[str, ActivationName] = {
     "silu": "silu",
     "swish": "silu",
@@ -44,17 +38,14 @@ POST_NORM_NAMES = LLAMA_NAMES | {
     "mlp_norm": "pre_feedforward_layernorm",
     "mlp_post_norm": "post_feedforward_layernorm",
 }
-OUTSIDE_BLOCKS = ("embed", "positions", "layer_embed", "layer_project", "layer_norm", "norm", "head")
 
 
 @dataclass(frozen=True)
 class Family:
     translate: Callable[[Config], Spec]
-    # Our module or parameter -> theirs. Several of theirs, with spaces between, are stacked.
     names: dict[str, str]
     quirks: dict[str, Quirk] = field(default_factory=dict)
     blocks: str = "layers"
-    needs_bos: bool = False  # whether its predictions fall apart without, whatever its tokenizer adds
 
     def weight_name(self, module: str) -> str:
         return f"{self.names[module]}.weight"

@@ -37,6 +37,7 @@ def _common(config: Config, activation_key: str, theta: float = 1e4) -> Spec:
         attention_bias(config, spec),
         activation=activation(config, activation_key, "gelu_pytorch_tanh"),
         embed_scale=spec.width**0.5,
+        needs_bos=True,
     )
 
 
@@ -136,6 +137,8 @@ def _gemma4(config: Config) -> Spec:
         logit_cap=_cap(config, "final_logit_softcapping"),
         layer_input_width=layer_input_width,
         stream_gains=True,
+        # The published weights have key and value projections even in the blocks that share another's.
+        unused_tensors=tuple(f"layers.{i}.self_attn.{part}_" for i in range(first_shared, count) for part in "kv"),
     )
 
 
@@ -149,8 +152,8 @@ _GEMMA4_NAMES = POST_NORM_NAMES | {
     "gain.weight": "layer_scalar",
 }
 FAMILIES = {
-    "gemma": Family(_gemma, LLAMA_NAMES, norms_minus_one(LLAMA_NAMES), needs_bos=True),
-    "gemma2": Family(_gemma2, POST_NORM_NAMES, norms_minus_one(POST_NORM_NAMES), needs_bos=True),
-    "gemma3_text": Family(_gemma3, POST_NORM_NAMES, norms_minus_one(POST_NORM_NAMES), needs_bos=True),
-    "gemma4_text": Family(_gemma4, _GEMMA4_NAMES, needs_bos=True),
+    "gemma": Family(_gemma, LLAMA_NAMES, norms_minus_one(LLAMA_NAMES)),
+    "gemma2": Family(_gemma2, POST_NORM_NAMES, norms_minus_one(POST_NORM_NAMES)),
+    "gemma3_text": Family(_gemma3, POST_NORM_NAMES, norms_minus_one(POST_NORM_NAMES)),
+    "gemma4_text": Family(_gemma4, _GEMMA4_NAMES),
 }

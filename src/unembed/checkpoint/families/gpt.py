@@ -24,6 +24,7 @@ def _with_layer_norms(config: Config, spec: Spec, default_activation: str) -> Sp
         layer_norm=True,
         gated=False,
         mlp_bias=True,
+        gpt2_tokenizer=True,
     )
 
 
@@ -61,6 +62,7 @@ def _learned(config: Config, positions: str, width: str, heads: str, mlp_width: 
         qkv_bias=True,
         out_bias=True,
         mlp_bias=True,
+        gpt2_tokenizer=True,
     )
 
 

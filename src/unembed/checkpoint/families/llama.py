@@ -17,7 +17,7 @@ from unembed.checkpoint.spec import Spec
 
 
 def _llama(config: Config) -> Spec:
-    return replace(attention_bias(config, rotary(config)), mlp_bias=config.flag("mlp_bias"))
+    return replace(attention_bias(config, rotary(config)), mlp_bias=config.flag("mlp_bias"), llama_tokenizer=True)
 
 
 def _mistral(config: Config) -> Spec:
@@ -75,6 +75,7 @@ def _granite(config: Config) -> Spec:
         embed_scale=config.number("embedding_multiplier", 1.0),
         residual_scale=config.number("residual_multiplier", 1.0),
         logit_scale=1 / config.number("logits_scaling", 1.0),
+        llama_tokenizer=False,
     )
 
 
