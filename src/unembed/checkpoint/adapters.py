@@ -39,13 +39,10 @@ class Adapter:
 
 def adapter_config(folder: Path) -> Config:
     config = Config(read_json(folder / ADAPTER_CONFIG), ADAPTER_CONFIG)
+    hint = "Merge the adapter with PEFT's merge_and_unload(), and save that."
     if str(config.get("peft_type", "LORA")).upper() != "LORA":
-        config.unsupported(
-            "peft_type", "Only LoRA is. Merge the adapter with PEFT's merge_and_unload(), and save that."
-        )
-    for key in _NOT_IMPLEMENTED:
-        if config.get(key):
-            config.unsupported(key, "Merge the adapter with PEFT's merge_and_unload(), and save that.")
+        config.unsupported("peft_type", f"Only LoRA is. {hint}")
+    config.forbid(*_NOT_IMPLEMENTED, hint=hint)
     if config.get("init_lora_weights", True) not in _STARTS_THAT_LEAVE_THE_BASE:
         config.unsupported("init_lora_weights", "It changes the base's weights too: have PEFT convert or merge it.")
     if config.get("task_type", "CAUSAL_LM") not in ("CAUSAL_LM", "FEATURE_EXTRACTION"):

@@ -1,7 +1,6 @@
 """Checked access to the JSON files of a checkpoint."""
 
 import json
-import math
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -44,6 +43,12 @@ class Config:
         value = self.values.get(key)
         return default if value is None else value
 
+    def updated(self, **values: Any) -> Config:
+        return Config(self.values | values, self._file)
+
+    def with_defaults(self, **defaults: Any) -> Config:
+        return self.updated(**{key: self.get(key, default) for key, default in defaults.items()})
+
     def invalid(self, key: str, wanted: str) -> NoReturn:
         state = f"is {json.dumps(self.values[key])[:60]}" if key in self.values else "is missing"
         raise CheckpointError(f"In {self._file}, `{key}` {state}; it must be {wanted}.")
@@ -52,10 +57,10 @@ class Config:
         value = json.dumps(self.values.get(key))[:60]
         raise CheckpointError(f"{self._file} sets `{key}` to {value}, which is not implemented. {hint}".strip())
 
-    def forbid(self, *keys: str) -> None:
+    def forbid(self, *keys: str, hint: str = "") -> None:
         for key in keys:
             if self.get(key):
-                self.unsupported(key)
+                self.unsupported(key, hint)
 
     def size(self, key: str, default: int | None = None, least: int = 1, most: int = MAX_SIZE) -> int:
         value = self.get(key, default)
@@ -65,7 +70,7 @@ class Config:
 
     def number(self, key: str, default: float | None = None) -> float:
         value = self.get(key, default)
-        if type(value) not in (int, float) or not 0 < value < 1e30 or math.isnan(value):
+        if type(value) not in (int, float) or not 0 < value < 1e30:
             self.invalid(key, "a positive number")
         return float(value)
 

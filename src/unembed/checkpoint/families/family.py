@@ -65,12 +65,6 @@ def even_share(config: Config, whole: str, parts: str) -> int:
     return config.size(whole) // config.size(parts)
 
 
-def with_defaults(config: Config, **defaults: Any) -> Config:
-    return Config(
-        defaults | {key: value for key, value in config.values.items() if value is not None or key not in defaults}
-    )
-
-
 def rotary(
     config: Config,
     *,
@@ -83,7 +77,7 @@ def rotary(
     """The Llama shape, which most families vary. The keywords are a family's defaults."""
     config.forbid("rope_interleaved", "use_bidirectional_attention")
     heads = config.size("num_attention_heads")
-    config = with_defaults(config, num_key_value_heads=heads)
+    config = config.with_defaults(num_key_value_heads=heads)
     even_share(config, "num_attention_heads", "num_key_value_heads")
     if not config.get("head_dim", head_dim):
         head_dim = even_share(config, "hidden_size", "num_attention_heads")

@@ -14,7 +14,6 @@ from unembed.checkpoint.families.family import (
     norms_minus_one,
     rotary,
     sliding,
-    with_defaults,
 )
 from unembed.checkpoint.rope import read_rope
 from unembed.checkpoint.spec import AttentionSpec, Spec
@@ -32,7 +31,7 @@ def _cap(config: Config, key: str, default: float | None = None) -> float:
 
 
 def _common(config: Config, activation_key: str, theta: float = 1e4) -> Spec:
-    spec = rotary(Config(config.values | {"hidden_act": None}), theta=theta, tied=True, head_dim=256)
+    spec = rotary(config.updated(hidden_act=None), theta=theta, tied=True, head_dim=256)
     return replace(
         attention_bias(config, spec),
         activation=activation(config, activation_key, "gelu_pytorch_tanh"),
@@ -57,12 +56,12 @@ def _gemma2(config: Config) -> Spec:
 def _gemma3(config: Config) -> Spec:
     config.forbid("attn_logit_softcapping")
     # Inside a multimodal config, the text model's leaves out whatever has its usual value.
-    config = with_defaults(
-        config, vocab_size=262_208, num_attention_heads=8, num_key_value_heads=4, max_position_embeddings=131_072
+    config = config.with_defaults(
+        vocab_size=262_208, num_attention_heads=8, num_key_value_heads=4, max_position_embeddings=131_072
     )
     ropes = config.section("rope_parameters")
     full = ropes.section("full_attention").values | config.section("rope_scaling").values
-    spec = _common(Config(config.values | {"rope_scaling": None, "rope_parameters": full}), "hidden_activation", 1e6)
+    spec = _common(config.updated(rope_scaling=None, rope_parameters=full), "hidden_activation", 1e6)
     local_theta = config.number("rope_local_base_freq", 1e4)
     local = read_rope(config, ropes.section("sliding_attention"), spec.attentions[0].head_dim, local_theta)
     pattern = config.size("sliding_window_pattern", 6)
@@ -79,13 +78,13 @@ def _gemma4_sizes(config: Config, block: int, slides: bool) -> Config:
         own = next((by_block.section(key).values for key in by_block.values if key.lstrip("0") == str(block or "")), {})
         if own.keys() - {"head_dim", "num_key_value_heads"}:
             config.unsupported("per_layer_config", "Only `head_dim` and `num_key_value_heads` may differ by layer.")
-        return Config(config.values | own)
+        return config.updated(**own)
     if slides:
         return config
     own = {"head_dim": config.size("global_head_dim", 512)}
     if config.flag("attention_k_eq_v") and config.get("num_global_key_value_heads"):
         own["num_key_value_heads"] = config.size("num_global_key_value_heads")
-    return Config(config.values | own)
+    return config.updated(**own)
 
 
 def _gemma4_attention(config: Config, block: int, slides: bool) -> AttentionSpec:
@@ -114,9 +113,9 @@ def _sharing(config: Config, layers: list[AttentionSpec], first_shared: int) -> 
 def _gemma4(config: Config) -> Spec:
     config.forbid("enable_moe_block")
     if config.get("use_bidirectional_attention") == "vision":  # only among an image's tokens
-        config = Config(config.values | {"use_bidirectional_attention": None})
-    config = with_defaults(config, rope_parameters=_GEMMA4_ROPES, num_key_value_heads=4)
-    spec = _common(Config(config.values | {"rope_parameters": None}), "hidden_activation")
+        config = config.updated(use_bidirectional_attention=None)
+    config = config.with_defaults(rope_parameters=_GEMMA4_ROPES, num_key_value_heads=4)
+    spec = _common(config.updated(rope_parameters=None), "hidden_activation")
     count = len(spec.layers)
     slides = config.per_layer("layer_types", _KINDS, [(i + 1) % 6 != 0 for i in range(count)])
     slides[-1] = False  # whatever the config says, as in Transformers

@@ -12,7 +12,6 @@ from unembed.checkpoint.families.family import (
     in_layers,
     norms_minus_one,
     rotary,
-    with_defaults,
 )
 from unembed.checkpoint.spec import DeltaNet, Mixer, ShortConv, Spec
 
@@ -40,7 +39,7 @@ def _lfm2(config: Config) -> Spec:
         "tie_word_embeddings": config.flag("tie_embedding", config.flag("tie_word_embeddings", True)),
         "hidden_act": "silu",
     }
-    spec = rotary(with_defaults(Config(config.values | usual), num_key_value_heads=8), theta=1e6)
+    spec = rotary(config.updated(**usual).with_defaults(num_key_value_heads=8), theta=1e6)
     blocks = list(range(len(spec.layers)))
     attending = config.get("full_attn_idxs", blocks)
     if not isinstance(attending, list):
@@ -51,7 +50,7 @@ def _lfm2(config: Config) -> Spec:
 
 def _qwen3_5(config: Config) -> Spec:
     """It has three axes of positions, which for text are all the same."""
-    config = with_defaults(config, linear_num_value_heads=32, linear_num_key_heads=16, num_key_value_heads=4)
+    config = config.with_defaults(linear_num_value_heads=32, linear_num_key_heads=16, num_key_value_heads=4)
     spec = in_layers(attention_bias(config, rotary(config, head_dim=256, share=0.25)), gated=True)
     if spec.activation != "silu":
         config.unsupported("hidden_act")

@@ -48,7 +48,7 @@ def _qwen3_vl(config: Config) -> Spec:
 def _phi3(config: Config) -> Spec:
     section = rope_section(config)
     if section.get("rope_type", section.get("type")) in ("su", "yarn"):  # in this family, older names for LongRoPE
-        config = Config(config.values | {"rope_scaling": section.values | {"rope_type": "longrope"}})
+        config = config.updated(rope_scaling=section.values | {"rope_type": "longrope"})
     config = Config({"original_max_position_embeddings": 4096} | config.values)
     spec = rotary(config, eps=1e-5, share=1.0)
     if any(layer.rope and layer.rope.scaling not in ("default", "longrope") for layer in spec.attentions.values()):
