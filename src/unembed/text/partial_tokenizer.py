@@ -8,7 +8,6 @@ import json
 import threading
 from collections.abc import Callable
 from functools import cached_property
-from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -19,18 +18,7 @@ _COST_OF_A_CALL = 300  # in characters
 _BPE_OPTIONS = ("unk_token", "fuse_unk", "byte_fallback", "ignore_merges")
 
 
-def joined(items: list[bytes]) -> bytes:
-    """Their count, their ends and then themselves."""
-    return np.array([len(items), *accumulate(map(len, items))], np.uint32).tobytes() + b"".join(items)
-
-
-def parted(data: bytes) -> list[bytes]:
-    count = int.from_bytes(data[:4], "little")
-    body = data[4 * (count + 1) :]
-    return [body[start:end] for start, end in pairwise([0, *np.frombuffer(data, np.uint32, count, 4).tolist()])]
-
-
-def take_apart(whole: tokenizers.Tokenizer) -> dict[str, bytes] | None:
+def take_apart(whole: tokenizers.Tokenizer) -> dict[str, Any] | None:
     """What an PartialTokenizer is made from. None if a token's name might not be spelled in a text that uses it."""
     settings = json.loads(whole.to_str())
     model = settings["model"]
@@ -51,29 +39,29 @@ def take_apart(whole: tokenizers.Tokenizer) -> dict[str, bytes] | None:
     if model["unk_token"] in vocab:
         alphabet[model["unk_token"]] = vocab[model["unk_token"]]
     settings["model"] = model | {"vocab": alphabet | added, "merges": []}
-    about = {"size": len(vocab), "longest": max(map(len, vocab)), "options": {key: model[key] for key in _BPE_OPTIONS}}
     return {
-        "letters": json.dumps(settings).encode(),
-        "names": json.dumps(names, ensure_ascii=False).encode(),
+        "base": json.dumps(settings).encode(),
+        "names": names,
         "merges": np.array(merges, np.int32).reshape(-1, 3).T.tobytes(),
-        "about": json.dumps(about).encode(),
+        "vocab_size": len(vocab),
+        "max_length": max(map(len, vocab)),
+        "options": {key: model[key] for key in _BPE_OPTIONS if model[key] is not None},
     }
 
 
 class PartialTokenizer:
-    """As much of the library's Tokenizer as is used here. `part` gives what `take_apart` made."""
+    """As much of the library's Tokenizer as is used here. `parts` is what `take_apart` made."""
 
-    def __init__(self, part: Callable[[str], bytes], load_whole: Callable[[], tokenizers.Tokenizer]) -> None:
+    def __init__(self, parts: dict[str, Any], load_whole: Callable[[], tokenizers.Tokenizer]) -> None:
+        self._parts = parts
         self._load_whole = load_whole
-        self._names: list[str] = json.loads(part("names"))
+        self._names: list[str] = parts["names"]
         self._ids = dict(zip(self._names, range(len(self._names)), strict=True))
-        self._merges = np.frombuffer(part("merges"), np.int32).reshape(3, -1)  # left, right and result
-        self._about: dict[str, Any] = json.loads(part("about"))
         self._budget = _BUDGET
         self._in_use = threading.Lock()
 
         # With no merges, it cuts a text into the symbols that merging would start from.
-        self._small = tokenizers.Tokenizer.from_buffer(part("letters"))
+        self._small = tokenizers.Tokenizer.from_buffer(parts["base"])
         self.model = self._small.model
         self.normalizer = self._small.normalizer
         self.pre_tokenizer = self._small.pre_tokenizer
@@ -94,18 +82,16 @@ class PartialTokenizer:
         return self._ids.get(name)
 
     def _model_for(self, symbols: str) -> tokenizers.models.BPE:
-        lengths = range(1, self._about["longest"] + 1)
+        lengths = range(1, self._parts["max_length"] + 1)
         spelled = {symbols[start : start + length] for start in range(len(symbols)) for length in lengths}
-        vocab = {
-            name: self._ids[name] for name in spelled if self._ids.get(name, len(self._names)) < self._about["size"]
-        }
+        size = self._parts["vocab_size"]
+        vocab = {name: self._ids[name] for name in spelled if self._ids.get(name, size) < size}
         is_spelled = np.zeros(len(self._names), bool)
         is_spelled[list(vocab.values())] = True
-        left, right, result = self._merges
+        left, right, result = np.frombuffer(self._parts["merges"], np.int32).reshape(3, -1)
         needed = is_spelled[result].nonzero()[0]
         merges = [(self._names[a], self._names[b]) for a, b in zip(left[needed], right[needed], strict=True)]
-        options = {key: value for key, value in self._about["options"].items() if value is not None}
-        return tokenizers.models.BPE(vocab, merges, **options)
+        return tokenizers.models.BPE(vocab, merges, **self._parts["options"])
 
     def encode(self, text: str, add_special_tokens: bool = True) -> tokenizers.Encoding:
         self._budget -= len(text) + _COST_OF_A_CALL

@@ -36,9 +36,9 @@ def _steps(component: Any) -> list[dict[str, Any]]:
 
 
 class TokenBytes:
-    def __init__(self, inner: Inner, size: int, known_table: Callable[[], list[bytes]] | None = None) -> None:
+    def __init__(self, inner: Inner, rows: int, known_table: Callable[[], list[bytes]] | None = None) -> None:
         self.inner = inner
-        self.size = size
+        self.size = next((count for count in range(rows, 0, -1) if inner.id_to_token(count - 1) is not None), 0)
         self._known_table = known_table
         self._decoder = inner.decoder
         steps = _steps(inner.decoder) + _steps(inner.pre_tokenizer)
