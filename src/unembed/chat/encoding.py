@@ -38,10 +38,6 @@ class Answer(NamedTuple):
     ids: list[int]
 
 
-def _extended(message: Message, text: str) -> Message:
-    return message | {"content": message["content"] + text}
-
-
 class ChatEncoder:
     def __init__(self, template: ChatTemplate, tokenizer: Tokenizer) -> None:
         self.template = template
@@ -75,23 +71,20 @@ class ChatEncoder:
             return self._backed_up(marked)
         return GenerationPrompt(marked, ids, owes_space=taken.startswith(b" "))
 
-    def _around_slot(self, messages: list[Message], variables: Mapping[str, Any]) -> tuple[str, str] | None:
-        """The rendering before and after the end of the last message's content."""
-        rendered = self.template.render([*messages[:-1], _extended(messages[-1], _SLOT)], variables, open_answer=False)
-        before, slot, after = rendered.rpartition(_SLOT)
-        return (before, after) if slot else None
+    def _render_extended(self, messages: list[Message], text: str, variables: Mapping[str, Any]) -> str:
+        last = messages[-1] | {"content": messages[-1]["content"] + text}
+        return self.template.render([*messages[:-1], last], variables, open_answer=False)
 
     def _opening_of_last(self, messages: list[Message], variables: Mapping[str, Any]) -> GenerationPrompt:
         """Where the last message's content ends. If it has none yet, that is where the template starts such a turn."""
-        around = self._around_slot(messages, variables)
+        before, found, after = self._render_extended(messages, _SLOT, variables).rpartition(_SLOT)
         if messages[-1]["content"]:
-            if around is None:
+            if not found:
                 raise InputError("The chat template leaves out the last message, so it can't be continued.")
-            return self._backed_up(around[0])._replace(closing=around[1])
-        before, closing = around or (None, "")
-        if before is None or any(map(variables.get, THINKING)):  # then the turn starts with the thinking
+            return self._backed_up(before)._replace(closing=after)
+        if not found or any(map(variables.get, THINKING)):  # then the turn starts with the thinking
             before = self.template.render(messages[:-1], variables, open_answer=True)
-        return self._before_a_word(before)._replace(closing=closing)
+        return self._before_a_word(before)._replace(closing=after if found else "")
 
     @staticmethod
     def with_answer_turn(messages: list[Message]) -> list[Message]:
@@ -128,8 +121,7 @@ class ChatEncoder:
         ids_at_an_end = self._backed_up(tail.marked).ids
         answers = []
         for text in texts:
-            rendered = self.template.render([*messages[:-1], _extended(messages[-1], text)], variables, False)
-            rendered = rendered.removesuffix(opening.closing)
+            rendered = self._render_extended(messages, text, variables).removesuffix(opening.closing)
             if rendered.startswith(opening.marked):
                 answers.append(self._joined(opening, tail, ids_at_an_end, rendered[len(opening.marked) :]))
             else:

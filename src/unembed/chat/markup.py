@@ -6,11 +6,12 @@ mark are the template's own.
 
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
 from itertools import accumulate, pairwise
 
 import tokenizers
+from tokenizers import AddedToken
 
 from unembed.text.long_texts import encode_in_parts
 from unembed.text.tokenizer import Tokenizer
@@ -28,6 +29,10 @@ def unmarked(text: str) -> str:
     return text.replace(_MARK, "")
 
 
+def _insert_marks(text: str, offsets: Iterable[int]) -> str:
+    return _MARK.join(text[start:end] for start, end in pairwise([0, *offsets, len(text)]))
+
+
 def marked_like(text: str, marked: str) -> str | None:
     """The text with the marks of another, unless the two differ in more than white space.
 
@@ -39,8 +44,7 @@ def marked_like(text: str, marked: str) -> str | None:
     if "".join(parts) != "".join(text.split()):
         return None
     places = [*(i for i, character in enumerate(text) if not character.isspace()), len(text)]
-    edges = [0, *(places[count] for count in accumulate(map(len, parts[:-1]))), len(text)]
-    return _MARK.join(text[start:end] for start, end in pairwise(edges))
+    return _insert_marks(text, (places[count] for count in accumulate(map(len, parts[:-1]))))
 
 
 class Markup:
@@ -60,8 +64,7 @@ class Markup:
                     break
 
     def mark_names(self, text: str) -> str:
-        edges = [0, *(start for start, _ in self._names(text)), len(text)]
-        return _MARK.join(text[start:end] for start, end in pairwise(edges))
+        return _insert_marks(text, (start for start, _ in self._names(text)))
 
     def mark_beginnings(self, text: str) -> str:
         """Wherever a name could begin, once the template has cut or joined the text."""
@@ -72,8 +75,7 @@ class Markup:
         parts = marked.split(_MARK)
         text = "".join(parts)
         marks = set(accumulate(map(len, parts[:-1])))
-        edges = [0, *(start for start, _ in self._names(text) if start in marks), len(text)]
-        return _MARK.join(text[start:end] for start, end in pairwise(edges))
+        return _insert_marks(text, (start for start, _ in self._names(text) if start in marks))
 
     def _written_by_template(self, marked: str) -> list[tuple[int, str]]:
         written = []
@@ -107,12 +109,9 @@ class Markup:
         strict.encode_special_tokens = True
         secret = nonce()
         aliases = {name: f"<{secret}:{token}>" for name, token in self._id_of.items()}
-        originals = {name: added.get(token, tokenizers.AddedToken(name)) for name, token in self._id_of.items()}
+        originals = [(aliases[name], added.get(token, AddedToken(name))) for name, token in self._id_of.items()]
         strict.add_tokens(
-            [
-                tokenizers.AddedToken(aliases[name], lstrip=original.lstrip, rstrip=original.rstrip, normalized=False)
-                for name, original in originals.items()
-            ]
+            [AddedToken(alias, lstrip=like.lstrip, rstrip=like.rstrip, normalized=False) for alias, like in originals]
         )
         real_ids = {strict.encode(aliases[name], add_special_tokens=False).ids[0]: i for name, i in self._id_of.items()}
         return strict, aliases, real_ids
@@ -127,10 +126,7 @@ class Markup:
         text = unmarked("".join([*parts, marked[end:]]))
         ids = []
         for token in encode_in_parts(strict, text):
-            if token in self._control_ids:
-                ids += self._respelled(token, text)
-            else:
-                ids.append(real_ids.get(token, token))
+            ids += self._respelled(token, text) if token in self._control_ids else [real_ids.get(token, token)]
         return ids
 
     def _respelled(self, token: int, text: str) -> list[int]:

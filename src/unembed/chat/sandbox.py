@@ -2,11 +2,12 @@
 
 import json
 import os
-import subprocess
 import threading
+from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
+from subprocess import DEVNULL, PIPE, Popen
 from typing import Any
 
 from unembed.errors import CheckpointError, InputError
@@ -24,18 +25,12 @@ class Runaway(CheckpointError):
 class _Sandbox:
     def __init__(self) -> None:
         self._turn = threading.Lock()
-        self._worker: subprocess.Popen[bytes] | None = None
+        self._worker: Popen[bytes] | None = None
 
-    def start(self) -> subprocess.Popen[bytes]:
+    def start(self) -> Popen[bytes]:
         if self._worker is None or self._worker.poll() is not None:
-            self._worker = start_python(
-                "-S",
-                str(Path(__file__).with_name("sandbox_worker.py")),
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.DEVNULL,
-                **system.APART,
-            )
+            script = str(Path(__file__).with_name("sandbox_worker.py"))
+            self._worker = start_python("-S", script, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, **system.APART)
         return self._worker
 
     def ask(self, request: bytes) -> bytes:
@@ -56,23 +51,19 @@ class _Sandbox:
             return reply
 
 
-_sandboxes: dict[int, _Sandbox] = {}  # by process id, since a forked child must not talk to its parent's
-
-
-def _own() -> _Sandbox:
-    return _sandboxes.setdefault(os.getpid(), _Sandbox())
+_sandboxes = defaultdict[int, _Sandbox](_Sandbox)  # by process id, since a forked child must not talk to its parent's
 
 
 def warm_up() -> None:
     """Let the worker start while this process does something else."""
-    _own().start()
+    _sandboxes[os.getpid()].start()
 
 
 def render(source: str, variables: Mapping[str, Any]) -> str:
     """The variables must be plain data."""
     size = len(json.dumps(variables, ensure_ascii=False))
     request = {"source": source, "variables": variables, "max_length": 2 * size + _MAX_ADDED, "seconds": MAX_SECONDS}
-    line = _own().ask(json.dumps(request).encode())
+    line = _sandboxes[os.getpid()].ask(json.dumps(request).encode())
     if not line:
         raise Runaway(f"The model's chat template didn't finish within {MAX_SECONDS} seconds, and was stopped.")
     reply = json.loads(line)

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -17,6 +17,8 @@ from unembed.text.tokenizer import Tokenizer
 log = logging.getLogger(__name__)
 THINKING = ("enable_thinking", "thinking")  # the variables that templates switch it by
 _ROLES = ("system", "user", "assistant")
+_PROBE_ROLES = (_ROLES, _ROLES[1:], _ROLES[1:2])
+_SLOTS = [nonce() for _ in range(4)]
 
 
 def template_source(checkpoint: Checkpoint, tokenizer: Tokenizer) -> str | None:
@@ -51,10 +53,15 @@ class ChatTemplate:
         self._source = source
         self._tokenizer = tokenizer
 
-    def _render_with_parts(
-        self, messages: list[Message], variables: Mapping[str, Any], open_answer: bool, roles: Collection[str]
+    def _render(
+        self,
+        messages: list[Message],
+        variables: Mapping[str, Any],
+        open_answer: bool,
+        roles_with_parts: Collection[str] | None = None,
     ) -> str:
         """The content of these roles' messages is given as a list of parts. Other roles go as the user does."""
+        roles = self._content_form.roles_with_parts if roles_with_parts is None else roles_with_parts
         messages = [
             message | {"content": [{"type": "text", "text": message["content"]}]}
             if (message["role"] if message["role"] in _ROLES else "user") in roles
@@ -64,46 +71,43 @@ class ChatTemplate:
         given = {"tools": None, "documents": None, **self._tokenizer.special_names, **variables}
         return sandbox.render(self._source, given | {"messages": messages, "add_generation_prompt": open_answer})
 
+    def _probe(self, roles: Sequence[str], roles_with_parts: Collection[str] | None = None) -> str | None:
+        messages = [{"role": role, "content": slot} for role, slot in zip(roles, _SLOTS, strict=False)]
+        try:
+            return self._render(messages, {}, False, roles_with_parts)
+        except sandbox.Runaway:
+            raise
+        except InputError:  # it may take only one turn, or need or refuse a system message
+            return None
+
     def _roles_written(self, roles_with_parts: Collection[str]) -> set[str]:
         """Whose text arrives, in the first of some sample conversations that the template takes."""
-        for roles in (_ROLES, _ROLES[1:], _ROLES[1:2]):
-            slots = {role: nonce() for role in roles}
-            messages = [{"role": role, "content": slot} for role, slot in slots.items()]
-            try:
-                text = self._render_with_parts(messages, {}, False, roles_with_parts)
-            except sandbox.Runaway:
-                raise
-            except InputError:
-                continue
-            refused = set(_ROLES) - set(roles)  # the template itself will say so, when it meets one
-            return refused | {role for role, slot in slots.items() if slot in text and f"'{slot}'}}" not in text}
+        for roles in _PROBE_ROLES:
+            if (text := self._probe(roles, roles_with_parts)) is not None:
+                slots = zip(roles, _SLOTS, strict=False)
+                return set(_ROLES) - {role for role, slot in slots if slot not in text or f"'{slot}'}}" in text}
         return set()
 
     @cached_property
     def _content_form(self) -> _ContentForm:
         """Templates for models that also take images may loop over a message's parts, and find none in a string."""
-        best = _ContentForm((), self._roles_written(()))
-        for roles in (_ROLES, _ROLES[1:], _ROLES[1:2]):
-            if len(best.roles_written) < len(_ROLES) and len(written := self._roles_written(roles)) > len(
-                best.roles_written
-            ):
+        best = _ContentForm((), set())
+        for roles in ((), *_PROBE_ROLES):
+            if len(written := self._roles_written(roles)) > len(best.roles_written):
                 best = _ContentForm(roles, written)
+            if len(written) == len(_ROLES):
+                break
         return best
-
-    def _render_as_given(self, messages: list[Message], variables: Mapping[str, Any], open_answer: bool) -> str:
-        return self._render_with_parts(messages, variables, open_answer, self._content_form.roles_with_parts)
 
     @cached_property
     def has_thinking_switch(self) -> bool:
         question = [{"role": "user", "content": "?"}]
-        return len({self._render_as_given(question, dict.fromkeys(THINKING, on), True) for on in (True, False)}) > 1
+        return len({self._render(question, dict.fromkeys(THINKING, on), True) for on in (True, False)}) > 1
 
     def _with_system_kept(self, messages: list[Message]) -> list[Message]:
         """Where the template would drop the system message, it opens the user's first one."""
-        written = self._content_form.roles_written
-        if [message["role"] for message in messages[:2]] != ["system", "user"] or written & {"system", "user"} != {
-            "user"
-        }:
+        drops_system = self._content_form.roles_written & {"system", "user"} == {"user"}
+        if not drops_system or [message["role"] for message in messages[:2]] != ["system", "user"]:
             return messages
         log.warning("The system message goes before the user's, since the chat template leaves out a system message.")
         return [messages[1] | {"content": f"{messages[0]['content']}\n\n{messages[1]['content']}"}, *messages[2:]]
@@ -118,14 +122,14 @@ class ChatTemplate:
 
         messages = self._with_system_kept(messages)
         given = marked_with(str.__str__)
-        text = self._render_as_given(*given, open_answer)
+        text = self._render(*given, open_answer)
         self._check_omissions(*given, open_answer)
         self._notice_omissions(messages, text)
         # Marks mustn't change what is written. If many do, as where a template looks for <think>, try with few.
         for mark in (self.markup.mark_beginnings, self.markup.mark_names):
             if (marked := marked_with(mark)) == given:
                 return text
-            rendered = self._render_as_given(*marked, open_answer)
+            rendered = self._render(*marked, open_answer)
             if (marked_text := marked_like(text, rendered)) is not None:
                 return self.markup.tidied(marked_text)
         raise InputError("A message holds a special token's name, which this chat template can't keep as text.")
@@ -140,7 +144,7 @@ class ChatTemplate:
         }
         if slots:
             tried = [message | {"content": slots[i]} if i in slots else message for i, message in enumerate(messages)]
-            text = self._render_as_given(tried, variables, open_answer)
+            text = self._render(tried, variables, open_answer)
             if lost := [messages[i]["role"] for i, slot in slots.items() if slot not in text]:
                 raise InputError(f"The model's chat template has no place for a {lost[0]} message here.")
 
@@ -153,14 +157,9 @@ class ChatTemplate:
                 log.warning("The model's chat template leaves out a user message.")
 
     def _frame_of(self, *roles: str) -> Frame | None:
-        slots = [nonce() for _ in roles]
-        messages = [{"role": role, "content": slot} for role, slot in zip(roles, slots, strict=True)]
-        try:
-            text = self._render_as_given(messages, {}, open_answer=False)
-        except sandbox.Runaway:
-            raise
-        except InputError:  # it may take only one turn, or need or refuse a system message
+        if (text := self._probe(roles)) is None:
             return None
+        slots = _SLOTS[: len(roles)]
         answer = roles.index("assistant")
         before, found, after = text.partition(slots[answer])
         if not found:
@@ -181,9 +180,7 @@ class ChatTemplate:
     def added_ids(self, text: str) -> list[int]:
         """The added tokens in some of the template's own text, white space aside."""
         added = self._tokenizer.inner.get_added_tokens_decoder()
-        present = {
-            token: each.content for token, each in added.items() if each.content.strip() and each.content in text
-        }
+        present = {i: each.content for i, each in added.items() if each.content.strip() and each.content in text}
         return sorted(present, key=lambda token: (text.index(present[token]), -len(present[token])))
 
     @cached_property
@@ -198,7 +195,5 @@ class ChatTemplate:
     @cached_property
     def end_ids(self) -> list[int]:
         """The token that closes the assistant's turn, or else opens the next, whether or not a config lists it."""
-        closers = [
-            token for frame in (self._last_frame, self.frame) for token in self.added_ids(frame.after_answer)[:1]
-        ]
+        closers = self.added_ids(self._last_frame.after_answer)[:1] + self.added_ids(self.frame.after_answer)[:1]
         return [token for token in dict.fromkeys(closers) if token < self._tokenizer.size]

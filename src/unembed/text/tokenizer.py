@@ -8,17 +8,19 @@ from typing import Any
 
 import tokenizers
 
+from unembed.checkpoint.config import read_json
 from unembed.checkpoint.locate import Checkpoint
 from unembed.errors import CheckpointError, InputError
 from unembed.text.long_texts import encode_in_parts
 from unembed.text.tokenizer_cache import open_token_bytes
-from unembed.text.tokenizer_files import read_config, special_names
+from unembed.text.tokenizer_files import special_names
 
 
 class Tokenizer:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
-        self.config = read_config(checkpoint)
+        folder = checkpoint.tokenizer.folder
+        self.config = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
         self.special_names = special_names(self.config)
         self.token_bytes = open_token_bytes(checkpoint, self.config)
         self.inner = self.token_bytes.inner

@@ -1,12 +1,14 @@
 """A checkpoint's tokenizer files, read into the library's tokenizer."""
 
 import codecs
+from pathlib import Path
 from typing import Any
 
 import tokenizers
 
 from unembed.checkpoint.config import check_not_lfs_pointer, read_json
 from unembed.checkpoint.locate import Checkpoint
+from unembed.checkpoint.spec import Spec
 from unembed.errors import CheckpointError
 
 
@@ -15,23 +17,16 @@ def _content(token: Any) -> str | None:
     return token if isinstance(token, str) else None
 
 
-def read_config(checkpoint: Checkpoint) -> dict[str, Any]:
-    folder = checkpoint.tokenizer.folder
-    return read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
-
-
 def special_names(config: dict[str, Any]) -> dict[str, str]:
     """bos_token, eos_token and the like."""
     return {key: name for key, value in config.items() if key.endswith("_token") and (name := _content(value))}
 
 
-def _from_json(checkpoint: Checkpoint, config: dict[str, Any]) -> tokenizers.Tokenizer:
-    data = (
-        checkpoint.tokenizer.folder / "tokenizer.json"
-    ).read_bytes()  # decoding it in Python would add 4% to a short run
+def _from_json(path: Path, spec: Spec, config: dict[str, Any]) -> tokenizers.Tokenizer:
+    data = path.read_bytes()  # Decoding it in Python would add 4% to a short run.
     inner = tokenizers.Tokenizer.from_buffer(data.removeprefix(codecs.BOM_UTF8))
     # Llama 2's file puts a space after every special token. Transformers follows the config beside it instead.
-    is_llama = checkpoint.spec.llama_tokenizer and "Llama" in str(config.get("tokenizer_class"))
+    is_llama = spec.llama_tokenizer and "Llama" in str(config.get("tokenizer_class"))
     if is_llama and inner.normalizer is not None and b'"Prepend"' in inner.normalizer.__getstate__():
         scheme = "always" if config.get("legacy") else "first"
         if config.get("add_prefix_space") is False:
@@ -41,15 +36,14 @@ def _from_json(checkpoint: Checkpoint, config: dict[str, Any]) -> tokenizers.Tok
     return inner
 
 
-def _from_merges(checkpoint: Checkpoint, config: dict[str, Any]) -> tokenizers.Tokenizer:
-    folder = checkpoint.tokenizer.folder
-    if not checkpoint.spec.gpt2_tokenizer:
+def _from_merges(path: Path, spec: Spec, config: dict[str, Any]) -> tokenizers.Tokenizer:
+    if not spec.gpt2_tokenizer:
         raise ValueError("without tokenizer.json, only the GPT families' way of splitting text is known")
-    inner = tokenizers.Tokenizer(tokenizers.models.BPE.from_file(f"{folder}/vocab.json", f"{folder}/merges.txt"))
+    inner = tokenizers.Tokenizer(tokenizers.models.BPE.from_file(str(path), str(path.with_name("merges.txt"))))
     inner.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(bool(config.get("add_prefix_space")))
     inner.decoder = tokenizers.decoders.ByteLevel()
     added = {int(i): _content(token) or "" for i, token in config.get("added_tokens_decoder", {}).items()}
-    added |= {i: token for token, i in read_json(folder / "added_tokens.json").items()}
+    added |= {i: token for token, i in read_json(path.with_name("added_tokens.json")).items()}
     for i, token in sorted(added.items()):
         inner.add_tokens([token])
         if inner.token_to_id(token) != i:
@@ -64,7 +58,7 @@ def read_tokenizer(checkpoint: Checkpoint, config: dict[str, Any]) -> tokenizers
     path = checkpoint.tokenizer.folder / ("tokenizer.json" if has_json else "vocab.json")
     check_not_lfs_pointer(path)
     try:
-        inner = _from_json(checkpoint, config) if has_json else _from_merges(checkpoint, config)
+        inner = (_from_json if has_json else _from_merges)(path, checkpoint.spec, config)
     except Exception as error:  # the library raises nothing narrower
         raise CheckpointError(f"{path} can't be read as a tokenizer ({error}). Fetch or save it again.") from error
 
