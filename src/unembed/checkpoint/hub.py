@@ -4,9 +4,7 @@ import logging
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from http import HTTPStatus
 from pathlib import Path
-from typing import NamedTuple
 
 from huggingface_hub import constants
 
@@ -26,11 +24,6 @@ _CONVERSION_TITLE = "Adding `safetensors` variant of this model"
 _PASSING_FAULTS = (408, 429, 500, 502, 503, 504)
 
 
-class _Listing(NamedTuple):
-    commit: str
-    names: list[str]
-
-
 def offline() -> bool:
     return constants.HF_HUB_OFFLINE
 
@@ -43,7 +36,7 @@ def no_such_model(name: str, why: str = "") -> InputError:
 
 
 def _http_error(repo: str, status: int) -> UnembedError:
-    if status == HTTPStatus.TOO_MANY_REQUESTS:
+    if status == 429:
         return UnembedError(
             f"Could not download {repo}: the Hub is limiting requests (HTTP 429). Wait, or run `hf auth login`."
         )
@@ -81,7 +74,7 @@ def _explained(repo: str, revision: str) -> Iterator[None]:
         ) from error
 
 
-def _listing(repo: str, revision: str, patience: float) -> _Listing:
+def _listing(repo: str, revision: str, patience: float) -> tuple[str, list[str]]:
     """The client retries downloads by itself, but not this request."""
     from huggingface_hub import errors, model_info
 
@@ -94,8 +87,7 @@ def _listing(repo: str, revision: str, patience: float) -> _Listing:
                 raise
             time.sleep(waits.pop(0))
         else:
-            names = [file.rfilename for file in info.siblings or [] if "/" not in file.rfilename]
-            return _Listing(info.sha or revision, names)
+            return info.sha or revision, [file.rfilename for file in info.siblings or [] if "/" not in file.rfilename]
 
 
 def _conversion(repo: str, commit: str) -> str | None:
