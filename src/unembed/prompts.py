@@ -75,7 +75,7 @@ class PromptEncoder:
     @cached_property
     def chat(self) -> ChatEncoder:
         if not self.tokenizer.config.get("chat_template"):
-            self._checkpoint.tokenizer.fetch_if_left_out(TEMPLATES)
+            self._checkpoint.tokenizer.fetch_missing(TEMPLATES)
         if chat := self._chat_if_any():
             return chat
         name = self._checkpoint.name

@@ -1,1 +1,1 @@
-"""Finding a model's files and reading them into one spec and one set of tensor names."""
+"""Find a model's files, and read them into a Spec and a table of stored tensors."""

@@ -1,4 +1,4 @@
-"""A PEFT LoRA adapter, as changes to a base model's tensors. Only the files' headers are read here."""
+"""Read a PEFT LoRA adapter's config and tensor headers, and match them to a base model's tensors."""
 
 import math
 import re
@@ -15,86 +15,90 @@ _NOT_IMPLEMENTED = (
     *("use_dora", "lora_bias", "use_qalora", "use_bdlora", "layer_replication", "target_parameters"),
     *("trainable_token_indices", "alora_invocation_tokens", "arrow_config", "kasa_config", "monteclora_config"),
 )
-_STARTS_THAT_LEAVE_THE_BASE = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
+_INITS_THAT_KEEP_BASE_WEIGHTS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
 _WRAPPERS = "model|transformer|decoder|language_model|text_model|module|_orig_mod"
-_TOWERS = re.compile(r"\b((vision|audio)_(tower|model)|visual|multi_modal_projector|connector|embed_(vision|audio))\.")
-_FACTOR = re.compile(r"(.+)\.lora_(embedding_)?([AB])(\.default)?(\.weight)?")
+_NON_TEXT_MODULES = re.compile(
+    r"\b((vision|audio)_(tower|model)|visual|multi_modal_projector|connector|embed_(vision|audio))\."
+)
+_LORA_FACTOR = re.compile(r"(.+)\.lora_(embedding_)?([AB])(\.default)?(\.weight)?")
 
 
 @dataclass(frozen=True)
 class Adapter:
     name: str
     file: Path
-    # LoRA in the blocks runs beside the base's own weights, by their plain names.
+    # LoRA in the blocks isn't merged, but runs beside the base's weights. The keys are their canonical names.
     side_paths: dict[str, LowRank] = field(default_factory=dict)
-    # All else makes other weights.
+    # Everything else is applied to the base's tensors as they are read.
     changes: AdapterChanges = field(default_factory=AdapterChanges)
 
     def resized(self, spec: Spec) -> Spec:
-        """An adapter that adds tokens brings a longer embedding."""
-        whole = self.changes.shared | self.changes.own
-        matrices = [whole[name] for name in map(spec.layout.weight_name, ("embed", "head")) if name in whole]
+        """Return the spec with the adapter's vocabulary size, which is larger if the adapter adds tokens."""
+        replaced = self.changes.shared | self.changes.own
+        matrices = [replaced[name] for name in map(spec.layout.weight_name, ("embed", "head")) if name in replaced]
         return replace(spec, vocab=matrices[0].shape[0]) if matrices and matrices[0].shape else spec
 
 
-def adapter_config(folder: Path) -> Config:
+def read_adapter_config(folder: Path) -> Config:
+    """Read an adapter's config, and reject every kind of adapter but plain LoRA for a language model."""
     config = Config(read_json(folder / ADAPTER_CONFIG), ADAPTER_CONFIG)
     hint = "Merge the adapter with PEFT's merge_and_unload(), and save that."
     if str(config.get("peft_type", "LORA")).upper() != "LORA":
         config.unsupported("peft_type", f"Only LoRA is. {hint}")
     config.forbid(*_NOT_IMPLEMENTED, hint=hint)
-    if config.get("init_lora_weights", True) not in _STARTS_THAT_LEAVE_THE_BASE:
+    if config.get("init_lora_weights", True) not in _INITS_THAT_KEEP_BASE_WEIGHTS:
         config.unsupported("init_lora_weights", "It changes the base's weights too: have PEFT convert or merge it.")
     if config.get("task_type", "CAUSAL_LM") not in ("CAUSAL_LM", "FEATURE_EXTRACTION"):
         config.unsupported("task_type", "This adapter wasn't tuned to predict tokens.")
     return config
 
 
-def _by_pattern(config: Config, patterns: str, module: str, usual: str) -> float:
-    """As in PEFT, the first pattern that matches the end of the module's name decides."""
-    section = config.section(patterns)
+def _module_setting(config: Config, pattern_key: str, module: str, default_key: str) -> float:
+    """Read a setting that can vary by module. As in PEFT, the first pattern that matches the name's end wins."""
+    section = config.section(pattern_key)
     try:
         key = next((key for key in section.values if re.fullmatch(rf"(.*\.)?({key})", module)), None)
     except re.error:
-        config.invalid(patterns, "an object with regular expressions as keys")
-    return config.number(usual, 8) if key is None else section.number(key)
+        config.invalid(pattern_key, "an object with regular expressions as keys")
+    return config.number(default_key, 8) if key is None else section.number(key)
 
 
 def _low_rank(config: Config, module: str, factors: dict[str, StoredTensor], is_embedding: bool) -> LowRank:
-    rank = _by_pattern(config, "rank_pattern", module, "r")
+    rank = _module_setting(config, "rank_pattern", module, "r")
     down, up = factors.get("A"), factors.get("B")
     if not (down and up and len(down.shape) == len(up.shape) == 2 and down.shape[0] == up.shape[1] == rank):
         raise CheckpointError(
             f"The adapter's `{module}` is not a pair of matrices of rank {rank:g}, which {ADAPTER_CONFIG} calls for."
         )
-    alpha = _by_pattern(config, "alpha_pattern", module, "lora_alpha")
+    alpha = _module_setting(config, "alpha_pattern", module, "lora_alpha")
     return LowRank(down, up, alpha / (math.sqrt(rank) if config.flag("use_rslora") else rank), is_embedding)
 
 
-def _plain(name: str, spec: Spec) -> str:
-    """Without what the model's class puts before it."""
-    plain = re.sub(rf"^(({_WRAPPERS}|{spec.family})\.)*", "", name)
-    return f"{spec.layout.names['head']}{plain.removeprefix('lm_head')}" if plain.startswith("lm_head") else plain
+def _canonical_name(name: str, spec: Spec) -> str:
+    """Strip the prefixes that wrappers put before a tensor's name. Some families use their own model type as one."""
+    bare = re.sub(rf"^(({_WRAPPERS}|{spec.family})\.)*", "", name)
+    return f"{spec.layout.names['head']}{bare.removeprefix('lm_head')}" if bare.startswith("lm_head") else bare
 
 
 def read_adapter(name: str, folder: Path, spec: Spec) -> Adapter:
-    config = adapter_config(folder)
+    """Read the adapter in `folder` for the base model that `spec` describes. No tensor's values are read."""
+    config = read_adapter_config(folder)
     adapter = Adapter(name, folder / ADAPTER_WEIGHTS)
     factors: dict[tuple[str, bool], dict[str, StoredTensor]] = {}
     for tensor in read_headers((adapter.file,)):
         key = tensor.name.removeprefix("base_model.model.")
-        if _TOWERS.search(key) or ".original_module." in key:  # text never passes through these
+        if _NON_TEXT_MODULES.search(key) or ".original_module." in key:  # Text never passes through these.
             continue
         check_precision(tensor)
-        if match := _FACTOR.fullmatch(key):
+        if match := _LORA_FACTOR.fullmatch(key):
             factors.setdefault((match[1], bool(match[2])), {})[match[3]] = tensor
         elif ".base_layer." in key:
-            adapter.changes.shared[_plain(key.replace(".base_layer.", "."), spec)] = tensor
+            adapter.changes.shared[_canonical_name(key.replace(".base_layer.", "."), spec)] = tensor
         else:
-            adapter.changes.own[_plain(key.replace(".modules_to_save.", "."), spec)] = tensor
+            adapter.changes.own[_canonical_name(key.replace(".modules_to_save.", "."), spec)] = tensor
 
     for (module, is_embedding), pair in factors.items():
-        weight = _plain(f"{module}.weight", spec)
+        weight = _canonical_name(f"{module}.weight", spec)
         updates = (
             adapter.changes.updates
             if weight.removesuffix(".weight") in spec.layout.outside_blocks

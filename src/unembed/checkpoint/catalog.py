@@ -1,4 +1,4 @@
-"""The `configs/` folder that ships with the package, and the model names in it."""
+"""Locate the packaged `configs/` folder, and read the model aliases and defaults in it."""
 
 import tomllib
 from functools import cache

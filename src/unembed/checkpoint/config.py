@@ -1,4 +1,4 @@
-"""Checked access to the JSON files of a checkpoint."""
+"""Read a checkpoint's JSON files, and check each setting's type and range."""
 
 import json
 from pathlib import Path
@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 from unembed.errors import CheckpointError
 
-MAX_SIZE = 1 << 24
+MAX_DIMENSION = 1 << 24
 MAX_JSON_BYTES = 64 << 20
 
 
@@ -17,7 +17,7 @@ def check_not_lfs_pointer(path: Path) -> None:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """The object in a JSON file, or an empty one if there is no such file."""
+    """Return the object in a JSON file, or an empty dict if there is no such file."""
     if not path.is_file():
         return {}
     if path.stat().st_size > MAX_JSON_BYTES:
@@ -33,7 +33,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 class Config:
-    """A section of a settings file. A getter's default stands in for a missing or null setting."""
+    """A Config wraps one object of a config file. A getter's `default` replaces a missing or null setting."""
 
     def __init__(self, values: dict[str, Any], file: str = "config.json") -> None:
         self.values = values
@@ -58,14 +58,15 @@ class Config:
         raise CheckpointError(f"{self._file} sets `{key}` to {value}, which is not implemented. {hint}".strip())
 
     def forbid(self, *keys: str, hint: str = "") -> None:
+        """Reject the config if any of these settings is turned on."""
         for key in keys:
             if self.get(key):
                 self.unsupported(key, hint)
 
-    def size(self, key: str, default: int | None = None, least: int = 1, most: int = MAX_SIZE) -> int:
+    def size(self, key: str, default: int | None = None, minimum: int = 1, maximum: int = MAX_DIMENSION) -> int:
         value = self.get(key, default)
-        if type(value) is not int or not least <= value <= most:
-            self.invalid(key, f"a whole number from {least} to {most:,}")
+        if type(value) is not int or not minimum <= value <= maximum:
+            self.invalid(key, f"a whole number from {minimum} to {maximum:,}")
         return value
 
     def number(self, key: str, default: float | None = None) -> float:
@@ -87,7 +88,7 @@ class Config:
         return Config(value, self._file)
 
     def per_layer(self, key: str, choices: tuple[Any, Any], default: list[bool]) -> list[bool]:
-        """For a list with one of two choices a layer, whether each is the second."""
+        """Read a list that has one of two `choices` for each layer, and return which layers have the second."""
         values = self.get(key)
         if values is None:
             return default

@@ -1,4 +1,8 @@
-"""Which of a folder's or repository's files make up a model."""
+"""Decide which files of a folder or Hub repository make up a model.
+
+In these functions, `names` lists the files, `where` is what errors call their folder, and `from_hub` says that they
+come from a Hub repository, where two forms of the weights can be trusted to be the same model.
+"""
 
 from collections.abc import Collection
 from enum import Flag, auto
@@ -12,7 +16,7 @@ INDEX = "model.safetensors.index.json"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 TEMPLATES = ("chat_template.jinja", "chat_template.json")
-SETTINGS = (
+CONFIG_FILES = (
     "config.json",
     "generation_config.json",
     "tokenizer_config.json",
@@ -24,7 +28,7 @@ _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 
 
 class Parts(Flag):
-    """Of a model, that a job needs. An adapter is small, and is always taken whole."""
+    """These flags name the parts of a model that a caller needs. An adapter is small, so it is fetched whole."""
 
     CONFIG = auto()
     TOKENIZER = auto()
@@ -32,7 +36,7 @@ class Parts(Flag):
     ALL = CONFIG | TOKENIZER | WEIGHTS
 
 
-def names_in(folder: Path) -> list[str]:
+def file_names(folder: Path) -> list[str]:
     return [path.name for path in folder.iterdir() if path.is_file()]
 
 
@@ -41,8 +45,8 @@ def has_only_pickles(names: Collection[str]) -> bool:
     return is_pickled and not any(name.endswith(".safetensors") for name in names)
 
 
-def refuse_other_formats(where: str, names: Collection[str]) -> None:
-    """Name what these files are, if they are weights of a kind that isn't loaded."""
+def reject_other_formats(where: str, names: Collection[str]) -> None:
+    """Raise an error that names the format, if the files include GGUF or pickled weights."""
     if any(name.endswith(".gguf") for name in names):
         raise CheckpointError(f"{where} is in llama.cpp's GGUF format. Use the safetensors model it was made from.")
     if any(name.endswith(_PICKLES) for name in names):
@@ -56,14 +60,13 @@ def _is_shard(name: str) -> bool:
     return "-of-" in name and name.endswith(".safetensors")
 
 
-def main_weights(where: str, names: Collection[str], published: bool = False) -> str:
-    """The weights file, or the index of the shards.
+def main_weights_file(where: str, names: Collection[str], from_hub: bool = False) -> str:
+    """Return the name of the weights file, or of the index of the shards.
 
-    Saving a model in one form leaves an older save in the other form lying there. In a `published` repository
-    both forms hold the same weights.
+    A local folder that has both is rejected, since saving in one form leaves behind an older save in the other.
     """
     shards = sorted(filter(_is_shard, names))
-    if WEIGHTS in names and shards and not published:
+    if WEIGHTS in names and shards and not from_hub:
         raise CheckpointError(
             f"{where} has both {WEIGHTS} and shards such as {shards[0]}, which may be different weights. "
             "Give the path of the one to run."
@@ -77,28 +80,31 @@ def main_weights(where: str, names: Collection[str], published: bool = False) ->
     if len(others) > 1:
         raise CheckpointError(f"{where} has several weight files ({', '.join(others[:3])}). Give the path of one.")
     if not others:
-        refuse_other_formats(where, names)
+        reject_other_formats(where, names)
         raise CheckpointError(f"{where} has no .safetensors weights.")
     return others[0]
 
 
 def tokenizer_files(names: Collection[str]) -> list[str]:
-    """Empty if there is no tokenizer."""
+    """Return the names of the tokenizer's files, or an empty list if there is no tokenizer."""
     kinds = ["tokenizer.json"], ["vocab.json", "merges.txt"]
     return next((files for files in kinds if all(name in names for name in files)), [])
 
 
-def no_tokenizer(where: str) -> MissingPart:
+def no_tokenizer_error(where: str) -> MissingPart:
     return MissingPart(
         f"{where} has neither tokenizer.json nor vocab.json and merges.txt. Give `tokenizer` the model that it was "
         "tuned from, or save the tokenizer beside the weights."
     )
 
 
-def is_adapter(where: str, names: Collection[str], published: bool) -> bool:
-    """Where a repository has a merged model too, that is the same model. In a folder, it may be an older one."""
+def is_adapter(where: str, names: Collection[str], from_hub: bool) -> bool:
+    """Return whether the files are an adapter. A merged model beside it wins, but only on the Hub.
+
+    In a local folder the merged model may be an older one, so having both is an error.
+    """
     is_whole = "config.json" in names and (WEIGHTS in names or INDEX in names)
-    if is_whole and ADAPTER_WEIGHTS in names and not published:
+    if is_whole and ADAPTER_WEIGHTS in names and not from_hub:
         raise CheckpointError(
             f"{where} has both a whole model and an adapter. Give the path of {WEIGHTS} or of {ADAPTER_WEIGHTS}."
         )
@@ -107,7 +113,7 @@ def is_adapter(where: str, names: Collection[str], published: bool) -> bool:
 
 def check_adapter(where: str, names: Collection[str]) -> None:
     if ADAPTER_WEIGHTS not in names:
-        refuse_other_formats(where, [name for name in names if name.startswith("adapter_")])
+        reject_other_formats(where, [name for name in names if name.startswith("adapter_")])
     for name in (ADAPTER_WEIGHTS, ADAPTER_CONFIG):
         if name not in names:
             raise CheckpointError(f"{where} is an adapter without its {name}. Save it with PEFT's save_pretrained().")
@@ -120,18 +126,20 @@ def shard_names(index: Path) -> list[str]:
     return sorted(set(table.values()))
 
 
-def weight_files(folder: Path, chosen: str | None = None, published: bool = False) -> tuple[Path, ...]:
-    """`chosen` is a file the user pointed at."""
-    names = names_in(folder)
-    if chosen is None:
-        main = main_weights(str(folder), names, published)
-    elif _is_shard(chosen):
-        main = main_weights(str(folder), [name for name in names if name != WEIGHTS])
+def weight_files(folder: Path, named_file: str | None = None, from_hub: bool = False) -> tuple[Path, ...]:
+    """Return the paths of a model's weights. `named_file` is a file in the folder that the user asked for."""
+    names = file_names(folder)
+    if named_file is None:
+        main = main_weights_file(str(folder), names, from_hub)
+    elif _is_shard(named_file):
+        main = main_weights_file(str(folder), [name for name in names if name != WEIGHTS])
     else:
-        main = chosen
+        main = named_file
     files = shard_names(folder / INDEX) if main == INDEX else [main]
-    if chosen not in (None, INDEX, *files):
-        raise CheckpointError(f"{chosen} is not among the shards that {folder / INDEX} lists: it is from another save.")
+    if named_file not in (None, INDEX, *files):
+        raise CheckpointError(
+            f"{named_file} is not among the shards that {folder / INDEX} lists: it is from another save."
+        )
     for name in files:
         if name not in names:
             raise CheckpointError(f"{folder} lacks the shard {name}. Fetch or copy it again.")

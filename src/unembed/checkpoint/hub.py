@@ -1,4 +1,8 @@
-"""Fetching models from the Hugging Face Hub."""
+"""Download models from the Hugging Face Hub.
+
+The client is slow to import, so each function imports what it needs. Its `snapshot_download` isn't used, because that
+moves a branch's ref before the files arrive: an interrupted update would leave no model that runs.
+"""
 
 import logging
 import time
@@ -16,19 +20,19 @@ from unembed.checkpoint.files import Parts
 from unembed.errors import InputError, UnembedError
 
 log = logging.getLogger(__name__)
-_PATIENCE = 30  # seconds for the Hub to answer at all
-_PATIENCE_FOR_EXTRAS = 5  # the same, when the model can run without what is asked for
-_WAITS = (0.5, 1, 2)  # seconds before each further try
-_CONVERTER = "SFconvertbot"
+_TIMEOUT_SECONDS = 30
+_OPTIONAL_TIMEOUT_SECONDS = 5  # This applies to files that the model can run without.
+_RETRY_DELAYS_SECONDS = (0.5, 1, 2)
+_CONVERSION_BOT = "SFconvertbot"
 _CONVERSION_TITLE = "Adding `safetensors` variant of this model"
-_PASSING_FAULTS = (408, 429, 500, 502, 503, 504)
+_RETRY_STATUSES = (408, 429, 500, 502, 503, 504)
 
 
 def offline() -> bool:
     return constants.HF_HUB_OFFLINE
 
 
-def no_such_model(name: str, why: str = "") -> InputError:
+def no_such_model_error(name: str, why: str = "") -> InputError:
     return InputError(
         f"No model {name!r}{why}. Give a folder, a name under checkpoints/, a Hub id such as owner/name, "
         f"or one of {', '.join(aliases())}."
@@ -49,7 +53,7 @@ def _http_error(repo: str, status: int) -> UnembedError:
 
 
 @contextmanager
-def _explained(repo: str, revision: str) -> Iterator[None]:
+def _translate_errors(repo: str, revision: str) -> Iterator[None]:
     from huggingface_hub import errors
 
     try:
@@ -63,8 +67,8 @@ def _explained(repo: str, revision: str) -> Iterator[None]:
     except errors.RevisionNotFoundError as error:
         raise InputError(f"{repo} has no revision {revision!r}.") from error
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
-        raise no_such_model(repo, " on disk or on the Hub (a private one needs `hf auth login`)") from error
-    except Exception as error:  # the client lets its HTTP library's errors through, and wraps some of its own
+        raise no_such_model_error(repo, " on disk or on the Hub (a private one needs `hf auth login`)") from error
+    except Exception as error:  # The client lets its HTTP library's errors through, and wraps some of its own.
         for cause in (error, error.__cause__):
             if isinstance(cause, errors.HfHubHTTPError):
                 raise _http_error(repo, cause.response.status_code) from error
@@ -74,93 +78,96 @@ def _explained(repo: str, revision: str) -> Iterator[None]:
         ) from error
 
 
-def _listing(repo: str, revision: str, patience: float) -> tuple[str, list[str]]:
-    """The client retries downloads by itself, but not this request."""
+def _list_files(repo: str, revision: str, timeout: float) -> tuple[str, list[str]]:
+    """Return a revision's commit and its top-level files. The client retries downloads, but not this request."""
     from huggingface_hub import errors, model_info
 
-    waits = list(_WAITS)
+    delays = list(_RETRY_DELAYS_SECONDS)
     while True:
         try:
-            info = model_info(repo, revision=revision, timeout=patience)
+            info = model_info(repo, revision=revision, timeout=timeout)
         except errors.HfHubHTTPError as error:
-            if not waits or error.response.status_code not in _PASSING_FAULTS:
+            if not delays or error.response.status_code not in _RETRY_STATUSES:
                 raise
-            time.sleep(waits.pop(0))
+            time.sleep(delays.pop(0))
         else:
             return info.sha or revision, [file.rfilename for file in info.siblings or [] if "/" not in file.rfilename]
 
 
-def _conversion(repo: str, commit: str) -> str | None:
-    """The pull request in which the Hub's own bot converted this commit's pickles. None is ever asked for."""
+def _find_conversion(repo: str, commit: str) -> str | None:
+    """Return the commit in which the Hub's bot converted `commit` to safetensors, if there already is one."""
     from huggingface_hub import errors, get_repo_discussions, list_repo_commits
 
-    with suppress(errors.HfHubHTTPError):  # a mirror may have no discussions
+    with suppress(errors.HfHubHTTPError):  # A mirror may have no discussions.
         for request in get_repo_discussions(
-            repo, author=_CONVERTER, discussion_type="pull_request", discussion_status="open"
+            repo, author=_CONVERSION_BOT, discussion_type="pull_request", discussion_status="open"
         ):
-            if request.author == _CONVERTER and request.title == _CONVERSION_TITLE and request.git_reference:
+            if request.author == _CONVERSION_BOT and request.title == _CONVERSION_TITLE and request.git_reference:
                 history = [each.commit_id for each in list_repo_commits(repo, revision=request.git_reference)]
                 if history[1:2] == [commit]:
                     return history[0]
     return None
 
 
-def _wanted(repo: str, names: list[str], parts: Parts) -> list[str]:
-    """Weights come last, so a snapshot that has them has everything."""
+def _files_to_fetch(repo: str, names: list[str], parts: Parts) -> list[str]:
+    """List the files that `parts` needs. Weights come last, so a snapshot that has them is complete."""
     tokenizer = files.tokenizer_files(names)
-    settings = [name for name in files.SETTINGS if name in names]
-    if parts != Parts.TOKENIZER and files.is_adapter(repo, names, published=True):
+    configs = [name for name in files.CONFIG_FILES if name in names]
+    if parts != Parts.TOKENIZER and files.is_adapter(repo, names, from_hub=True):
         files.check_adapter(repo, names)
-        return [*settings, *tokenizer, files.ADAPTER_CONFIG, files.ADAPTER_WEIGHTS]
-    weights = [files.main_weights(repo, names, published=True)] if Parts.WEIGHTS in parts else []
+        return [*configs, *tokenizer, files.ADAPTER_CONFIG, files.ADAPTER_WEIGHTS]
+    weights = [files.main_weights_file(repo, names, from_hub=True)] if Parts.WEIGHTS in parts else []
     if Parts.TOKENIZER in parts and not tokenizer:
-        raise files.no_tokenizer(repo)
-    return [*settings, *tokenizer, *weights]
+        raise files.no_tokenizer_error(repo)
+    return [*configs, *tokenizer, *weights]
 
 
 def download(repo: str, revision: str = "main", into: Path | None = None, parts: Parts = Parts.ALL) -> Path:
-    """Fetch only what running the model needs, into the Hub's cache or a folder."""
+    """Download the `parts` of a model to the Hub's cache, or to the folder `into`, and return their folder."""
     if offline():
         raise UnembedError(f"{repo} is not on disk, and HF_HUB_OFFLINE forbids downloading it. Unset that once.")
     from huggingface_hub import hf_hub_download
 
-    with _explained(repo, revision):
-        commit, names = _listing(repo, revision, _PATIENCE)
+    with _translate_errors(repo, revision):
+        commit, names = _list_files(repo, revision, _TIMEOUT_SECONDS)
 
         def fetch(name: str) -> Path:
-            # Asked for by branch, the first file would already turn the branch away from the snapshot that works.
+            # Fetch by commit. By branch, the first file would move the ref away from the last complete snapshot.
             return Path(hf_hub_download(repo, name, revision=commit, local_dir=into))
 
         if "config.json" in names and Parts.CONFIG in parts:
-            read_spec(Config(read_json(fetch("config.json"))))  # refuse before fetching gigabytes
+            read_spec(Config(read_json(fetch("config.json"))))  # Reject the model before fetching gigabytes.
         ref = revision
-        if Parts.WEIGHTS in parts and files.has_only_pickles(names) and (converted := _conversion(repo, commit)):
+        if Parts.WEIGHTS in parts and files.has_only_pickles(names) and (converted := _find_conversion(repo, commit)):
             log.info("%s has only pickles, so the Hub's own conversion to safetensors is used.", repo)
-            commit, names = _listing(repo, converted, _PATIENCE)
+            commit, names = _list_files(repo, converted, _TIMEOUT_SECONDS)
             ref = hub_cache.conversion_ref(revision)
-        wanted = _wanted(repo, names, parts)
+        wanted = _files_to_fetch(repo, names, parts)
         log.info("Downloading %s", repo if Parts.WEIGHTS in parts else f"the tokenizer of {repo}")
         folder = [fetch(name) for name in wanted][-1].parent
         if files.INDEX in wanted:
             for name in files.shard_names(folder / files.INDEX):
                 fetch(name)
         if into is None:
-            hub_cache.mark_absent(folder, (name for name in files.SETTINGS if name not in names))
-            hub_cache.point(repo, ref, commit)
+            hub_cache.mark_absent(folder, (name for name in files.CONFIG_FILES if name not in names))
+            hub_cache.write_ref(repo, ref, commit)
     return folder
 
 
-def complete(repo: str, folder: Path, needed: Sequence[str]) -> None:
-    """Another tool may have left settings out of a snapshot. If it could be any of these, fetch them all."""
-    unknown = hub_cache.never_asked_for(folder, needed)
+def fetch_missing(repo: str, folder: Path, needed: Sequence[str]) -> None:
+    """Fetch the config files that a cached snapshot lacks, if one of the `needed` files may be among them.
+
+    Another tool may have downloaded only some of them, and the model would then silently use the wrong defaults.
+    """
+    unknown = hub_cache.unknown_files(folder, needed)
     if not unknown or offline():
         return
     from huggingface_hub import hf_hub_download
 
     try:
-        with _explained(repo, folder.name):
-            commit, names = _listing(repo, folder.name, _PATIENCE_FOR_EXTRAS)
-            for name in hub_cache.never_asked_for(folder, files.SETTINGS):
+        with _translate_errors(repo, folder.name):
+            commit, names = _list_files(repo, folder.name, _OPTIONAL_TIMEOUT_SECONDS)
+            for name in hub_cache.unknown_files(folder, files.CONFIG_FILES):
                 if name in names:
                     hf_hub_download(repo, name, revision=commit)
                 else:

@@ -1,4 +1,8 @@
-"""The Hub's cache on disk, read by its documented layout: importing the client takes longer than a whole warm run."""
+"""Read and update the Hub's cache through its documented layout.
+
+Importing the client's `try_to_load_from_cache` takes about 245 ms of CPU time and `scan_cache_dir` 125 ms, against 7 ms
+for its constants (huggingface_hub 2.9). Either would be a large part of a warm run.
+"""
 
 import os
 from collections.abc import Iterable
@@ -11,23 +15,23 @@ from unembed.checkpoint.files import Parts
 from unembed.errors import CheckpointError
 
 
-def _root(repo: str) -> Path:
+def _repo_folder(repo: str) -> Path:
     return Path(constants.HF_HUB_CACHE) / f"models--{repo.replace('/', '--')}"
 
 
 def conversion_ref(revision: str) -> str:
-    """Ours, for the commit in which the Hub converted a revision's pickles. Other tools keep the revision's own ref."""
+    """Return the ref under which a revision's safetensors conversion is cached. Other tools use the plain ref."""
     return f"{revision}-as-safetensors"
 
 
-def _holds(folder: Path, parts: Parts) -> bool:
+def _has_parts(folder: Path, parts: Parts) -> bool:
     try:
-        names = files.names_in(folder)
-        if parts != Parts.TOKENIZER and files.is_adapter(str(folder), names, published=True):
+        names = files.file_names(folder)
+        if parts != Parts.TOKENIZER and files.is_adapter(str(folder), names, from_hub=True):
             files.check_adapter(str(folder), names)
             return True
         if Parts.WEIGHTS in parts:
-            files.weight_files(folder, published=True)
+            files.weight_files(folder, from_hub=True)
     except CheckpointError, FileNotFoundError:
         return False
     lacks_config = Parts.CONFIG in parts and "config.json" not in names
@@ -35,11 +39,11 @@ def _holds(folder: Path, parts: Parts) -> bool:
 
 
 def snapshot(repo: str, revision: str = "main", parts: Parts = Parts.ALL) -> Path | None:
-    """The folder of a model, if these parts of it are on disk."""
+    """Return a model's folder in the cache, or None unless these `parts` of it are there."""
     for name in (revision, conversion_ref(revision)):
-        ref = _root(repo) / "refs" / name
-        folder = _root(repo) / "snapshots" / (ref.read_text().strip() if ref.is_file() else name)
-        if _holds(folder, parts):
+        ref = _repo_folder(repo) / "refs" / name
+        folder = _repo_folder(repo) / "snapshots" / (ref.read_text().strip() if ref.is_file() else name)
+        if _has_parts(folder, parts):
             return folder
     return None
 
@@ -49,29 +53,29 @@ def repos() -> list[str]:
     return [folder.name.removeprefix("models--").replace("--", "/") for folder in folders]
 
 
-def point(repo: str, revision: str, commit: str) -> None:
-    """Make a branch or tag stand for this commit's snapshot, in one step."""
+def write_ref(repo: str, revision: str, commit: str) -> None:
+    """Atomically point a branch or tag at a commit's snapshot."""
     if revision == commit:
         return
-    ref = _root(repo) / "refs" / revision
+    ref = _repo_folder(repo) / "refs" / revision
     ref.parent.mkdir(parents=True, exist_ok=True)
-    unfinished = _root(repo) / f".ref-{os.getpid()}"
+    unfinished = _repo_folder(repo) / f".ref-{os.getpid()}"
     unfinished.write_text(commit)
     unfinished.replace(ref)
 
 
-def _absence_mark(folder: Path, name: str) -> Path:
+def _no_exist_marker(folder: Path, name: str) -> Path:
     return folder.parents[1] / ".no_exist" / folder.name / name
 
 
 def mark_absent(folder: Path, names: Iterable[str]) -> None:
-    """Record that a snapshot's commit has no such files."""
+    """Record that the commit of the snapshot in `folder` has no files with these names."""
     for name in names:
-        mark = _absence_mark(folder, name)
-        mark.parent.mkdir(parents=True, exist_ok=True)
-        mark.touch()
+        marker = _no_exist_marker(folder, name)
+        marker.parent.mkdir(parents=True, exist_ok=True)
+        marker.touch()
 
 
-def never_asked_for(folder: Path, names: Iterable[str]) -> list[str]:
-    """Those files that are neither in a snapshot nor known to be absent from its commit."""
-    return [name for name in names if not (folder / name).exists() and not _absence_mark(folder, name).exists()]
+def unknown_files(folder: Path, names: Iterable[str]) -> list[str]:
+    """Return the files that are neither in the snapshot nor recorded as absent from its commit."""
+    return [name for name in names if not (folder / name).exists() and not _no_exist_marker(folder, name).exists()]

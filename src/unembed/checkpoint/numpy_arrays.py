@@ -1,4 +1,4 @@
-"""A small safetensors file's values, without torch."""
+"""Read a small safetensors file without importing torch. `safetensors.numpy` can't, if the file has bfloat16."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,9 +12,9 @@ _TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2"}
 
 
 def read_arrays(path: Path) -> Iterator[tuple[str, Floats | None]]:
-    """Each tensor's name, and its values if they are floats."""
+    """Yield each tensor's name and values. The values are None unless they are floats."""
     for name, tensor in safetensors.deserialize(path.read_bytes()):
-        if tensor["dtype"] == "BF16":  # which NumPy lacks: it is the upper half of a float32
+        if tensor["dtype"] == "BF16":  # A bfloat16 is the upper half of a float32.
             values = (np.frombuffer(tensor["data"], "<u2").astype(np.uint32) << 16).view(np.float32)
             yield name, values.reshape(tensor["shape"])
         elif tensor["dtype"] in _TYPES:

@@ -1,4 +1,4 @@
-"""RoPE settings, in their old and new spellings."""
+"""Read RoPE settings, in both the old `rope_scaling` form and the new `rope_parameters` form."""
 
 import math
 from dataclasses import replace
@@ -11,21 +11,24 @@ def rope_section(config: Config) -> Config:
     return config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
 
 
-def read_rope(config: Config, section: Config, head_dim: int, theta: float, share: float | None = None) -> Rope:
-    """`theta` and `share` (of each head that is rotated) apply where the section has none.
+def read_rope(
+    config: Config, section: Config, head_dim: int, theta: float, rotary_fraction: float | None = None
+) -> Rope:
+    """Read the RoPE settings in `section`, a part of `config`.
 
-    Without a `share`, the family rotates whole heads only.
+    `theta` and `rotary_fraction`, the part of each head that is rotated, are the family's defaults. If
+    `rotary_fraction` is None, the family only ever rotates whole heads.
     """
     key = "rope_type" if section.get("rope_type") else "type"
     scaling = section.get(key, "default")
-    stated = section.number("partial_rotary_factor", config.number("partial_rotary_factor", share or 1.0))
-    if scaling == "proportional" and head_dim % 2 == 0 and stated <= 1:
+    fraction = section.number("partial_rotary_factor", config.number("partial_rotary_factor", rotary_fraction or 1.0))
+    if scaling == "proportional" and head_dim % 2 == 0 and fraction <= 1:
         factor = section.number("factor", 1.0)
-        pairs = int(stated * head_dim // 2)
+        pairs = int(fraction * head_dim // 2)
         return Rope(head_dim, section.number("rope_theta", theta), scaling, factor, turning_pairs=pairs)
-    dims = int(head_dim * stated)
-    if share is None and stated != 1:
-        Config({"partial_rotary_factor": stated}).unsupported("partial_rotary_factor")
+    dims = int(head_dim * fraction)
+    if rotary_fraction is None and fraction != 1:
+        Config({"partial_rotary_factor": fraction}).unsupported("partial_rotary_factor")
     if dims % 2 or not 0 < dims <= head_dim:
         Config({"head_dim": head_dim}).invalid("head_dim", f"such that the rotated part ({dims}) is even and fits it")
     rope = Rope(dims, section.number("rope_theta", theta))
@@ -59,7 +62,7 @@ def read_rope(config: Config, section: Config, head_dim: int, theta: float, shar
 
 
 def _long_rope(section: Config, rope: Rope) -> Rope:
-    """Its short table. Past the trained positions a long one would replace that, for earlier positions too."""
+    """Read LongRoPE's short factors. The long ones apply only beyond the trained context, which is never used."""
     divisors = section.get("short_factor")
     if not isinstance(divisors, list) or len(divisors) != rope.dims // 2:
         section.invalid("short_factor", f"a list of {rope.dims // 2} numbers, for longrope")

@@ -1,4 +1,4 @@
-"""What the decoder needs to know about a model, whatever its family."""
+"""A Spec describes a model's architecture in terms that are the same for every family."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -38,21 +38,21 @@ class TensorLayout:
 
 @dataclass(frozen=True)
 class Rope:
-    """Rotary position embedding over the first `dims` dimensions of each head."""
+    """Rotary position embedding (RoPE) is applied to the first `dims` dimensions of each head."""
 
     dims: int
     theta: float
     scaling: str = "default"
     factor: float = 1.0
     trained_positions: int = 0
-    # llama3 and YaRN slow a frequency by `factor` if it makes under `slow_turns` turns in the
-    # trained positions, leave it alone above `fast_turns`, and blend in between.
+    # llama3 and YaRN divide a frequency by `factor` if it makes fewer than `slow_turns` rotations over the trained
+    # positions, leave it alone above `fast_turns`, and blend in between.
     slow_turns: float = 0.0
     fast_turns: float = 0.0
     truncate: bool = True
     amplitude: float = 1.0
-    divisors: tuple[float, ...] = ()  # of each frequency, for LongRoPE
-    turning_pairs: int = 0  # for the proportional kind, whose other pairs stand still
+    divisors: tuple[float, ...] = ()  # LongRoPE divides each frequency by one of these.
+    turning_pairs: int = 0  # Proportional RoPE rotates only this many pairs of dimensions.
 
 
 @dataclass(frozen=True)
@@ -62,30 +62,29 @@ class AttentionSpec:
     head_dim: int
     scale: float
     rope: Rope | None = None
-    window: int = 0  # positions visible to a query, its own included; 0 is all of them
-    cap: float = 0.0  # if it isn't 0, scores are squashed to within it
-    gated: bool = False  # the heads' output passes a sigmoid gate
-    source: int | None = None  # an earlier block whose keys and values it reads, having none of its own
-    keys_as_values: bool = False  # one projection makes both
+    window: int = 0  # A query sees this many positions, its own included. 0 means all of them.
+    cap: float = 0.0  # Attention scores are soft-capped at this, unless it is 0.
+    gated: bool = False  # The heads' output passes through a sigmoid gate.
+    source: int | None = None  # If set, this block reads that earlier block's KV cache and has none of its own.
+    keys_as_values: bool = False  # One projection makes both keys and values.
 
     @property
-    def kv_floats(self) -> int:
-        """That it keeps for each position."""
+    def kv_floats_per_token(self) -> int:
         return 2 * self.kv_heads * self.head_dim if self.source is None else 0
 
 
 @dataclass(frozen=True)
 class ShortConv:
-    """A gated convolution over the last few positions."""
+    """This mixer is a gated convolution over the last few positions."""
 
-    taps: int
+    taps: int  # This is the convolution's kernel size.
     bias: bool
     heads = 0
 
 
 @dataclass(frozen=True)
 class DeltaNet:
-    """Each head keeps a matrix that maps keys to values, and corrects it at every position."""
+    """In the gated delta rule, each head keeps a matrix from keys to values, and corrects it at every position."""
 
     heads: int
     head_dim: int
@@ -94,38 +93,39 @@ class DeltaNet:
     taps: int
 
 
-type Mixer = AttentionSpec | ShortConv | DeltaNet  # the part of a block that lets a position see earlier ones
+# A mixer is the part of a block that lets a position see earlier ones.
+type Mixer = AttentionSpec | ShortConv | DeltaNet
 
 
 @dataclass(frozen=True)
 class Spec:
     family: str
     vocab: int
-    max_positions: int  # what the docs call the model's context
+    max_positions: int  # This is the context length.
     width: int
     layers: tuple[Mixer, ...]
     mlp_widths: tuple[int, ...]
     activation: ActivationName
     eps: float
     tied: bool
-    layer_norm: bool = False  # LayerNorm with a bias, rather than RMSNorm
+    layer_norm: bool = False  # Norms are LayerNorm with a bias, rather than RMSNorm.
     gated: bool = True
     learned_positions: bool = False
     pre_norm: bool = True
     post_norm: bool = False
     qk_norm: Literal["none", "head", "all"] = "none"
     value_norm: bool = False
-    parallel: bool = False  # the attention and the MLP both read the block's input
+    parallel: bool = False  # Attention and the MLP both read the block's input.
     qkv_bias: bool = False
     out_bias: bool = False
     mlp_bias: bool = False
     head_bias: bool = False
     embed_scale: float = 1.0
-    residual_scale: float = 1.0  # of all that a block adds to the stream
+    residual_scale: float = 1.0  # This multiplies all that a block adds to the residual stream.
     logit_scale: float = 1.0
-    logit_cap: float = 0.0  # if it isn't 0, logits are squashed to within it
-    layer_input_width: int = 0  # of a further embedding that each block gets for itself
-    stream_gains: bool = False  # each block multiplies the stream by a number of its own
+    logit_cap: float = 0.0  # Logits are soft-capped at this, unless it is 0.
+    layer_input_width: int = 0  # Each block gets a per-layer embedding of this width.
+    stream_gains: bool = False  # Each block multiplies the residual stream by a learned scalar.
     layout: TensorLayout = field(default_factory=TensorLayout, hash=False)
     unused_tensors: tuple[str, ...] = ()  # Stored tensors whose names start with one of these are ignored.
     needs_bos: bool = False  # The model needs a BOS token even if its tokenizer adds none.
@@ -134,9 +134,9 @@ class Spec:
 
     @property
     def attentions(self) -> dict[int, AttentionSpec]:
-        """By block."""
+        """Return the attention layers, keyed by the index of their block."""
         return {block: layer for block, layer in enumerate(self.layers) if isinstance(layer, AttentionSpec)}
 
     @property
     def kv_bytes_per_token(self) -> int:
-        return 4 * sum(layer.kv_floats for layer in self.attentions.values())
+        return 4 * sum(layer.kv_floats_per_token for layer in self.attentions.values())

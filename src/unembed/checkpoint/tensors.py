@@ -1,4 +1,7 @@
-"""The tensors in a checkpoint's files under their family's plain names, from the safetensors headers alone."""
+"""List a checkpoint's tensors from its safetensors headers.
+
+They are keyed by canonical name: the stored name without the prefix, such as `model.`, that its wrappers added.
+"""
 
 import math
 import re
@@ -13,21 +16,21 @@ from unembed.checkpoint.config import check_not_lfs_pointer
 from unembed.checkpoint.spec import Spec, TensorLayout
 from unembed.errors import CheckpointError
 
-_ROWS_COMPARED = 8192
+_COMPARE_CHUNK_ROWS = 8192
 _ITEM_BYTES = {"F32": 4, "F16": 2, "BF16": 2}
 # Old checkpoints store causal masks and RoPE frequencies, which follow from the config.
-_BUFFERS = (".attn.bias", ".attention.bias", ".masked_bias", ".inv_freq")
+_IGNORED_BUFFERS = (".attn.bias", ".attention.bias", ".masked_bias", ".inv_freq")
 # torch.compile, FSDP and activation checkpointing can wrap any module, so these turn up anywhere in a name.
 _INNER_WRAPPERS = re.compile(r"\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 
 
 @dataclass(frozen=True)
 class StoredTensor:
-    name: str  # as in the file
+    name: str  # This is the full name, as in the file.
     file: Path
     shape: tuple[int, ...]
     dtype: str
-    update: LowRank | None = None  # to add when it is read
+    update: LowRank | None = None  # This is added to the tensor when it is read.
 
     @property
     def parameters(self) -> int:
@@ -40,7 +43,7 @@ class StoredTensor:
 
 @dataclass(frozen=True)
 class LowRank:
-    """LoRA's change to a matrix: scale × up · down, which for an embedding is transposed."""
+    """LoRA adds `scale * up @ down` to a matrix, or the transpose of that to an embedding."""
 
     down: StoredTensor
     up: StoredTensor
@@ -55,10 +58,10 @@ class LowRank:
 
 @dataclass(frozen=True)
 class AdapterChanges:
-    """What an adapter does to a model's own tensors, by their plain names."""
+    """An adapter replaces or updates these tensors of the base model, which are keyed by canonical name."""
 
-    shared: dict[str, StoredTensor] = field(default_factory=dict)  # replace a tensor, and one that is tied to it
-    own: dict[str, StoredTensor] = field(default_factory=dict)  # replace just that one
+    shared: dict[str, StoredTensor] = field(default_factory=dict)  # These also replace a tied tensor.
+    own: dict[str, StoredTensor] = field(default_factory=dict)  # These replace only the tensor named.
     updates: dict[str, LowRank] = field(default_factory=dict)
 
     def __bool__(self) -> bool:
@@ -66,7 +69,7 @@ class AdapterChanges:
 
 
 class ProjectionSlot(NamedTuple):
-    """Where one of the checkpoint's matrices is in the decoder."""
+    """A slot gives the rows of a decoder's linear layer that hold one of the checkpoint's matrices."""
 
     layer: str
     layer_outputs: int
@@ -103,25 +106,25 @@ def read_headers(files: tuple[Path, ...]) -> Iterator[StoredTensor]:
 
 
 def _prefix(names: Collection[str], layout: TensorLayout) -> str:
-    """What goes before the names of the text model's own tensors, such as `model.` or `module.language_model.`"""
+    """Return what precedes the names of the text model's tensors, such as `model.` or `module.language_model.`"""
     for name in (layout.weight_name("embed"), f"{layout.blocks}.0.{layout.weight_name('down')}"):
-        if starts := [each.removesuffix(name) for each in names if f".{each}".endswith(f".{name}")]:
-            return min(starts, key=lambda start: ("language_model" not in start, len(start)))
+        if prefixes := [each.removesuffix(name) for each in names if f".{each}".endswith(f".{name}")]:
+            return min(prefixes, key=lambda prefix: ("language_model" not in prefix, len(prefix)))
     return ""
 
 
-def plain_names(names: Collection[str], layout: TensorLayout) -> dict[str, str]:
-    """The family's own name for each of these that belongs to the text model. The head is outside the prefix."""
+def canonical_names(names: Collection[str], layout: TensorLayout) -> dict[str, str]:
+    """Map canonical names to stored names, for the text model's tensors. The head lies outside the prefix."""
     prefix = _prefix(names, layout)
     modules = tuple(f"{module}." for module in (layout.blocks, *layout.outside_blocks))
-    plain = {}
-    for name in sorted(names, key=len, reverse=True):  # so that of two heads, the outer one counts
+    canonical = {}
+    for name in sorted(names, key=len, reverse=True):  # Of two heads, the outermost comes last and wins.
         *_, module, kind = f"..{name}".split(".")
         if module in ("lm_head", layout.names["head"]):
-            plain[f"{layout.names['head']}.{kind}"] = name
-        elif name.removeprefix(prefix).startswith(modules) and not name.endswith(_BUFFERS):
-            plain[name.removeprefix(prefix)] = name
-    return plain
+            canonical[f"{layout.names['head']}.{kind}"] = name
+        elif name.removeprefix(prefix).startswith(modules) and not name.endswith(_IGNORED_BUFFERS):
+            canonical[name.removeprefix(prefix)] = name
+    return canonical
 
 
 def _same_values(first: StoredTensor, second: StoredTensor) -> bool:
@@ -129,16 +132,16 @@ def _same_values(first: StoredTensor, second: StoredTensor) -> bool:
         return True
     if first.update or second.update or first.shape != second.shape or len(first.shape) != 2:
         return False
-    for top in range(0, first.shape[0], _ROWS_COMPARED):
-        rows = slice(top, min(top + _ROWS_COMPARED, first.shape[0]))
+    for row_start in range(0, first.shape[0], _COMPARE_CHUNK_ROWS):
+        rows = slice(row_start, min(row_start + _COMPARE_CHUNK_ROWS, first.shape[0]))
         with safe_open(first.file, "pt") as one, safe_open(second.file, "pt") as other:
             if not one.get_slice(first.name)[rows].float().equal(other.get_slice(second.name)[rows].float()):
                 return False
     return True
 
 
-def _settle_head(tensors: dict[str, StoredTensor], spec: Spec) -> None:
-    """Leave a head only if it is a matrix of its own. Like Transformers, believe the weights over the config."""
+def _drop_tied_head(tensors: dict[str, StoredTensor], spec: Spec) -> None:
+    """Drop a stored head that only repeats the embedding. As in Transformers, one that differs is kept."""
     embed, head = map(spec.layout.weight_name, ("embed", "head"))
     if spec.tied and head in tensors:
         if embed not in tensors:
@@ -147,8 +150,8 @@ def _settle_head(tensors: dict[str, StoredTensor], spec: Spec) -> None:
             del tensors[head]
 
 
-def _apply(changes: AdapterChanges, tensors: dict[str, StoredTensor], spec: Spec) -> None:
-    """A change to the embedding or the head alone unties them."""
+def _apply_changes(changes: AdapterChanges, tensors: dict[str, StoredTensor], spec: Spec) -> None:
+    """Apply an adapter's changes in place. A change to only the embedding or only the head unties the two."""
     embed, head = map(spec.layout.weight_name, ("embed", "head"))
     tied = [embed, head] if spec.tied and embed in tensors and head not in tensors else []
     if tied:
@@ -161,26 +164,29 @@ def _apply(changes: AdapterChanges, tensors: dict[str, StoredTensor], spec: Spec
         if name not in tensors or tensors[name].shape != update.shape:
             fits_nothing(update.down)
         tensors[name] = replace(tensors[name], dtype="F32", update=update)
-    _settle_head(tensors, spec)
+    _drop_tied_head(tensors, spec)
 
 
 def stored_tensors(
     spec: Spec, files: tuple[Path, ...], changes: AdapterChanges | None = None
 ) -> dict[str, StoredTensor]:
-    """The decoder's weights. Anything beside it, such as a value head or a vision tower, is left out."""
+    """Return the decoder's tensors by canonical name, with an adapter's `changes` applied.
+
+    Other tensors, such as a value head or a vision tower, are left out.
+    """
     unwrapped = {_INNER_WRAPPERS.sub("", tensor.name): tensor for tensor in read_headers(files)}
     if unmerged := next((name for name in unwrapped if ".base_layer." in name), None):
         raise CheckpointError(
             f"These weights have a LoRA adapter in them that was never merged (`{unmerged}`), and its settings aren't "
             "saved with them. Save the PEFT model itself, and run that folder; or call merge_and_unload() first."
         )
-    plain = plain_names(unwrapped, spec.layout)
-    weights = {name: unwrapped[full_name] for name, full_name in plain.items()}
-    _settle_head(weights, spec)
+    canonical = canonical_names(unwrapped, spec.layout)
+    weights = {name: unwrapped[full_name] for name, full_name in canonical.items()}
+    _drop_tied_head(weights, spec)
     for tensor in weights.values():
         check_precision(tensor)
     if changes:
-        _apply(changes, weights, spec)
+        _apply_changes(changes, weights, spec)
     return weights
 
 
@@ -189,5 +195,5 @@ def missing_tensor(name: str) -> CheckpointError:
 
 
 def regrouped(rows: Any, heads: int, groups: int) -> Any:
-    """A tensor's or an array's rows, from an order by head to one by group."""
+    """Reorder the rows of a tensor or array from [head, group] to [group, head], where a group is q, k or v."""
     return rows.reshape(heads, groups, -1, *rows.shape[1:]).swapaxes(0, 1).reshape(rows.shape)

@@ -1,4 +1,4 @@
-"""What a family is, and the parts that the families' translations share."""
+"""The declaration of a model family, and the helpers that translate its config."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -42,6 +42,8 @@ POST_NORM_NAMES = LLAMA_NAMES | {
 
 @dataclass(frozen=True)
 class Family:
+    """A family has a function that translates its config, and the fields of its `TensorLayout`."""
+
     translate: Callable[[Config], Spec]
     names: dict[str, str]
     quirks: dict[str, Quirk] = field(default_factory=dict)
@@ -52,6 +54,7 @@ class Family:
 
 
 def norms_minus_one(names: dict[str, str]) -> dict[str, Quirk]:
+    """Return the quirks of a family that stores each norm's weight less one, as Gemma does."""
     return {name: "minus_one" for name in names if "norm" in name}
 
 
@@ -59,32 +62,33 @@ def activation(config: Config, key: str, default: str) -> ActivationName:
     return _ACTIVATIONS.get(str(config.get(key, default))) or config.unsupported(key)
 
 
-def even_share(config: Config, whole: str, parts: str) -> int:
+def exact_quotient(config: Config, whole: str, parts: str) -> int:
+    """Divide the setting `whole` by the setting `parts`, and reject the config if there is a remainder."""
     if config.size(whole) % config.size(parts):
         config.invalid(parts, f"a divisor of `{whole}`")
     return config.size(whole) // config.size(parts)
 
 
-def rotary(
+def llama_spec(
     config: Config,
     *,
     eps: float = 1e-6,
     theta: float = 1e4,
     tied: bool = False,
     head_dim: int | None = None,
-    share: float | None = None,
+    rotary_fraction: float | None = None,
 ) -> Spec:
-    """The Llama shape, which most families vary. The keywords are a family's defaults."""
+    """Read a Llama-style config, which most families then vary. The keywords are the family's defaults."""
     config.forbid("rope_interleaved", "use_bidirectional_attention")
     heads = config.size("num_attention_heads")
     config = config.with_defaults(num_key_value_heads=heads)
-    even_share(config, "num_attention_heads", "num_key_value_heads")
+    exact_quotient(config, "num_attention_heads", "num_key_value_heads")
     if not config.get("head_dim", head_dim):
-        head_dim = even_share(config, "hidden_size", "num_attention_heads")
+        head_dim = exact_quotient(config, "hidden_size", "num_attention_heads")
     head_dim = config.size("head_dim", head_dim)
-    rope = read_rope(config, rope_section(config), head_dim, config.number("rope_theta", theta), share)
+    rope = read_rope(config, rope_section(config), head_dim, config.number("rope_theta", theta), rotary_fraction)
     max_positions = config.size("max_position_embeddings")
-    count = config.size("num_hidden_layers", most=MAX_LAYERS)
+    count = config.size("num_hidden_layers", maximum=MAX_LAYERS)
     return Spec(
         family=config.get("model_type"),
         vocab=config.size("vocab_size"),
@@ -98,23 +102,25 @@ def rotary(
     )
 
 
-def in_layers(spec: Spec, chosen: Sequence[bool] | None = None, **changes: Any) -> Spec:
-    """Change the attention of the layers chosen, or of all."""
-    marks = [True] * len(spec.layers) if chosen is None else chosen
-    layers = (replace(layer, **changes) if mark else layer for layer, mark in zip(spec.layers, marks, strict=True))
+def replace_in_layers(spec: Spec, selected: Sequence[bool] | None = None, **changes: Any) -> Spec:
+    """Change fields of the AttentionSpec in the layers where `selected` is true, or by default in every layer."""
+    layers = (replace(x, **changes) if selected is None or selected[i] else x for i, x in enumerate(spec.layers))
     return replace(spec, layers=tuple(layers))
 
 
-def attention_bias(config: Config, spec: Spec, default: bool = False) -> Spec:
+def with_attention_bias(config: Config, spec: Spec, default: bool = False) -> Spec:
     bias = config.flag("attention_bias", default)
     return replace(spec, qkv_bias=bias, out_bias=bias)
 
 
-def sliding(config: Config, spec: Spec, default: list[bool], window: int | None = 4096) -> Spec:
-    """Give a window to the layers that `layer_types`, or else `default`, marks. A null window is none."""
+def with_sliding_window(config: Config, spec: Spec, default: list[bool], window: int | None = 4096) -> Spec:
+    """Give a sliding window to the layers that `layer_types` marks or, without that setting, that `default` marks.
+
+    `window` is the default size. If the config's `sliding_window` is null, no layer gets a window.
+    """
     if config.values.get("sliding_window", window) is None:
         return spec
     size = config.size("sliding_window", window)
-    return in_layers(
+    return replace_in_layers(
         spec, config.per_layer("layer_types", ("full_attention", "sliding_attention"), default), window=size
     )

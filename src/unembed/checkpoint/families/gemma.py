@@ -8,32 +8,32 @@ from unembed.checkpoint.families.family import (
     POST_NORM_NAMES,
     Family,
     activation,
-    attention_bias,
-    even_share,
-    in_layers,
+    exact_quotient,
+    llama_spec,
     norms_minus_one,
-    rotary,
-    sliding,
+    replace_in_layers,
+    with_attention_bias,
+    with_sliding_window,
 )
 from unembed.checkpoint.rope import read_rope
 from unembed.checkpoint.spec import AttentionSpec, Spec
 
-_KINDS = ("full_attention", "sliding_attention")
+_LAYER_TYPES = ("full_attention", "sliding_attention")
 _GEMMA4_ROPES = {
     "sliding_attention": {"rope_theta": 1e4},
     "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
 }
 
 
-def _cap(config: Config, key: str, default: float | None = None) -> float:
-    """A null one is none."""
+def _soft_cap(config: Config, key: str, default: float | None = None) -> float:
+    """Read a soft cap, and return 0 for a null one, which turns it off."""
     return 0.0 if config.values.get(key, default) is None else config.number(key, default)
 
 
-def _common(config: Config, activation_key: str, theta: float = 1e4) -> Spec:
-    spec = rotary(config.updated(hidden_act=None), theta=theta, tied=True, head_dim=256)
+def _gemma_spec(config: Config, activation_key: str, theta: float = 1e4) -> Spec:
+    spec = llama_spec(config.updated(hidden_act=None), theta=theta, tied=True, head_dim=256)
     return replace(
-        attention_bias(config, spec),
+        with_attention_bias(config, spec),
         activation=activation(config, activation_key, "gelu_pytorch_tanh"),
         embed_scale=spec.width**0.5,
         needs_bos=True,
@@ -41,69 +41,72 @@ def _common(config: Config, activation_key: str, theta: float = 1e4) -> Spec:
 
 
 def _gemma(config: Config) -> Spec:
-    spec = _common(config, "hidden_act")
-    return replace(spec, activation="gelu_tanh") if spec.activation == "gelu" else spec  # which its config meant
+    """The first Gemma's configs say `gelu`, but the model was trained with the tanh approximation."""
+    spec = _gemma_spec(config, "hidden_act")
+    return replace(spec, activation="gelu_tanh") if spec.activation == "gelu" else spec
 
 
 def _gemma2(config: Config) -> Spec:
-    spec = _common(config, "hidden_activation")
-    spec = sliding(config, spec, [i % 2 == 0 for i in range(len(spec.layers))])
+    spec = _gemma_spec(config, "hidden_activation")
+    spec = with_sliding_window(config, spec, [i % 2 == 0 for i in range(len(spec.layers))])
     scale = config.number("query_pre_attn_scalar", 256) ** -0.5
-    spec = in_layers(spec, scale=scale, cap=_cap(config, "attn_logit_softcapping", 50.0))
-    return replace(spec, post_norm=True, logit_cap=_cap(config, "final_logit_softcapping", 30.0))
+    spec = replace_in_layers(spec, scale=scale, cap=_soft_cap(config, "attn_logit_softcapping", 50.0))
+    return replace(spec, post_norm=True, logit_cap=_soft_cap(config, "final_logit_softcapping", 30.0))
 
 
 def _gemma3(config: Config) -> Spec:
     config.forbid("attn_logit_softcapping")
-    # Inside a multimodal config, the text model's leaves out whatever has its usual value.
+    # Inside a multimodal config, the text model's section omits every setting that has its default value.
     config = config.with_defaults(
         vocab_size=262_208, num_attention_heads=8, num_key_value_heads=4, max_position_embeddings=131_072
     )
     ropes = config.section("rope_parameters")
     full = ropes.section("full_attention").values | config.section("rope_scaling").values
-    spec = _common(config.updated(rope_scaling=None, rope_parameters=full), "hidden_activation", 1e6)
+    spec = _gemma_spec(config.updated(rope_scaling=None, rope_parameters=full), "hidden_activation", 1e6)
     local_theta = config.number("rope_local_base_freq", 1e4)
     local = read_rope(config, ropes.section("sliding_attention"), spec.attentions[0].head_dim, local_theta)
     pattern = config.size("sliding_window_pattern", 6)
-    spec = sliding(config, spec, [(i + 1) % pattern != 0 for i in range(len(spec.layers))])
-    spec = in_layers(spec, [layer.window > 0 for layer in spec.attentions.values()], rope=local)
-    spec = in_layers(spec, scale=config.number("query_pre_attn_scalar", 256) ** -0.5)
-    return replace(spec, post_norm=True, qk_norm="head", logit_cap=_cap(config, "final_logit_softcapping"))
+    spec = with_sliding_window(config, spec, [(i + 1) % pattern != 0 for i in range(len(spec.layers))])
+    spec = replace_in_layers(spec, [layer.window > 0 for layer in spec.attentions.values()], rope=local)
+    spec = replace_in_layers(spec, scale=config.number("query_pre_attn_scalar", 256) ** -0.5)
+    return replace(spec, post_norm=True, qk_norm="head", logit_cap=_soft_cap(config, "final_logit_softcapping"))
 
 
-def _gemma4_sizes(config: Config, block: int, slides: bool) -> Config:
-    """The config with one block's own sizes, which older files give for all the full-attention blocks at once."""
+def _gemma4_layer_config(config: Config, block: int, is_sliding: bool) -> Config:
+    """Return the config with one block's own sizes. Older files give one set for all full-attention blocks."""
     if "per_layer_config" in config.values:
         by_block = config.section("per_layer_config")
-        own = next((by_block.section(key).values for key in by_block.values if key.lstrip("0") == str(block or "")), {})
-        if own.keys() - {"head_dim", "num_key_value_heads"}:
+        overrides = next(
+            (by_block.section(key).values for key in by_block.values if key.lstrip("0") == str(block or "")), {}
+        )
+        if overrides.keys() - {"head_dim", "num_key_value_heads"}:
             config.unsupported("per_layer_config", "Only `head_dim` and `num_key_value_heads` may differ by layer.")
-        return config.updated(**own)
-    if slides:
+        return config.updated(**overrides)
+    if is_sliding:
         return config
-    own = {"head_dim": config.size("global_head_dim", 512)}
+    overrides = {"head_dim": config.size("global_head_dim", 512)}
     if config.flag("attention_k_eq_v") and config.get("num_global_key_value_heads"):
-        own["num_key_value_heads"] = config.size("num_global_key_value_heads")
-    return config.updated(**own)
+        overrides["num_key_value_heads"] = config.size("num_global_key_value_heads")
+    return config.updated(**overrides)
 
 
-def _gemma4_attention(config: Config, block: int, slides: bool) -> AttentionSpec:
-    sizes = _gemma4_sizes(config, block, slides)
-    even_share(sizes, "num_attention_heads", "num_key_value_heads")
+def _gemma4_attention(config: Config, block: int, is_sliding: bool) -> AttentionSpec:
+    sizes = _gemma4_layer_config(config, block, is_sliding)
+    exact_quotient(sizes, "num_attention_heads", "num_key_value_heads")
     head_dim = sizes.size("head_dim", 256)
     return AttentionSpec(
         heads=sizes.size("num_attention_heads"),
         kv_heads=sizes.size("num_key_value_heads"),
         head_dim=head_dim,
         scale=1.0,
-        rope=read_rope(config, config.section("rope_parameters").section(_KINDS[slides]), head_dim, 1e4),
-        window=config.size("sliding_window", 512) if slides else 0,
-        keys_as_values=config.flag("attention_k_eq_v") and not slides,
+        rope=read_rope(config, config.section("rope_parameters").section(_LAYER_TYPES[is_sliding]), head_dim, 1e4),
+        window=config.size("sliding_window", 512) if is_sliding else 0,
+        keys_as_values=config.flag("attention_k_eq_v") and not is_sliding,
     )
 
 
-def _sharing(config: Config, layers: list[AttentionSpec], first_shared: int) -> list[AttentionSpec]:
-    """Each of the last blocks reads the keys and values of the last block of its kind that makes any."""
+def _with_shared_kv(config: Config, layers: list[AttentionSpec], first_shared: int) -> list[AttentionSpec]:
+    """Make each block from `first_shared` on read the KV cache of the last earlier block of its own kind."""
     last_of_kind = {layer: block for block, layer in enumerate(layers[:first_shared])}
     if any(layer not in last_of_kind for layer in layers):
         config.invalid("num_kv_shared_layers", "small enough to leave a layer of each kind with keys of its own")
@@ -112,28 +115,28 @@ def _sharing(config: Config, layers: list[AttentionSpec], first_shared: int) -> 
 
 def _gemma4(config: Config) -> Spec:
     config.forbid("enable_moe_block")
-    if config.get("use_bidirectional_attention") == "vision":  # only among an image's tokens
+    if config.get("use_bidirectional_attention") == "vision":  # This affects only an image's tokens.
         config = config.updated(use_bidirectional_attention=None)
     config = config.with_defaults(rope_parameters=_GEMMA4_ROPES, num_key_value_heads=4)
-    spec = _common(config.updated(rope_parameters=None), "hidden_activation")
+    spec = _gemma_spec(config.updated(rope_parameters=None), "hidden_activation")
     count = len(spec.layers)
-    slides = config.per_layer("layer_types", _KINDS, [(i + 1) % 6 != 0 for i in range(count)])
-    slides[-1] = False  # whatever the config says, as in Transformers
-    layers = [_gemma4_attention(config, block, slides[block]) for block in range(count)]
-    first_shared = count - config.size("num_kv_shared_layers", 0, least=0, most=count)
+    is_sliding = config.per_layer("layer_types", _LAYER_TYPES, [(i + 1) % 6 != 0 for i in range(count)])
+    is_sliding[-1] = False  # Transformers forces this, whatever the config says.
+    layers = [_gemma4_attention(config, block, is_sliding[block]) for block in range(count)]
+    first_shared = count - config.size("num_kv_shared_layers", 0, minimum=0, maximum=count)
     mlp_width = spec.mlp_widths[0]
     shared_mlp_width = 2 * mlp_width if config.flag("use_double_wide_mlp") else mlp_width
-    layer_input_width = config.size("hidden_size_per_layer_input", 256, least=0)
+    layer_input_width = config.size("hidden_size_per_layer_input", 256, minimum=0)
     if layer_input_width and config.size("vocab_size_per_layer_input", 262_144) != spec.vocab:
         config.invalid("vocab_size_per_layer_input", "the same as `vocab_size`")
     return replace(
         spec,
-        layers=tuple(_sharing(config, layers, first_shared)),
+        layers=tuple(_with_shared_kv(config, layers, first_shared)),
         mlp_widths=tuple(mlp_width if block < first_shared else shared_mlp_width for block in range(count)),
         post_norm=True,
         qk_norm="head",
         value_norm=True,
-        logit_cap=_cap(config, "final_logit_softcapping"),
+        logit_cap=_soft_cap(config, "final_logit_softcapping"),
         layer_input_width=layer_input_width,
         stream_gains=True,
         # The published weights have key and value projections even in the blocks that share another's.

@@ -8,10 +8,10 @@ from unembed.checkpoint.families.family import (
     MAX_LAYERS,
     Family,
     activation,
-    attention_bias,
-    even_share,
-    in_layers,
-    rotary,
+    exact_quotient,
+    llama_spec,
+    replace_in_layers,
+    with_attention_bias,
 )
 from unembed.checkpoint.spec import AttentionSpec, Spec
 
@@ -29,23 +29,25 @@ def _with_layer_norms(config: Config, spec: Spec, default_activation: str) -> Sp
 
 
 def _gpt_neox(config: Config) -> Spec:
-    spec = rotary(config, theta=config.number("rotary_emb_base", 1e4), share=config.number("rotary_pct", 0.25))
-    spec = _with_layer_norms(config, attention_bias(config, spec, default=True), "gelu")
+    spec = llama_spec(
+        config, theta=config.number("rotary_emb_base", 1e4), rotary_fraction=config.number("rotary_pct", 0.25)
+    )
+    spec = _with_layer_norms(config, with_attention_bias(config, spec, default=True), "gelu")
     return replace(spec, parallel=config.flag("use_parallel_residual", True))
 
 
 def _phi(config: Config) -> Spec:
-    spec = _with_layer_norms(config, rotary(config, share=0.5), "gelu_new")
+    spec = _with_layer_norms(config, llama_spec(config, rotary_fraction=0.5), "gelu_new")
     qk_norm = config.flag("qk_layernorm")
     return replace(
         spec, parallel=True, qkv_bias=True, out_bias=True, head_bias=True, qk_norm="head" if qk_norm else "none"
     )
 
 
-def _learned(config: Config, positions: str, width: str, heads: str, mlp_width: str, layers: str) -> Spec:
-    """The GPT-2 shape. The strings are the family's keys for those sizes."""
-    head_dim = even_share(config, width, heads)
-    count = config.size(layers, most=MAX_LAYERS)
+def _gpt2_spec(config: Config, positions: str, width: str, heads: str, mlp_width: str, layers: str) -> Spec:
+    """Read a GPT-2-style config. The strings are the family's config keys for these sizes."""
+    head_dim = exact_quotient(config, width, heads)
+    count = config.size(layers, maximum=MAX_LAYERS)
     return Spec(
         family=config.get("model_type"),
         vocab=config.size("vocab_size"),
@@ -68,9 +70,9 @@ def _learned(config: Config, positions: str, width: str, heads: str, mlp_width: 
 
 def _gpt2(config: Config) -> Spec:
     config.forbid("add_cross_attention")
-    spec = _learned(config, "n_positions", "n_embd", "n_head", "n_inner", "n_layer")
+    spec = _gpt2_spec(config, "n_positions", "n_embd", "n_head", "n_inner", "n_layer")
     if not config.flag("scale_attn_weights", True):
-        spec = in_layers(spec, scale=1.0)
+        spec = replace_in_layers(spec, scale=1.0)
     if config.flag("scale_attn_by_inverse_layer_idx"):
         layers = (replace(layer, scale=layer.scale / (i + 1)) for i, layer in spec.attentions.items())
         spec = replace(spec, layers=tuple(layers))
@@ -78,7 +80,7 @@ def _gpt2(config: Config) -> Spec:
 
 
 def _gpt_neo(config: Config) -> Spec:
-    spec = _learned(config, "max_position_embeddings", "hidden_size", "num_heads", "intermediate_size", "num_layers")
+    spec = _gpt2_spec(config, "max_position_embeddings", "hidden_size", "num_heads", "intermediate_size", "num_layers")
     count = len(spec.layers)
     try:
         runs = config.get("attention_types", [[["global", "local"], 12]])
@@ -86,13 +88,13 @@ def _gpt_neo(config: Config) -> Spec:
     except TypeError, ValueError:
         config.invalid("attention_types", "a list of [pattern, repeats] pairs")
     local = Config({"attention_types": kinds}).per_layer("attention_types", ("global", "local"), [False] * count)
-    spec = in_layers(in_layers(spec, scale=1.0), local, window=config.size("window_size", 256))
+    spec = replace_in_layers(replace_in_layers(spec, scale=1.0), local, window=config.size("window_size", 256))
     return replace(spec, qkv_bias=False)
 
 
 def _opt(config: Config) -> Spec:
     config.forbid("_remove_final_layer_norm")
-    spec = _learned(
+    spec = _gpt2_spec(
         config, "max_position_embeddings", "hidden_size", "num_attention_heads", "ffn_dim", "num_hidden_layers"
     )
     for key in ("do_layer_norm_before", "layer_norm_elementwise_affine"):

@@ -1,4 +1,4 @@
-"""Families in which most blocks have something cheaper than attention."""
+"""Hybrid families, in which most blocks have a recurrent mixer in place of attention."""
 
 import math
 from dataclasses import replace
@@ -7,17 +7,17 @@ from unembed.checkpoint.config import Config
 from unembed.checkpoint.families.family import (
     LLAMA_NAMES,
     Family,
-    attention_bias,
-    even_share,
-    in_layers,
+    exact_quotient,
+    llama_spec,
     norms_minus_one,
-    rotary,
+    replace_in_layers,
+    with_attention_bias,
 )
 from unembed.checkpoint.spec import DeltaNet, Mixer, ShortConv, Spec
 
 
-def _mixing(spec: Spec, chosen: list[bool], mixer: Mixer) -> Spec:
-    layers = (mixer if mark else layer for layer, mark in zip(spec.layers, chosen, strict=True))
+def _with_mixer(spec: Spec, selected: list[bool], mixer: Mixer) -> Spec:
+    layers = (mixer if selected[i] else layer for i, layer in enumerate(spec.layers))
     return replace(spec, layers=tuple(layers), qk_norm="head")
 
 
@@ -33,38 +33,40 @@ def _lfm2_mlp_width(config: Config) -> int:
 
 
 def _lfm2(config: Config) -> Spec:
-    usual = {
+    defaults = {
         "intermediate_size": _lfm2_mlp_width(config),
         "rms_norm_eps": config.number("norm_eps", 1e-5),
         "tie_word_embeddings": config.flag("tie_embedding", config.flag("tie_word_embeddings", True)),
         "hidden_act": "silu",
     }
-    spec = rotary(config.updated(**usual).with_defaults(num_key_value_heads=8), theta=1e6)
+    spec = llama_spec(config.updated(**defaults).with_defaults(num_key_value_heads=8), theta=1e6)
     blocks = list(range(len(spec.layers)))
     attending = config.get("full_attn_idxs", blocks)
     if not isinstance(attending, list):
         config.invalid("full_attn_idxs", "a list of layers")
     convolves = config.per_layer("layer_types", ("full_attention", "conv"), [i not in attending for i in blocks])
-    return _mixing(spec, convolves, ShortConv(config.size("conv_L_cache", 3, least=2), config.flag("conv_bias")))
+    return _with_mixer(spec, convolves, ShortConv(config.size("conv_L_cache", 3, minimum=2), config.flag("conv_bias")))
 
 
 def _qwen3_5(config: Config) -> Spec:
-    """It has three axes of positions, which for text are all the same."""
+    """Qwen3.5's M-RoPE has three position axes, which are equal for text, so it reduces to ordinary RoPE."""
     config = config.with_defaults(linear_num_value_heads=32, linear_num_key_heads=16, num_key_value_heads=4)
-    spec = in_layers(attention_bias(config, rotary(config, head_dim=256, share=0.25)), gated=True)
+    spec = replace_in_layers(
+        with_attention_bias(config, llama_spec(config, head_dim=256, rotary_fraction=0.25)), gated=True
+    )
     if spec.activation != "silu":
         config.unsupported("hidden_act")
-    even_share(config, "linear_num_value_heads", "linear_num_key_heads")
+    exact_quotient(config, "linear_num_value_heads", "linear_num_key_heads")
     mixer = DeltaNet(
         heads=config.size("linear_num_value_heads"),
         head_dim=config.size("linear_value_head_dim", 128),
         key_heads=config.size("linear_num_key_heads"),
         key_dim=config.size("linear_key_head_dim", 128),
-        taps=config.size("linear_conv_kernel_dim", 4, least=2),
+        taps=config.size("linear_conv_kernel_dim", 4, minimum=2),
     )
     interval = config.size("full_attention_interval", 4)
-    usual = [(i + 1) % interval != 0 for i in range(len(spec.layers))]
-    return _mixing(spec, config.per_layer("layer_types", ("full_attention", "linear_attention"), usual), mixer)
+    defaults = [(i + 1) % interval != 0 for i in range(len(spec.layers))]
+    return _with_mixer(spec, config.per_layer("layer_types", ("full_attention", "linear_attention"), defaults), mixer)
 
 
 _LFM2_NAMES = LLAMA_NAMES | {

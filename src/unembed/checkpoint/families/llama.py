@@ -7,71 +7,77 @@ from unembed.checkpoint.families.family import (
     LLAMA_NAMES,
     POST_NORM_NAMES,
     Family,
-    attention_bias,
-    in_layers,
-    rotary,
-    sliding,
+    llama_spec,
+    replace_in_layers,
+    with_attention_bias,
+    with_sliding_window,
 )
 from unembed.checkpoint.rope import rope_section
 from unembed.checkpoint.spec import Spec
 
 
 def _llama(config: Config) -> Spec:
-    return replace(attention_bias(config, rotary(config)), mlp_bias=config.flag("mlp_bias"), llama_tokenizer=True)
+    return replace(
+        with_attention_bias(config, llama_spec(config)), mlp_bias=config.flag("mlp_bias"), llama_tokenizer=True
+    )
 
 
 def _mistral(config: Config) -> Spec:
-    spec = rotary(config)
-    return sliding(config, spec, [True] * len(spec.layers))
+    spec = llama_spec(config)
+    return with_sliding_window(config, spec, [True] * len(spec.layers))
 
 
 def _qwen_windows(config: Config, spec: Spec) -> Spec:
     if not config.flag("use_sliding_window"):
         return spec
-    first = config.size("max_window_layers", 28, least=0)
-    return sliding(config, spec, [i >= first for i in range(len(spec.layers))])
+    first = config.size("max_window_layers", 28, minimum=0)
+    return with_sliding_window(config, spec, [i >= first for i in range(len(spec.layers))])
 
 
 def _qwen2(config: Config) -> Spec:
-    return replace(_qwen_windows(config, rotary(config)), qkv_bias=True)
+    return replace(_qwen_windows(config, llama_spec(config)), qkv_bias=True)
 
 
 def _qwen3(config: Config) -> Spec:
-    return replace(_qwen_windows(config, attention_bias(config, rotary(config, head_dim=128))), qk_norm="head")
+    return replace(_qwen_windows(config, with_attention_bias(config, llama_spec(config, head_dim=128))), qk_norm="head")
 
 
 def _qwen3_vl(config: Config) -> Spec:
-    """It has three axes of positions, which for text are all the same."""
-    return replace(attention_bias(config, rotary(config, theta=5e5, head_dim=128)), qk_norm="head")
+    """Qwen3-VL's M-RoPE has three position axes, which are equal for text, so it reduces to ordinary RoPE."""
+    return replace(with_attention_bias(config, llama_spec(config, theta=5e5, head_dim=128)), qk_norm="head")
 
 
 def _phi3(config: Config) -> Spec:
     section = rope_section(config)
-    if section.get("rope_type", section.get("type")) in ("su", "yarn"):  # in this family, older names for LongRoPE
+    if section.get("rope_type", section.get("type")) in ("su", "yarn"):  # These are Phi-3's old names for LongRoPE.
         config = config.updated(rope_scaling=section.values | {"rope_type": "longrope"})
     config = Config({"original_max_position_embeddings": 4096} | config.values)
-    spec = rotary(config, eps=1e-5, share=1.0)
+    spec = llama_spec(config, eps=1e-5, rotary_fraction=1.0)
     if any(layer.rope and layer.rope.scaling not in ("default", "longrope") for layer in spec.attentions.values()):
         config.unsupported("rope_scaling", "Phi-3's only scaling is LongRoPE.")
-    return sliding(config, spec, [True] * len(spec.layers), window=None)
+    return with_sliding_window(config, spec, [True] * len(spec.layers), window=None)
 
 
 def _olmo2(config: Config) -> Spec:
-    return replace(attention_bias(config, rotary(config, eps=1e-5)), pre_norm=False, post_norm=True, qk_norm="all")
+    return replace(
+        with_attention_bias(config, llama_spec(config, eps=1e-5)), pre_norm=False, post_norm=True, qk_norm="all"
+    )
 
 
 def _smollm3(config: Config) -> Spec:
-    spec = attention_bias(config, rotary(config, theta=2e6, tied=True))
+    spec = with_attention_bias(config, llama_spec(config, theta=2e6, tied=True))
     interval = config.size("no_rope_layer_interval", 4)
     rotates = config.per_layer("no_rope_layers", (0, 1), [(i + 1) % interval != 0 for i in range(len(spec.layers))])
-    still = [not on for on in rotates]
-    spec = replace(in_layers(spec, still, rope=None), mlp_bias=config.flag("mlp_bias"))
-    return sliding(config, spec, [config.flag("use_sliding_window") and each for each in still], window=None)
+    no_rope = [not on for on in rotates]
+    spec = replace(replace_in_layers(spec, no_rope, rope=None), mlp_bias=config.flag("mlp_bias"))
+    return with_sliding_window(
+        config, spec, [config.flag("use_sliding_window") and each for each in no_rope], window=None
+    )
 
 
 def _granite(config: Config) -> Spec:
     return replace(
-        in_layers(_llama(config), scale=config.number("attention_multiplier", 1.0)),
+        replace_in_layers(_llama(config), scale=config.number("attention_multiplier", 1.0)),
         embed_scale=config.number("embedding_multiplier", 1.0),
         residual_scale=config.number("residual_multiplier", 1.0),
         logit_scale=1 / config.number("logits_scaling", 1.0),
@@ -80,15 +86,15 @@ def _granite(config: Config) -> Spec:
 
 
 def _granite4(config: Config) -> Spec:
-    """Those of its models that have neither Mamba layers nor experts."""
+    """Read a Granite 4 config, and reject one that has Mamba layers or experts."""
     spec = _granite(config)
     kinds = config.get("layer_types")
     if not isinstance(kinds, list) or any(kind not in ("attention", "full_attention") for kind in kinds):
-        config.unsupported("layer_types", "Mamba layers aren't: use a Granite 4 model without an h in its name.")
+        config.unsupported("layer_types", "Mamba layers can't be run: use a Granite 4 model without an h in its name.")
     if config.get("num_local_experts", 8) != 0:
         config.unsupported("num_local_experts", "Use a Granite 4 model without experts.")
     if config.get("position_embedding_type") != "rope":
-        spec = in_layers(spec, rope=None)
+        spec = replace_in_layers(spec, rope=None)
     return replace(spec, mlp_widths=(config.size("shared_intermediate_size", 1024),) * len(spec.layers))
 
 
