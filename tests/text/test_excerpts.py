@@ -29,7 +29,7 @@ def opened(name):
     """The whole, and then from the cache."""
     with pytest.MonkeyPatch.context() as patch:
         whole = unembed.Model(name).tokenizer
-        patch.setattr(tokenizer_cache, "LARGE", 0)
+        patch.setattr(tokenizer_cache, "MIN_CACHED_BYTES", 0)
         unembed.Model(name)
         return whole, unembed.Model(name).tokenizer
 
@@ -50,7 +50,7 @@ def pair(request, tmp_path_factory):
 @given(st.lists(st.sampled_from(PIECES) | st.text(st.characters(codec="utf-8"), max_size=3), max_size=30).map("".join))
 def test_any_text_has_the_same_tokens_and_offsets(pair, text):
     whole, quick = pair
-    quick.inner._budget = partial_tokenizer._BUDGET
+    quick.inner._budget = partial_tokenizer._BUDGET_CHARACTERS
     expected, found = whole.inner.encode(text), quick.inner.encode(text)
     assert (found.ids, found.offsets) == (expected.ids, expected.offsets)
     assert quick.encode_continuation(text) == whole.encode_continuation(text)
@@ -76,7 +76,7 @@ def test_other_kinds_are_loaded_whole(tmp_path):
 def test_a_changed_file_is_read_again(tmp_path, monkeypatch):
     opened(save_random(tmp_path))
     sentencepiece_tokenizer().save(str(tmp_path / "tokenizer.json"))
-    monkeypatch.setattr(tokenizer_cache, "LARGE", 0)
+    monkeypatch.setattr(tokenizer_cache, "MIN_CACHED_BYTES", 0)
     assert unembed.tokenize("The cat", tmp_path).ids == sentencepiece_tokenizer().encode("The cat").ids
 
 

@@ -150,6 +150,6 @@ def test_a_token_that_only_the_config_calls_special_is_one(tmp_path):
 def test_a_text_has_the_same_ids_in_parts_as_whole(models, kind, runs):
     inner, text = models[kind].tokenizer.inner, "".join(fragment * count for fragment, count in runs)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(long_texts, "PART", 200)
-        patch.setattr(long_texts, "_OVERLAP", 64)
-        assert long_texts.encode_in_parts(inner, text) == inner.encode(text, add_special_tokens=False).ids
+        patch.setattr(long_texts, "CHUNK_CHARACTERS", 200)
+        patch.setattr(long_texts, "_OVERLAP_CHARACTERS", 64)
+        assert long_texts.encode_in_chunks(inner, text) == inner.encode(text, add_special_tokens=False).ids

@@ -59,14 +59,14 @@ class ChatEncoder:
 
     def _before_a_word(self, marked: str) -> GenerationPrompt:
         """The tokens that this text has when a word follows it, which may differ from those it has at an end."""
-        spelling = self._tokenizer.token_bytes
+        token_bytes = self._tokenizer.token_bytes
         word = self._tokenizer.sample_word
         ids = self.template.markup.encode(marked + word)
         taken = b""
         while ids and len(taken.lstrip(b" ")) < len(word.encode()):
-            taken = spelling.piece(ids.pop()).bytes + taken
-        if taken == word.encode() and ids and spelling.piece(ids[-1]).bytes == b" ":
-            taken = spelling.piece(ids.pop()).bytes + taken
+            taken = token_bytes.piece(ids.pop()).bytes + taken
+        if taken == word.encode() and ids and token_bytes.piece(ids[-1]).bytes == b" ":
+            taken = token_bytes.piece(ids.pop()).bytes + taken
         if taken.removeprefix(b" ") != word.encode():  # the word merged with the text
             return self._backed_up(marked)
         return GenerationPrompt(marked, ids, owes_space=taken.startswith(b" "))

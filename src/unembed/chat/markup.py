@@ -13,7 +13,7 @@ from itertools import accumulate, pairwise
 import tokenizers
 from tokenizers import AddedToken
 
-from unembed.text.long_texts import encode_in_parts
+from unembed.text.long_texts import encode_in_chunks
 from unembed.text.tokenizer import Tokenizer
 
 
@@ -125,7 +125,7 @@ class Markup:
             end = start + len(name)
         text = unmarked("".join([*parts, marked[end:]]))
         ids = []
-        for token in encode_in_parts(strict, text):
+        for token in encode_in_chunks(strict, text):
             ids += self._respelled(token, text) if token in self._control_ids else [real_ids.get(token, token)]
         return ids
 

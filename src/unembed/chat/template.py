@@ -68,7 +68,7 @@ class ChatTemplate:
             else message
             for message in messages
         ]
-        given = {"tools": None, "documents": None, **self._tokenizer.special_names, **variables}
+        given = {"tools": None, "documents": None, **self._tokenizer.special_tokens_map, **variables}
         return sandbox.render(self._source, given | {"messages": messages, "add_generation_prompt": open_answer})
 
     def _probe(self, roles: Sequence[str], roles_with_parts: Collection[str] | None = None) -> str | None:

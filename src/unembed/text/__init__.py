@@ -1,1 +1,1 @@
-"""Between text and token ids."""
+"""Convert between text and token ids."""

@@ -1,53 +1,54 @@
-"""Tokenising a long text a part at a time, to the ids that it would have whole.
+"""Tokenise a long text in chunks, to the same ids that it would have in one call.
 
-The library needs some 150 bytes a token while it works. Parts overlap, and one hands over to the next only in a
-stretch where both cut the text alike.
+For 10 million characters with GPT-2's tokenizer, one call raises peak memory by 1,600 MiB (1,330 MiB with
+`encode_batch_fast`), and chunks by 18 MiB. The chunks overlap, and one hands over to the next only in a span where both
+give the same tokens. If there is no such span, the chunk is doubled.
 """
 
 from bisect import bisect_left
 
-from unembed.text.token_bytes import Inner
+from unembed.text.token_bytes import InnerTokenizer
 
-PART = 1 << 16  # characters
-_OVERLAP = 1 << 10
+CHUNK_CHARACTERS = 1 << 16
+_OVERLAP_CHARACTERS = 1 << 10
 
 
-class _Part:
-    def __init__(self, inner: Inner, text: str, start: int, size: int) -> None:
+class _Chunk:
+    def __init__(self, inner: InnerTokenizer, text: str, start: int, size: int) -> None:
         self.start = start
         self.end = min(len(text), start + size)
         self._encoding = inner.encode(text[start : self.end], add_special_tokens=False)
         self.ids: list[int] = self._encoding.ids
 
     def offset(self, index: int) -> int:
-        """Where in the whole text a token starts."""
+        """Return the character offset in the whole text at which a token starts."""
         start, _ = self._encoding.token_to_chars(index) or (0, 0)
         return self.start + start
 
     def index(self, offset: int) -> int:
-        """The first token that starts there or later."""
+        """Return the index of the first token that starts at or after `offset`."""
         return bisect_left(range(len(self.ids)), offset, key=self.offset)
 
     def between(self, start: int, end: int) -> list[tuple[int, int]]:
         return [(self.offset(i), self.ids[i]) for i in range(self.index(start), self.index(end))]
 
 
-def encode_in_parts(inner: Inner, text: str) -> list[int]:
-    part = _Part(inner, text, 0, PART)
-    if part.end == len(text):
-        return part.ids
+def encode_in_chunks(inner: InnerTokenizer, text: str) -> list[int]:
+    chunk = _Chunk(inner, text, 0, CHUNK_CHARACTERS)
+    if chunk.end == len(text):
+        return chunk.ids
     ids: list[int] = []
-    one_of_each: dict[int, int] = {}  # millions of separate int objects would take five times the list's own memory
-    taken = 0  # of this part's tokens
-    while part.end < len(text):
-        restart = part.index(part.end - _OVERLAP)
-        if restart < len(part.ids):
-            following = _Part(inner, text, part.offset(restart), PART)
-            stretch = following.start + _OVERLAP // 4, part.end - _OVERLAP // 4
-            if (tokens := part.between(*stretch)) and tokens == following.between(*stretch):
-                ids += [one_of_each.setdefault(token, token) for token in part.ids[taken : part.index(stretch[0])]]
-                part = following
-                taken = following.index(stretch[0])
+    interned: dict[int, int] = {}  # Millions of separate int objects would take five times the list's own memory.
+    emitted = 0  # This many of the chunk's tokens are already accounted for.
+    while chunk.end < len(text):
+        restart = chunk.index(chunk.end - _OVERLAP_CHARACTERS)
+        if restart < len(chunk.ids):
+            next_chunk = _Chunk(inner, text, chunk.offset(restart), CHUNK_CHARACTERS)
+            span = next_chunk.start + _OVERLAP_CHARACTERS // 4, chunk.end - _OVERLAP_CHARACTERS // 4
+            if (tokens := chunk.between(*span)) and tokens == next_chunk.between(*span):
+                ids += [interned.setdefault(token, token) for token in chunk.ids[emitted : chunk.index(span[0])]]
+                chunk = next_chunk
+                emitted = next_chunk.index(span[0])
                 continue
-        part = _Part(inner, text, part.start, 2 * (part.end - part.start))
-    return ids + part.ids[taken:]
+        chunk = _Chunk(inner, text, chunk.start, 2 * (chunk.end - chunk.start))
+    return ids + chunk.ids[emitted:]

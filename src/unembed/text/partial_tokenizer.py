@@ -1,7 +1,10 @@
-"""Starts a large BPE tokenizer in a fraction of the time that loading it takes.
+"""Start a large BPE tokenizer without loading all of it.
 
-A text can only ever use tokens that are spelled somewhere in it. So the library is given just those and their merges,
-in their own order, and does all the rest as usual. Once that has cost as much as loading would, the whole is loaded.
+A text can only use tokens that are substrings of it, so the library is given just those tokens and their merges. The
+whole tokenizer is loaded once that has cost as much as loading it would.
+
+Starting up and encoding a short prompt takes 0.24 s of CPU time in place of 0.87 s with 152,000 tokens, and 0.37 s in
+place of 3.0 s with 262,000 (tokenizers 0.23, on the tokenizers of benchmarks/shapes.py).
 """
 
 import json
@@ -13,13 +16,13 @@ from typing import Any
 import numpy as np
 import tokenizers
 
-_BUDGET = 30_000  # characters
-_COST_OF_A_CALL = 300  # in characters
+_BUDGET_CHARACTERS = 30_000  # Encoding this much text costs about as much as loading the whole tokenizer.
+_CALL_COST_CHARACTERS = 300
 _BPE_OPTIONS = ("unk_token", "fuse_unk", "byte_fallback", "ignore_merges")
 
 
-def take_apart(whole: tokenizers.Tokenizer) -> dict[str, Any] | None:
-    """What an PartialTokenizer is made from. None if a token's name might not be spelled in a text that uses it."""
+def split_tokenizer(whole: tokenizers.Tokenizer) -> dict[str, Any] | None:
+    """Return the data for a PartialTokenizer, or None if a text could use a token that isn't a substring of it."""
     settings = json.loads(whole.to_str())
     model = settings["model"]
     if model["type"] != "BPE" or model["continuing_subword_prefix"] or model["end_of_word_suffix"]:
@@ -31,9 +34,10 @@ def take_apart(whole: tokenizers.Tokenizer) -> dict[str, Any] | None:
     is_numbered_in_order = list((vocab | added).values()) == list(range(len(names)))
     if not is_numbered_in_order or (model["ignore_merges"] and set("".join(vocab.keys() - added)) - alphabet.keys()):
         return None
-    # Added tokens keep their ids only in the vocabulary, where none may pass for a letter or a word that it lacks.
-    spells_out_words = model["ignore_merges"] and (model["byte_fallback"] or model["unk_token"])
-    if any(len(name) == 1 or name.startswith("<0x") or spells_out_words for name in added.keys() - vocab):
+    # Added tokens keep their ids only if they join the vocabulary, where BPE must not mistake one for a character,
+    # a byte or a whole word.
+    looks_up_whole_words = model["ignore_merges"] and (model["byte_fallback"] or model["unk_token"])
+    if any(len(name) == 1 or name.startswith("<0x") or looks_up_whole_words for name in added.keys() - vocab):
         return None
     merges = [(vocab[left], vocab[right], vocab[left + right]) for left, right in model["merges"]]
     if model["unk_token"] in vocab:
@@ -50,23 +54,23 @@ def take_apart(whole: tokenizers.Tokenizer) -> dict[str, Any] | None:
 
 
 class PartialTokenizer:
-    """As much of the library's Tokenizer as is used here. `parts` is what `take_apart` made."""
+    """This class stands in for `tokenizers.Tokenizer`. `parts` comes from `split_tokenizer`."""
 
     def __init__(self, parts: dict[str, Any], load_whole: Callable[[], tokenizers.Tokenizer]) -> None:
         self._parts = parts
         self._load_whole = load_whole
         self._names: list[str] = parts["names"]
         self._ids = dict(zip(self._names, range(len(self._names)), strict=True))
-        self._budget = _BUDGET
-        self._in_use = threading.Lock()
+        self._budget = _BUDGET_CHARACTERS
+        self._lock = threading.Lock()
 
-        # With no merges, it cuts a text into the symbols that merging would start from.
-        self._small = tokenizers.Tokenizer.from_buffer(parts["base"])
-        self.model = self._small.model
-        self.normalizer = self._small.normalizer
-        self.pre_tokenizer = self._small.pre_tokenizer
-        self.decoder = self._small.decoder
-        self.get_added_tokens_decoder = self._small.get_added_tokens_decoder
+        # The base tokenizer has no merges, so it splits a text into the symbols that BPE starts from.
+        self._base = tokenizers.Tokenizer.from_buffer(parts["base"])
+        self.model = self._base.model
+        self.normalizer = self._base.normalizer
+        self.pre_tokenizer = self._base.pre_tokenizer
+        self.decoder = self._base.decoder
+        self.get_added_tokens_decoder = self._base.get_added_tokens_decoder
 
     @cached_property
     def _whole(self) -> tokenizers.Tokenizer:
@@ -83,23 +87,23 @@ class PartialTokenizer:
 
     def _model_for(self, symbols: str) -> tokenizers.models.BPE:
         lengths = range(1, self._parts["max_length"] + 1)
-        spelled = {symbols[start : start + length] for start in range(len(symbols)) for length in lengths}
+        substrings = {symbols[start : start + length] for start in range(len(symbols)) for length in lengths}
         size = self._parts["vocab_size"]
-        vocab = {name: self._ids[name] for name in spelled if self._ids.get(name, size) < size}
-        is_spelled = np.zeros(len(self._names), bool)
-        is_spelled[list(vocab.values())] = True
+        vocab = {name: self._ids[name] for name in substrings if self._ids.get(name, size) < size}
+        is_substring = np.zeros(len(self._names), bool)
+        is_substring[list(vocab.values())] = True
         left, right, result = np.frombuffer(self._parts["merges"], np.int32).reshape(3, -1)
-        needed = is_spelled[result].nonzero()[0]
+        needed = is_substring[result].nonzero()[0]
         merges = [(self._names[a], self._names[b]) for a, b in zip(left[needed], right[needed], strict=True)]
         return tokenizers.models.BPE(vocab, merges, **self._parts["options"])
 
     def encode(self, text: str, add_special_tokens: bool = True) -> tokenizers.Encoding:
-        self._budget -= len(text) + _COST_OF_A_CALL
-        if self._budget < 0 or not self._in_use.acquire(blocking=False):
+        self._budget -= len(text) + _CALL_COST_CHARACTERS
+        if self._budget < 0 or not self._lock.acquire(blocking=False):
             return self._whole.encode(text, add_special_tokens=add_special_tokens)
         try:
-            self._small.model = self._model_for("".join(self._small.encode(text, add_special_tokens=False).tokens))
-            return self._small.encode(text, add_special_tokens=add_special_tokens)
+            self._base.model = self._model_for("".join(self._base.encode(text, add_special_tokens=False).tokens))
+            return self._base.encode(text, add_special_tokens=add_special_tokens)
         finally:
-            self._small.model = self.model
-            self._in_use.release()
+            self._base.model = self.model
+            self._lock.release()

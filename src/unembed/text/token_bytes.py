@@ -1,4 +1,4 @@
-"""The exact bytes that each token stands for, in the middle of a text."""
+"""Map each token to the exact bytes that it adds in the middle of a text."""
 
 import json
 import re
@@ -11,7 +11,7 @@ import tokenizers
 if TYPE_CHECKING:
     from unembed.text.partial_tokenizer import PartialTokenizer
 
-type Inner = tokenizers.Tokenizer | PartialTokenizer
+type InnerTokenizer = tokenizers.Tokenizer | PartialTokenizer
 
 # Byte-level BPE writes printable bytes as themselves, and numbers the rest from U+0100.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -21,12 +21,12 @@ _BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
 
 
 class Piece(NamedTuple):
-    text: str  # with \xNN for a part of a character
+    text: str  # An incomplete character is shown as \xNN.
     bytes: bytes
 
 
 def _steps(component: Any) -> list[dict[str, Any]]:
-    """The settings of a decoder or pre-tokenizer, or of each one in a sequence of them."""
+    """Return the settings of a decoder or pre-tokenizer, and of each step if it is a Sequence."""
 
     def flattened(state: dict[str, Any]) -> list[dict[str, Any]]:
         inside = state.get("decoders") or state.get("pretokenizers") or []
@@ -36,14 +36,20 @@ def _steps(component: Any) -> list[dict[str, Any]]:
 
 
 class TokenBytes:
-    def __init__(self, inner: Inner, rows: int, known_table: Callable[[], list[bytes]] | None = None) -> None:
+    """This class decodes single tokens to bytes, which the library can't do for a part of a character.
+
+    `rows` is the embedding's height, and `size` excludes any rows at the end that only pad it. `load_table` returns a
+    cached copy of `table`.
+    """
+
+    def __init__(self, inner: InnerTokenizer, rows: int, load_table: Callable[[], list[bytes]] | None = None) -> None:
         self.inner = inner
         self.size = next((count for count in range(rows, 0, -1) if inner.id_to_token(count - 1) is not None), 0)
-        self._known_table = known_table
+        self._load_table = load_table
         self._decoder = inner.decoder
         steps = _steps(inner.decoder) + _steps(inner.pre_tokenizer)
         self._byte_level = any(step["type"] == "ByteLevel" for step in steps)
-        self._word_end: str | None = next((step["suffix"] for step in steps if step["type"] == "BPEDecoder"), None)
+        self._word_suffix: str | None = next((step["suffix"] for step in steps if step["type"] == "BPEDecoder"), None)
         self._added = set(inner.get_added_tokens_decoder())
         self._pieces: dict[int, Piece] = {}
 
@@ -52,25 +58,28 @@ class TokenBytes:
 
     @cached_property
     def implies_spaces(self) -> bool:
-        """Whether the tokenizer throws spaces away, and its decoder puts them between words."""
-        splitter = self.inner.pre_tokenizer
-        if splitter is None or "".join(word for word, _ in splitter.pre_tokenize_str(self.normalized("a b"))) != "ab":
+        """Return whether the tokenizer discards spaces, and its decoder puts them back between words."""
+        pre_tokenizer = self.inner.pre_tokenizer
+        if (
+            pre_tokenizer is None
+            or "".join(word for word, _ in pre_tokenizer.pre_tokenize_str(self.normalized("a b"))) != "ab"
+        ):
             return False
         return self._decoder is None or self.marks_word_ends or " " in self._decoder.decode(["a", "b"])
 
     @property
     def marks_word_ends(self) -> bool:
-        """If so, the space before a token depends on the token before it."""
-        return self._word_end is not None
+        """Return whether tokens carry a suffix such as `</w>`, so that a space depends on the previous token."""
+        return self._word_suffix is not None
 
-    def _spell(self, token: int, name: str) -> bytes:
+    def _decode_token(self, token: int, name: str) -> bytes:
         if self._byte_level:
             if token not in self._added and max(name, default="") < _AFTER_BYTE_ALPHABET:
                 return name.translate(_BYTE_OF).encode("latin-1")
             return name.encode()
         if match := _BYTE_TOKEN.fullmatch(name):
             return bytes.fromhex(match[1])
-        if self._decoder is not None:  # it treats the start of a text differently, so give it something first
+        if self._decoder is not None:  # A decoder treats the first token differently, so put another before it.
             return str(self._decoder.decode(["a", name])).removeprefix("a").encode()
         # With no decoder the library puts a space between tokens, which is only right if spaces aren't tokens.
         return f" {name}".encode() if self.implies_spaces else name.replace("▁", " ").encode()
@@ -81,15 +90,15 @@ class TokenBytes:
             if name is None:
                 self._pieces[token] = Piece(f"<unused {token}>", b"")
             else:
-                data = self._spell(token, name)
+                data = self._decode_token(token, name)
                 self._pieces[token] = Piece(data.decode(errors="backslashreplace"), data)
         return self._pieces[token]
 
     def bytes_after(self, previous: int | None, token: int) -> bytes:
-        """What a token adds to a text that ends in the previous one."""
-        if self._word_end and previous is not None:
+        """Return the bytes that `token` adds to a text that ends in the token `previous`."""
+        if self._word_suffix and previous is not None:
             name = self.inner.id_to_token(previous) or ""
-            if name.endswith(self._word_end):
+            if name.endswith(self._word_suffix):
                 return b" " + self.piece(token).bytes
         return self.piece(token).bytes
 
@@ -102,47 +111,49 @@ class TokenBytes:
 
     @cached_property
     def table(self) -> list[bytes]:
-        """Every token's bytes."""
-        if self._known_table:
-            return self._known_table()
+        """Return every token's bytes, indexed by id."""
+        if self._load_table:
+            return self._load_table()
         names = map(self.inner.id_to_token, range(self.size))
-        return [b"" if name is None else self._spell(token, name) for token, name in enumerate(names)]
+        return [b"" if name is None else self._decode_token(token, name) for token, name in enumerate(names)]
 
     @cached_property
     def space_ids(self) -> list[int]:
-        """The tokens that begin with a space."""
-        if self._known_table:
+        """Return the ids of the tokens that begin with a space."""
+        if self._load_table:
             return [token for token, data in enumerate(self.table) if data[:1] == b" "]
-        by_start: dict[str, bool] = {}  # the first characters of a name decide it, which saves spelling them all
+        by_start: dict[str, bool] = {}  # A name's first characters decide it. This takes half the table's time.
         ids = []
         for token, name in enumerate(map(self.inner.id_to_token, range(self.size))):
             start = name if name is None or name.startswith("<0x") else name[:2]
             if start and start not in by_start:
-                by_start[start] = self._spell(token, name or "").startswith(b" ")
+                by_start[start] = self._decode_token(token, name or "").startswith(b" ")
             if start and by_start[start]:
                 ids.append(token)
         return ids
 
     @cached_property
     def _ids_by_bytes(self) -> dict[bytes, int]:
-        return {data: token for token, data in enumerate(self.table) if data}  # byte fallbacks come first, and lose
+        # Byte-fallback tokens have the lower ids, so an ordinary token with the same bytes wins.
+        return {data: token for token, data in enumerate(self.table) if data}
 
     @cached_property
-    def _longest(self) -> int:
+    def _max_length(self) -> int:
         return max(map(len, self.table))
 
     def search(self, data: bytes, avoid: Collection[int]) -> list[int] | None:
-        """Some tokens that spell exactly these bytes, long ones first, if there are any."""
-        choice: dict[int, tuple[int, int]] = {}  # from each offset that can reach the end: a token, and where it ends
+        """Find tokens outside `avoid` that decode to exactly `data`, preferring long ones, or return None."""
+        # This maps each offset from which the end can be reached to a token, and the offset after that token.
+        next_token: dict[int, tuple[int, int]] = {}
         for start in reversed(range(len(data))):
-            for end in range(min(len(data), start + self._longest), start, -1):
+            for end in range(min(len(data), start + self._max_length), start, -1):
                 token = self._ids_by_bytes.get(data[start:end])
-                if token is not None and token not in avoid and (end == len(data) or end in choice):
-                    choice[start] = token, end
+                if token is not None and token not in avoid and (end == len(data) or end in next_token):
+                    next_token[start] = token, end
                     break
         ids = []
         offset = 0
-        while offset in choice:
-            token, offset = choice[offset]
+        while offset in next_token:
+            token, offset = next_token[offset]
             ids.append(token)
         return ids if offset == len(data) else None

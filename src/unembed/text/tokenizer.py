@@ -1,4 +1,4 @@
-"""A checkpoint's tokenizer: text to ids, and which ids are special."""
+"""Encode text with a checkpoint's tokenizer, and find its special tokens."""
 
 import json
 from collections.abc import Collection
@@ -11,9 +11,9 @@ import tokenizers
 from unembed.checkpoint.config import read_json
 from unembed.checkpoint.locate import Checkpoint
 from unembed.errors import CheckpointError, InputError
-from unembed.text.long_texts import encode_in_parts
-from unembed.text.tokenizer_cache import open_token_bytes
-from unembed.text.tokenizer_files import special_names
+from unembed.text.long_texts import encode_in_chunks
+from unembed.text.tokenizer_cache import load_token_bytes
+from unembed.text.tokenizer_files import special_tokens_map
 
 
 class Tokenizer:
@@ -21,28 +21,28 @@ class Tokenizer:
         self._checkpoint = checkpoint
         folder = checkpoint.tokenizer.folder
         self.config = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
-        self.special_names = special_names(self.config)
-        self.token_bytes = open_token_bytes(checkpoint, self.config)
+        self.special_tokens_map = special_tokens_map(self.config)
+        self.token_bytes = load_token_bytes(checkpoint, self.config)
         self.inner = self.token_bytes.inner
-        self.size = self.token_bytes.size  # how many of the model's ids are real tokens
+        self.size = self.token_bytes.size  # The model's ids from this one up only pad the embedding.
         self.piece = self.token_bytes.piece
 
-    def _ids_of_role(self, role: str) -> list[int]:
+    def _configured_ids(self, role: str) -> list[int]:
         named: list[Any] = []
         for config in (self._checkpoint.generation_config, self._checkpoint.config):
             value = config.get(f"{role}_token_id")
             named += value if isinstance(value, list) else [value]
-        if name := self.special_names.get(f"{role}_token"):
+        if name := self.special_tokens_map.get(f"{role}_token"):
             named.append(self.inner.token_to_id(name))
         return list(dict.fromkeys(i for i in named if type(i) is int and 0 <= i < self.size))
 
     @cached_property
     def bos_ids(self) -> list[int]:
-        return self._ids_of_role("bos")
+        return self._configured_ids("bos")
 
     @cached_property
     def eos_ids(self) -> list[int]:
-        return self._ids_of_role("eos")
+        return self._configured_ids("eos")
 
     @cached_property
     def special_ids(self) -> set[int]:
@@ -50,7 +50,7 @@ class Tokenizer:
 
     @cached_property
     def unknown_id(self) -> int | None:
-        """The token that stands in for text that the others can't spell."""
+        """Return the id of the unknown token, if there is one."""
         model: Any = self.inner.model
         if isinstance(model, tokenizers.models.Unigram):
             unknown: int | None = json.loads(model.__getstate__())["unk_id"]
@@ -59,7 +59,7 @@ class Tokenizer:
 
     @cached_property
     def sample_word(self) -> str:
-        """A word that this tokenizer can spell, to try things out on."""
+        """Return a word that this tokenizer can encode, for probing how it behaves."""
         if self.inner.token_to_id("a") is not None:
             return "a"
         words = (self.piece(token).text.strip() for token in range(self.size) if token not in self.special_ids)
@@ -67,29 +67,29 @@ class Tokenizer:
 
     @cached_property
     def added_start(self) -> list[int]:
-        """What the tokenizer puts before a text. What it puts after would end the prompt, so that is left out."""
-        whole = self.inner.encode(self.sample_word)
-        before = whole.ids[: [*whole.special_tokens_mask, 0].index(0)]
+        """Return the BOS ids that go before every text. An EOS that the tokenizer appends is ignored."""
+        encoding = self.inner.encode(self.sample_word)
+        before = encoding.ids[: [*encoding.special_tokens_mask, 0].index(0)]
         if not before and self._checkpoint.spec.needs_bos:
-            bos = self.inner.token_to_id(self.special_names.get("bos_token", "<bos>"))
+            bos = self.inner.token_to_id(self.special_tokens_map.get("bos_token", "<bos>"))
             return [] if bos is None else [bos]
         return list(before) or (self.bos_ids[:1] if self.config.get("add_bos_token") else [])
 
     @cached_property
     def adds_space(self) -> bool:
-        """Whether a text's first token has a space in front that the text doesn't, as in SentencePiece."""
+        """Return whether the tokenizer puts a space before a text's first word, as SentencePiece does."""
         return self.token_bytes.bytes_of(self.encode(self.sample_word)).startswith(b" ")
 
     def encode(self, text: str) -> list[int]:
-        """The tokens of the text alone."""
+        """Encode a text without adding special tokens."""
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise InputError(f"The text is not valid UTF-8 at character {error.start + 1}.") from error
         try:
-            ids = encode_in_parts(self.inner, text)
-        except Exception as error:  # the library raises nothing narrower
-            raise InputError(f"This model's tokenizer has no token for {self._first_refused(text)!r}.") from error
+            ids = encode_in_chunks(self.inner, text)
+        except Exception as error:  # The library raises nothing narrower.
+            raise InputError(f"This model's tokenizer has no token for {self._first_unknown_word(text)!r}.") from error
         if ids and max(ids) >= self._checkpoint.spec.vocab:
             raise CheckpointError(
                 f"The tokenizer gives {self.inner.id_to_token(max(ids))!r} the id {max(ids)}, but the embedding has "
@@ -98,14 +98,14 @@ class Tokenizer:
         return ids
 
     def encode_known(self, text: str) -> list[int]:
-        """As much of a text as the model can read."""
+        """Encode sample text without failing: drop ids beyond the model's, and use arbitrary ids if all else fails."""
         try:
             ids = self.inner.encode(text).ids
-        except Exception:  # words that it lacks, and no token to stand in for them
+        except Exception:  # The text has unknown words, and there is no unknown token.
             ids = list(range(min(self.size, len(text))))
         return [token for token in ids if token < self.size]
 
-    def _first_refused(self, text: str) -> str:
+    def _first_unknown_word(self, text: str) -> str:
         for word in text.split():
             try:
                 self.inner.encode(word)
@@ -114,9 +114,9 @@ class Tokenizer:
         return text[:40]
 
     def encode_continuation(self, text: str) -> list[int]:
-        """The tokens of a text that follows other text, so without a space that the tokenizer would put in front."""
+        """Encode a text that follows other text, without the space that the tokenizer would put before it."""
         if self.adds_space and not self.token_bytes.implies_spaces:
-            for anchor in ("\0", "\n", "0"):  # something that seldom merges with what follows it
+            for anchor in ("\0", "\n", "0"):  # These seldom merge with what follows them.
                 with suppress(InputError):
                     alone = self.encode(anchor)
                     anchored = self.encode(anchor + text)
@@ -125,7 +125,10 @@ class Tokenizer:
         return self.encode(text)
 
     def encode_exactly(self, text: str, avoid: Collection[int], previous: int | None = None) -> list[int] | None:
-        """Tokens that add this very text, even where the tokenizer would normalise it. None if there are none."""
+        """Return ids that decode to exactly `text`, even if the tokenizer would normalise it, or else None.
+
+        The ids in `avoid` aren't used. `previous` is the token that the text follows.
+        """
         with suppress(InputError):
             ids = self.encode_continuation(text)
             if self.token_bytes.bytes_of(ids, previous) == text.encode() and not any(token in avoid for token in ids):

@@ -1,4 +1,4 @@
-"""A checkpoint's tokenizer files, read into the library's tokenizer."""
+"""Read a checkpoint's tokenizer files into a `tokenizers.Tokenizer`."""
 
 import codecs
 from pathlib import Path
@@ -17,8 +17,8 @@ def _content(token: Any) -> str | None:
     return token if isinstance(token, str) else None
 
 
-def special_names(config: dict[str, Any]) -> dict[str, str]:
-    """bos_token, eos_token and the like."""
+def special_tokens_map(config: dict[str, Any]) -> dict[str, str]:
+    """Map keys such as `bos_token` and `eos_token` to the names of those tokens."""
     return {key: name for key, value in config.items() if key.endswith("_token") and (name := _content(value))}
 
 
@@ -38,7 +38,7 @@ def _from_json(path: Path, spec: Spec, config: dict[str, Any]) -> tokenizers.Tok
 
 def _from_merges(path: Path, spec: Spec, config: dict[str, Any]) -> tokenizers.Tokenizer:
     if not spec.gpt2_tokenizer:
-        raise ValueError("without tokenizer.json, only the GPT families' way of splitting text is known")
+        raise ValueError("without tokenizer.json, only GPT-2's way of splitting text is known")
     inner = tokenizers.Tokenizer(tokenizers.models.BPE.from_file(str(path), str(path.with_name("merges.txt"))))
     inner.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(bool(config.get("add_prefix_space")))
     inner.decoder = tokenizers.decoders.ByteLevel()
@@ -54,21 +54,22 @@ def _from_merges(path: Path, spec: Spec, config: dict[str, Any]) -> tokenizers.T
 
 
 def read_tokenizer(checkpoint: Checkpoint, config: dict[str, Any]) -> tokenizers.Tokenizer:
+    """Read tokenizer.json, or else vocab.json and merges.txt. `config` is the tokenizer_config.json."""
     has_json = (checkpoint.tokenizer.folder / "tokenizer.json").is_file()
     path = checkpoint.tokenizer.folder / ("tokenizer.json" if has_json else "vocab.json")
     check_not_lfs_pointer(path)
     try:
         inner = (_from_json if has_json else _from_merges)(path, checkpoint.spec, config)
-    except Exception as error:  # the library raises nothing narrower
+    except Exception as error:  # The library raises nothing narrower.
         raise CheckpointError(f"{path} can't be read as a tokenizer ({error}). Fetch or save it again.") from error
 
     # As in Transformers, a token that the config names is special even if the file has it only in its vocabulary.
     added = inner.get_added_tokens_decoder()
-    named = dict.fromkeys(special_names(config).values())
-    if plain := [name for name in named if inner.token_to_id(name) not in (None, *added)]:
-        inner.add_special_tokens(plain)
+    named = dict.fromkeys(special_tokens_map(config).values())
+    if unmarked := [name for name in named if inner.token_to_id(name) not in (None, *added)]:
+        inner.add_special_tokens(unmarked)
 
-    # A tokenizer saved after training often still cuts and pads its input, or skips merges at random.
+    # A tokenizer saved after training often still truncates and pads its input, or skips merges at random.
     inner.no_truncation()
     inner.no_padding()
     if isinstance(inner.model, tokenizers.models.BPE):
