@@ -1,9 +1,9 @@
-"""How a plain prompt or a conversation becomes ids. `passages.py` builds on it for texts that are scored.
+"""Encode a prompt, which is a text, a list of token ids or a conversation.
 
-Models expect a space at the start of a word's token. So for `The cat `, the ids are those of `The cat`, and the prompt
-*owes* a space: the next token has to start with one, as ` sat` does. That space is *hidden* from the text that is
-written, which is `sat`. A template that writes `[/INST] answer` owes one in the same way. Where a space is likely but
-needn't come, as before a free answer, it is only hidden.
+Models expect a space at the start of a word's token, so a prompt's final space is healed. `The cat ` is encoded as `The
+cat`, the next token must start with a space, as ` sat` does, and that space is stripped from the output, which is
+`sat`. A template that writes `[/INST] answer` is handled in the same way. Where a space is likely but not certain, as
+before an unconstrained answer, it is stripped but not required.
 """
 
 import logging
@@ -26,20 +26,20 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 type Prompt = str | Sequence[int] | Ints | Sequence[Mapping[str, Any]]
-_SURELY_TOO_LONG = 32  # characters a token, on average
+_MAX_CHARACTERS_PER_TOKEN = 32  # A prompt with more than this for each position is rejected untokenised.
 _DOCUMENT_SEPARATORS = ("<|endoftext|>", "<|end_of_text|>", "<|begin_of_text|>", "<s>", "<bos>")
 
 
 class EncodedPrompt(NamedTuple):
-    """A prompt, ready for what follows it to be written or inspected."""
+    """An encoded prompt has its ids, and the rules for the text that follows them."""
 
     text: str
     ids: list[int]
-    end_ids: list[int]  # the tokens that end what follows
-    messages: Sequence[Message] = ()  # if it is a conversation
-    hides_space: bool = False  # a space that starts what follows is the prompt's or the template's, and not the text's
-    owes_space: bool = False  # and there has to be one
-    added_start: str = ""  # the name of a start token that is among the ids, though the text doesn't have it
+    end_ids: list[int]  # These tokens end generation.
+    messages: Sequence[Message] = ()  # This is empty unless the prompt is a conversation.
+    hides_space: bool = False  # A leading space belongs to the prompt, so it is stripped from the output.
+    owes_space: bool = False  # The next token must start with a space.
+    added_start: str = ""  # This names a BOS token that is among the ids but not in the text.
 
     @property
     def is_chat(self) -> bool:
@@ -47,12 +47,13 @@ class EncodedPrompt(NamedTuple):
 
 
 class IdPrompt(NamedTuple):
-    """A prompt that was given as ids."""
+    """The caller gave this prompt as token ids."""
 
     ids: list[int]
 
 
 def check_text(text: object, what: str = "text") -> str:
+    """Return `text` if it is a string within the size limit. `what` is its name in error messages."""
     if not isinstance(text, str):
         raise InputError(f"The {what} must be a string, not {type(text).__name__}.")
     if len(text) > MAX_TEXT:
@@ -65,18 +66,19 @@ class PromptEncoder:
         self._checkpoint = checkpoint
         self.tokenizer = tokenizer
 
-    def _chat_if_any(self) -> ChatEncoder | None:
+    def _load_chat(self) -> ChatEncoder | None:
         from unembed.chat.encoding import ChatEncoder
-        from unembed.chat.template import ChatTemplate, template_source
+        from unembed.chat.template import ChatTemplate, read_template
 
-        source = template_source(self._checkpoint, self.tokenizer)
+        source = read_template(self._checkpoint, self.tokenizer)
         return ChatEncoder(ChatTemplate(source, self.tokenizer), self.tokenizer) if source else None
 
     @cached_property
     def chat(self) -> ChatEncoder:
+        """Return the model's chat encoder, or raise an InputError if it has no chat template."""
         if not self.tokenizer.config.get("chat_template"):
             self._checkpoint.tokenizer.fetch_missing(TEMPLATES)
-        if chat := self._chat_if_any():
+        if chat := self._load_chat():
             return chat
         name = self._checkpoint.name
         raise InputError(f"{name} has no chat template. Use an instruction-tuned model, or give a plain prompt.")
@@ -86,32 +88,32 @@ class PromptEncoder:
         has_files = any((self._checkpoint.tokenizer.folder / name).is_file() for name in TEMPLATES)
         return bool(has_files or self.tokenizer.config.get("chat_template"))
 
-    def _turn_markers(self) -> list[int]:
-        """The tokens between a question and its answer. As a start, one would open a turn rather than a document."""
+    def _turn_delimiter_ids(self) -> list[int]:
+        """Return the tokens between a question and its answer. As BOS, one would open a turn and not a document."""
         if not self.has_chat_template:
             return []
         try:
-            chat = self._chat_if_any()
-            return chat.template.added_ids(chat.template.frame.before_answer) if chat else []
-        except CheckpointError:  # a broken template is no reason to refuse plain text
+            chat = self._load_chat()
+            return chat.template.added_ids(chat.template.delimiters.before_answer) if chat else []
+        except CheckpointError:  # A broken template is no reason to reject plain text.
             return []
 
     @cached_property
     def start_ids(self) -> list[int]:
-        """What precedes a document, if the model has a token for that."""
+        """Return the ids that start a document: the BOS token or a document separator, if the model has either."""
         tokenizer = self.tokenizer
         if tokenizer.added_start:
             return tokenizer.added_start
         named = tokenizer.bos_ids + tokenizer.eos_ids
         separators = [token for token in map(tokenizer.inner.token_to_id, _DOCUMENT_SEPARATORS) if token is not None]
-        markers = self._turn_markers()
-        if not markers:
+        delimiters = self._turn_delimiter_ids()
+        if not delimiters:
             return named[:1]
         candidates = [*tokenizer.bos_ids, *separators, *tokenizer.eos_ids]
-        return [token for token in candidates if token not in markers and token < tokenizer.size][:1] or named[:1]
+        return [token for token in candidates if token not in delimiters and token < tokenizer.size][:1] or named[:1]
 
     def understood(self, prompt: object, settings: Settings) -> str | IdPrompt | list[Message]:
-        """Which of the three kinds a prompt is, checked."""
+        """Validate a prompt, and return it as a text, an IdPrompt or a list of messages."""
         if isinstance(prompt, str):
             check_text(prompt, "prompt")
             return conversation(prompt, settings.system) if settings.is_chat else prompt
@@ -131,7 +133,7 @@ class PromptEncoder:
         return IdPrompt([int(token) for token in items])
 
     def started(self, ids: list[int], bos: bool | None, by_default: list[int]) -> list[int]:
-        """The ids with or without the start token. What was written as their start is never doubled."""
+        """Prepend the BOS token if `bos` is true, or the given default if it is None, unless the ids have it."""
         start = by_default
         if bos:
             start = self.start_ids
@@ -142,51 +144,53 @@ class PromptEncoder:
         return start + ids
 
     def chat_started(self, ids: list[int], bos: bool | None) -> list[int]:
-        """A template writes its own start token, if it wants one."""
+        """Add or remove a conversation's BOS token as `bos` says. By default, the template decides."""
         if bos is False and ids[: len(self.start_ids)] == self.start_ids:
             return ids[len(self.start_ids) :]
         return self.started(ids, bos, by_default=[])
 
-    def _added(self, own: list[int], started: list[int]) -> str:
-        return "".join(self.tokenizer.piece(token).text for token in started[: max(0, len(started) - len(own))])
+    def _added_names(self, text_ids: list[int], started: list[int]) -> str:
+        return "".join(self.tokenizer.piece(token).text for token in started[: max(0, len(started) - len(text_ids))])
 
     def plain(self, text: str, bos: bool | None, back_up: bool) -> EncodedPrompt:
-        """With `back_up`, a final space is left out: models expect it at the start of the next word's token."""
+        """Encode a plain text. The last argument moves a final space from the prompt to the next token."""
         tokenizer = self.tokenizer
         owes_space = back_up and text.endswith(" ") and bool(tokenizer.token_bytes.space_ids)
-        own = tokenizer.encode(text[:-1] if owes_space else text)
-        ids = self.started(own, bos, tokenizer.added_start if own else self.start_ids)
+        text_ids = tokenizer.encode(text[:-1] if owes_space else text)
+        ids = self.started(text_ids, bos, tokenizer.added_start if text_ids else self.start_ids)
         if not ids:
             raise InputError("The prompt is empty and there is no start token, so the model has nothing to read.")
         hides_space = owes_space or (not text and tokenizer.adds_space)
         if tokenizer.token_bytes.implies_spaces and text[-1:].isspace():
             hides_space = True
             owes_space = owes_space and not tokenizer.token_bytes.marks_word_ends
-        return EncodedPrompt(text, ids, tokenizer.eos_ids, (), hides_space, owes_space, self._added(own, ids))
+        return EncodedPrompt(
+            text, ids, tokenizer.eos_ids, (), hides_space, owes_space, self._added_names(text_ids, ids)
+        )
 
-    def _from_opening(self, messages: list[Message], opening: GenerationPrompt, bos: bool | None) -> EncodedPrompt:
+    def _from_chat_prompt(self, messages: list[Message], prompt: GenerationPrompt, bos: bool | None) -> EncodedPrompt:
         end_ids = list(dict.fromkeys(self.tokenizer.eos_ids + self.chat.template.end_ids))
-        ids = self.chat_started(opening.ids, bos) or self.start_ids
+        ids = self.chat_started(prompt.ids, bos) or self.start_ids
         if not ids:
             raise InputError("The chat template writes nothing for these messages.")
-        owes_space = opening.owes_space and not self.tokenizer.token_bytes.implies_spaces
-        added_start = self._added(opening.ids, ids)
-        return EncodedPrompt(opening.text, ids, end_ids, messages, opening.owes_space, owes_space, added_start)
+        owes_space = prompt.owes_space and not self.tokenizer.token_bytes.implies_spaces
+        added_start = self._added_names(prompt.ids, ids)
+        return EncodedPrompt(prompt.text, ids, end_ids, messages, prompt.owes_space, owes_space, added_start)
 
     def _encode(self, parsed: str | IdPrompt | list[Message], settings: Settings, inspecting: bool) -> EncodedPrompt:
         if isinstance(parsed, IdPrompt):
             text = self.tokenizer.token_bytes.bytes_of(parsed.ids).decode(errors="replace")
             ids = self.started(parsed.ids, settings.bos, by_default=[])
-            return EncodedPrompt(text, ids, self.tokenizer.eos_ids, added_start=self._added(parsed.ids, ids))
+            return EncodedPrompt(text, ids, self.tokenizer.eos_ids, added_start=self._added_names(parsed.ids, ids))
 
         if isinstance(parsed, str):
             if settings.think is not None or settings.template_vars:
                 log.warning("Thinking and template variables do nothing for a plain prompt, only in a chat.")
             encoded = self.plain(parsed, settings.bos, back_up=not inspecting)
         elif inspecting or settings.constraints:
-            encoded = self._from_opening(parsed, self.chat.opening_of_answer(parsed, settings), settings.bos)
+            encoded = self._from_chat_prompt(parsed, self.chat.prompt_for_answer(parsed, settings), settings.bos)
         else:
-            encoded = self._from_opening(parsed, self.chat.opening_of_turn(parsed, settings), settings.bos)
+            encoded = self._from_chat_prompt(parsed, self.chat.opening_of_turn(parsed, settings), settings.bos)
             if self.chat.answers_start_with_space and not is_continued(parsed):
                 encoded = encoded._replace(hides_space=True)
         if pieces := self.lost(encoded):
@@ -194,12 +198,13 @@ class PromptEncoder:
         return encoded
 
     def lost(self, encoded: EncodedPrompt) -> str | None:
+        """Return the pieces of the prompt that its tokenizer drops, quoted for a message, or else None."""
         text = encoded.text.removesuffix(" ") if encoded.owes_space else encoded.text
         start = self.tokenizer.added_start
         has_added_start = not encoded.is_chat and encoded.ids[: len(start)] == start
         return lost(self.tokenizer, text, encoded.ids[len(start) :] if has_added_start else encoded.ids)
 
-    def _fitting(self, prompt: object, settings: Settings, inspecting: bool) -> EncodedPrompt:
+    def _encode_within_context(self, prompt: object, settings: Settings, inspecting: bool) -> EncodedPrompt:
         limit = self._checkpoint.spec.max_positions
         parsed = self.understood(prompt, settings)
         remedy = "Shorten it." if inspecting or settings.choice else "Shorten it, or use `slide` to read only its end."
@@ -207,7 +212,7 @@ class PromptEncoder:
             return self._encode(parsed, settings, inspecting)
         if not isinstance(parsed, IdPrompt):
             characters = len(parsed) if isinstance(parsed, str) else sum(len(each["content"]) for each in parsed)
-            if characters > max(1 << 20, _SURELY_TOO_LONG * limit):
+            if characters > max(1 << 20, _MAX_CHARACTERS_PER_TOKEN * limit):
                 raise PromptTooLong(
                     f"The prompt has {characters:,} characters, far beyond the context of {limit} tokens. {remedy}"
                 )
@@ -217,27 +222,28 @@ class PromptEncoder:
         return encoded
 
     def to_continue(self, prompt: object, settings: Settings) -> EncodedPrompt:
-        return self._fitting(prompt, settings, inspecting=False)
+        """Encode a prompt to generate from, and check that it fits the context."""
+        return self._encode_within_context(prompt, settings, inspecting=False)
 
     def to_inspect(self, prompt: object, settings: Settings) -> EncodedPrompt:
-        """A plain prompt is taken as it is, a final space included. A conversation ends where its answer starts."""
-        return self._fitting(prompt, settings, inspecting=True)
+        """Encode a prompt to inspect. A text keeps its final space, and a conversation ends where its answer starts."""
+        return self._encode_within_context(prompt, settings, inspecting=True)
 
     def to_count(self, prompt: object, settings: Settings) -> EncodedPrompt:
-        """As for inspecting, but of any length, and an empty text needs no token to stand for it."""
+        """Encode a prompt as for inspection, but allow any length, and give an empty text no token of its own."""
         parsed = self.understood(prompt, settings)
         if parsed == "":
             return EncodedPrompt("", self.started([], settings.bos, self.tokenizer.added_start), self.tokenizer.eos_ids)
         return self._encode(parsed, settings, inspecting=True)
 
     def stand_in(self, settings: Settings) -> EncodedPrompt:
-        """A prompt to try settings out on, before the real ones have come."""
+        """Return a placeholder prompt, on which settings can be checked before any real prompt has arrived."""
         if settings.is_chat:
-            _ = self.chat.template.frame
+            _ = self.chat.template.delimiters
         return EncodedPrompt("", self.started([0], settings.bos, by_default=[]), self.tokenizer.eos_ids)
 
     def following(self, prompt: EncodedPrompt, text: str, first: bool = True) -> list[int]:
-        """The tokens of a text that is asked about or typed after a prompt: straight after it, if `first`."""
+        """Encode a text that comes after a prompt. `first` says that nothing comes between the two."""
         if first and prompt.is_chat and prompt.owes_space and not text.startswith(" "):
             text = f" {text}"
         ids = self.tokenizer.encode_continuation(check_text(text))
@@ -248,7 +254,7 @@ class PromptEncoder:
 
 
 def shown_prompt(prompt: EncodedPrompt, markup: bool) -> str:
-    """What goes before the text that the model writes."""
+    """Return the text to show before the output. With `markup`, a conversation is shown as the model reads it."""
     if markup or not prompt.messages:
         return prompt.added_start + prompt.text
     if prompt.messages[-1]["role"] == "assistant":

@@ -1,4 +1,4 @@
-"""Conversations as ids: up to where the assistant writes, and with an answer in the template's own tokens."""
+"""Encode a conversation as a prompt, and encode answers to it exactly as the chat template would."""
 
 import logging
 from collections.abc import Mapping
@@ -7,34 +7,34 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from unembed.arrays import common_prefix_length
-from unembed.chat.markup import nonce, unmarked
+from unembed.chat.markup import nonce, strip_marks
 from unembed.chat.messages import Message, is_continued
-from unembed.chat.template import THINKING, ChatTemplate
+from unembed.chat.template import THINKING_VARIABLES, ChatTemplate
 from unembed.errors import InputError
 from unembed.settings.call import Settings
 from unembed.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
-_SLOT = nonce()  # stands in for an answer, to find its place in a rendering
-_TAIL = 256  # characters before an answer that could affect how it is tokenised
+_SLOT = nonce()  # This stands in for an answer, to find its place in the rendered text.
+_TAIL_CHARACTERS = 256  # Only this much text before an answer can affect its tokens.
 
 
 class GenerationPrompt(NamedTuple):
-    """A conversation up to where an answer starts."""
+    """A generation prompt is a rendered conversation, up to the point at which an answer starts."""
 
     marked: str
     ids: list[int]
-    owes_space: bool  # the answer's first token begins with a space that is the template's, or that ends `marked`
-    closing: str = ""  # what the template writes after the answer
+    owes_space: bool  # The answer's first token must begin with a space that belongs to the prompt.
+    suffix: str = ""  # The template writes this after the answer.
 
     @property
     def text(self) -> str:
-        return unmarked(self.marked)
+        return strip_marks(self.marked)
 
 
-class Answer(NamedTuple):
+class EncodedAnswer(NamedTuple):
     context: list[int]
-    text: str  # as the template writes it
+    text: str  # This is the answer as the template renders it.
     ids: list[int]
 
 
@@ -46,110 +46,111 @@ class ChatEncoder:
     def _variables(self, settings: Settings, think_by_default: bool) -> dict[str, Any]:
         variables = dict(settings.template_vars)
         if settings.think is not None:
-            variables |= dict.fromkeys(THINKING, settings.think)
+            variables |= dict.fromkeys(THINKING_VARIABLES, settings.think)
             if not self.template.has_thinking_switch:
                 log.warning("The model's chat template has no switch for thinking.")
         elif not think_by_default:
-            variables = dict.fromkeys(THINKING, False) | variables
+            variables = dict.fromkeys(THINKING_VARIABLES, False) | variables
         return variables
 
-    def _backed_up(self, marked: str) -> GenerationPrompt:
-        """Without a final space, which models expect at the start of the next token."""
-        return GenerationPrompt(marked, self.template.markup.encode(marked.removesuffix(" ")), marked.endswith(" "))
+    def _without_final_space(self, marked: str) -> GenerationPrompt:
+        """Encode the text without its final space, which models expect at the start of the next token."""
+        return GenerationPrompt(marked, self.template.encoder.encode(marked.removesuffix(" ")), marked.endswith(" "))
 
-    def _before_a_word(self, marked: str) -> GenerationPrompt:
-        """The tokens that this text has when a word follows it, which may differ from those it has at an end."""
+    def _encode_before_word(self, marked: str) -> GenerationPrompt:
+        """Encode the text as if a word followed it, which can give other tokens than at the end of a text."""
         token_bytes = self._tokenizer.token_bytes
         word = self._tokenizer.sample_word
-        ids = self.template.markup.encode(marked + word)
-        taken = b""
-        while ids and len(taken.lstrip(b" ")) < len(word.encode()):
-            taken = token_bytes.piece(ids.pop()).bytes + taken
-        if taken == word.encode() and ids and token_bytes.piece(ids[-1]).bytes == b" ":
-            taken = token_bytes.piece(ids.pop()).bytes + taken
-        if taken.removeprefix(b" ") != word.encode():  # the word merged with the text
-            return self._backed_up(marked)
-        return GenerationPrompt(marked, ids, owes_space=taken.startswith(b" "))
+        ids = self.template.encoder.encode(marked + word)
+        popped = b""
+        while ids and len(popped.lstrip(b" ")) < len(word.encode()):
+            popped = token_bytes.piece(ids.pop()).bytes + popped
+        if popped == word.encode() and ids and token_bytes.piece(ids[-1]).bytes == b" ":
+            popped = token_bytes.piece(ids.pop()).bytes + popped
+        if popped.removeprefix(b" ") != word.encode():  # The word merged with the text before it.
+            return self._without_final_space(marked)
+        return GenerationPrompt(marked, ids, owes_space=popped.startswith(b" "))
 
     def _render_extended(self, messages: list[Message], text: str, variables: Mapping[str, Any]) -> str:
+        """Render the conversation with `text` appended to its last message."""
         last = messages[-1] | {"content": messages[-1]["content"] + text}
-        return self.template.render([*messages[:-1], last], variables, open_answer=False)
+        return self.template.render([*messages[:-1], last], variables, add_generation_prompt=False)
 
-    def _opening_of_last(self, messages: list[Message], variables: Mapping[str, Any]) -> GenerationPrompt:
-        """Where the last message's content ends. If it has none yet, that is where the template starts such a turn."""
+    def _prompt_at_end(self, messages: list[Message], variables: Mapping[str, Any]) -> GenerationPrompt:
+        """Encode up to the end of the last message's content or, if that is empty, to where its turn starts."""
         before, found, after = self._render_extended(messages, _SLOT, variables).rpartition(_SLOT)
         if messages[-1]["content"]:
             if not found:
                 raise InputError("The chat template leaves out the last message, so it can't be continued.")
-            return self._backed_up(before)._replace(closing=after)
-        if not found or any(map(variables.get, THINKING)):  # then the turn starts with the thinking
-            before = self.template.render(messages[:-1], variables, open_answer=True)
-        return self._before_a_word(before)._replace(closing=after if found else "")
+            return self._without_final_space(before)._replace(suffix=after)
+        if not found or any(map(variables.get, THINKING_VARIABLES)):  # Thinking comes before the content.
+            before = self.template.render(messages[:-1], variables, add_generation_prompt=True)
+        return self._encode_before_word(before)._replace(suffix=after if found else "")
 
     @staticmethod
     def with_answer_turn(messages: list[Message]) -> list[Message]:
-        """A last message of the assistant's is continued."""
+        """Append an empty assistant message, unless the last message is already the assistant's."""
         return messages if messages[-1]["role"] == "assistant" else [*messages, {"role": "assistant", "content": ""}]
 
-    def opening_of_answer(self, messages: list[Message], settings: Settings) -> GenerationPrompt:
-        """Where an answer is scored, constrained or inspected."""
-        return self._opening_of_last(self.with_answer_turn(messages), self._variables(settings, think_by_default=False))
+    def prompt_for_answer(self, messages: list[Message], settings: Settings) -> GenerationPrompt:
+        """Encode the prompt for an answer that is scored, constrained or inspected. Thinking is off by default."""
+        return self._prompt_at_end(self.with_answer_turn(messages), self._variables(settings, think_by_default=False))
 
     def opening_of_turn(self, messages: list[Message], settings: Settings) -> GenerationPrompt:
-        """Where the model is left to write freely, thinking included."""
+        """Encode the prompt for an unconstrained turn, in which the template decides whether the model thinks."""
         variables = self._variables(settings, think_by_default=True)
         messages = self.with_answer_turn(messages)
         if is_continued(messages):
-            return self._opening_of_last(messages, variables)
-        return self._backed_up(self.template.render(messages[:-1], variables, open_answer=True))
+            return self._prompt_at_end(messages, variables)
+        return self._without_final_space(self.template.render(messages[:-1], variables, add_generation_prompt=True))
 
     @cached_property
     def answers_start_with_space(self) -> bool:
         with suppress(InputError):
-            return self._before_a_word(self.template.frame.before_answer).owes_space
+            return self._encode_before_word(self.template.delimiters.before_answer).owes_space
         return False
 
     def answers(
         self, messages: list[Message], texts: list[str], settings: Settings
-    ) -> tuple[GenerationPrompt, list[Answer]]:
-        """Each text as the rest of the last message."""
+    ) -> tuple[GenerationPrompt, list[EncodedAnswer]]:
+        """Encode the conversation, and each of `texts` as the rest of its last message."""
         variables = self._variables(settings, think_by_default=False)
-        opening = self._opening_of_last(messages, variables)
+        prompt = self._prompt_at_end(messages, variables)
         if messages[-1]["content"]:
-            return opening, [self._apart(opening, text) for text in texts]
-        tail = self._before_a_word(opening.marked[-_TAIL:])
-        ids_at_an_end = self._backed_up(tail.marked).ids
+            return prompt, [self._encode_separately(prompt, text) for text in texts]
+        tail = self._encode_before_word(prompt.marked[-_TAIL_CHARACTERS:])
+        tail_ids_alone = self._without_final_space(tail.marked).ids
         answers = []
         for text in texts:
-            rendered = self._render_extended(messages, text, variables).removesuffix(opening.closing)
-            if rendered.startswith(opening.marked):
-                answers.append(self._joined(opening, tail, ids_at_an_end, rendered[len(opening.marked) :]))
+            rendered = self._render_extended(messages, text, variables).removesuffix(prompt.suffix)
+            if rendered.startswith(prompt.marked):
+                answers.append(self._encode_jointly(prompt, tail, tail_ids_alone, rendered[len(prompt.marked) :]))
             else:
-                answers.append(self._elsewhere(opening, rendered, text))
-        return opening, answers
+                answers.append(self._encode_from_divergence(prompt, rendered, text))
+        return prompt, answers
 
-    def _apart(self, opening: GenerationPrompt, text: str) -> Answer:
-        text = f" {text}" if opening.owes_space else text
-        return Answer(opening.ids, text, self.template.markup.encode_continuation(text))
+    def _encode_separately(self, prompt: GenerationPrompt, text: str) -> EncodedAnswer:
+        text = f" {text}" if prompt.owes_space else text
+        return EncodedAnswer(prompt.ids, text, self.template.encoder.encode_continuation(text))
 
-    def _joined(
-        self, opening: GenerationPrompt, tail: GenerationPrompt, ids_at_an_end: list[int], marked_answer: str
-    ) -> Answer:
-        """Tokenised with the end of the opening, which is enough to get the tokens of the whole rendering."""
-        joint = self.template.markup.encode(tail.marked + marked_answer)
+    def _encode_jointly(
+        self, prompt: GenerationPrompt, tail: GenerationPrompt, tail_ids_alone: list[int], marked_answer: str
+    ) -> EncodedAnswer:
+        """Encode an answer together with the prompt's tail, which gives the same tokens as the whole text would."""
+        joint = self.template.encoder.encode(tail.marked + marked_answer)
         kept = common_prefix_length(joint, tail.ids)
-        start = max(kept, common_prefix_length(joint, ids_at_an_end))
-        context = opening.ids
+        start = max(kept, common_prefix_length(joint, tail_ids_alone))
+        context = prompt.ids
         if start != kept or kept != len(tail.ids):
-            context = opening.ids[: len(opening.ids) - (len(tail.ids) - kept)] + joint[kept:start]
-        text = unmarked(marked_answer)
-        return Answer(context, f" {text}" if opening.marked.endswith(" ") else text, joint[start:])
+            context = prompt.ids[: len(prompt.ids) - (len(tail.ids) - kept)] + joint[kept:start]
+        text = strip_marks(marked_answer)
+        return EncodedAnswer(context, f" {text}" if prompt.marked.endswith(" ") else text, joint[start:])
 
-    def _elsewhere(self, opening: GenerationPrompt, rendered: str, text: str) -> Answer:
-        """The answer changed what comes before it, as one with its own reasoning does. It starts at the change."""
-        shared = common_prefix_length(opening.marked, rendered)
+    def _encode_from_divergence(self, prompt: GenerationPrompt, rendered: str, text: str) -> EncodedAnswer:
+        """Encode an answer that changes the text before it, as one with its own reasoning does, from that change."""
+        shared = common_prefix_length(prompt.marked, rendered)
         if shared == len(rendered):
-            return self._apart(opening, text)  # the template doesn't write answers at all
-        ids = self.template.markup.encode(rendered)
-        start = common_prefix_length(ids, opening.ids)
-        return Answer(ids[:start], unmarked(rendered[shared:]), ids[start:])
+            return self._encode_separately(prompt, text)  # The template doesn't render answers at all.
+        ids = self.template.encoder.encode(rendered)
+        start = common_prefix_length(ids, prompt.ids)
+        return EncodedAnswer(ids[:start], strip_marks(rendered[shared:]), ids[start:])

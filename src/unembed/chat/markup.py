@@ -1,7 +1,7 @@
-"""Keeps a message's text from becoming control tokens, which only the template may write.
+"""Keep the text of a message from becoming control tokens, which only the chat template may write.
 
-Before rendering, a mark goes in front of each control token's name in the messages. Afterwards, the names with no
-mark are the template's own.
+Before rendering, a secret mark is put before each control token's name in the messages. In the rendered text, a name
+with no mark is therefore the template's own, and one with a mark is encoded as ordinary text.
 """
 
 import os
@@ -18,14 +18,14 @@ from unembed.text.tokenizer import Tokenizer
 
 
 def nonce() -> str:
-    """Text that no message holds. It is digits, which pass unchanged through filters such as `upper` and `tojson`."""
+    """Return a random string that no message holds. Its digits survive filters such as `upper` and `tojson`."""
     return str(10**24 + int.from_bytes(os.urandom(9)))
 
 
 _MARK = nonce()
 
 
-def unmarked(text: str) -> str:
+def strip_marks(text: str) -> str:
     return text.replace(_MARK, "")
 
 
@@ -33,21 +33,23 @@ def _insert_marks(text: str, offsets: Iterable[int]) -> str:
     return _MARK.join(text[start:end] for start, end in pairwise([0, *offsets, len(text)]))
 
 
-def marked_like(text: str, marked: str) -> str | None:
-    """The text with the marks of another, unless the two differ in more than white space.
+def copy_marks(text: str, marked: str) -> str | None:
+    """Return `text` with the marks of `marked`, or None if the two differ in more than whitespace.
 
-    A mark can keep a template from trimming the white space behind it.
+    Whitespace may differ because a mark can keep a template from trimming it.
     """
-    if unmarked(marked) == text:
+    if strip_marks(marked) == text:
         return marked
     parts = ["".join(part.split()) for part in marked.split(_MARK)]
     if "".join(parts) != "".join(text.split()):
         return None
-    places = [*(i for i, character in enumerate(text) if not character.isspace()), len(text)]
-    return _insert_marks(text, (places[count] for count in accumulate(map(len, parts[:-1]))))
+    offsets = [*(i for i, character in enumerate(text) if not character.isspace()), len(text)]
+    return _insert_marks(text, (offsets[count] for count in accumulate(map(len, parts[:-1]))))
 
 
-class Markup:
+class ControlTokenEncoder:
+    """This class marks the names of `control_ids` in messages, and encodes marked text."""
+
     def __init__(self, tokenizer: Tokenizer, control_ids: Collection[int]) -> None:
         self._tokenizer = tokenizer
         self._control_ids = set(control_ids)
@@ -55,8 +57,8 @@ class Markup:
         self._lengths = sorted({len(name) for name in self._id_of}, reverse=True)
         self._first_characters = re.compile("|".join({re.escape(name[0]) for name in self._id_of}) or "(?!)")
 
-    def _names(self, text: str) -> Iterator[tuple[int, str]]:
-        """Each place where a control token's name starts, with the longest that does."""
+    def _find_names(self, text: str) -> Iterator[tuple[int, str]]:
+        """Yield each offset at which a control token's name starts, with the longest name that does."""
         for match in self._first_characters.finditer(text):
             for length in self._lengths:
                 if (name := text[match.start() : match.start() + length]) in self._id_of:
@@ -64,45 +66,49 @@ class Markup:
                     break
 
     def mark_names(self, text: str) -> str:
-        return _insert_marks(text, (start for start, _ in self._names(text)))
+        return _insert_marks(text, (start for start, _ in self._find_names(text)))
 
-    def mark_beginnings(self, text: str) -> str:
-        """Wherever a name could begin, once the template has cut or joined the text."""
+    def mark_first_characters(self, text: str) -> str:
+        """Mark every character that could begin a name, since a template may cut or join text to form one."""
         return self._first_characters.sub(lambda match: _MARK + match[0], text)
 
-    def tidied(self, marked: str) -> str:
-        """With only the marks that came to stand before a name."""
+    def prune_marks(self, marked: str) -> str:
+        """Remove every mark that doesn't stand before a control token's name."""
         parts = marked.split(_MARK)
         text = "".join(parts)
         marks = set(accumulate(map(len, parts[:-1])))
-        return _insert_marks(text, (start for start, _ in self._names(text) if start in marks))
+        return _insert_marks(text, (start for start, _ in self._find_names(text) if start in marks))
 
-    def _written_by_template(self, marked: str) -> list[tuple[int, str]]:
-        written = []
+    def _unmarked_names(self, marked: str) -> list[tuple[int, str]]:
+        found = []
         end = 0
-        for start, name in self._names(marked):
+        for start, name in self._find_names(marked):
             if start >= end and not marked.endswith(_MARK, 0, start):
-                written.append((start, name))
+                found.append((start, name))
                 end = start + len(name)
-        return written
+        return found
 
     def encode(self, marked: str) -> list[int]:
-        ids = self._tokenizer.encode(unmarked(marked))
-        written = self._written_by_template(marked)
-        if [token for token in ids if token in self._control_ids] == [self._id_of[name] for _, name in written]:
+        """Encode rendered text, so that only the names without a mark become control tokens."""
+        ids = self._tokenizer.encode(strip_marks(marked))
+        found = self._unmarked_names(marked)
+        if [token for token in ids if token in self._control_ids] == [self._id_of[name] for _, name in found]:
             return ids
-        return self._encode_strictly(marked, written)
+        return self._encode_strictly(marked, found)
 
     def encode_continuation(self, text: str) -> list[int]:
-        """More of a message's text."""
+        """Encode text that continues a message, without any control token."""
         ids = []
         for token in self._tokenizer.encode_continuation(text):
-            ids += self._respelled(token, text) if token in self._control_ids else [token]
+            ids += self._encode_as_text(token, text) if token in self._control_ids else [token]
         return ids
 
     @cached_property
     def _strict(self) -> tuple[tokenizers.Tokenizer, dict[str, str], dict[int, int]]:
-        """A tokenizer that knows control tokens only by secret aliases; the aliases; and the real ids for theirs."""
+        """Build a tokenizer that recognises control tokens only by secret aliases.
+
+        Return it, the alias of each name, and the real id for each alias's id.
+        """
         strict = tokenizers.Tokenizer.from_str(self._tokenizer.inner.to_str())
         added = strict.get_added_tokens_decoder()
         strict.add_special_tokens(list(self._id_of))
@@ -116,21 +122,21 @@ class Markup:
         real_ids = {strict.encode(aliases[name], add_special_tokens=False).ids[0]: i for name, i in self._id_of.items()}
         return strict, aliases, real_ids
 
-    def _encode_strictly(self, marked: str, written: list[tuple[int, str]]) -> list[int]:
+    def _encode_strictly(self, marked: str, found: list[tuple[int, str]]) -> list[int]:
         strict, aliases, real_ids = self._strict
         parts = []
         end = 0
-        for start, name in written:
+        for start, name in found:
             parts += [marked[end:start], aliases[name]]
             end = start + len(name)
-        text = unmarked("".join([*parts, marked[end:]]))
+        text = strip_marks("".join([*parts, marked[end:]]))
         ids = []
         for token in encode_in_chunks(strict, text):
-            ids += self._respelled(token, text) if token in self._control_ids else [real_ids.get(token, token)]
+            ids += self._encode_as_text(token, text) if token in self._control_ids else [real_ids.get(token, token)]
         return ids
 
-    def _respelled(self, token: int, text: str) -> list[int]:
-        """A control token's name in other tokens. Even the strict tokenizer gives one that is also a word of its."""
+    def _encode_as_text(self, token: int, text: str) -> list[int]:
+        """Encode a control token's name with other tokens. The strict tokenizer needs this if the name is a word."""
         tokenizer = self._tokenizer
         unknown = [] if tokenizer.unknown_id is None else [tokenizer.unknown_id]
         if [token] == unknown and tokenizer.piece(token).text.strip() not in text:

@@ -1,4 +1,10 @@
-"""Has chat templates rendered by `sandbox_worker.py`: one process for all models, which ends when this one does."""
+"""Render chat templates in a worker process, which all models share and which exits with this one.
+
+A template is untrusted code. Jinja's ImmutableSandboxedEnvironment keeps it from the system, but limits neither time
+nor memory. `{{ 9 ** 999999999 }}` or `{{ 'a' * 1500000000 }}` is a single operation in C, which a check between steps
+can't stop, and a limit on memory applies to a whole process. The worker also imports Jinja, about 55 ms of CPU time,
+while the model loads.
+"""
 
 import json
 import os
@@ -14,17 +20,17 @@ from unembed.errors import CheckpointError, InputError
 from unembed.systems import system
 from unembed.systems.subprocesses import start_python
 
-MAX_SECONDS = 3
-_MAX_ADDED = 1 << 20  # characters that a template may write, beyond twice what it is given
+TIMEOUT_SECONDS = 3
+_MAX_EXTRA_CHARACTERS = 1 << 20  # A template may write this much, beyond twice the size of its input.
 
 
-class Runaway(CheckpointError):
-    """A template ran out of time, and would again."""
+class TemplateTimeout(CheckpointError):
+    """A template ran out of time, so there is no point in trying it on other messages."""
 
 
 class _Sandbox:
     def __init__(self) -> None:
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
         self._worker: Popen[bytes] | None = None
 
     def start(self) -> Popen[bytes]:
@@ -33,42 +39,50 @@ class _Sandbox:
             self._worker = start_python("-S", script, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, **system.APART)
         return self._worker
 
-    def ask(self, request: bytes) -> bytes:
-        """The reply, or nothing if the worker ended first."""
-        with self._turn:
+    def request(self, line: bytes) -> bytes:
+        """Send a request and return the reply, which is empty if the worker exited first."""
+        with self._lock:
             worker = self.start()
             reply = b""
             assert worker.stdin and worker.stdout
             try:
-                with suppress(OSError):  # it has ended
-                    worker.stdin.write(request + b"\n")
+                with suppress(OSError):  # The worker has exited.
+                    worker.stdin.write(line + b"\n")
                     worker.stdin.flush()
                     reply = worker.stdout.readline()
             finally:
-                if not reply:  # a late one would be taken for the reply to the next request
+                if not reply:  # A late reply would be mistaken for the next request's.
                     worker.kill()
                     worker.wait()
             return reply
 
 
-_sandboxes = defaultdict[int, _Sandbox](_Sandbox)  # by process id, since a forked child must not talk to its parent's
+# The key is a process id, since a forked child must not talk to its parent's worker.
+_sandboxes = defaultdict[int, _Sandbox](_Sandbox)
 
 
 def warm_up() -> None:
-    """Let the worker start while this process does something else."""
+    """Start the worker early, so that its start-up overlaps with other work."""
     _sandboxes[os.getpid()].start()
 
 
 def render(source: str, variables: Mapping[str, Any]) -> str:
-    """The variables must be plain data."""
+    """Render the template `source` with `variables`, which must be JSON data."""
     size = len(json.dumps(variables, ensure_ascii=False))
-    request = {"source": source, "variables": variables, "max_length": 2 * size + _MAX_ADDED, "seconds": MAX_SECONDS}
-    line = _sandboxes[os.getpid()].ask(json.dumps(request).encode())
+    request = {
+        "source": source,
+        "variables": variables,
+        "max_length": 2 * size + _MAX_EXTRA_CHARACTERS,
+        "seconds": TIMEOUT_SECONDS,
+    }
+    line = _sandboxes[os.getpid()].request(json.dumps(request).encode())
     if not line:
-        raise Runaway(f"The model's chat template didn't finish within {MAX_SECONDS} seconds, and was stopped.")
+        raise TemplateTimeout(
+            f"The model's chat template didn't finish within {TIMEOUT_SECONDS} seconds, and was stopped."
+        )
     reply = json.loads(line)
-    if "refusal" in reply:
-        raise InputError(f"The chat template refuses these messages: {reply['refusal']}")
+    if "rejection" in reply:
+        raise InputError(f"The chat template refuses these messages: {reply['rejection']}")
     if "failure" in reply:
         raise CheckpointError(f"The model's chat template failed ({reply['failure']}).")
     return str(reply["text"])

@@ -1,7 +1,7 @@
-"""Renders chat templates, as a program: a JSON request a line in, and a JSON reply a line out.
+"""This program renders chat templates for `sandbox.py`, with limits on its time and memory.
 
-A template is a stranger's code. Jinja's sandbox keeps it from the system, but not from using all the time and memory
-there is, so it runs here, where both are limited. It has the names that Transformers gives templates.
+Each line of stdin is a JSON request, and each line of stdout a JSON reply. Templates get the same globals and filters
+as in Transformers.
 """
 
 import faulthandler
@@ -15,7 +15,7 @@ from jinja2 import Template, exceptions, ext, nodes, parser, sandbox, utils
 
 from unembed.systems import system
 
-MAX_MEMORY = 768 << 20
+_MAX_MEMORY_BYTES = 768 << 20
 
 
 class _GenerationTag(ext.Extension):
@@ -28,12 +28,12 @@ class _GenerationTag(ext.Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
-class _Refusal(Exception):
+class _Rejection(Exception):
     pass
 
 
-def _refuse(message: str) -> NoReturn:
-    raise _Refusal(message)
+def _raise_exception(message: str) -> NoReturn:
+    raise _Rejection(message)
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, **more: Any) -> str:
@@ -42,7 +42,7 @@ def _to_json(value: Any, ensure_ascii: bool = False, indent: Any = None, separat
 
 
 class _Namespace(utils.Namespace):
-    """Jinja's own lets a template set attributes that Python gives a meaning, such as __html__."""
+    """Jinja's own namespace would let a template set special attributes, such as `__html__`."""
 
     def __setitem__(self, name: str, value: Any) -> None:
         if name.startswith("_"):
@@ -58,15 +58,15 @@ def _namespace(*pairs: Any, **values: Any) -> _Namespace:
 
 
 @lru_cache(8)
-def _compiled(source: str) -> Template:
+def _compile(source: str) -> Template:
     environment = sandbox.ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, ext.loopcontrols]
     )
     environment.filters["tojson"] = _to_json
     environment.globals |= {
-        "raise_exception": _refuse,
+        "raise_exception": _raise_exception,
         "strftime_now": lambda pattern: datetime.now().strftime(pattern),
-        # Functions, since a class would lead on to other classes.
+        # These are functions, since from a class a template could reach other classes.
         "namespace": _namespace,
         "dict": lambda *pairs, **values: dict(*pairs, **values),
     }
@@ -75,21 +75,21 @@ def _compiled(source: str) -> Template:
 
 def _reply(source: str, variables: dict[str, Any], max_length: int) -> dict[str, str]:
     try:
-        text = _compiled(source).render(variables)
-    except _Refusal as error:
-        return {"refusal": str(error)[:500]}
+        text = _compile(source).render(variables)
+    except _Rejection as error:
+        return {"rejection": str(error)[:500]}
     except MemoryError:
-        return {"failure": f"it needs more than {MAX_MEMORY >> 20} MiB of memory"}
-    except Exception as error:  # a template can fail in any way
+        return {"failure": f"it needs more than {_MAX_MEMORY_BYTES >> 20} MiB of memory"}
+    except Exception as error:  # A template can fail in any way.
         return {"failure": f"{type(error).__name__}: {str(error)[:500]}"}
     return {"text": text} if len(text) <= max_length else {"failure": f"it wrote {len(text):,} characters"}
 
 
 def _serve() -> None:
-    system.limit_own_memory(MAX_MEMORY)
+    system.limit_own_memory(_MAX_MEMORY_BYTES)
     for line in sys.stdin:
         request = json.loads(line)
-        faulthandler.dump_traceback_later(request.pop("seconds"), exit=True)  # which works even inside 9 ** 999999999
+        faulthandler.dump_traceback_later(request.pop("seconds"), exit=True)  # This works even inside C code.
         reply = json.dumps(_reply(**request))
         faulthandler.cancel_dump_traceback_later()
         sys.stdout.write(reply + "\n")

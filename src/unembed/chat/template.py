@@ -1,4 +1,4 @@
-"""A checkpoint's chat template, and what its renderings show of how it frames a turn."""
+"""Render a checkpoint's chat template, and learn how it delimits turns by rendering sample conversations."""
 
 import logging
 import re
@@ -7,21 +7,22 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from unembed.chat import sandbox
-from unembed.chat.markup import Markup, marked_like, nonce
-from unembed.chat.messages import Message, plain
+from unembed.chat.markup import ControlTokenEncoder, copy_marks, nonce
+from unembed.chat.messages import Message, to_json_data
 from unembed.checkpoint.config import read_json
 from unembed.checkpoint.locate import Checkpoint
 from unembed.errors import CheckpointError, InputError
 from unembed.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
-THINKING = ("enable_thinking", "thinking")  # the variables that templates switch it by
+THINKING_VARIABLES = ("enable_thinking", "thinking")  # Templates switch thinking by these.
 _ROLES = ("system", "user", "assistant")
 _PROBE_ROLES = (_ROLES, _ROLES[1:], _ROLES[1:2])
-_SLOTS = [nonce() for _ in range(4)]
+_SLOTS = [nonce() for _ in range(4)]  # These stand in for the messages of a sample conversation.
 
 
-def template_source(checkpoint: Checkpoint, tokenizer: Tokenizer) -> str | None:
+def read_template(checkpoint: Checkpoint, tokenizer: Tokenizer) -> str | None:
+    """Return the source of a checkpoint's default chat template, or None if it has none."""
     try:
         if (path := checkpoint.tokenizer.folder / "chat_template.jinja").is_file():
             return path.read_text("utf-8-sig")
@@ -35,17 +36,17 @@ def template_source(checkpoint: Checkpoint, tokenizer: Tokenizer) -> str | None:
     return source if isinstance(source, str) else None
 
 
-class Frame(NamedTuple):
-    """The template's own text around the messages of a sample conversation."""
+class TurnDelimiters(NamedTuple):
+    """A template writes this text around an answer in a sample conversation. `full_text` is the whole rendering."""
 
     before_answer: str = ""
     after_answer: str = ""
-    everywhere: str = ""
+    full_text: str = ""
 
 
-class _ContentForm(NamedTuple):
+class _ContentFormat(NamedTuple):
     roles_with_parts: Collection[str]
-    roles_written: set[str]
+    roles_rendered: set[str]
 
 
 class ChatTemplate:
@@ -57,11 +58,11 @@ class ChatTemplate:
         self,
         messages: list[Message],
         variables: Mapping[str, Any],
-        open_answer: bool,
+        add_generation_prompt: bool,
         roles_with_parts: Collection[str] | None = None,
     ) -> str:
-        """The content of these roles' messages is given as a list of parts. Other roles go as the user does."""
-        roles = self._content_form.roles_with_parts if roles_with_parts is None else roles_with_parts
+        """Render messages as they are. Those of `roles_with_parts` get their content as a list of parts."""
+        roles = self._content_format.roles_with_parts if roles_with_parts is None else roles_with_parts
         messages = [
             message | {"content": [{"type": "text", "text": message["content"]}]}
             if (message["role"] if message["role"] in _ROLES else "user") in roles
@@ -69,19 +70,22 @@ class ChatTemplate:
             for message in messages
         ]
         given = {"tools": None, "documents": None, **self._tokenizer.special_tokens_map, **variables}
-        return sandbox.render(self._source, given | {"messages": messages, "add_generation_prompt": open_answer})
+        return sandbox.render(
+            self._source, given | {"messages": messages, "add_generation_prompt": add_generation_prompt}
+        )
 
     def _probe(self, roles: Sequence[str], roles_with_parts: Collection[str] | None = None) -> str | None:
+        """Render a sample conversation with these roles, or return None if the template rejects it."""
         messages = [{"role": role, "content": slot} for role, slot in zip(roles, _SLOTS, strict=False)]
         try:
             return self._render(messages, {}, False, roles_with_parts)
-        except sandbox.Runaway:
+        except sandbox.TemplateTimeout:
             raise
-        except InputError:  # it may take only one turn, or need or refuse a system message
+        except InputError:  # The template may take only one turn, or need or reject a system message.
             return None
 
-    def _roles_written(self, roles_with_parts: Collection[str]) -> set[str]:
-        """Whose text arrives, in the first of some sample conversations that the template takes."""
+    def _roles_rendered(self, roles_with_parts: Collection[str]) -> set[str]:
+        """Return the roles whose text isn't silently lost from the first sample that the template accepts."""
         for roles in _PROBE_ROLES:
             if (text := self._probe(roles, roles_with_parts)) is not None:
                 slots = zip(roles, _SLOTS, strict=False)
@@ -89,111 +93,120 @@ class ChatTemplate:
         return set()
 
     @cached_property
-    def _content_form(self) -> _ContentForm:
-        """Templates for models that also take images may loop over a message's parts, and find none in a string."""
-        best = _ContentForm((), set())
+    def _content_format(self) -> _ContentFormat:
+        """Find which roles need their content as a list of parts, as some multimodal models' templates do."""
+        best = _ContentFormat((), set())
         for roles in ((), *_PROBE_ROLES):
-            if len(written := self._roles_written(roles)) > len(best.roles_written):
-                best = _ContentForm(roles, written)
-            if len(written) == len(_ROLES):
+            if len(rendered := self._roles_rendered(roles)) > len(best.roles_rendered):
+                best = _ContentFormat(roles, rendered)
+            if len(rendered) == len(_ROLES):
                 break
         return best
 
     @cached_property
     def has_thinking_switch(self) -> bool:
         question = [{"role": "user", "content": "?"}]
-        return len({self._render(question, dict.fromkeys(THINKING, on), True) for on in (True, False)}) > 1
+        return len({self._render(question, dict.fromkeys(THINKING_VARIABLES, on), True) for on in (True, False)}) > 1
 
-    def _with_system_kept(self, messages: list[Message]) -> list[Message]:
-        """Where the template would drop the system message, it opens the user's first one."""
-        drops_system = self._content_form.roles_written & {"system", "user"} == {"user"}
+    def _merge_system_message(self, messages: list[Message]) -> list[Message]:
+        """Move the system message into the first user message, if the template would drop it."""
+        drops_system = self._content_format.roles_rendered & {"system", "user"} == {"user"}
         if not drops_system or [message["role"] for message in messages[:2]] != ["system", "user"]:
             return messages
         log.warning("The system message goes before the user's, since the chat template leaves out a system message.")
         return [messages[1] | {"content": f"{messages[0]['content']}\n\n{messages[1]['content']}"}, *messages[2:]]
 
-    def render(self, messages: list[Message], variables: Mapping[str, Any], open_answer: bool) -> str:
-        """Marked text, for `markup` to encode. With `open_answer`, it ends with the prompt for the assistant's turn."""
+    def render(self, messages: list[Message], variables: Mapping[str, Any], add_generation_prompt: bool) -> str:
+        """Render messages to marked text (see `markup.py`), for `self.encoder` to encode."""
 
         def marked_with(mark: Callable[[str], str]) -> tuple[list[Message], dict[str, Any]]:
             # A variable that stands for a special token, such as eos_token, is the template's own to write.
-            values = {name: plain(v) if name.endswith("_token") else plain(v, mark) for name, v in variables.items()}
-            return plain(messages, mark), values
+            values = {
+                name: to_json_data(v) if name.endswith("_token") else to_json_data(v, mark)
+                for name, v in variables.items()
+            }
+            return to_json_data(messages, mark), values
 
-        messages = self._with_system_kept(messages)
+        messages = self._merge_system_message(messages)
         given = marked_with(str.__str__)
-        text = self._render(*given, open_answer)
-        self._check_omissions(*given, open_answer)
-        self._notice_omissions(messages, text)
-        # Marks mustn't change what is written. If many do, as where a template looks for <think>, try with few.
-        for mark in (self.markup.mark_beginnings, self.markup.mark_names):
+        text = self._render(*given, add_generation_prompt)
+        self._reject_dropped_roles(*given, add_generation_prompt)
+        self._warn_of_dropped_turns(messages, text)
+        # Marks must not change the rendering. If they do, as when a template looks for <think>, try with fewer.
+        for mark in (self.encoder.mark_first_characters, self.encoder.mark_names):
             if (marked := marked_with(mark)) == given:
                 return text
-            rendered = self._render(*marked, open_answer)
-            if (marked_text := marked_like(text, rendered)) is not None:
-                return self.markup.tidied(marked_text)
+            rendered = self._render(*marked, add_generation_prompt)
+            if (marked_text := copy_marks(text, rendered)) is not None:
+                return self.encoder.prune_marks(marked_text)
         raise InputError("A message holds a special token's name, which this chat template can't keep as text.")
 
-    def _check_omissions(self, messages: list[Message], variables: Mapping[str, Any], open_answer: bool) -> None:
-        """Tries a slot in place of each message that is of an unusual role, or in an unusual place."""
-        written = self._content_form.roles_written | {"user", "assistant"}
+    def _reject_dropped_roles(
+        self, messages: list[Message], variables: Mapping[str, Any], add_generation_prompt: bool
+    ) -> None:
+        """Raise an error if the template would drop a message that has an unusual role or position."""
+        rendered = self._content_format.roles_rendered | {"user", "assistant"}
         slots = {
             i: nonce()
             for i, message in enumerate(messages)
-            if message["content"] and (message["role"] not in written or (i and message["role"] == "system"))
+            if message["content"] and (message["role"] not in rendered or (i and message["role"] == "system"))
         }
         if slots:
             tried = [message | {"content": slots[i]} if i in slots else message for i, message in enumerate(messages)]
-            text = self._render(tried, variables, open_answer)
-            if lost := [messages[i]["role"] for i, slot in slots.items() if slot not in text]:
-                raise InputError(f"The model's chat template has no place for a {lost[0]} message here.")
+            text = self._render(tried, variables, add_generation_prompt)
+            if dropped := [messages[i]["role"] for i, slot in slots.items() if slot not in text]:
+                raise InputError(f"The model's chat template has no place for a {dropped[0]} message here.")
 
     @staticmethod
-    def _notice_omissions(messages: list[Message], text: str) -> None:
-        """Some templates keep only the last few turns."""
+    def _warn_of_dropped_turns(messages: list[Message], text: str) -> None:
+        """Warn if a user message is missing from the text, since some templates keep only the last few turns."""
         for message in messages:
             words = re.findall(r"[^\W\d]{3,}", message["content"][:200])
             if message["role"] == "user" and words and not any(word in text or word.upper() in text for word in words):
                 log.warning("The model's chat template leaves out a user message.")
 
-    def _frame_of(self, *roles: str) -> Frame | None:
+    def _find_delimiters(self, *roles: str) -> TurnDelimiters | None:
         if (text := self._probe(roles)) is None:
             return None
         slots = _SLOTS[: len(roles)]
         answer = roles.index("assistant")
         before, found, after = text.partition(slots[answer])
         if not found:
-            return Frame(everywhere=text)
-        return Frame(before.rpartition(slots[answer - 1])[2], after.split(slots[-1])[0], text)
+            return TurnDelimiters(full_text=text)
+        return TurnDelimiters(before.rpartition(slots[answer - 1])[2], after.split(slots[-1])[0], text)
 
     @cached_property
-    def _last_frame(self) -> Frame:
-        """Of an answer that ends the conversation."""
-        return self._frame_of("user", "assistant") or self._frame_of("system", "user", "assistant") or Frame()
+    def _final_delimiters(self) -> TurnDelimiters:
+        """Return the delimiters of an answer that ends the conversation."""
+        return (
+            self._find_delimiters("user", "assistant")
+            or self._find_delimiters("system", "user", "assistant")
+            or TurnDelimiters()
+        )
 
     @cached_property
-    def frame(self) -> Frame:
-        """Of an earlier answer, which has no markup for thinking."""
+    def delimiters(self) -> TurnDelimiters:
+        """Return the delimiters of an earlier answer, which have no markup for thinking."""
         turns = ("user", "assistant", "user")
-        return self._frame_of("system", *turns) or self._frame_of(*turns) or self._last_frame
+        return self._find_delimiters("system", *turns) or self._find_delimiters(*turns) or self._final_delimiters
 
     def added_ids(self, text: str) -> list[int]:
-        """The added tokens in some of the template's own text, white space aside."""
+        """Return the added tokens, other than whitespace, that occur in some of the template's text, in order."""
         added = self._tokenizer.inner.get_added_tokens_decoder()
         present = {i: each.content for i, each in added.items() if each.content.strip() and each.content in text}
         return sorted(present, key=lambda token: (text.index(present[token]), -len(present[token])))
 
     @cached_property
-    def markup(self) -> Markup:
-        """Fine-tunes often add the tokens that frame their turns without calling them special."""
+    def encoder(self) -> ControlTokenEncoder:
+        """Treat the tokens that delimit turns as control tokens too, since fine-tunes often don't mark them special."""
         tokenizer = self._tokenizer
         added = tokenizer.inner.get_added_tokens_decoder()
         ends = [token for token in tokenizer.eos_ids if token in added]
-        framing = self.added_ids(self.frame.everywhere)
-        return Markup(tokenizer, {*tokenizer.special_ids, *ends, *framing})
+        delimiting = self.added_ids(self.delimiters.full_text)
+        return ControlTokenEncoder(tokenizer, {*tokenizer.special_ids, *ends, *delimiting})
 
     @cached_property
     def end_ids(self) -> list[int]:
-        """The token that closes the assistant's turn, or else opens the next, whether or not a config lists it."""
-        closers = self.added_ids(self._last_frame.after_answer)[:1] + self.added_ids(self.frame.after_answer)[:1]
-        return [token for token in dict.fromkeys(closers) if token < self._tokenizer.size]
+        """Return the tokens that end an assistant's turn or open the next, even if no config lists them as EOS."""
+        ids = self.added_ids(self._final_delimiters.after_answer)[:1] + self.added_ids(self.delimiters.after_answer)[:1]
+        return [token for token in dict.fromkeys(ids) if token < self._tokenizer.size]
