@@ -68,10 +68,10 @@ class PromptEncoder:
 
     def _load_chat(self) -> ChatEncoder | None:
         from unembed.chat.encoding import ChatEncoder
-        from unembed.chat.template import ChatTemplate, read_template
+        from unembed.chat.template import read_template
 
         source = read_template(self._checkpoint, self.tokenizer)
-        return ChatEncoder(ChatTemplate(source, self.tokenizer), self.tokenizer) if source else None
+        return ChatEncoder(source, self.tokenizer) if source else None
 
     @cached_property
     def chat(self) -> ChatEncoder:

@@ -39,8 +39,8 @@ class EncodedAnswer(NamedTuple):
 
 
 class ChatEncoder:
-    def __init__(self, template: ChatTemplate, tokenizer: Tokenizer) -> None:
-        self.template = template
+    def __init__(self, template_source: str, tokenizer: Tokenizer) -> None:
+        self.template = ChatTemplate(template_source, tokenizer)
         self._tokenizer = tokenizer
 
     def _variables(self, settings: Settings, think_by_default: bool) -> dict[str, Any]:
@@ -69,7 +69,7 @@ class ChatEncoder:
             popped = token_bytes.piece(ids.pop()).bytes + popped
         if popped.removeprefix(b" ") != word.encode():  # The word merged with the text before it.
             return self._without_final_space(marked)
-        return GenerationPrompt(marked, ids, owes_space=popped.startswith(b" "))
+        return GenerationPrompt(marked, ids, popped.startswith(b" "))
 
     def _render_extended(self, messages: list[Message], text: str, variables: Mapping[str, Any]) -> str:
         """Render the conversation with `text` appended to its last message."""

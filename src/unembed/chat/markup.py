@@ -91,10 +91,10 @@ class ControlTokenEncoder:
     def encode(self, marked: str) -> list[int]:
         """Encode rendered text, so that only the names without a mark become control tokens."""
         ids = self._tokenizer.encode(strip_marks(marked))
-        found = self._unmarked_names(marked)
-        if [token for token in ids if token in self._control_ids] == [self._id_of[name] for _, name in found]:
+        names = self._unmarked_names(marked)
+        if [token for token in ids if token in self._control_ids] == [self._id_of[name] for _, name in names]:
             return ids
-        return self._encode_strictly(marked, found)
+        return self._encode_strictly(marked, names)
 
     def encode_continuation(self, text: str) -> list[int]:
         """Encode text that continues a message, without any control token."""
@@ -115,18 +115,16 @@ class ControlTokenEncoder:
         strict.encode_special_tokens = True
         secret = nonce()
         aliases = {name: f"<{secret}:{token}>" for name, token in self._id_of.items()}
-        originals = [(aliases[name], added.get(token, AddedToken(name))) for name, token in self._id_of.items()]
-        strict.add_tokens(
-            [AddedToken(alias, lstrip=like.lstrip, rstrip=like.rstrip, normalized=False) for alias, like in originals]
-        )
+        real = {aliases[name]: added.get(token, AddedToken(name)) for name, token in self._id_of.items()}
+        strict.add_tokens([AddedToken(k, lstrip=v.lstrip, rstrip=v.rstrip, normalized=False) for k, v in real.items()])
         real_ids = {strict.encode(aliases[name], add_special_tokens=False).ids[0]: i for name, i in self._id_of.items()}
         return strict, aliases, real_ids
 
-    def _encode_strictly(self, marked: str, found: list[tuple[int, str]]) -> list[int]:
+    def _encode_strictly(self, marked: str, control_names: list[tuple[int, str]]) -> list[int]:
         strict, aliases, real_ids = self._strict
         parts = []
         end = 0
-        for start, name in found:
+        for start, name in control_names:
             parts += [marked[end:start], aliases[name]]
             end = start + len(name)
         text = strip_marks("".join([*parts, marked[end:]]))

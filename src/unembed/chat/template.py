@@ -55,11 +55,7 @@ class ChatTemplate:
         self._tokenizer = tokenizer
 
     def _render(
-        self,
-        messages: list[Message],
-        variables: Mapping[str, Any],
-        add_generation_prompt: bool,
-        roles_with_parts: Collection[str] | None = None,
+        self, messages: list[Message], variables: Mapping[str, Any], roles_with_parts: Collection[str] | None = None
     ) -> str:
         """Render messages as they are. Those of `roles_with_parts` get their content as a list of parts."""
         roles = self._content_format.roles_with_parts if roles_with_parts is None else roles_with_parts
@@ -69,16 +65,14 @@ class ChatTemplate:
             else message
             for message in messages
         ]
-        given = {"tools": None, "documents": None, **self._tokenizer.special_tokens_map, **variables}
-        return sandbox.render(
-            self._source, given | {"messages": messages, "add_generation_prompt": add_generation_prompt}
-        )
+        defaults = {"tools": None, "documents": None, **self._tokenizer.special_tokens_map}
+        return sandbox.render(self._source, {**defaults, **variables, "messages": messages})
 
     def _probe(self, roles: Sequence[str], roles_with_parts: Collection[str] | None = None) -> str | None:
         """Render a sample conversation with these roles, or return None if the template rejects it."""
         messages = [{"role": role, "content": slot} for role, slot in zip(roles, _SLOTS, strict=False)]
         try:
-            return self._render(messages, {}, False, roles_with_parts)
+            return self._render(messages, {"add_generation_prompt": False}, roles_with_parts)
         except sandbox.TemplateTimeout:
             raise
         except InputError:  # The template may take only one turn, or need or reject a system message.
@@ -106,7 +100,8 @@ class ChatTemplate:
     @cached_property
     def has_thinking_switch(self) -> bool:
         question = [{"role": "user", "content": "?"}]
-        return len({self._render(question, dict.fromkeys(THINKING_VARIABLES, on), True) for on in (True, False)}) > 1
+        on, off = (dict.fromkeys(THINKING_VARIABLES, x) | {"add_generation_prompt": True} for x in (True, False))
+        return self._render(question, on) != self._render(question, off)
 
     def _merge_system_message(self, messages: list[Message]) -> list[Message]:
         """Move the system message into the first user message, if the template would drop it."""
@@ -121,29 +116,23 @@ class ChatTemplate:
 
         def marked_with(mark: Callable[[str], str]) -> tuple[list[Message], dict[str, Any]]:
             # A variable that stands for a special token, such as eos_token, is the template's own to write.
-            values = {
-                name: to_json_data(v) if name.endswith("_token") else to_json_data(v, mark)
-                for name, v in variables.items()
-            }
-            return to_json_data(messages, mark), values
+            values = {k: to_json_data(v, str.__str__ if k.endswith("_token") else mark) for k, v in variables.items()}
+            return to_json_data(messages, mark), values | {"add_generation_prompt": add_generation_prompt}
 
         messages = self._merge_system_message(messages)
         given = marked_with(str.__str__)
-        text = self._render(*given, add_generation_prompt)
-        self._reject_dropped_roles(*given, add_generation_prompt)
+        text = self._render(*given)
+        self._reject_dropped_roles(*given)
         self._warn_of_dropped_turns(messages, text)
         # Marks must not change the rendering. If they do, as when a template looks for <think>, try with fewer.
         for mark in (self.encoder.mark_first_characters, self.encoder.mark_names):
             if (marked := marked_with(mark)) == given:
                 return text
-            rendered = self._render(*marked, add_generation_prompt)
-            if (marked_text := copy_marks(text, rendered)) is not None:
+            if (marked_text := copy_marks(text, self._render(*marked))) is not None:
                 return self.encoder.prune_marks(marked_text)
         raise InputError("A message holds a special token's name, which this chat template can't keep as text.")
 
-    def _reject_dropped_roles(
-        self, messages: list[Message], variables: Mapping[str, Any], add_generation_prompt: bool
-    ) -> None:
+    def _reject_dropped_roles(self, messages: list[Message], variables: Mapping[str, Any]) -> None:
         """Raise an error if the template would drop a message that has an unusual role or position."""
         rendered = self._content_format.roles_rendered | {"user", "assistant"}
         slots = {
@@ -153,7 +142,7 @@ class ChatTemplate:
         }
         if slots:
             tried = [message | {"content": slots[i]} if i in slots else message for i, message in enumerate(messages)]
-            text = self._render(tried, variables, add_generation_prompt)
+            text = self._render(tried, variables)
             if dropped := [messages[i]["role"] for i, slot in slots.items() if slot not in text]:
                 raise InputError(f"The model's chat template has no place for a {dropped[0]} message here.")
 
@@ -178,11 +167,8 @@ class ChatTemplate:
     @cached_property
     def _final_delimiters(self) -> TurnDelimiters:
         """Return the delimiters of an answer that ends the conversation."""
-        return (
-            self._find_delimiters("user", "assistant")
-            or self._find_delimiters("system", "user", "assistant")
-            or TurnDelimiters()
-        )
+        turns = ("user", "assistant")
+        return self._find_delimiters(*turns) or self._find_delimiters("system", *turns) or TurnDelimiters()
 
     @cached_property
     def delimiters(self) -> TurnDelimiters:
