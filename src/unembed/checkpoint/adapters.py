@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from unembed.checkpoint.config import Config, read_json
-from unembed.checkpoint.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from unembed.checkpoint.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, check_adapter, file_names
 from unembed.checkpoint.spec import Spec
 from unembed.checkpoint.tensors import AdapterChanges, LowRank, StoredTensor, check_precision, read_headers
 from unembed.errors import CheckpointError
@@ -82,6 +82,7 @@ def _canonical_name(name: str, spec: Spec) -> str:
 
 def read_adapter(name: str, folder: Path, spec: Spec) -> Adapter:
     """Read the adapter in `folder` for the base model that `spec` describes. No tensor's values are read."""
+    check_adapter(str(folder), file_names(folder))
     config = read_adapter_config(folder)
     adapter = Adapter(name, folder / ADAPTER_WEIGHTS)
     factors: dict[tuple[str, bool], dict[str, StoredTensor]] = {}

@@ -1,7 +1,7 @@
 """Assemble a Checkpoint from a model's weights, its tokenizer and any adapter."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -59,11 +59,12 @@ def _find_base(adapter: ModelLocation, parts: Parts, download: bool) -> ModelLoc
     return base
 
 
-def _find_tokenizer(location: ModelLocation) -> ModelLocation | None:
-    """Look for a tokenizer in a folder, and then in its parent if the folder is a Trainer's checkpoint."""
-    for each in (location, location._replace(folder=location.trainer_folder or location.folder)):
-        if files.tokenizer_files(files.file_names(each.folder)):
-            return each
+def _find_tokenizer(*locations: ModelLocation | None) -> ModelLocation | None:
+    """Return the first location that has a tokenizer. A Trainer's checkpoint may keep it in the folder above."""
+    for location in filter(None, locations):
+        for folder in filter(None, (location.folder, location.trainer_folder)):
+            if files.tokenizer_files(files.file_names(folder)):
+                return location._replace(folder=folder)
     return None
 
 
@@ -79,50 +80,32 @@ def locate(
     `tokenizer` names another model or folder to take the tokenizer from. Only the given `parts` have to exist, and
     without `download` they have to be on disk.
     """
-    tokenizer_at = None if tokenizer is None else find(tokenizer, Parts.TOKENIZER, download)
-    adapter_at = None if adapter is None else find(adapter, Parts.CONFIG | Parts.WEIGHTS, download)
-    if adapter_at and not adapter_at.is_adapter:
-        raise CheckpointError(
-            f"{adapter_at.name} is no adapter: it has no {files.ADAPTER_CONFIG}. Give it as the model."
-        )
-    if tokenizer_at or (adapter_at and _find_tokenizer(adapter_at)):
+    given_tokenizer = None if tokenizer is None else find(tokenizer, Parts.TOKENIZER, download)
+    tuned = None if adapter is None else find(adapter, Parts.CONFIG | Parts.WEIGHTS, download)
+    if tuned and not tuned.is_adapter:
+        raise CheckpointError(f"{tuned.name} is no adapter: it has no {files.ADAPTER_CONFIG}. Give it as the model.")
+    if given_tokenizer or _find_tokenizer(tuned):
         parts &= ~Parts.TOKENIZER
-    model_at = find(name, parts, download)
-    if model_at.is_adapter:
-        if adapter_at:
-            raise InputError(
-                f"{model_at.name} is an adapter itself, and a model takes only one. Name its base instead."
-            )
-        adapter_at = model_at
-        model_at = _find_base(adapter_at, parts & ~Parts.TOKENIZER if _find_tokenizer(adapter_at) else parts, download)
+    base = find(name, parts, download)
+    if base.is_adapter:
+        if tuned:
+            raise InputError(f"{base.name} is an adapter itself, and a model takes only one. Name its base instead.")
+        tuned = base
+        base = _find_base(tuned, parts & ~Parts.TOKENIZER if _find_tokenizer(tuned) else parts, download)
 
-    weights: tuple[Path, ...] = ()
-    if Parts.WEIGHTS in parts:
-        weights = files.weight_files(model_at.folder, model_at.named_file, from_hub=model_at.repo is not None)
-    if not (model_at.folder / "config.json").is_file():
-        raise CheckpointError(f"{model_at.folder} has no config.json. Put the model's config beside its weights.")
-    config = read_json(model_at.folder / "config.json")
-    spec = read_spec(Config(config))
-    text_config = Config(config).section("text_config").values  # This may hold the special tokens' ids.
-    config = text_config | {key: value for key, value in config.items() if value is not None}
+    weights = files.weight_files(base.folder, base.named_file, bool(base.repo)) if Parts.WEIGHTS in parts else ()
+    if not (base.folder / "config.json").is_file():
+        raise CheckpointError(f"{base.folder} has no config.json. Put the model's config beside its weights.")
+    config = Config(read_json(base.folder / "config.json"))
+    spec = read_spec(config)
+    # A multimodal model may keep the ids of its special tokens in the text model's section.
+    values = config.section("text_config").values | {k: v for k, v in config.values.items() if v is not None}
 
-    tokenizer_at = (
-        _find_tokenizer(tokenizer_at)
-        if tokenizer_at
-        else (adapter_at and _find_tokenizer(adapter_at)) or _find_tokenizer(model_at)
-    )
-    if tokenizer_at is None and (tokenizer is not None or Parts.TOKENIZER in parts):
-        raise files.no_tokenizer_error(os.fspath(tokenizer or model_at.name))
-    if adapter_at is None:
-        return Checkpoint(model_at.name, model_at.folder, weights, config, spec, tokenizer_at or model_at, None)
-    files.check_adapter(str(adapter_at.folder), files.file_names(adapter_at.folder))
-    lora = read_adapter(adapter_at.name, adapter_at.folder, spec)
-    return Checkpoint(
-        f"{model_at.name} + {lora.name}",
-        model_at.folder,
-        weights,
-        config,
-        lora.resized(spec),
-        tokenizer_at or model_at,
-        lora,
-    )
+    found_tokenizer = _find_tokenizer(given_tokenizer) if given_tokenizer else _find_tokenizer(tuned, base)
+    if found_tokenizer is None and (given_tokenizer or Parts.TOKENIZER in parts):
+        raise files.no_tokenizer_error(os.fspath(tokenizer or base.name))
+    checkpoint = Checkpoint(base.name, base.folder, weights, values, spec, found_tokenizer or base, None)
+    if tuned is None:
+        return checkpoint
+    lora = read_adapter(tuned.name, tuned.folder, spec)
+    return replace(checkpoint, name=f"{base.name} + {lora.name}", spec=lora.resized(spec), adapter=lora)

@@ -55,9 +55,8 @@ def _find_in_folder(name: str, folder: Path, parts: Parts) -> ModelLocation:
     is_enough = files.tokenizer_files(files.file_names(folder)) if parts == Parts.TOKENIZER else _has_weights(folder)
     if is_enough or not steps:
         folder = folder.resolve()
-        return ModelLocation(
-            name, folder, trainer_folder=folder.parent if _TRAINER_CHECKPOINT.fullmatch(folder.name) else None
-        )
+        parent = folder.parent if _TRAINER_CHECKPOINT.fullmatch(folder.name) else None
+        return ModelLocation(name, folder, trainer_folder=parent)
     latest = max(steps, key=lambda path: (_has_weights(path), int(path.name.removeprefix("checkpoint-"))))
     log.info("Using %s, the latest checkpoint in %s.", latest.name, name)
     return ModelLocation(str(Path(name, latest.name)), latest.resolve(), trainer_folder=folder.resolve())
@@ -92,10 +91,8 @@ def find(name: str | os.PathLike[str], parts: Parts, download: bool = True) -> M
         return location
     repo, revision = hub_id(name)
     label = repo if revision == "main" else f"{repo}@{revision}"
-    cache_names = [repo]
-    if repo.partition("/")[2] == name.partition("@")[0]:  # Other tools cache gpt2 under its ownerless name.
-        cache_names.append(repo.partition("/")[2])
-    for cache_name in cache_names:
+    ownerless = repo.partition("/")[2]  # Other tools cache gpt2 under its old name, which has no owner.
+    for cache_name in (repo, ownerless) if ownerless == name.partition("@")[0] else (repo,):
         if folder := hub_cache.snapshot(cache_name, revision, parts):
             location = ModelLocation(label, folder.resolve(), repo=cache_name)
             if download:

@@ -1,7 +1,6 @@
 """Cache a large tokenizer's PartialTokenizer data and token bytes on disk, beside the prepared models."""
 
 import marshal
-from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -17,14 +16,14 @@ from unembed.text.tokenizer_files import read_tokenizer
 MIN_CACHED_BYTES = 4_000_000  # A smaller tokenizer.json loads quickly enough as it is.
 
 
-def _from_cache(
-    path: Path, load: Callable[[], tokenizers.Tokenizer], options: tuple[Any, ...], rows: int
-) -> TokenBytes:
+def _from_cache(path: Path, checkpoint: Checkpoint, config: dict[str, Any]) -> TokenBytes:
     from unembed.backends import cache
     from unembed.text.partial_tokenizer import PartialTokenizer, split_tokenizer
 
-    code = cache.source_stamp("text/*token*.py")
-    stamp = cache.digest(cache.file_state(path), options, rows, tokenizers.__version__, marshal.version, code)
+    load = partial(read_tokenizer, checkpoint, config)
+    rows = checkpoint.spec.vocab
+    code = cache.source_stamp("text/*token*.py"), tokenizers.__version__, marshal.version
+    stamp = cache.digest(cache.file_state(path), config, checkpoint.spec.llama_tokenizer, rows, code)
     entry_path = cache.private_folder() / f"tokenizer-{cache.digest(str(path), rows, cache.VERSION)}"
     entry = cache.read(entry_path, stamp)
     if entry and entry.manifest["checked"]:
@@ -45,8 +44,7 @@ def _from_cache(
 def load_token_bytes(checkpoint: Checkpoint, config: dict[str, Any]) -> TokenBytes:
     """Load a checkpoint's tokenizer, from the cache if it is large. `config` is its tokenizer_config.json."""
     path = checkpoint.tokenizer.folder / "tokenizer.json"
-    load = partial(read_tokenizer, checkpoint, config)
     if path.is_file() and path.stat().st_size >= MIN_CACHED_BYTES:
         with suppress(OSError, UnembedError):  # Without the cache, the tokenizer only starts more slowly.
-            return _from_cache(path, load, (config, checkpoint.spec.llama_tokenizer), checkpoint.spec.vocab)
-    return TokenBytes(load(), checkpoint.spec.vocab)
+            return _from_cache(path, checkpoint, config)
+    return TokenBytes(read_tokenizer(checkpoint, config), checkpoint.spec.vocab)

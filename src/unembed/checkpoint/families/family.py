@@ -121,6 +121,5 @@ def with_sliding_window(config: Config, spec: Spec, default: list[bool], window:
     if config.values.get("sliding_window", window) is None:
         return spec
     size = config.size("sliding_window", window)
-    return replace_in_layers(
-        spec, config.per_layer("layer_types", ("full_attention", "sliding_attention"), default), window=size
-    )
+    is_sliding = config.per_layer("layer_types", ("full_attention", "sliding_attention"), default)
+    return replace_in_layers(spec, is_sliding, window=size)
