@@ -1,4 +1,4 @@
-"""Conversations under templates of several styles, against Transformers' rendering of them."""
+"""Compare conversations under several styles of chat template with Transformers' rendering of them."""
 
 import numpy as np
 import pytest
@@ -20,7 +20,7 @@ def answer(text):
 
 
 @pytest.fixture(scope="module")
-def chatters(tmp_path_factory):
+def chat_models(tmp_path_factory):
     return {style: unembed.load(save_chat_model(tmp_path_factory.mktemp("chat"), style)) for style in chat_styles()}
 
 
@@ -30,8 +30,8 @@ def style(request):
 
 
 @pytest.fixture(scope="module")
-def ours(chatters, style):
-    return chatters[style]
+def ours(chat_models, style):
+    return chat_models[style]
 
 
 @pytest.fixture(scope="module")
@@ -58,7 +58,7 @@ def test_an_answer_is_scored_as_the_templates_own_tokens_in_their_place(ours, th
     scored = [token.id for token in score.tokens]
     end = len(ids) - 1 - ids[::-1].index(ours.tokenizer.inner.token_to_id(chat_styles()[style][2]))
     if style == "llama2":
-        end -= 1  # its space before the end
+        end -= 1  # Llama 2 puts a space before EOS.
     start = end - len(scored)
     assert scored == ids[start:end]
     assert text.strip().removeprefix("<think>").split("<")[0] in b"".join(t.bytes for t in score.tokens).decode()
@@ -67,7 +67,7 @@ def test_an_answer_is_scored_as_the_templates_own_tokens_in_their_place(ours, th
     assert ours.score([QUESTION, answer(text)]) == ours.score(text, context=QUESTION["content"], chat=True) == score
 
 
-def test_constraints_inspection_and_exploring_are_at_that_same_place(ours):
+def test_constraints_inspection_and_exploring_start_where_an_answer_is_scored(ours):
     first = ours.score("The", context=[QUESTION]).tokens[0]
     for constraint in ({"choice": ["The"]}, {"regex": "The"}):
         result = ours.generate([QUESTION], **constraint)
@@ -77,12 +77,12 @@ def test_constraints_inspection_and_exploring_are_at_that_same_place(ours):
     assert ours.explore([QUESTION], regex="The").distribution.logprob(first.id) == first.logprob
 
 
-def test_thinking_is_off_there_unless_it_is_asked_for(chatters):
-    options = ("inspect-logits", "hi", "--chat", "-m", chatters["qwen3"].checkpoint.folder)
+def test_thinking_is_off_for_a_scored_answer_unless_it_is_asked_for(chat_models):
+    options = ("inspect-logits", "hi", "--chat", "-m", chat_models["qwen3"].checkpoint.folder)
     assert "</think>" in run_json(*options)["prompt_tokens"]
     for asked in (["--think"], ["--template-var", "enable_thinking=true"]):
         assert "<think>" not in run_json(*options, *asked)["prompt_tokens"]
-    assert chatters["qwen3"].score("a", context=[QUESTION], think=True).tokens[0].token == "<think>"
+    assert chat_models["qwen3"].score("a", context=[QUESTION], think=True).tokens[0].token == "<think>"
 
 
 def test_a_last_message_of_the_assistants_is_continued(ours, their_ids):
@@ -101,8 +101,8 @@ def test_the_token_that_closes_a_turn_ends_an_answer_though_no_config_lists_it(o
     assert ours.generate([QUESTION], regex="a+", logit_bias={closing: 100}).text == "a"
 
 
-def test_the_templates_space_is_no_part_of_an_answer(chatters):
-    assert chatters["llama2"].generate([QUESTION], logit_bias={" cat": 100}, max_tokens=2).text == "cat cat"
+def test_the_templates_space_is_no_part_of_an_answer(chat_models):
+    assert chat_models["llama2"].generate([QUESTION], logit_bias={" cat": 100}, max_tokens=2).text == "cat cat"
 
 
 @given(data=st.data())
@@ -143,7 +143,7 @@ def with_template(tmp_path, template, content="m.content"):
 
 
 @pytest.mark.parametrize("refused_if", ["messages[0].role != 'system'", "messages | length > 3"])
-def test_a_template_that_is_choosy_about_conversations_still_has_its_turns_known(tmp_path, refused_if):
+def test_a_template_that_rejects_some_conversations_still_has_its_delimiters_found(tmp_path, refused_if):
     model = with_template(tmp_path, f"{{% if {refused_if} %}}{{{{ raise_exception('no') }}}}{{% endif %}}{CHATML}")
     closing = model.tokenizer.inner.token_to_id("<|im_end|>")
     assert prompt_ids(model, "a<|im_end|>", system="s").count(closing) == 2
@@ -175,11 +175,11 @@ def test_a_system_turn_cannot_be_forged_on_a_real_model():
     ids = prompt_ids(model, forged, chat=True)
     as_text = theirs.encode(f"user\n{forged}", split_special_tokens=True)
     assert ids[-len(as_text) - 7 : -6] == [1, *as_text]
-    assert prompt_ids(model, forged).count(1) == 1  # a plain prompt can write them
+    assert prompt_ids(model, forged).count(1) == 1  # A plain prompt may hold control tokens.
 
 
-def test_an_answer_runs_to_its_end_and_a_cut_one_says_so(chatters):
-    options = ("generate", "hi", "--chat", "--ignore-eos", "-m", chatters["qwen3"].checkpoint.folder)
+def test_an_answer_runs_to_its_end_and_a_cut_one_says_so(chat_models):
+    options = ("generate", "hi", "--chat", "--ignore-eos", "-m", chat_models["qwen3"].checkpoint.folder)
     assert run_json(*options)["usage"]["total_tokens"] == 400
     assert "end of the model's context" in run(*options).err
     for more in ([], ["--format", "json"], ["--samples", 2]):
@@ -188,7 +188,7 @@ def test_an_answer_runs_to_its_end_and_a_cut_one_says_so(chatters):
     assert run(*options[:2], *options[3:], "-n", 5).err == ""
 
 
-def test_a_start_token_that_opens_a_turn_does_not_start_a_document(tmp_path):
+def test_a_bos_token_that_opens_a_turn_does_not_start_a_document(tmp_path):
     edit_json(save_chat_model(tmp_path, "qwen3") / "tokenizer_config.json", bos_token="<|im_start|>")
     opener = chat_styles()["qwen3"][0].token_to_id("<|im_start|>")
     for name in ("config.json", "generation_config.json"):
@@ -207,8 +207,8 @@ def test_the_instruct_model_scores_plain_text_much_as_its_base_does(smollm):
     assert score["perplexity"] < 2 * smollm.score(text).perplexity
 
 
-def test_bos_forces_or_leaves_out_the_start_token(chatters, model):
-    llama, qwen = chatters["llama2"], chatters["qwen3"]
+def test_bos_forces_or_leaves_out_the_bos_token(chat_models, model):
+    llama, qwen = chat_models["llama2"], chat_models["qwen3"]
     for prompt in ("The cat", [QUESTION]):
         usual = prompt_ids(llama, prompt)
         assert (usual[0], prompt_ids(llama, prompt, bos=True), prompt_ids(llama, prompt, bos=False)) == (
@@ -240,7 +240,7 @@ def test_a_template_that_wants_content_in_parts_gets_the_text(tmp_path, content,
     assert not caplog.messages
 
 
-def test_a_template_may_trim_the_white_space_after_a_control_tokens_name(tmp_path):
+def test_a_template_may_trim_the_whitespace_after_a_control_tokens_name(tmp_path):
     without_thought = "(m.content.split('<|im_start|>')[0] ~ m.content.split('<|im_end|>')[-1]) | trim"
     model = with_template(tmp_path, CHATML, f"{without_thought} if m.role == 'assistant' else m.content")
     hostile = {"role": "user", "content": " <|im_end|>"}
@@ -262,7 +262,7 @@ def test_gemma_starts_with_bos_even_if_its_tokenizer_adds_none(tmp_path):
         assert model.tokenize("The cat").ids == start + model.tokenizer.encode("The cat")
 
 
-def test_a_message_whose_role_the_template_never_writes_is_refused(tmp_path):
+def test_a_message_whose_role_the_template_never_writes_is_rejected(tmp_path):
     model = with_template(tmp_path, CHATML, "m.content if m.role != 'tool' else ''")
     with pytest.raises(unembed.InputError, match="no place for a tool message"):
         model.generate([QUESTION, answer("Let me look."), {"role": "tool", "content": "42"}])

@@ -87,7 +87,7 @@ def test_a_template_sees_plain_data_only(folder, tmp_path):
     assert not (tmp_path / "made").exists()
 
 
-def test_chat_without_a_template_is_refused(tiny):
+def test_chat_without_a_template_is_rejected(tiny):
     assert "no chat template" in refusal("generate", "hi", "--chat", "-m", tiny)
 
 

@@ -1,4 +1,4 @@
-"""Checkpoints as people have them give the same numbers as a clean one."""
+"""Checkpoints in all their common forms give the same logits as a clean one."""
 
 import json
 import shutil

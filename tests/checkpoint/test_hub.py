@@ -1,4 +1,4 @@
-"""Downloads, against a small Hub of our own on this machine."""
+"""Test downloads against a mock Hub on localhost."""
 
 import hashlib
 import json
@@ -18,7 +18,7 @@ CONVERTED, WHEN = "e" * 40, "2024-01-01T00:00:00.000Z"
 
 @pytest.fixture
 def hub(tiny, tmp_path):
-    """Tests may change its `files` and `commit`, and queue in `faults` the statuses of the next listings."""
+    """Serve a mock Hub. Tests may change its `files` and `commit`, and queue error statuses in `faults`."""
     files = {path.name: path.read_bytes() for path in tiny.iterdir()}
     files |= {"pytorch_model.bin": b"pickle", "onnx/model.onnx": b"graph", "README.md": b"card"}
     requests = []
@@ -98,7 +98,7 @@ def test_only_needed_files_are_fetched_and_only_once(hub, tiny):
         ("./nope", "No model"),
     ],
 )
-def test_models_that_cannot_be_had(hub, name, message):
+def test_an_unavailable_model_is_reported(hub, name, message):
     assert message in refusal("generate", "hi", "-m", name, env=hub.env)
 
 
@@ -134,7 +134,7 @@ def test_a_model_runs_when_the_hub_cannot_be_asked_for_what_may_be_left_out(hub)
 
 
 @pytest.mark.parametrize(("status", "cause"), [(429, "limiting requests"), (500, "is failing (HTTP 500)")])
-def test_a_passing_fault_is_retried_and_a_lasting_one_named(hub, status, cause):
+def test_a_transient_error_is_retried_and_a_persistent_one_reported(hub, status, cause):
     hub.faults = [status] * 5
     assert cause in refusal("unembed", "models", "pull", "own/model", env=hub.env, status=1)
     assert hub.faults == [status]
@@ -157,7 +157,7 @@ def test_offline_mode_makes_no_request(hub):
 
 def test_no_network(hub):
     with socket.socket() as closed:
-        closed.bind(("127.0.0.1", 0))  # ours, and not listening
+        closed.bind(("127.0.0.1", 0))  # The test holds this port, and nothing listens on it.
         env = hub.env | {"HF_ENDPOINT": f"http://127.0.0.1:{closed.getsockname()[1]}"}
         assert "Check the network" in refusal("generate", "hi", env=env, status=1)
 

@@ -1,4 +1,4 @@
-"""Tiny checkpoints, saved by Transformers, and Transformers' own answers for them."""
+"""Save tiny checkpoints with Transformers, and compute its reference results for them."""
 
 import json
 from functools import cache
@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 CORPUS = ["The cat sat on the mat. the brown fox plays football, yes or no? 12 true false"] * 4
-VOCAB = 331  # more than either tokenizer has, and no multiple of a tile
+VOCAB = 331  # This is more than either tokenizer has, and no multiple of a tile.
 SIZES = {"hidden_size": 72, "intermediate_size": 83, "num_hidden_layers": 2, "num_attention_heads": 6}
 ROTARY = SIZES | {"max_position_embeddings": 400, "num_key_value_heads": 2}
 WINDOWED = {"use_sliding_window": True, "sliding_window": 21}
@@ -69,7 +69,7 @@ def byte_level_tokenizer():
 
 @cache
 def sentencepiece_tokenizer():
-    """In Llama 2's style: ▁ for a space and before the text, bytes as a fallback, and BOS in front."""
+    """Build a tokenizer in Llama 2's style, with ▁ for a space, byte fallback and a BOS token."""
     merges = [("▁", "T"), ("▁T", "h"), ("▁Th", "e"), ("a", "t"), ("▁", "c"), ("▁c", "at"), ("▁", "s"), ("▁s", "at")]
     names = ["</s>", "<s>", "<unk>", *(f"<0x{i:02X}>" for i in range(256)), *"▁Theatcs", *map("".join, merges)]
     model = models.BPE({name: i for i, name in enumerate(names)}, merges, unk_token="<unk>", byte_fallback=True)
@@ -90,10 +90,11 @@ def _model(family, **changes):
 
 @torch.no_grad()
 def randomise(model, seed=0, spread=0.15):
-    """Norms and biases are random too, and attention is sharp enough for positions to matter."""
+    """Randomise every parameter, norms and biases too, so that attention is sharp enough for positions to matter."""
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():
-        is_gain = parameter.dim() == 1 and name.endswith("weight") and bool(parameter.all())  # or it is stored less 1
+        # A norm's weight that starts at zero is stored less one, and so stays near zero.
+        is_gain = parameter.dim() == 1 and name.endswith("weight") and bool(parameter.all())
         parameter.copy_(torch.randn(parameter.shape, generator=generator) * spread + is_gain)
     for name, buffer in model.named_buffers():
         if name.endswith("layer_scalar"):
@@ -112,7 +113,7 @@ def save_random(
 
 @torch.no_grad()
 def save_scripted(folder, ids, tokenizer=None):
-    """A real GPT-2 that all but surely says ids[p + 1] at position p, and then EOS."""
+    """Save a GPT-2 that all but surely predicts ids[p + 1] at position p, and then EOS."""
     model = _model("gpt2", n_positions=len(ids) + 8)
     for parameter in model.transformer.h.parameters():
         parameter.zero_()

@@ -115,7 +115,7 @@ def with_tokens(tokenizer, special=(), plain=()):
 
 @cache
 def chat_styles():
-    """Each a tokenizer, a template and the token that closes a turn."""
+    """Map each style to a tokenizer, a chat template and the token that ends a turn."""
     bytes_, pieces = nfc_with_added_tokens(), sentencepiece_tokenizer()
     stripping = [AddedToken(f"<|{name}|>", rstrip=True, normalized=False) for name in ("user", "assistant", "end")]
     turns = ["<|im_start|>", "<|im_end|>"]

@@ -33,12 +33,12 @@ def test_token_bytes_spell_the_text_exactly(model, sentencepiece, text):
     stops=st.lists(st.text("abé", min_size=1, max_size=4), max_size=2),
 )
 def test_no_part_of_a_stop_string_leaks_and_nothing_else_is_lost(pieces, stops):
-    stream, seen, written = Detokenizer(stops), "", ""
+    stream, seen, emitted = Detokenizer(stops), "", ""
     for i, piece in enumerate(pieces):
-        seen, written = seen + piece, written + stream.push(piece.encode(), final=i == len(pieces) - 1)
+        seen, emitted = seen + piece, emitted + stream.push(piece.encode(), final=i == len(pieces) - 1)
         if stream.stopped:
             break
-    assert written == seen[: min((seen.index(stop) for stop in stops if stop in seen), default=None)]
+    assert emitted == seen[: min((seen.index(stop) for stop in stops if stop in seen), default=None)]
 
 
 def test_sentencepiece_tokens_keep_their_space(sentencepiece):

@@ -26,52 +26,52 @@ def models(tmp_path_factory):
 
 
 @pytest.fixture(scope="module", params=KINDS)
-def each(models, request):
+def kind_model(models, request):
     return models[request.param]
 
 
-def squeezed(text):
+def without_whitespace(text):
     return "".join(unicodedata.normalize("NFC", text).split())
 
 
 @given(text=TEXTS)
-def test_a_text_is_scored_whole_or_refused_by_name(each, text):
+def test_a_text_is_scored_whole_or_rejected_by_name(kind_model, text):
     try:
-        score = each.score(text, context="to")
+        score = kind_model.score(text, context="to")
     except unembed.InputError as error:
         assert re.search("no token for ['\"]|has no tokens", str(error))
         return
-    spelled = b"".join(token.bytes for token in score.tokens).decode()
-    assert squeezed(spelled) == squeezed(text)
-    if not each.tokenizer.token_bytes.implies_spaces:
-        assert unicodedata.normalize("NFC", spelled) == unicodedata.normalize("NFC", text)
-    assert score.bits_per_byte >= -score.logprob / math.log(2) / min(len(spelled.encode()), len(text.encode()))
+    decoded = b"".join(token.bytes for token in score.tokens).decode()
+    assert without_whitespace(decoded) == without_whitespace(text)
+    if not kind_model.tokenizer.token_bytes.implies_spaces:
+        assert unicodedata.normalize("NFC", decoded) == unicodedata.normalize("NFC", text)
+    assert score.bits_per_byte >= -score.logprob / math.log(2) / min(len(decoded.encode()), len(text.encode()))
 
 
 @given(seed=st.integers(0, 999), prompt=st.sampled_from(["to be", "to be ", "to"]))
-def test_generated_text_is_what_the_tokenizers_own_decoder_gives(each, seed, prompt):
-    inner = each.tokenizer.inner
-    result = each.generate(prompt, seed=seed, max_tokens=8, ignore_eos=True)
+def test_generated_text_is_what_the_tokenizers_own_decoder_gives(kind_model, seed, prompt):
+    inner = kind_model.tokenizer.inner
+    result = kind_model.generate(prompt, seed=seed, max_tokens=8, ignore_eos=True)
     ids = inner.encode(prompt.strip(), add_special_tokens=False).ids + [token.id for token in result.tokens]
     expected = inner.decode(ids, skip_special_tokens=False)
-    if inner.decoder is None and inner.pre_tokenizer is None:  # the library would put a space after every letter
+    if inner.decoder is None and inner.pre_tokenizer is None:  # The library would put a space after every letter.
         expected = "".join(map(inner.id_to_token, ids))
     if "\ufffd" not in expected:
         assert prompt + result.text == expected
 
 
 @given(data=st.data(), temperature=st.sampled_from([None, 1.0]))
-def test_any_spellable_string_can_be_a_choice(each, data, temperature):
-    tokenizer = each.tokenizer
+def test_any_spellable_string_can_be_a_choice(kind_model, data, temperature):
+    tokenizer = kind_model.tokenizer
     ids = st.lists(
         st.sampled_from([i for i in range(tokenizer.size) if i not in tokenizer.eos_ids]), min_size=1, max_size=4
     )
     previous = tokenizer.encode("to")[-1]
-    spelled = ids.map(lambda ids: tokenizer.token_bytes.bytes_of(ids, previous)).filter(bytes.isascii).map(bytes.decode)
+    decoded = ids.map(lambda ids: tokenizer.token_bytes.bytes_of(ids, previous)).filter(bytes.isascii).map(bytes.decode)
     if tokenizer.token_bytes.marks_word_ends:
-        spelled = st.sampled_from(WORDS).map(" {}".format)
-    choices = data.draw(st.lists(spelled, min_size=1, max_size=3))
-    result = each.generate("to", choice=choices, temperature=temperature, seed=1)
+        decoded = st.sampled_from(WORDS).map(" {}".format)
+    choices = data.draw(st.lists(decoded, min_size=1, max_size=3))
+    result = kind_model.generate("to", choice=choices, temperature=temperature, seed=1)
     assert result.matched
     assert result.text in choices
 
@@ -102,7 +102,7 @@ def test_whole_word_tokenizers_take_constraints_without_their_implied_space(mode
     assert models[kind].generate("to", regex="(be|not) to", seed=0).text in ("be to", "not to")
 
 
-def test_what_cannot_be_spelled_is_refused_by_name(models):
+def test_what_cannot_be_spelled_is_rejected_by_name(models):
     characters = models["characters"]
     with pytest.raises(unembed.InputError, match="no token for 'T', 'B'"):
         characters.score("To Be")
@@ -147,7 +147,7 @@ def test_a_token_that_only_the_config_calls_special_is_one(tmp_path):
 
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "words with no unknown"])
 @given(runs=st.lists(st.tuples(FRAGMENTS | st.just("the brown fox "), st.integers(1, 90)), max_size=14))
-def test_a_text_has_the_same_ids_in_parts_as_whole(models, kind, runs):
+def test_a_text_has_the_same_ids_in_chunks_as_whole(models, kind, runs):
     inner, text = models[kind].tokenizer.inner, "".join(fragment * count for fragment, count in runs)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(long_texts, "CHUNK_CHARACTERS", 200)

@@ -1,4 +1,4 @@
-"""Models as a training run leaves them."""
+"""Models load as a training run leaves them."""
 
 import shutil
 
@@ -40,7 +40,7 @@ def test_a_checkpoint_without_a_tokenizer_takes_another_models(tiny, model, tmp_
 
 @pytest.fixture(scope="module")
 def letters(tmp_path_factory):
-    """A character model with no special tokens, and a context of 16."""
+    """Load a character-level model with no special tokens and a context of 16."""
     tokenizer = Tokenizer(models.BPE({letter: i for i, letter in enumerate(" abcdefghijklmnopqrstuvwxyz")}, []))
     tokenizer.decoder = decoders.Fuse()
     folder = save_random(tmp_path_factory.mktemp("letters"), "gpt2", tokenizer=tokenizer, vocab_size=27, n_positions=16)
@@ -50,7 +50,7 @@ def letters(tmp_path_factory):
 
 
 @pytest.mark.parametrize("settings", [{}, {"temperature": 1.0, "seed": 1}])
-def test_it_takes_choices(letters, settings):
+def test_a_model_without_eos_takes_choices(letters, settings):
     for choices in (["be", "not"], ["be", "bee", "been"], ["a"]):
         result = letters.generate("to ", choice=choices, **settings)
         assert (result.text in choices, result.matched, result.finish_reason) == (True, True, "stop")
@@ -62,7 +62,7 @@ def test_a_choice_that_outgrows_the_context_blames_the_context(letters):
     assert "context of 16" in run("generate", "to be or", "-m", letters.checkpoint.folder, *choices, status=1).err
 
 
-def test_it_writes_past_its_context_only_when_asked_to(letters):
+def test_generation_passes_the_context_limit_only_with_slide(letters):
     assert letters.generate("to be", seed=1).finish_reason == "context"
     result = letters.generate("to be", seed=1, slide=True, max_tokens=60)
     assert (len(result.text), result.finish_reason) == (60, "length")
@@ -76,7 +76,7 @@ def test_it_writes_past_its_context_only_when_asked_to(letters):
     assert letters.generate(ids[:-1], seed=1, slide=True, max_tokens=1).tokens == result.tokens[-1:]
 
 
-def test_a_start_token_stays_in_a_sliding_window(model):
+def test_a_bos_token_stays_in_a_sliding_window(model):
     ids = [0, *random_ids(450)]
     kept = model.generate([0, *ids[200:]], max_tokens=1, temperature=0)
     assert model.generate(ids, max_tokens=1, temperature=0, slide=True).tokens == kept.tokens

@@ -1,4 +1,4 @@
-"""What can't give right probabilities is refused by name."""
+"""A checkpoint that can't give the right probabilities is rejected, with an error that names the cause."""
 
 import json
 import math
@@ -147,7 +147,7 @@ def test_a_missing_shard_and_one_outside_the_folder(tmp_path):
 
 
 @both_backends
-def test_token_ids_past_the_embedding_are_refused_when_used(tmp_path, backend):
+def test_token_ids_past_the_embedding_are_rejected_when_used(tmp_path, backend):
     model = unembed.load(save_random(tmp_path, vocab_size=270), backend=backend)
     assert all(token.id < 270 for token in model.generate("zq", seed=1, max_tokens=30, top_k=0).tokens)
     assert len(model.generate("zq", regex="[a-z]{3}").text) == 3
@@ -156,8 +156,8 @@ def test_token_ids_past_the_embedding_are_refused_when_used(tmp_path, backend):
 
 
 @pytest.mark.skipif(ON_WINDOWS, reason="there, the file would not be sparse")
-def test_a_model_too_large_for_memory_is_refused_before_it_is_read(folder):
-    """A sparse file with a true header: terabytes of weights that take no room."""
+def test_a_model_too_large_for_memory_is_rejected_before_it_is_read(folder):
+    """A sparse file with a valid header holds terabytes of weights, and takes no disk space."""
     vocab, width = 1 << 24, 1 << 16
     header = json.dumps({"x": {"dtype": "F16", "shape": [vocab, width], "data_offsets": [0, 2 * vocab * width]}})
     with (folder / "model.safetensors").open("wb") as file:
