@@ -75,10 +75,14 @@ def llama_spec(
     eps: float = 1e-6,
     theta: float = 1e4,
     tied: bool = False,
+    attention_bias: bool | None = False,
     head_dim: int | None = None,
     rotary_fraction: float | None = None,
 ) -> Spec:
-    """Read a Llama-style config, which most families then vary. The keywords are the family's defaults."""
+    """Read a Llama-style config, which most families then vary. The keywords are the family's defaults.
+
+    If `attention_bias` is None, the family has no such setting, and the config's is ignored.
+    """
     config.forbid("rope_interleaved", "use_bidirectional_attention")
     heads = config.size("num_attention_heads")
     config = config.with_defaults(num_key_value_heads=heads)
@@ -89,6 +93,7 @@ def llama_spec(
     rope = read_rope(config, rope_section(config), head_dim, config.number("rope_theta", theta), rotary_fraction)
     max_positions = config.size("max_position_embeddings")
     count = config.size("num_hidden_layers", maximum=MAX_LAYERS)
+    has_bias = attention_bias is not None and config.flag("attention_bias", attention_bias)
     return Spec(
         family=config.get("model_type"),
         vocab=config.size("vocab_size"),
@@ -99,6 +104,8 @@ def llama_spec(
         activation=activation(config, "hidden_act", "silu"),
         eps=config.number("rms_norm_eps", eps),
         tied=config.flag("tie_word_embeddings", tied),
+        qkv_bias=has_bias,
+        out_bias=has_bias,
     )
 
 
@@ -106,11 +113,6 @@ def replace_in_layers(spec: Spec, selected: Sequence[bool] | None = None, **chan
     """Change fields of the AttentionSpec in the layers where `selected` is true, or by default in every layer."""
     layers = (replace(x, **changes) if selected is None or selected[i] else x for i, x in enumerate(spec.layers))
     return replace(spec, layers=tuple(layers))
-
-
-def with_attention_bias(config: Config, spec: Spec, default: bool = False) -> Spec:
-    bias = config.flag("attention_bias", default)
-    return replace(spec, qkv_bias=bias, out_bias=bias)
 
 
 def with_sliding_window(config: Config, spec: Spec, default: list[bool], window: int | None = 4096) -> Spec:

@@ -12,7 +12,6 @@ from unembed.checkpoint.families.family import (
     llama_spec,
     norms_minus_one,
     replace_in_layers,
-    with_attention_bias,
     with_sliding_window,
 )
 from unembed.checkpoint.rope import read_rope
@@ -32,12 +31,8 @@ def _soft_cap(config: Config, key: str, default: float | None = None) -> float:
 
 def _gemma_spec(config: Config, activation_key: str, theta: float = 1e4) -> Spec:
     spec = llama_spec(config.updated(hidden_act=None), theta=theta, tied=True, head_dim=256)
-    return replace(
-        with_attention_bias(config, spec),
-        activation=activation(config, activation_key, "gelu_pytorch_tanh"),
-        embed_scale=spec.width**0.5,
-        needs_bos=True,
-    )
+    function = activation(config, activation_key, "gelu_pytorch_tanh")
+    return replace(spec, activation=function, embed_scale=spec.width**0.5, needs_bos=True)
 
 
 def _gemma(config: Config) -> Spec:
@@ -76,9 +71,8 @@ def _gemma4_layer_config(config: Config, block: int, is_sliding: bool) -> Config
     """Return the config with one block's own sizes. Older files give one set for all full-attention blocks."""
     if "per_layer_config" in config.values:
         by_block = config.section("per_layer_config")
-        overrides = next(
-            (by_block.section(key).values for key in by_block.values if key.lstrip("0") == str(block or "")), {}
-        )
+        keys = [key for key in by_block.values if key.lstrip("0") == str(block or "")]
+        overrides = by_block.section(keys[0]).values if keys else {}
         if overrides.keys() - {"head_dim", "num_key_value_heads"}:
             config.unsupported("per_layer_config", "Only `head_dim` and `num_key_value_heads` may differ by layer.")
         return config.updated(**overrides)

@@ -11,7 +11,6 @@ from unembed.checkpoint.families.family import (
     exact_quotient,
     llama_spec,
     replace_in_layers,
-    with_attention_bias,
 )
 from unembed.checkpoint.spec import AttentionSpec, Spec
 
@@ -29,19 +28,16 @@ def _with_layer_norms(config: Config, spec: Spec, default_activation: str) -> Sp
 
 
 def _gpt_neox(config: Config) -> Spec:
-    spec = llama_spec(
-        config, theta=config.number("rotary_emb_base", 1e4), rotary_fraction=config.number("rotary_pct", 0.25)
-    )
-    spec = _with_layer_norms(config, with_attention_bias(config, spec, default=True), "gelu")
+    theta, fraction = config.number("rotary_emb_base", 1e4), config.number("rotary_pct", 0.25)
+    spec = llama_spec(config, theta=theta, rotary_fraction=fraction, attention_bias=True)
+    spec = _with_layer_norms(config, spec, "gelu")
     return replace(spec, parallel=config.flag("use_parallel_residual", True))
 
 
 def _phi(config: Config) -> Spec:
-    spec = _with_layer_norms(config, llama_spec(config, rotary_fraction=0.5), "gelu_new")
-    qk_norm = config.flag("qk_layernorm")
-    return replace(
-        spec, parallel=True, qkv_bias=True, out_bias=True, head_bias=True, qk_norm="head" if qk_norm else "none"
-    )
+    spec = _with_layer_norms(config, llama_spec(config, rotary_fraction=0.5, attention_bias=None), "gelu_new")
+    spec = replace(spec, parallel=True, qkv_bias=True, out_bias=True, head_bias=True)
+    return replace(spec, qk_norm="head") if config.flag("qk_layernorm") else spec
 
 
 def _gpt2_spec(config: Config, positions: str, width: str, heads: str, mlp_width: str, layers: str) -> Spec:

@@ -11,7 +11,6 @@ from unembed.checkpoint.families.family import (
     llama_spec,
     norms_minus_one,
     replace_in_layers,
-    with_attention_bias,
 )
 from unembed.checkpoint.spec import DeltaNet, Mixer, ShortConv, Spec
 
@@ -39,7 +38,7 @@ def _lfm2(config: Config) -> Spec:
         "tie_word_embeddings": config.flag("tie_embedding", config.flag("tie_word_embeddings", True)),
         "hidden_act": "silu",
     }
-    spec = llama_spec(config.updated(**defaults).with_defaults(num_key_value_heads=8), theta=1e6)
+    spec = llama_spec(config.updated(**defaults).with_defaults(num_key_value_heads=8), theta=1e6, attention_bias=None)
     blocks = list(range(len(spec.layers)))
     attending = config.get("full_attn_idxs", blocks)
     if not isinstance(attending, list):
@@ -51,9 +50,7 @@ def _lfm2(config: Config) -> Spec:
 def _qwen3_5(config: Config) -> Spec:
     """Qwen3.5's M-RoPE has three position axes, which are equal for text, so it reduces to ordinary RoPE."""
     config = config.with_defaults(linear_num_value_heads=32, linear_num_key_heads=16, num_key_value_heads=4)
-    spec = replace_in_layers(
-        with_attention_bias(config, llama_spec(config, head_dim=256, rotary_fraction=0.25)), gated=True
-    )
+    spec = replace_in_layers(llama_spec(config, head_dim=256, rotary_fraction=0.25), gated=True)
     if spec.activation != "silu":
         config.unsupported("hidden_act")
     exact_quotient(config, "linear_num_value_heads", "linear_num_key_heads")

@@ -9,7 +9,6 @@ from unembed.checkpoint.families.family import (
     Family,
     llama_spec,
     replace_in_layers,
-    with_attention_bias,
     with_sliding_window,
 )
 from unembed.checkpoint.rope import rope_section
@@ -17,13 +16,11 @@ from unembed.checkpoint.spec import Spec
 
 
 def _llama(config: Config) -> Spec:
-    return replace(
-        with_attention_bias(config, llama_spec(config)), mlp_bias=config.flag("mlp_bias"), llama_tokenizer=True
-    )
+    return replace(llama_spec(config), mlp_bias=config.flag("mlp_bias"), llama_tokenizer=True)
 
 
 def _mistral(config: Config) -> Spec:
-    spec = llama_spec(config)
+    spec = llama_spec(config, attention_bias=None)
     return with_sliding_window(config, spec, [True] * len(spec.layers))
 
 
@@ -35,16 +32,16 @@ def _qwen_windows(config: Config, spec: Spec) -> Spec:
 
 
 def _qwen2(config: Config) -> Spec:
-    return replace(_qwen_windows(config, llama_spec(config)), qkv_bias=True)
+    return replace(_qwen_windows(config, llama_spec(config, attention_bias=None)), qkv_bias=True)
 
 
 def _qwen3(config: Config) -> Spec:
-    return replace(_qwen_windows(config, with_attention_bias(config, llama_spec(config, head_dim=128))), qk_norm="head")
+    return replace(_qwen_windows(config, llama_spec(config, head_dim=128)), qk_norm="head")
 
 
 def _qwen3_vl(config: Config) -> Spec:
     """Qwen3-VL's M-RoPE has three position axes, which are equal for text, so it reduces to ordinary RoPE."""
-    return replace(with_attention_bias(config, llama_spec(config, theta=5e5, head_dim=128)), qk_norm="head")
+    return replace(llama_spec(config, theta=5e5, head_dim=128), qk_norm="head")
 
 
 def _phi3(config: Config) -> Spec:
@@ -52,27 +49,24 @@ def _phi3(config: Config) -> Spec:
     if section.get("rope_type", section.get("type")) in ("su", "yarn"):  # These are Phi-3's old names for LongRoPE.
         config = config.updated(rope_scaling=section.values | {"rope_type": "longrope"})
     config = Config({"original_max_position_embeddings": 4096} | config.values)
-    spec = llama_spec(config, eps=1e-5, rotary_fraction=1.0)
+    spec = llama_spec(config, eps=1e-5, rotary_fraction=1.0, attention_bias=None)
     if any(layer.rope and layer.rope.scaling not in ("default", "longrope") for layer in spec.attentions.values()):
         config.unsupported("rope_scaling", "Phi-3's only scaling is LongRoPE.")
     return with_sliding_window(config, spec, [True] * len(spec.layers), window=None)
 
 
 def _olmo2(config: Config) -> Spec:
-    return replace(
-        with_attention_bias(config, llama_spec(config, eps=1e-5)), pre_norm=False, post_norm=True, qk_norm="all"
-    )
+    return replace(llama_spec(config, eps=1e-5), pre_norm=False, post_norm=True, qk_norm="all")
 
 
 def _smollm3(config: Config) -> Spec:
-    spec = with_attention_bias(config, llama_spec(config, theta=2e6, tied=True))
+    spec = llama_spec(config, theta=2e6, tied=True)
     interval = config.size("no_rope_layer_interval", 4)
     rotates = config.per_layer("no_rope_layers", (0, 1), [(i + 1) % interval != 0 for i in range(len(spec.layers))])
     no_rope = [not on for on in rotates]
     spec = replace(replace_in_layers(spec, no_rope, rope=None), mlp_bias=config.flag("mlp_bias"))
-    return with_sliding_window(
-        config, spec, [config.flag("use_sliding_window") and each for each in no_rope], window=None
-    )
+    is_sliding = [config.flag("use_sliding_window") and each for each in no_rope]
+    return with_sliding_window(config, spec, is_sliding, window=None)
 
 
 def _granite(config: Config) -> Spec:
