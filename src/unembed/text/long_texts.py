@@ -1,8 +1,8 @@
 """Tokenise a long text in chunks, to the same ids that it would have in one call.
 
-For 10 million characters with GPT-2's tokenizer, one call raises peak memory by 1,600 MiB (1,330 MiB with
-`encode_batch_fast`), and chunks by 18 MiB. The chunks overlap, and one hands over to the next only in a span where both
-give the same tokens. If there is no such span, the chunk is doubled.
+For 8 million characters with GPT-2's tokenizer, the library's leanest call, `encode_batch_fast`, adds 970 MiB to peak
+memory, and chunks add 41 MiB. The chunks overlap, and one hands over to the next only in a span where both give the
+same tokens. If there is no such span, the chunk is doubled.
 """
 
 from bisect import bisect_left
