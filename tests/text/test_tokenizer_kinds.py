@@ -149,7 +149,17 @@ def test_a_token_that_only_the_config_calls_special_is_one(tmp_path):
 @given(runs=st.lists(st.tuples(FRAGMENTS | st.just("the brown fox "), st.integers(1, 90)), max_size=14))
 def test_a_text_has_the_same_ids_in_chunks_as_whole(models, kind, runs):
     inner, text = models[kind].tokenizer.inner, "".join(fragment * count for fragment, count in runs)
+    if kind == "wordpiece":  # Its limit on a word's length has to shrink with the overlap.
+        inner = copied(inner)
+        inner.model.max_input_chars_per_word = 12
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(long_texts, "CHUNK_CHARACTERS", 200)
         patch.setattr(long_texts, "_OVERLAP_CHARACTERS", 64)
         assert long_texts.encode_in_chunks(inner, text) == inner.encode(text, add_special_tokens=False).ids
+
+
+@pytest.mark.parametrize("before_the_end", [4, 100, 300, 1000])
+def test_a_word_too_long_for_wordpiece_is_unknown_even_across_chunks(models, before_the_end):
+    inner = models["wordpiece"].tokenizer.inner
+    text = ("to be " * 20_000)[: long_texts.CHUNK_CHARACTERS - before_the_end - 1] + " " + "that" * 260 + " to be"
+    assert long_texts.encode_in_chunks(inner, text) == inner.encode(text, add_special_tokens=False).ids

@@ -10,7 +10,7 @@ from bisect import bisect_left
 from unembed.text.token_bytes import InnerTokenizer
 
 CHUNK_CHARACTERS = 1 << 16
-_OVERLAP_CHARACTERS = 1 << 10
+_OVERLAP_CHARACTERS = 1 << 10  # A quarter of this must exceed WordPiece's limit on a word's length, which is 100.
 
 
 class _Chunk:
