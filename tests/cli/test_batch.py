@@ -7,7 +7,7 @@ from support.running import command, cpu_seconds, json_lines, needs_posix, run
 from support.terminal import Terminal
 
 from unembed import InputError
-from unembed.cli.batch.inputs import BatchInputs
+from unembed.batch.inputs import BatchInputs
 from unembed.cli.options import Input
 
 

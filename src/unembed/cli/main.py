@@ -22,7 +22,7 @@ _WITHOUT_TEXT = ("chat", "serve")
 
 
 def _add(app: typer.Typer, name: str) -> None:
-    module = import_module(f"unembed.cli.commands.{name.replace('-', '_')}")
+    module = import_module(f"unembed.cli.{name.replace('-', '_')}")
     app.command(name, cls=Command)(getattr(module, name.replace("-", "_")))
 
 
@@ -46,7 +46,7 @@ def application(program: str) -> typer.Typer:
     if program != "unembed":
         _add(app, program)
         return app
-    from unembed.cli.commands import models
+    from unembed.cli import models
 
     app.callback()(_top_level)
     for name in _MODEL_COMMANDS:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from unembed.cli.options import ESCAPES_HELP, option
-from unembed.cli.reading import read_file
+from unembed.cli.prompt_input import read_file
 from unembed.errors import InputError
 from unembed.settings.call import SETTINGS
 from unembed.settings.runtime import RUNTIME

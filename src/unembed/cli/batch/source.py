@@ -10,11 +10,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from unembed.batch import formats
 from unembed.batch.tables import IS_QUOTED, table_rows
-from unembed.cli.batch import parsing
 from unembed.cli.batch.formats import format_of
 from unembed.cli.options import InputFormat
-from unembed.cli.reading import STDIN, cannot_read, check_utf8, name_of
+from unembed.cli.prompt_input import STDIN, cannot_read, check_utf8, name_of
 from unembed.errors import InputError
 from unembed.systems import system
 
@@ -73,7 +73,7 @@ class RowSource(io.RawIOBase):
         lines = re.split(r"\r\n|\r|\n", self._head.decode("utf-8-sig", "surrogateescape"))
         return lines if self._ended or len(lines) == 1 else lines[:-1]
 
-    def rows(self) -> Iterator[parsing.Parsed]:
+    def rows(self) -> Iterator[formats.Parsed]:
         """An input that can't be read at all is refused here, before its first row."""
         head = self._read_head()
         was_asked_for = self.format is not None
@@ -81,14 +81,14 @@ class RowSource(io.RawIOBase):
         self.had_bom = self._head.startswith(codecs.BOM_UTF8)
         text = io.TextIOWrapper(io.BufferedReader(self), encoding="utf-8-sig", errors="surrogateescape")
         if self.format == "lines":
-            return parsing.plain_lines(text, was_asked_for)
+            return formats.plain_lines(text, was_asked_for)
         if self.format == "jsonl":
-            return parsing.json_lines(text)
+            return formats.json_lines(text)
         if self.format == "json":
-            values = parsing.json_values(text, self.name)
+            values = formats.json_values(text, self.name)
             self.length = len(values)
             return iter(values)
         check_utf8("\n".join(head), self.name)
         columns = self._template_names if self._column is None else [self._column]
         rows = table_rows(text, columns, self.name, self.format != "csv", IS_QUOTED.get(self.format))
-        return (parsing.Parsed(row.line, row) for row in rows)
+        return (formats.Parsed(row.line, row) for row in rows)

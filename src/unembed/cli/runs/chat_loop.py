@@ -9,7 +9,7 @@ from contextlib import ExitStack, closing, suppress
 from unembed.api.conversation import Conversation
 from unembed.chat.messages import transcript
 from unembed.cli.options import ChatOptions
-from unembed.cli.reading import check_utf8
+from unembed.cli.prompt_input import check_utf8
 from unembed.cli.runs.endings import cut_short, unmet_constraint
 from unembed.cli.setting_options import SettingOptions
 from unembed.cli.stderr import notices_held, tell

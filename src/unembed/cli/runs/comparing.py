@@ -4,7 +4,7 @@ from dataclasses import asdict
 from typing import Any
 
 from unembed.cli.options import BatchOptions, Input, ResultOutput, Windows
-from unembed.cli.reading import read_prompt
+from unembed.cli.prompt_input import read_prompt
 from unembed.cli.runs.showing import show
 from unembed.cli.setup import Setup
 from unembed.results.comparison import Comparison
@@ -44,8 +44,8 @@ def compare_rows(
     output: ResultOutput,
     by: str | None,
 ) -> None:
-    from unembed.cli.batch.layouts import ResultView
-    from unembed.cli.batch.running import BatchRun
+    from unembed.cli.batch_output import ResultView
+    from unembed.cli.batch_run import BatchRun
 
     other = second.open_model()
     more = asdict(windows) | {"command": "compare", "by": by}

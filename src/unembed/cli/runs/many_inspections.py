@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from unembed.cli.batch.layouts import ResultView
-from unembed.cli.batch.running import BatchRun
+from unembed.cli.batch_output import ResultView
+from unembed.cli.batch_run import BatchRun
 from unembed.cli.options import BatchOptions, Input, ResultOutput
 from unembed.cli.setup import Setup
 from unembed.errors import InputError

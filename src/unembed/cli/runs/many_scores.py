@@ -6,8 +6,8 @@ from dataclasses import asdict
 from functools import partial
 from typing import Any
 
-from unembed.cli.batch.layouts import Marks, ResultView
-from unembed.cli.batch.running import BatchRun
+from unembed.cli.batch_output import Marks, ResultView
+from unembed.cli.batch_run import BatchRun
 from unembed.cli.options import BatchOptions, Input, ResultOutput, ScoreFlags, Windows
 from unembed.cli.setup import Setup
 from unembed.results.scores import Ranking, Score

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from unembed.cli.batch.layouts import ResultView
-from unembed.cli.batch.running import BatchRun
+from unembed.cli.batch_output import ResultView
+from unembed.cli.batch_run import BatchRun
 from unembed.cli.options import BatchOptions, GenerateOutput, Input
-from unembed.cli.reading import read_prompt
+from unembed.cli.prompt_input import read_prompt
 from unembed.cli.runs.endings import cut_short, unmet_constraint
 from unembed.cli.setup import Setup
 from unembed.cli.stderr import tell

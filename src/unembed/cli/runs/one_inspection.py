@@ -4,7 +4,7 @@ import sys
 from typing import Any
 
 from unembed.cli.options import Input, ResultOutput
-from unembed.cli.reading import read_prompt
+from unembed.cli.prompt_input import read_prompt
 from unembed.cli.runs.showing import show
 from unembed.cli.setup import Setup
 from unembed.cli.stderr import tell

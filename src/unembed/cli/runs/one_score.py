@@ -3,7 +3,7 @@
 from typing import Any
 
 from unembed.cli.options import Input, ResultOutput, ScoreFlags, Windows
-from unembed.cli.reading import read_prompt
+from unembed.cli.prompt_input import read_prompt
 from unembed.cli.runs.showing import show
 from unembed.cli.setup import Setup
 from unembed.results.scores import Ranking

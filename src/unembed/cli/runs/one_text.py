@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 from unembed.cli.options import GenerateOutput, Input
-from unembed.cli.reading import read_prompt
+from unembed.cli.prompt_input import read_prompt
 from unembed.cli.runs.endings import cut_short, unmet_constraint
 from unembed.cli.setup import Setup
 from unembed.cli.stderr import tell

@@ -2,7 +2,7 @@
 
 from unembed.api.tokenization import tokenize
 from unembed.cli.options import Input, ResultOutput
-from unembed.cli.reading import read_prompt
+from unembed.cli.prompt_input import read_prompt
 from unembed.cli.runs.showing import show
 from unembed.cli.setup import Setup
 from unembed.views.csv_output import csv_rows

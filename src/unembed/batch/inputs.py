@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from unembed.batch.template import RowTemplate
 from unembed.cli.batch.source import RowSource
 from unembed.cli.options import Input, InputFormat
-from unembed.cli.reading import paths_of
+from unembed.cli.prompt_input import paths_of
 from unembed.errors import InputError
 
 _READ_AHEAD = 128

@@ -16,10 +16,10 @@ from itertools import chain, count
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from unembed.batch.inputs import LocatedRow
 from unembed.batch.tables import Dialect
-from unembed.cli.batch.inputs import LocatedRow
-from unembed.cli.batch.layouts import Marks
-from unembed.cli.output_file import naming_in_errors, open_new
+from unembed.cli.batch_output import Marks
+from unembed.cli.output import naming_in_errors, open_new
 from unembed.cli.stderr import tell
 from unembed.errors import InputError
 

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from unembed.cli.command import command, with_help
 from unembed.cli.options import BatchOptions, GenerateOutput, Input, ModelChoice, option
-from unembed.cli.output_file import check_saving, format_for, stdout_to
+from unembed.cli.output import check_saving, format_for, stdout_to
 from unembed.cli.setting_options import SettingOptions
 from unembed.errors import InputError
 from unembed.settings.call import SETTINGS

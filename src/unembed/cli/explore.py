@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from unembed.cli.command import command, with_help
 from unembed.cli.options import Echo, Input, Markup, ModelChoice, OutputFile
-from unembed.cli.output_file import stdout_to
+from unembed.cli.output import stdout_to
 from unembed.cli.setting_options import SettingOptions
 from unembed.errors import InputError
 from unembed.settings.call import EXPLORING
@@ -40,7 +40,7 @@ def explore(
 
     Up and Down select a token, Right takes it, Left goes back, and q prints the text and exits.
     """
-    from unembed.cli.reading import read_prompt
+    from unembed.cli.prompt_input import read_prompt
     from unembed.cli.runs.exploring import run_explorer
     from unembed.cli.setup import Setup
     from unembed.views.escape import write_text

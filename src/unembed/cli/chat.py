@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from unembed.cli.command import command, with_help
 from unembed.cli.options import ChatOptions, ModelChoice
-from unembed.cli.output_file import format_for, stdout_to
+from unembed.cli.output import format_for, stdout_to
 from unembed.cli.setting_options import SettingOptions
 from unembed.errors import InputError
 from unembed.settings.call import ALL_BUT_CHAT

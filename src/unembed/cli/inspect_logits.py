@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from unembed.cli.command import command, with_help
 from unembed.cli.options import BatchOptions, Input, InspectFlags, ModelChoice, ResultOutput
-from unembed.cli.output_file import one_result, refuse_saving_rows
+from unembed.cli.output import one_result, refuse_saving_rows
 from unembed.cli.setting_options import SettingOptions, unescaped
 from unembed.errors import InputError
 from unembed.settings.call import INSPECTING

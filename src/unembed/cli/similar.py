@@ -6,7 +6,7 @@ import typer
 
 from unembed.cli.command import command, with_help
 from unembed.cli.options import ESCAPES_HELP, ModelChoice, ResultOutput, option
-from unembed.cli.output_file import one_result
+from unembed.cli.output import one_result
 from unembed.cli.setting_options import SettingOptions, unescaped
 from unembed.errors import InputError
 from unembed.settings.runtime import RUNTIME

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 import typer
 
+from unembed.batch.inputs import BatchInputs, LocatedRow
 from unembed.batch.rows import RowReader
 from unembed.batch.tables import Dialect, TableRow
-from unembed.cli.batch.inputs import BatchInputs, LocatedRow
-from unembed.cli.batch.layouts import Destination, Layout, Marks, Outcome, ResultView, layout_for
+from unembed.cli.batch_output import Destination, Layout, Marks, Outcome, ResultView, layout_for
 from unembed.cli.options import BatchOptions, Input
-from unembed.cli.output_file import format_for, naming_in_errors
+from unembed.cli.output import format_for, naming_in_errors
 from unembed.cli.setting_options import unescaped
 from unembed.cli.setup import Setup
 from unembed.cli.stderr import tell
@@ -25,7 +25,7 @@ from unembed.views.progress import ProgressBar
 
 if TYPE_CHECKING:
     from unembed.api.model import Model
-    from unembed.cli.batch.resuming import ResumableFile
+    from unembed.batch.resume import ResumableFile
 
 
 class BatchRun:
@@ -56,10 +56,10 @@ class BatchRun:
 
         self._file: ResumableFile | None = None
         if output:
-            from unembed.cli.batch import resuming
+            from unembed.batch import resume
 
             recipe, recipe_of_version_1 = self._recipes(more, second_model)
-            self._file = resuming.ResumableFile(output, recipe, recipe_of_version_1, options.resume)
+            self._file = resume.ResumableFile(output, recipe, recipe_of_version_1, options.resume)
             if self._file.version == 1 and more["command"] != "generate":
                 self._file.start_again()
             elif self._file.is_resumed:
@@ -70,7 +70,7 @@ class BatchRun:
 
     def _recipes(self, more: dict[str, Any], second_model: Model | None) -> Iterator[dict[str, Any]]:
         """All that decides the results: as journals now hold it, and as those of version 1 do."""
-        from unembed.cli.batch.fingerprints import fingerprint, fingerprint_of_version_1
+        from unembed.batch.fingerprints import fingerprint, fingerprint_of_version_1
 
         for of_model in (fingerprint, fingerprint_of_version_1):
             recipe = self.keywords | more | of_model(self.model)

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from unembed.cli.command import command, with_help
 from unembed.cli.options import BatchOptions, Config, Input, ModelChoice, ResultOutput, Windows, model_names, option
-from unembed.cli.output_file import one_result, refuse_saving_rows
+from unembed.cli.output import one_result, refuse_saving_rows
 from unembed.cli.setting_options import SettingOptions
 from unembed.errors import InputError
 from unembed.settings.call import COMPARING

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TextIO
 
 from unembed.cli.batch.formats import is_json_row, is_one_prompt
 from unembed.cli.fences import is_aside
-from unembed.cli.reading import check_utf8
+from unembed.cli.prompt_input import check_utf8
 from unembed.errors import InputError
 from unembed.settings.call import MAX_TEXT
 

@@ -8,8 +8,8 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from enum import IntFlag
 from typing import Any, NamedTuple
 
+from unembed.batch.inputs import LocatedRow
 from unembed.batch.tables import Dialect, normalize_name
-from unembed.cli.batch.inputs import LocatedRow
 from unembed.errors import UnembedError
 from unembed.results.base import one_level
 from unembed.views.escape import inert, reversible, spreadsheet_cell

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from unembed.cli.command import command, with_help
 from unembed.cli.options import Input, ModelChoice, ResultOutput
-from unembed.cli.output_file import one_result
+from unembed.cli.output import one_result
 from unembed.cli.setting_options import SettingOptions
 from unembed.settings.call import TOKENIZING
 
