@@ -8,7 +8,6 @@ from support.terminal import Terminal
 
 from unembed import InputError
 from unembed.batch.inputs import BatchInputs
-from unembed.cli.options import Input
 
 
 def test_bad_rows_are_reported_by_line_and_lose_no_other(tiny, model, tmp_path):
@@ -86,7 +85,7 @@ FORMS = {
 
 def read_rows(tmp_path, data, name="rows.txt", input_format=None):
     (tmp_path / name).write_bytes(data if isinstance(data, bytes) else data.encode())
-    return [placed.row for placed in BatchInputs(Input(file=[tmp_path / name]), input_format)]
+    return [located.row for located in BatchInputs([tmp_path / name], input_format)]
 
 
 @pytest.mark.parametrize("name", ["rows.txt", "rows.jsonl", "rows.json"])

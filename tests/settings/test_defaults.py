@@ -40,7 +40,7 @@ def test_what_is_not_obeyed_is_named_once(folder, caplog):
         model.generate("The")
         model.generate("The")
     [message] = caplog.messages
-    assert message.endswith("says of num_beams, bad_words_ids of several tokens.")
+    assert message.endswith("generation_config.json: num_beams, bad_words_ids of several tokens.")
 
 
 def test_every_field_that_transformers_knows_is_obeyed_named_or_leaves_the_text_alone():

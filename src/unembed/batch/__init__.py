@@ -1,1 +1,1 @@
-"""Batches: reading tables and rows, and resuming a run that was stopped."""
+"""Reads a batch's rows from files and tables, and resumes a run that was interrupted."""

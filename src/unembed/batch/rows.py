@@ -1,4 +1,4 @@
-"""The rows of a batch: which part of one is its text, which its settings, and which the user's own."""
+"""Splits each row of a batch into its prompt, its settings and the user's own fields, and runs the rows in order."""
 
 import ast
 import difflib
@@ -12,7 +12,7 @@ from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from unembed.batch.tables import TEXT_COLUMNS, TableRow, normalize_name
-from unembed.batch.template import RowTemplate, has_names
+from unembed.batch.template import RowTemplate, has_placeholders
 from unembed.engine.batch import run_in_order
 from unembed.engine.engine import Engine
 from unembed.engine.requests import Work
@@ -21,16 +21,16 @@ from unembed.prompts import Prompt
 from unembed.settings.call import SETTINGS
 from unembed.settings.declaring import SITES, SWITCH, TEXTS
 
-# Given tasks, and whether the next has arrived, it yields their outcomes in order.
-type Finish[Task, T] = Callable[[Iterator[Task | UnembedError], Callable[[], bool]], Iterator[T | UnembedError]]
+# A runner takes tasks and a function that says whether the next has arrived, and yields their results in order.
+type Runner[Task, T] = Callable[[Iterator[Task | UnembedError], Callable[[], bool]], Iterator[T | UnembedError]]
 # An error in a row's place comes back as its result, so a reader can pass on what it couldn't parse.
 type Row = Prompt | Mapping[str, Any] | UnembedError
 log = logging.getLogger(__name__)
-_NOT_GIVEN = ("", "na", "n/a", "#n/a", "nan", "null", "none")
-_SWITCHES = dict.fromkeys(("true", "yes", "1", "1.0"), True) | dict.fromkeys(("false", "no", "0", "0.0"), False)
+_EMPTY_CELLS = ("", "na", "n/a", "#n/a", "nan", "null", "none")
+_BOOLEAN_CELLS = dict.fromkeys(("true", "yes", "1", "1.0"), True) | dict.fromkeys(("false", "no", "0", "0.0"), False)
 _PROMPT_KEYS = (*TEXT_COLUMNS, "messages", "ids")
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
-_OTHER_NAMES = {
+_SETTING_SYNONYMS = {
     "temp": "temperature",
     "maxnewtokens": "max_tokens",
     "maxcompletiontokens": "max_tokens",
@@ -42,9 +42,9 @@ _OTHER_NAMES = {
 
 class ParsedRow(NamedTuple):
     prompt: object
-    own: dict[str, Any]  # settings
-    fields: dict[str, Any]  # the user's other keys
-    is_table: bool = False  # then a number can't be told from a text
+    own: dict[str, Any]  # These are the settings that the row sets for itself.
+    fields: dict[str, Any]  # The user's other keys are copied to the result.
+    is_table: bool = False  # In a table, a number can't be told from a text.
 
 
 def _bare(name: str) -> str:
@@ -52,16 +52,18 @@ def _bare(name: str) -> str:
 
 
 @lru_cache(1024)
-def _nearly(key: str, settings: tuple[str, ...]) -> str | None:
-    """The setting that a key seems meant to be. Short names have too many innocent neighbours, as seed has speed."""
-    by_bare_name = {_bare(name): name for name in settings} | {k: v for k, v in _OTHER_NAMES.items() if v in settings}
+def _misspelled_setting(key: str, settings: tuple[str, ...]) -> str | None:
+    """Return the setting that a key seems to misspell. Short names must match exactly, or speed would be seed."""
+    by_bare_name = {_bare(name): name for name in settings} | {
+        k: v for k, v in _SETTING_SYNONYMS.items() if v in settings
+    }
     long_names = [name for name in by_bare_name if len(name) > 5 and name != "context"]
     close = [_bare(key)] if _bare(key) in by_bare_name else difflib.get_close_matches(_bare(key), long_names, 1, 0.85)
     return by_bare_name[close[0]] if close else None
 
 
-def _listed(cell: str) -> list[Any] | None:
-    """A list as JSON, pandas or NumPy writes one."""
+def _parse_list(cell: str) -> list[Any] | None:
+    """Parse a list as JSON, pandas or NumPy writes one, or return None."""
     if not cell.startswith("["):
         return None
     with suppress(ValueError, RecursionError):
@@ -73,28 +75,31 @@ def _listed(cell: str) -> list[Any] | None:
     return None
 
 
-def _from_cell(name: str, cell: str) -> object:
-    """A setting as a table holds it: text as it is, numbers and switches as a spreadsheet writes them, or else JSON."""
+def _parse_cell(name: str, cell: str) -> object:
+    """Parse a setting's value from a table's cell, with numbers and booleans as spreadsheets write them."""
     kind = SETTINGS[name].kind if name in SETTINGS else None
-    if kind is None or (kind.on_command_line is str and name != "json_schema"):
+    if kind is None or (kind.option_type is str and name != "json_schema"):
         return cell
     if kind in (TEXTS, SITES):
-        return _listed(cell) or cell
-    if cell.strip().lower() in _NOT_GIVEN:
+        return _parse_list(cell) or cell
+    if cell.strip().lower() in _EMPTY_CELLS:
         return None
     if kind is SWITCH:
-        return _SWITCHES.get(cell.strip().lower(), cell)
+        return _BOOLEAN_CELLS.get(cell.strip().lower(), cell)
     with suppress(ValueError, RecursionError):
-        if kind.on_command_line is float:
+        if kind.option_type is float:
             return float(cell.replace(",", "."))
-        if kind.on_command_line is int:
-            return int(re.sub(r"[.,]0{1,2}$", "", cell.strip()))  # three zeros could be thousands
+        if kind.option_type is int:
+            return int(re.sub(r"[.,]0{1,2}$", "", cell.strip()))  # Three zeros could be thousands.
         return json.loads(cell)
-    return cell  # which the setting's own check will refuse
+    return cell  # The setting's own check will reject it.
 
 
 class RowReader:
-    """`settings` are the keys that a row may set for itself. With a template, the `choices` may name its keys too."""
+    """Splits rows. The prompt comes from `column` or `template`, or else from a key such as `prompt` or `text`.
+
+    `settings` are the keys that a row may set for itself. With a template, `choices` may have placeholders too.
+    """
 
     def __init__(
         self, settings: Collection[str], column: str | None, template: str | None, choices: object = None
@@ -104,52 +109,53 @@ class RowReader:
         if column is not None and template is not None:
             raise SettingError("Give only one of `column` and `template`.")
         self._settings = tuple(settings)
-        self._by_columns: dict[tuple[str, ...], dict[str, str]] = {}  # the setting keys of each table so far
+        self._setting_keys_by_header: dict[tuple[str, ...], dict[str, str]] = {}
         self._column = column
         self._template = None if template is None else RowTemplate(template)
         texts = SETTINGS["choice"].check(choices) if choices is not None and template is not None else ()
-        self._choices = [RowTemplate(text) if has_names(text) else text for text in texts]
+        self._choices = [RowTemplate(text) if has_placeholders(text) else text for text in texts]
 
     def _text_keys(self, row: Mapping[Any, Any]) -> list[str]:
         if self._template:
             return []
         names = [self._column] if self._column is not None else _PROMPT_KEYS
         if isinstance(row, TableRow):
-            return [
-                key
-                for key in row
-                if normalize_name(key) in map(normalize_name, names) and normalize_name(key) not in ("messages", "ids")
-            ]
+            wanted = set(map(normalize_name, names)) - {"messages", "ids"}
+            return [key for key in row if normalize_name(key) in wanted]
         return [key for key in names if row.get(key) is not None]
 
     def _could_be_data(self, name: str) -> bool:
-        """A table whose text has to be picked out was made for something else, such as temperatures or seeds."""
+        """Return whether a column that is named like a setting should be left alone.
+
+        A table that needs `column` or `template` wasn't made for a batch, so its `temperature` may be the weather's.
+        """
         if self._template:
             return "_" not in name and name not in ("token", "versus")
-        is_picked_out = self._column is not None and normalize_name(self._column) not in TEXT_COLUMNS
-        return is_picked_out and "_" not in name and name not in ("token", "versus", "context")
+        is_custom_text = self._column is not None and normalize_name(self._column) not in TEXT_COLUMNS
+        return is_custom_text and "_" not in name and name not in ("token", "versus", "context")
 
     def _setting_keys(self, row: Mapping[Any, Any]) -> dict[Any, str]:
-        """The row's keys that are settings, each with the setting's name."""
+        """Map those of the row's keys that are settings to the settings' names."""
         taken = self._template.names if self._template else [self._column or ""]
         if not isinstance(row, TableRow):
             return {name: name for name in self._settings if name in row and name not in taken}
-        if (columns := tuple(row)) not in self._by_columns:
+        if (columns := tuple(row)) not in self._setting_keys_by_header:
             by_bare_name = {_bare(name): name for name in self._settings}
             named = {key: by_bare_name[_bare(key)] for key in row if _bare(key) in by_bare_name}
             named = {key: name for key, name in named.items() if normalize_name(key) not in map(normalize_name, taken)}
             for key, name in named.items():
                 if self._could_be_data(name) and name != "choice":
-                    log.warning("The column %r is taken as data, not as a setting, since the text is picked out.", key)
-            self._by_columns[columns] = {key: name for key, name in named.items() if not self._could_be_data(name)}
-        return self._by_columns[columns]
+                    log.warning("The column %r is treated as data, not as a setting.", key)
+            named = {key: name for key, name in named.items() if not self._could_be_data(name)}
+            self._setting_keys_by_header[columns] = named
+        return self._setting_keys_by_header[columns]
 
     def _choice_key(self, row: Mapping[Any, Any]) -> str | None:
-        """A list of choices counts even where other columns are data, and under the name that benchmarks give it."""
+        """Return the key of a list of choices, which benchmarks call `choices`. It always counts as a setting."""
         for key in row if "choice" in self._settings else ():
             value = row[key]
             if isinstance(row, TableRow):
-                is_list = normalize_name(key) in ("choice", "choices") and bool(_listed(value))
+                is_list = normalize_name(key) in ("choice", "choices") and bool(_parse_list(value))
             else:
                 is_list = key in ("choice", "choices") and isinstance(value, list | tuple)
             if is_list:
@@ -164,20 +170,20 @@ class RowReader:
         if key := self._choice_key(row):
             own["choice"] = row[key]
         if isinstance(row, TableRow):
-            own = {name: value for name, cell in own.items() if cell and (value := _from_cell(name, cell)) is not None}
+            own = {name: value for name, cell in own.items() if cell and (value := _parse_cell(name, cell)) is not None}
         if "choice" not in own and any(isinstance(each, RowTemplate) for each in self._choices):
-            own["choice"] = [each if isinstance(each, str) else each.filled(row) for each in self._choices]
+            own["choice"] = [each if isinstance(each, str) else each.render(row) for each in self._choices]
         return own
 
     def settings_in(self, row: object) -> set[str]:
-        """The names of those that a row has a key for, even with no value."""
+        """Return the names of the settings that a row has a key for, even if it has no value."""
         if not isinstance(row, Mapping):
             return set()
         names = set(self._setting_keys(row).values())
         return names | {"choice"} if self._choice_key(row) else names
 
     def fields(self, row: object) -> dict[str, Any]:
-        """What a row holds besides its text and settings."""
+        """Return what a row holds besides its prompt and settings."""
         if not isinstance(row, Mapping):
             return {}
         used = {*self._text_keys(row), *self._setting_keys(row), self._choice_key(row)}
@@ -192,21 +198,21 @@ class RowReader:
             raise InputError(row.fault)
         if not isinstance(row, Mapping):
             if self._column is not None:
-                raise InputError(f"The row is no object, so it has no {self._column!r}.")
+                raise InputError(f"The row is not an object, so it has no {self._column!r}.")
             if self._template and not isinstance(row, str):
                 raise InputError("A template needs a row that is a text or an object.")
-            return ParsedRow(self._template.filled(dict.fromkeys(TEXT_COLUMNS, row)) if self._template else row, {}, {})
+            return ParsedRow(self._template.render(dict.fromkeys(TEXT_COLUMNS, row)) if self._template else row, {}, {})
 
-        is_picked_out = isinstance(row, TableRow) and (self._template or self._column is not None)
-        settings = () if is_picked_out else self._settings
+        is_custom_text = isinstance(row, TableRow) and (self._template or self._column is not None)
+        settings = () if is_custom_text else self._settings
         fields = self.fields(row)
         for key in fields:
             is_data = not isinstance(key, str) or (self._template and key in self._template.names)
-            if not is_data and (meant := _nearly(key, settings)):
+            if not is_data and (meant := _misspelled_setting(key, settings)):
                 raise InputError(
-                    f"{key!r} is no setting. Spell it {meant!r}, or if it is data, call it something else."
+                    f"{key!r} is not a setting. Spell it {meant!r}, or if it is data, call it something else."
                 )
-        prompt = self._template.filled(row) if self._template else self._prompt(row)
+        prompt = self._template.render(row) if self._template else self._prompt(row)
         return ParsedRow(prompt, self._own_settings(row), fields, isinstance(row, TableRow))
 
     def _prompt(self, row: Mapping[str, Any]) -> object:
@@ -214,7 +220,7 @@ class RowReader:
         if self._column is not None and not keys:
             raise InputError(f"The row has no {self._column!r}.")
         if len(keys) > 1 and keys[0] == "prompt" and "context" not in self._settings:
-            keys = [key for key in keys if key != "text"]  # beside a prompt, it is likelier an earlier result
+            keys = [key for key in keys if key != "text"]  # Beside a prompt, `text` is probably an earlier result.
         if len(keys) != 1:
             raise InputError(f"A row needs exactly one of {', '.join(f'`{key}`' for key in _PROMPT_KEYS)}.")
         prompt = row[keys[0]]
@@ -226,10 +232,10 @@ class RowReader:
 
 
 class RowBatch:
-    """A batch that is ready to run. The wrong kind of batch is refused here, before any row is read."""
+    """Runs rows in order, numbering them from `first_row`. `ready` says whether the next row has arrived."""
 
     def __init__(self, rows: Iterable[Row], reader: RowReader, ready: Callable[[], bool], first_row: int) -> None:
-        # These can be iterated over, but give letters, keys and the names of columns.
+        # Iterating over a string, a mapping or a data frame would give letters, keys or column names.
         if isinstance(rows, str | bytes):
             raise InputError("A batch is a list of rows, not one string.")
         if (
@@ -249,18 +255,18 @@ class RowBatch:
         self._first_row = first_row
 
     def run[T](self, engine: Engine, start: Callable[[int, ParsedRow], Work[T]]) -> Iterator[T | UnembedError]:
-        """The outcome of the work that `start` makes of each row and its number."""
+        """Run the work that `start` makes from each row's number and row, and yield each result or error."""
         return self.answered(start, partial(run_in_order, engine))
 
     def answered[Task, T](
-        self, start: Callable[[int, ParsedRow], Task], finish: Finish[Task, T]
+        self, start: Callable[[int, ParsedRow], Task], runner: Runner[Task, T]
     ) -> Iterator[T | UnembedError]:
-        """What `finish` makes of the tasks that `start` makes of the rows, each with its `row` and `fields` set."""
-        unanswered: deque[dict[str, Any]] = deque()
+        """Make a task of each row with `start`, and yield the runner's results with their `row` and `fields` set."""
+        pending_fields: deque[dict[str, Any]] = deque()
 
         def tasks() -> Iterator[Task | UnembedError]:
             for index, row in enumerate(self._rows, self._first_row):
-                unanswered.append(self._reader.fields(row))
+                pending_fields.append(self._reader.fields(row))
                 try:
                     task: Task | UnembedError = start(index, self._reader.split(row))
                 except UnembedError as error:
@@ -268,7 +274,7 @@ class RowBatch:
                 yield task
 
         outcome: Any
-        for index, outcome in enumerate(finish(tasks(), self._ready), self._first_row):
+        for index, outcome in enumerate(runner(tasks(), self._ready), self._first_row):
             outcome.row = index
-            outcome.fields = unanswered.popleft() or None
+            outcome.fields = pending_fields.popleft() or None
             yield outcome

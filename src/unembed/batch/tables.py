@@ -1,4 +1,4 @@
-"""CSV and TSV as spreadsheets save them."""
+"""Reads CSV and TSV as spreadsheets save them, with titles, local separators and stray quotes."""
 
 import csv
 import logging
@@ -15,31 +15,31 @@ from unembed.settings.call import MAX_TEXT
 
 log = logging.getLogger(__name__)
 TEXT_COLUMNS = ("prompt", "text")
-HEAD_LINES = 60  # in which the header has to be
-IS_QUOTED = {"plain-tsv": False, "quoted-tsv": True}  # the formats that say how to read a TSV
+_HEADER_SEARCH_LINES = 60  # The header must be within this many lines of the start.
+IS_QUOTED = {"plain-tsv": False, "quoted-tsv": True}
 _DELIMITERS = ",;\t|"
 _FENCES = ("```", "~~~")
-_DECIMAL = re.compile(r"[-+]?(?![1-9]\d{0,2}[.,]\d{3}$)\d+([.,])\d+")  # but not what could be thousands
+_DECIMAL = re.compile(r"[-+]?(?![1-9]\d{0,2}[.,]\d{3}$)\d+([.,])\d+")  # It skips 1,234, which could be thousands.
 
 
 class Dialect(NamedTuple):
-    """How a spreadsheet wrote a table, and so how it will read one back."""
+    """Records how a spreadsheet wrote a table, which is also how it will read one back."""
 
     delimiter: str = ","
     decimal_mark: str = "."
 
 
 class TableRow(dict[str, str]):
-    """A row's cells by column. It differs from a JSON object in that every value is text."""
+    """Maps column names to a row's cells. Unlike in a JSON row, every value is a string."""
 
     line = 0
     dialect = Dialect()
-    fault: str | None = None  # why the row can't be run
+    fault: str | None = None  # If it is set, it says why the row can't be run.
 
 
 class Header(NamedTuple):
     delimiter: str
-    place: int  # among the records, after any title
+    position: int  # This many records, such as a title, come before the header.
     names: list[str]
 
 
@@ -48,7 +48,7 @@ def normalize_name(name: str) -> str:
 
 
 def _names(cells: list[str], least: int = 0) -> list[str]:
-    """Each different, and without the blank ones that a spreadsheet leaves at the end."""
+    """Return the cells as distinct column names, without trailing blank ones beyond the first `least`."""
     last = max((i for i, cell in enumerate(cells) if cell.strip()), default=-1)
     names: list[str] = []
     for i, cell in enumerate(cells[: max(least, last + 1)], 1):
@@ -63,24 +63,24 @@ def _records(lines: Sequence[str], delimiter: str) -> list[list[str]]:
         return []
 
 
-def _is_a_title(records: list[list[str]], place: int, next_place: int) -> bool:
-    """Whether one cell, such as Feedback, only heads a wider table that has a column of that name."""
-    widths = [len(_names(record)) for record in records[next_place:] if _names(record)]
+def _is_a_title(records: list[list[str]], position: int, next_position: int) -> bool:
+    """Return whether a lone cell, such as Feedback, is the title of a wider table with a column of that name."""
+    widths = [len(_names(record)) for record in records[next_position:] if _names(record)]
     is_wider = len(widths) > 1 and widths[0] > 1 and 2 * sum(width > 1 for width in widths) > len(widths)
-    return is_wider and sum(bool(cell.strip()) for cell in records[place]) == 1
+    return is_wider and sum(bool(cell.strip()) for cell in records[position]) == 1
 
 
-def _header_at(records: list[list[str]], place: int, delimiter: str) -> Header:
-    """It keeps a last column that has no name, if a row uses it."""
-    cells = records[place]
-    used = max(len(_names(record[: len(cells)])) for record in records[place:])
-    return Header(delimiter, place, _names(cells, least=used))
+def _header_at(records: list[list[str]], position: int, delimiter: str) -> Header:
+    """Make a header from a record, keeping any unnamed last columns that a row uses."""
+    cells = records[position]
+    used = max(len(_names(record[: len(cells)])) for record in records[position:])
+    return Header(delimiter, position, _names(cells, least=used))
 
 
 def find_header(lines: Sequence[str], wanted: Sequence[str], prefer_tabs: bool = False) -> Header | None:
-    """The first record with all the wanted columns, or with `prompt` or `text` if none are named.
+    """Find the first record with all the wanted columns, or with `prompt` or `text` if none are named.
 
-    Where several delimiters would give one, it is the delimiter under which most later records fit it.
+    If several delimiters give a header, take the one with the most columns, then the one that most later records fit.
     """
 
     def has_columns(record: list[str]) -> bool:
@@ -90,10 +90,10 @@ def find_header(lines: Sequence[str], wanted: Sequence[str], prefer_tabs: bool =
     candidates = []
     for delimiter in ("\t" if prefer_tabs else "") + _DELIMITERS:
         records = _records(lines, delimiter)
-        if places := [place for place, record in enumerate(records) if has_columns(record)]:
-            has_title = len(places) > 1 and _is_a_title(records, places[0], places[1])
-            header = _header_at(records, places[1] if has_title else places[0], delimiter)
-            table = records[header.place :]
+        if positions := [position for position, record in enumerate(records) if has_columns(record)]:
+            has_title = len(positions) > 1 and _is_a_title(records, positions[0], positions[1])
+            header = _header_at(records, positions[1] if has_title else positions[0], delimiter)
+            table = records[header.position :]
             fitting = sum(len(_names(record)) <= len(header.names) for record in table) / len(table)
             candidates.append(((len(header.names), fitting), header))
     return max(candidates, key=lambda pair: pair[0])[1] if candidates else None
@@ -111,14 +111,14 @@ def _no_header(lines: Sequence[str], wanted: Sequence[str], name: str) -> InputE
 
 
 def _dialect(records: list[list[str]], delimiter: str) -> Dialect:
-    """Spreadsheets turn to semicolons where the comma is the decimal mark, unless the cells show otherwise."""
+    """Detect the decimal mark. Semicolons between cells imply a decimal comma, unless the numbers have points."""
     marks = {match[1] for record in records for cell in record if (match := _DECIMAL.fullmatch(cell))}
-    has_comma = delimiter != "," and ("," in marks or (delimiter == ";" and not marks))  # 1.1 may only number an item
+    has_comma = delimiter != "," and ("," in marks or (delimiter == ";" and not marks))  # 1.1 may be an item's number.
     return Dialect(delimiter, "," if has_comma else ".")
 
 
 def _check_title(title: list[list[str]], header: Header, name: str) -> None:
-    """What stands above the header is skipped, so it mustn't be the start of the table."""
+    """Warn that the lines above the header are skipped, or raise an error if they look like a table's rows."""
     widths = [sum(bool(cell.strip()) for cell in record) for record in title]
     if widths and min(widths) >= max(2, len(header.names)):
         raise InputError(
@@ -128,43 +128,46 @@ def _check_title(title: list[list[str]], header: Header, name: str) -> None:
     if words := [
         cell for record in title for cell in record if cell.strip() and not cell.startswith(("sep=", *_FENCES))
     ]:
-        log.warning("Skipped what stands above the header of %s, from %r on.", name, words[0][:40])
+        log.warning("Skipped the lines above the header of %s, starting with %r.", name, words[0][:40])
 
 
 def table_rows(
     file: Iterable[str], wanted: Sequence[str], name: str, prefer_tabs: bool = False, is_quoted: bool | None = None
 ) -> Iterator[TableRow]:
-    """It finds the header at once, or refuses. `is_quoted` says how to read a TSV, where the file doesn't show that."""
+    """Find a header with the `wanted` columns, or raise at once, and return an iterator of the rows below it.
+
+    `name` is for errors. `is_quoted` says whether quotes enclose a TSV's cells; by default, that is detected.
+    """
     csv.field_size_limit(max(csv.field_size_limit(), MAX_TEXT))
     lines = iter(file)
-    head = list(islice(lines, HEAD_LINES))
+    head = list(islice(lines, _HEADER_SEARCH_LINES))
     header = find_header(head, wanted, prefer_tabs)
     if header is None:
         raise _no_header(head, wanted, name)
     records = _records(head, header.delimiter)
     for column in wanted or TEXT_COLUMNS:
-        if [normalize_name(cell) for cell in records[header.place]].count(normalize_name(column)) > 1:
+        if [normalize_name(cell) for cell in records[header.position]].count(normalize_name(column)) > 1:
             raise InputError(f"{name} has two columns called {column!r}. Rename one.")
-    _check_title(records[: header.place], header, name)
+    _check_title(records[: header.position], header, name)
     title = csv.reader(head, delimiter=header.delimiter)
-    for _ in range(header.place + 1):
+    for _ in range(header.position + 1):
         next(title)
     first_line = title.line_num + 1
     body: Iterator[str] = chain(head[title.line_num :], lines)
-    if head[0].startswith(_FENCES):  # a table copied from a chat
+    if head[0].startswith(_FENCES):  # The table was copied from a chat or from Markdown.
         body = (line if line.strip() not in _FENCES else "\n" for line in body)
     has_quoted_header = head[title.line_num - 1].startswith('"')
     if header.delimiter == "\t" and is_quoted is None:
-        body = copy = _copied(body)
+        body = copy = _spooled(body)
         is_quoted = _is_quoted_tsv(_read_records(copy, "\t", first_line), len(header.names), has_quoted_header, name)
         copy.seek(0)
     quoting = csv.QUOTE_NONE if is_quoted is False else csv.QUOTE_MINIMAL
-    dialect = _dialect(records[header.place :], header.delimiter)
+    dialect = _dialect(records[header.position :], header.delimiter)
     return _rows(_read_records(body, header.delimiter, first_line, quoting), header, dialect)
 
 
-def _copied(lines: Iterable[str]) -> IO[str]:
-    """So that they can be read twice, even from a pipe."""
+def _spooled(lines: Iterable[str]) -> IO[str]:
+    """Copy lines to a temporary file, so that even a pipe's can be read twice."""
     copy = tempfile.SpooledTemporaryFile(1 << 24, "w+", encoding="utf-8", errors="surrogateescape", newline="")  # noqa: SIM115
     for line in lines:
         copy.write(line)
@@ -173,7 +176,7 @@ def _copied(lines: Iterable[str]) -> IO[str]:
 
 
 class _Record(NamedTuple):
-    line: int  # where it starts
+    line: int
     cells: list[str]
     fault: str | None
     raw_lines: list[str]
@@ -182,9 +185,9 @@ class _Record(NamedTuple):
 def _read_records(
     file: Iterable[str], delimiter: str, number: int, quoting: Any = csv.QUOTE_MINIMAL
 ) -> Iterator[_Record]:
-    """A stray quote spoils only the line that it is on."""
+    """Parse CSV records, numbering lines from `number`. A stray quote spoils only the line that it is on."""
     lines = iter(file)
-    taken: list[str] = []  # by the record that is being read
+    taken: list[str] = []  # The current record has consumed these lines.
     again: deque[str] = deque()
 
     def source() -> Iterator[str]:
@@ -208,7 +211,10 @@ def _read_records(
 
 
 def _is_quoted_tsv(records: Iterable[_Record], width: int, has_quoted_header: bool, name: str) -> bool:
-    """Spreadsheets quote a TSV's cells as in CSV, while most other programs write quotes as plain text."""
+    """Detect whether quotes enclose cells, as spreadsheets write them, or are plain text, as in most other TSV.
+
+    A wrong choice would merge rows or drop quotes, so a file that fits both readings is an error.
+    """
     first_doubt = first_merge = 0
     readings = {"quoted"} if has_quoted_header else set()
     for line, cells, fault, raw_lines in records:
@@ -219,7 +225,7 @@ def _is_quoted_tsv(records: Iterable[_Record], width: int, has_quoted_header: bo
         if fault:
             readings.add("plain")
         elif len(plain) > 1 and min(len(plain[0]), len(plain[-1])) >= width:
-            first_merge = first_merge or line  # the quotes are on lines that could each be a whole row
+            first_merge = first_merge or line  # Each of these lines could be a whole row.
         elif len(plain) == 1 and '""' in raw_lines[0]:
             readings.add("quoted")
         elif any(len(each) != width for each in plain) != (len(cells) != width):
@@ -234,7 +240,7 @@ def _is_quoted_tsv(records: Iterable[_Record], width: int, has_quoted_header: bo
 
 
 def _rows(records: Iterable[_Record], header: Header, dialect: Dialect) -> Iterator[TableRow]:
-    """Only rows with nothing in them are skipped."""
+    """Yield a row for each record that isn't blank. A malformed one keeps all its text, and has a `fault`."""
     width = len(header.names)
     for line, cells, fault, _ in records:
         if any(cell.strip() for cell in cells[width:]):
@@ -254,7 +260,11 @@ def read_table(
     columns: Sequence[str] = (),
     input_format: Literal["plain-tsv", "quoted-tsv"] | None = None,
 ) -> Iterator[TableRow]:
-    """The rows of a CSV or TSV file, for a batch. Its header has these columns, or else prompt or text."""
+    """Yield the rows of a CSV or TSV file, for a batch.
+
+    The header is the first line that has all the `columns`, or by default one called prompt or text. `input_format`
+    says whether quotes enclose a TSV's cells, for a file where that can't be detected.
+    """
     name = os.fspath(path)
     if input_format not in (None, *IS_QUOTED):
         raise SettingError(f"`input_format` must be {' or '.join(IS_QUOTED)}, not {input_format!r}.")

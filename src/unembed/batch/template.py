@@ -1,4 +1,4 @@
-"""A text with a row's values in it, such as `Ticket: {body}`."""
+"""Builds a row's text from a template that names its columns, such as `Ticket: {body}`."""
 
 import json
 import re
@@ -9,21 +9,21 @@ from unembed.batch.tables import normalize_name
 from unembed.errors import InputError, SettingError
 
 # Braces around anything with a quote in it are left alone, so that a template can show an example of JSON.
-_PLACE = re.compile(r'\{\{([^{}"\n]+)\}\}|\{([^{}"\n]+)\}')
+_PLACEHOLDER = re.compile(r'\{\{([^{}"\n]+)\}\}|\{([^{}"\n]+)\}')
 
 
-def has_names(text: str) -> bool:
-    return any(match[2] for match in _PLACE.finditer(text))
+def has_placeholders(text: str) -> bool:
+    return any(match[2] for match in _PLACEHOLDER.finditer(text))
 
 
 class RowTemplate:
     def __init__(self, text: str) -> None:
         self._text = text
-        self.names = list(dict.fromkeys(match[2] for match in _PLACE.finditer(text) if match[2]))
+        self.names = list(dict.fromkeys(match[2] for match in _PLACEHOLDER.finditer(text) if match[2]))
         if not self.names:
             raise SettingError("`template` names no column, so all rows would be alike. Write one as in {body}.")
 
-    def filled(self, row: Mapping[Any, Any]) -> str:
+    def render(self, row: Mapping[Any, Any]) -> str:
         values = {normalize_name(str(key)): value for key, value in row.items()} | dict(row)
 
         def value_of(match: re.Match[str]) -> str:
@@ -34,4 +34,4 @@ class RowTemplate:
                 raise InputError(f"The row has no {match[2]!r} for the template.")
             return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
-        return _PLACE.sub(value_of, self._text)
+        return _PLACEHOLDER.sub(value_of, self._text)

@@ -1,4 +1,4 @@
-"""Runs a batch from its inputs to its output, with progress and failures on stderr."""
+"""Runs a batch from its input files to its output, with progress and failures on stderr."""
 
 import sys
 import time
@@ -6,153 +6,138 @@ import zlib
 from collections import Counter, deque
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import typer
 
+from unembed.api.model import Model
+from unembed.batch.files import naming_in_errors
+from unembed.batch.fingerprints import fingerprints
 from unembed.batch.inputs import BatchInputs, LocatedRow
+from unembed.batch.resume import ResumableFile, RowFlags
 from unembed.batch.rows import RowReader
 from unembed.batch.tables import Dialect, TableRow
-from unembed.cli.batch_output import Destination, Layout, Marks, Outcome, ResultView, layout_for
-from unembed.cli.options import BatchOptions, Input
-from unembed.cli.output import format_for, naming_in_errors
-from unembed.cli.setting_options import unescaped
-from unembed.cli.setup import Setup
-from unembed.cli.stderr import tell
+from unembed.cli.batch_output import ResultView, RowFormatter, TableFormatter, format_json
+from unembed.cli.options import BatchOptions
+from unembed.cli.output import choose_format
+from unembed.cli.prompt_input import input_paths
+from unembed.cli.setting_options import RunConfig, unescaped
 from unembed.errors import InputError, UnembedError
 from unembed.systems import system
-from unembed.views.progress import ProgressBar
-
-if TYPE_CHECKING:
-    from unembed.api.model import Model
-    from unembed.batch.resume import ResumableFile
+from unembed.views.escape import reversible
+from unembed.views.progress import ProgressBar, write_message
 
 
 class BatchRun:
-    """`keywords` are for the API's batch call. `more` are the command's other options that decide its results."""
+    """Opens a batch's input, model and output. Pass `rows()` and `keywords` to the API, and its results to `write`.
+
+    `own_options` holds the command's name, and those of its options that affect the results but aren't settings.
+    """
 
     def __init__(
-        self,
-        setup: Setup,
-        source: Input,
-        options: BatchOptions,
-        output: Path | None,
-        format: str | None,
-        more: dict[str, Any],
-        second_model: Model | None = None,
+        self, config: RunConfig, options: BatchOptions, own_options: dict[str, Any], second_model: Model | None = None
     ) -> None:
-        output = None if output == Path("-") else output
+        output = None if options.output == Path("-") else options.output
         if options.resume and output is None:
             raise InputError("--resume finishes the file that -o names, so give that too.")
+        if options.ids is not None:
+            raise InputError('--ids is one prompt. In a batch, give rows such as {"ids": [464, 3797]}.')
+        paths = input_paths(options)
+        if options.text is not None and options.text != "-":
+            paths.append(Path(options.text))
         template = options.template and unescaped(options.template)
-        self._inputs = BatchInputs(source, options.input_format, options.column, template)
-        self._placed = iter(self._inputs)
-        self._unanswered: deque[LocatedRow] = deque()
-        self._format = format_for(format, output, ("csv", "tsv"))
-        self.model: Model = setup.open_model()
-        self.keywords: dict[str, Any] = setup.settings | {"column": options.column, "template": template}
+        self._inputs = BatchInputs(paths, options.input_format, options.column, template)
+        self._remaining = iter(self._inputs)
+        self._pending: deque[LocatedRow] = deque()  # These rows have gone to the API and have no result yet.
+        self._format = choose_format(options.format, output)
+        self.model = config.open_model()
+        self.keywords: dict[str, Any] = config.settings | {"column": options.column, "template": template}
+        self._given = {name: value for name, value in (self.keywords | own_options).items() if value is not None}
 
-        self._options = {name for name, value in (self.keywords | more).items() if value is not None}
-
-        self._file: ResumableFile | None = None
+        self.file = None
         if output:
-            from unembed.batch import resume
-
-            recipe, recipe_of_version_1 = self._recipes(more, second_model)
-            self._file = resume.ResumableFile(output, recipe, recipe_of_version_1, options.resume)
-            if self._file.version == 1 and more["command"] != "generate":
-                self._file.start_again()
-            elif self._file.is_resumed:
-                tell(f"Resuming {output}.")
-            self._placed = self._file.unfinished(self._placed)
-            self.keywords["first_row"] = self._file.rows_done
+            self.file = ResumableFile(output, self._recipes(second_model), options.resume)
+            if self.file.version == 1 and own_options["command"] != "generate":
+                self.file.start_again()
+            elif self.file.is_resumed:
+                write_message(f"Resuming {output}.")
+            self._remaining = self.file.skip_finished(self._remaining)
+            self.keywords["first_row"] = self.file.rows_done
         self.keywords["ready"] = self._inputs.ready
 
-    def _recipes(self, more: dict[str, Any], second_model: Model | None) -> Iterator[dict[str, Any]]:
-        """All that decides the results: as journals now hold it, and as those of version 1 do."""
-        from unembed.batch.fingerprints import fingerprint, fingerprint_of_version_1
-
-        for of_model in (fingerprint, fingerprint_of_version_1):
-            recipe = self.keywords | more | of_model(self.model)
-            recipe["second model"] = second_model and of_model(second_model)
-            for name in {"replace", "steer"} & recipe.keys():
-                recipe[name] = {site: zlib.crc32(values.tobytes()) for site, values in recipe[name].items()}
-            recipe["format"] = self._format if self._format in ("text", "csv", "tsv") else "json"
-            yield {name: value for name, value in recipe.items() if value is not None and name != "speculate"}
-
-    @property
-    def is_version_1(self) -> bool:
-        """Whether it finishes a file with a journal of that version, whose table has to go on as it began."""
-        return self._file is not None and self._file.version == 1
-
-    @property
-    def seed(self) -> int | None:
-        """That the output file began with."""
-        return self._file.seed if self._file else self.keywords.get("seed")
+    def _recipes(self, second_model: Model | None) -> dict[int, dict[str, Any]]:
+        """Return all that decides the results, apart from the rows, as each version of the journal records it."""
+        shared = {name: value for name, value in self._given.items() if name != "speculate"}
+        for name in {"replace", "steer"} & shared.keys():
+            shared[name] = {site: zlib.crc32(values.tobytes()) for site, values in shared[name].items()}
+        shared["format"] = self._format if self._format in ("text", "csv", "tsv") else "json"
+        first, second = (
+            fingerprints(model.checkpoint, model.tokenizer.config, model.runtime) if model else {}
+            for model in (self.model, second_model)
+        )
+        return {version: shared | first[version] | {"second model": second.get(version)} for version in first}
 
     def rows(self) -> Iterator[Any]:
-        for placed in self._placed:
-            self._unanswered.append(placed)
-            yield placed.row
+        for located in self._remaining:
+            self._pending.append(located)
+            yield located.row
 
-    def _destination(self, first: LocatedRow) -> Destination:
-        """A file is written as the input was, so that the spreadsheet that saved the one opens the other."""
-        dialect, start = Dialect(), ""
-        if self._file and isinstance(first.row, TableRow):
-            dialect = first.row.dialect
-            start = "\ufeff" if first.had_bom else ""
+    def _dialect(self, first: LocatedRow) -> Dialect:
+        """Give a file the input's dialect, so that the spreadsheet that saved the input can open the output."""
+        dialect = first.row.dialect if self.file and isinstance(first.row, TableRow) else Dialect()
         if dialect.delimiter == "\t":
             dialect = dialect._replace(delimiter=";" if dialect.decimal_mark == "," else ",")
-        if self._file:
-            dialect = self._file.settle(dialect)
-        if self._format == "tsv":
-            dialect = dialect._replace(delimiter="\t")
-        return Destination(dialect, start, is_terminal=not self._file and system.is_terminal(sys.stdout))
+        if self.file:
+            dialect = self.file.settle_dialect(dialect)
+        return dialect._replace(delimiter="\t") if self._format == "tsv" else dialect
 
-    def _layout(self, view: ResultView, first: LocatedRow) -> Layout:
+    def _formatter(self, view: ResultView, first: LocatedRow) -> RowFormatter:
+        dialect = self._dialect(first)
+        if self._format == "text":
+            return lambda located, result, error: "\n" if error else f"{reversible(view.text(result))}\n"
+        if self._format not in ("csv", "tsv"):
+            return format_json
         reader = RowReader(view.row_settings, self.keywords["column"], self.keywords["template"])
-        given = self._options | reader.settings_in(first.row)
-        return layout_for(self._format, view, first, given, self._destination(first))
-
-    def _write(self, outcome: Outcome, layout: Layout, marks: Marks) -> None:
-        text = layout(outcome)
-        if self._file:
-            self._file.write(outcome.placed.row, text.encode(errors="backslashreplace"), marks)
-        else:
-            with naming_in_errors("stdout"):
-                sys.stdout.write(text)
-                sys.stdout.flush()
-        if outcome.problem:
-            of_file = f" of {outcome.placed.file}" if outcome.placed.file else ""
-            tell(f"Error in line {outcome.placed.line}{of_file}: {outcome.problem}")
+        bom = bool(self.file) and isinstance(first.row, TableRow) and first.had_bom
+        to_terminal = not self.file and system.is_terminal(sys.stdout)
+        return TableFormatter(view, first, {*self._given, *reader.settings_in(first.row)}, dialect, bom, to_terminal)
 
     def write(self, results: Iterator[Any], view: ResultView) -> None:
-        """Any row's failure makes the status 1."""
-        counts = self._file.marks.copy() if self._file else Counter[Marks]()
-        rows = self.keywords.get("first_row", 0)
-        layout: Layout | None = None
+        """Write each result as it arrives. If any row failed, exit with status 1 after the last one."""
+        counts = self.file.flag_counts.copy() if self.file else Counter[RowFlags]()
+        row_count = self.keywords.get("first_row", 0)
+        formatter: RowFormatter | None = None
         started = time.perf_counter()
         with ProgressBar(after=0) as bar:
-            if self._inputs.is_typed:
-                tell(f"Type a row a line, and {system.END_OF_INPUT} to end.")
+            if self._inputs.is_interactive:
+                write_message(f"Type one row on each line, and {system.END_OF_INPUT} to end.")
             else:
                 bar.update("Running the first rows", None)
             for count, result in enumerate(results, 1):
-                placed = self._unanswered.popleft()
-                problem = str(result) if isinstance(result, UnembedError) else view.shortfall(result)
-                marks = Marks.FAILED if problem else view.marks(result)
-                counts.update(marks)
-                rows += 1
-                if system.is_terminal(sys.stdout) and not self._file:
-                    bar.clear()
-                layout = layout or self._layout(view, self._inputs.first or placed)
-                self._write(Outcome(placed, result, problem), layout, marks)
-                if not self._inputs.is_typed:
+                located = self._pending.popleft()
+                error = str(result) if isinstance(result, UnembedError) else view.error(result)
+                flags = RowFlags.FAILED if error else view.flags(result)
+                counts.update(flags)
+                row_count += 1
+                formatter = formatter or self._formatter(view, self._inputs.first or located)
+                text = formatter(located, result, error)
+                if self.file:
+                    self.file.write(located.row, text.encode(errors="backslashreplace"), flags)
+                else:
+                    if system.is_terminal(sys.stdout):
+                        bar.clear()
+                    with naming_in_errors("stdout"):
+                        sys.stdout.write(text)
+                        sys.stdout.flush()
+                if error:
+                    of_file = f" of {located.file}" if located.file else ""
+                    write_message(f"Error in line {located.line}{of_file}: {error}")
+                if not self._inputs.is_interactive:
                     rate = count / (time.perf_counter() - started)
-                    bar.update(f"{result.row + 1:,} rows, {rate:,.1f} a second", placed.share)
-        if self._file:
-            self._file.finish()
-        if summary := view.summary(counts, rows):
-            tell(summary)
-        if counts[Marks.FAILED]:
+                    bar.update(f"{result.row + 1:,} rows, {rate:,.1f} a second", located.progress)
+        if self.file:
+            self.file.finish()
+        if summary := view.summary(counts, row_count):
+            write_message(summary)
+        if counts[RowFlags.FAILED]:
             raise typer.Exit(1)

@@ -1,27 +1,45 @@
-"""Makes a function a command: spreads its groups of options, and turns its errors into a line and a status."""
+"""The @command decorator, which turns a dataclass into a command's options, and an error into a message."""
 
 import inspect
+import logging
+import re
 import sys
-from collections.abc import Callable, Iterator
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import fields, is_dataclass
-from functools import wraps
-from typing import Any
+from dataclasses import Field, fields
+from typing import Annotated, Any, get_args, get_origin
 
 import typer
 
-from unembed.cli.options import Debug, HelpAll, Version
-from unembed.cli.setting_options import SettingOptions
-from unembed.cli.stderr import explain, tell
+from unembed.cli.setting_options import parse_settings
+from unembed.errors import SettingError, UnembedError
 from unembed.systems import system
+from unembed.views.progress import Notices, write_message
+
+_INTERRUPTED_STATUS = 130
+
+
+def describe_error(error: BaseException) -> tuple[str, int]:
+    """Return a one-line message for an error, and the exit status."""
+    if isinstance(error, KeyboardInterrupt):
+        return "Interrupted.", _INTERRUPTED_STATUS
+    if isinstance(error, SettingError):
+        with_flags = re.sub(r"`(\w+)`", lambda name: "--" + name[1].replace("_", "-"), str(error))
+        return f"Error: {with_flags}", error.status
+    if isinstance(error, UnembedError):
+        return f"Error: {error}", error.status
+    if isinstance(error, MemoryError):
+        return "Error: Out of memory. Use a smaller model or input.", 1
+    if isinstance(error, OSError):
+        place = f": {error.filename}" if error.filename else ""
+        return f"Error: {error.strerror or error}{place}.", 1
+    return f"Error: {type(error).__name__}: {error}. This is a bug; --debug shows where.", 1
 
 
 @contextmanager
-def _reported(debug: bool) -> Iterator[None]:
-    import logging
-
-    from unembed.views.progress import Notices
-
+def _reporting(debug: bool) -> Iterator[None]:
+    """Show the package's log on stderr, and exit with a message if there is an error."""
     log = logging.getLogger("unembed")
     log.setLevel(logging.INFO)
     log.addHandler(notices := Notices())
@@ -33,62 +51,55 @@ def _reported(debug: bool) -> Iterator[None]:
         raise
     except (Exception, KeyboardInterrupt) as error:
         if system.is_broken_pipe(error):
-            return  # the reader has all it wants
-        message, status = explain(error)
+            return  # The reader, such as `head`, has all that it wants.
+        message, status = describe_error(error)
         if debug:
-            import traceback
-
-            tell(traceback.format_exc())
-        tell(message)
+            write_message(traceback.format_exc())
+        write_message(message)
         raise typer.Exit(status) from error
     finally:
         log.removeHandler(notices)
 
 
-def _keyword(name: str, annotation: Any, default: Any) -> inspect.Parameter:
-    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, annotation=annotation, default=default)
+def _parameter(name: str, kind: Any, declared: Field[Any]) -> inspect.Parameter:
+    """Translate a field made by `option` or `argument` into the annotated parameter that typer reads."""
+    default = declared.default
+    if "argument" in declared.metadata:
+        about = typer.Argument(**declared.metadata["argument"])
+    else:
+        keywords = dict(declared.metadata["option"])
+        if get_origin(kind) in (Sequence, list):
+            kind, default = list[get_args(kind)] | None, None  # type: ignore[misc]
+            keywords["help"] += " Repeatable."
+        about = typer.Option(*declared.metadata["flags"] or ["--" + name.replace("_", "-")], **keywords)
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, annotation=Annotated[kind, about], default=default)
 
 
-def with_help[F: Callable[..., None]](examples: str, common: str = "") -> Callable[[F], F]:
-    """Give a command the examples that its --help starts with, and the flags of the options that --help shows."""
+def command(
+    examples: str, common: str = "", settings: Mapping[str, tuple[Any, Field[Any]]] = {}
+) -> Callable[[Callable[[Any], None]], Callable[..., None]]:
+    """Make a typer callback from a function whose one parameter, `options`, is a dataclass of options.
 
-    def decorate(function: F) -> F:
-        vars(function).update(examples=examples, common=common)
-        return function
+    --help shows the `examples`, and the options whose flags are in `common`. `settings` comes from `setting_options`.
+    """
+
+    def decorate(function: Callable[[Any], None]) -> Callable[..., None]:
+        options_class = function.__annotations__["options"]
+        own = {each.name: (each.type, each) for each in fields(options_class) if each.metadata}
+
+        def run(typer_context: typer.Context, **values: Any) -> None:
+            shared = typer_context.meta  # A group's --debug applies to its subcommand too.
+            shared["debug"] = values["debug"] or shared.get("debug")
+            if typer_context.invoked_subcommand is None:
+                with _reporting(shared["debug"]):
+                    given = parse_settings({name: values[name] for name in settings})
+                    function(options_class(given, **{name: values[name] for name in own if values[name] is not None}))
+
+        parameters = [inspect.signature(run).parameters["typer_context"]]
+        parameters += [_parameter(name, *declared) for name, declared in {**own, **settings}.items()]
+        run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        run.__doc__ = function.__doc__
+        vars(run).update(__signature__=inspect.Signature(parameters), examples=examples, common=common)
+        return run
 
     return decorate
-
-
-def command(function: Callable[..., None]) -> Callable[..., None]:
-    """A parameter is one option, a dataclass of options, or a dict of settings annotated with SettingOptions."""
-    parameters = []
-    groups: dict[str, tuple[Callable[..., Any], list[str]]] = {}  # what makes each from its options, and their names
-    for name, parameter in inspect.signature(function).parameters.items():
-        kind = parameter.annotation
-        if is_dataclass(kind) and isinstance(kind, type):
-            spread = [_keyword(field.name, field.type, field.default) for field in fields(kind)]
-            groups[name] = kind, [each.name for each in spread]
-        elif isinstance(settings := getattr(kind, "__metadata__", [None])[0], SettingOptions):
-            spread = [_keyword(setting, annotation, None) for setting, annotation in settings.annotations().items()]
-            groups[name] = settings.parse, [each.name for each in spread]
-        else:
-            spread = [_keyword(name, kind, parameter.default)]
-        parameters += spread
-    parameters += [
-        _keyword("debug", Debug, False),
-        _keyword("version", Version, False),
-        _keyword("help_all", HelpAll, False),
-    ]
-
-    @wraps(function)
-    def run(debug: bool, version: bool, help_all: bool, **values: Any) -> None:
-        with _reported(debug):
-            grouped = {
-                name: make(**{option: values.pop(option) for option in options})
-                for name, (make, options) in groups.items()
-            }
-            function(**values, **grouped)
-
-    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return run

@@ -15,7 +15,8 @@ _PIPE_COLUMNS = 80
 _MIN_COLUMNS = 50
 _MAX_COLUMNS = 100
 _NAME_COLUMNS = 26  # A longer option name gets a line to itself.
-_LAST_SECTIONS = ("Output", "Batches", "Model", "Other")
+_SECTIONS = ["Input", "What to show", "Scoring", "Server", "Length", "Constrained output", "Sampling", "Penalties"]
+_SECTIONS += ["Interventions", "Output", "Batches", "Model", "Other"]
 
 
 def _wrap(text: str, first: str = "", indent: int = 0) -> str:
@@ -48,17 +49,15 @@ def _section_of(option: Any) -> str:
 
 
 def _option_sections(options: list[Any]) -> Iterator[str]:
-    titles = dict.fromkeys(map(_section_of, options))
-    for title in sorted(titles, key=lambda title: _LAST_SECTIONS.index(title) if title in _LAST_SECTIONS else -1):
+    for title in sorted(set(map(_section_of, options)), key=_SECTIONS.index):
         yield _section(title, _definitions(_entry(each) for each in options if _section_of(each) == title))
-    if flags := [option.opts[0] for option in options if option.envvar]:
-        variable = next(option.envvar for option in options if option.envvar)
-        text = f"An environment variable, such as {variable} for {flags[0]}, can set each of {', '.join(flags)}."
+    if variables := [option.envvar for option in options if option.envvar]:
+        text = f"These variables set the options of the same names: {', '.join(variables)}."
         yield _section("Environment", [_wrap(text, "  ", 2)])
 
 
 def help_page(context: Any, all_options: bool) -> str:
-    """Return the help of the context's command, whose function must be decorated with @with_help."""
+    """Return the help of the context's command, whose function must be decorated with @command."""
     command = context.command
     parameters = command.get_params(context)
     options = {each.opts[0]: each for each in parameters if each.param_type_name == "option"}

@@ -1,39 +1,68 @@
 """The `inspect-logits` command."""
 
-from dataclasses import asdict
-from typing import Annotated, Any
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal
 
-from unembed.cli.command import command, with_help
-from unembed.cli.options import BatchOptions, Input, InspectFlags, ModelChoice, ResultOutput
-from unembed.cli.output import one_result, refuse_saving_rows
-from unembed.cli.setting_options import SettingOptions, unescaped
+from unembed.cli.command import command
+from unembed.cli.options import ESCAPES_HELP, BatchOptions, ModelOptions, option, switch
+from unembed.cli.output import result_output, show
+from unembed.cli.prompt_input import read_prompt
+from unembed.cli.setting_options import RunConfig, setting_options, unescaped
 from unembed.errors import InputError
-from unembed.settings.call import INSPECTING
+from unembed.settings.call import INSPECTING, INTERVENTIONS, RESHAPING
 from unembed.settings.runtime import RUNTIME
+from unembed.systems import system
+from unembed.views.progress import ProgressBar, write_message
 
+if TYPE_CHECKING:
+    from unembed.results.inspection import Inspection
+
+_SHOW = "What to show"
 _SETTINGS = [name for name in INSPECTING if name != "seed"]
-_OPTIONS = SettingOptions(
-    [*_SETTINGS, *RUNTIME],
-    {
-        "top": "How many of the likeliest tokens to show; 0 shows all. Default: 10.",
-        "choice": "Allow only tokens that start one of these texts.",
-    },
-    panels={"top": "What to show"},
-    defaults=False,
-)
+_HELP = {
+    "top": "How many of the likeliest tokens to show; 0 shows all. Default: 10.",
+    "choice": "Allow only tokens that start one of these texts.",
+}
+# A result's table is the first of these analyses that was asked for, or else its likeliest tokens.
+_COLUMNS = {
+    "sweep": ["site", "change", "logprob_change", "layer", "head"],
+    "heads": ["layer", "head", "logit"],
+    "attention": ["layer", "head", "query", "key", "weight"],
+    "explain": ["id", "token", "part", "layer", "logit", "block"],
+}
 
 
-def _question(flags: InspectFlags) -> dict[str, Any]:
-    """The API's keywords for what was asked."""
-    question = asdict(flags)
-    question["tokens"] = [unescaped(text) for text in question.pop("token") or ()]
-    question["versus"] = flags.versus and unescaped(flags.versus)
-    question["sites"] = question.pop("site")
-    return {name: value for name, value in question.items() if value or value == ""}
+@dataclass
+class InspectOptions(BatchOptions, ModelOptions):
+    token: Sequence[str] = option(
+        _SHOW, "TEXT", f"Also show this token's probability and rank, however low. {ESCAPES_HELP}", default=()
+    )
+    versus: str | None = option(_SHOW, "TEXT", "Explain the logit difference between --token and this token.")
+    positions: Literal["last", "all"] = option(
+        _SHOW, "WHICH", "Show predictions at the last position (last, the default) or at each (all).", default="last"
+    )
+    layers: bool = switch(_SHOW, "Logit lens: show the prediction after each layer.")
+    explain: bool = switch(_SHOW, "Show the arithmetic from hidden state to probability, and each layer's part in it.")
+    heads: bool = switch(_SHOW, "Direct logit attribution: show what each attention head adds to the logit.")
+    attention: Sequence[str] = option(
+        _SHOW, "SITE", "Show the attention pattern of a head (9.6 is layer 9, head 6), a layer (9) or all.", default=()
+    )
+    site: Sequence[str] = option(
+        "Output", "SITE", "Add the activations at this site, such as 9.6 or 9.mlp, to --save's arrays.", default=()
+    )
+    sweep: Literal["heads", "blocks"] | None = option(
+        "Interventions",
+        "WHAT",
+        "Ablate each head (heads), or each attention and MLP layer (blocks), in turn, and show how the logit changes.",
+    )
+    patch_from: str | None = option(
+        "Interventions", "TEXT", "Activation patching: make --sweep use this prompt's activations instead of zeros."
+    )
 
 
-@command
-@with_help(
+@command(
     """
     # See the likeliest next tokens, and where " mat" ranks
     inspect-logits "The cat sat on the" --token " mat"
@@ -45,31 +74,74 @@ def _question(flags: InspectFlags) -> dict[str, Any]:
     inspect-logits "Fire is" --token " hot" --versus " cold" --heads
     """,
     common="--model --token --versus --top --layers --explain --heads --attention --sweep --format --save",
+    settings=setting_options([*_SETTINGS, *RUNTIME], _HELP, {"top": _SHOW}, show_defaults=False),
 )
-def inspect_logits(
-    source: Input,
-    flags: InspectFlags,
-    output: ResultOutput,
-    model_choice: ModelChoice,
-    typed: Annotated[dict[str, Any], _OPTIONS],
-    batching: BatchOptions,
-) -> None:
+def inspect_logits(options: InspectOptions) -> None:
     """Show the probabilities of the next token, and how the model arrived at them.
 
     Sampling options, such as --temperature, add a column that shows the effect of only those that you give.
     """
-    from unembed.cli.setup import Setup
+    config = RunConfig(options, _SETTINGS)
+    saves_arrays = options.save is not None and options.save.suffix.lower() == ".safetensors"
+    if options.site and not saves_arrays:
+        raise InputError("--site saves activations to a file of arrays, so add --save NAME.safetensors.")
+    if options.batch:
+        return _inspect_batch(config, options)
+    from unembed.views.inspection import inspection_lines
 
-    setup = Setup(model_choice, typed, _SETTINGS)
-    if flags.site and not output.saves_arrays:
-        raise InputError("--site reads values for a file of arrays, so add --save NAME.safetensors.")
-    if batching.batch:
-        from unembed.cli.runs.many_inspections import inspect_rows
+    with result_output(options):
+        prompt = read_prompt(options, config.is_chat)
+        model = config.open_model()
+        with ProgressBar() as bar:
+            keywords = _analyses(options) | config.settings
+            result = model.inspect(prompt, progress=bar.counting("variants"), logits=saves_arrays, **keywords)
+        if isinstance(prompt, str) and prompt.endswith(" ") and not config.is_chat and system.is_terminal(sys.stderr):
+            write_message("The prompt ends in a space, which models expect at the start of the next token instead.")
+        show(result, options, "positions", lambda screen: screen.show(inspection_lines(result, screen.size[0])))
 
-        refuse_saving_rows(output)
-        inspect_rows(setup, source, batching, _question(flags), output)
-    else:
-        from unembed.cli.runs.one_inspection import inspect_one
 
-        with one_result(output):
-            inspect_one(setup, source, _question(flags), output)
+def _analyses(options: InspectOptions) -> dict[str, Any]:
+    """Return the API's keywords for the analyses that were asked for."""
+    same_names = "positions", "layers", "explain", "heads", "attention", "sweep", "patch_from"
+    keywords = {name: getattr(options, name) for name in same_names}
+    keywords["tokens"] = [unescaped(text) for text in options.token]
+    keywords["versus"] = options.versus and unescaped(options.versus)
+    keywords["sites"] = options.site
+    return {name: value for name, value in keywords.items() if value or value == ""}
+
+
+def _inspect_batch(config: RunConfig, options: InspectOptions) -> None:
+    from unembed.cli.batch_output import ResultView
+    from unembed.cli.batch_run import BatchRun
+    from unembed.interpret.questions import row_settings
+    from unembed.views.csv_output import csv_rows
+
+    analyses = _analyses(options)
+    if options.format == "text" and (asked := [name for name in (*_COLUMNS, "layers") if name in analyses]):
+        raise InputError(f"--format text has one value per row, so it can't show --{asked[0]}. Use csv or jsonl.")
+    run = BatchRun(config, options, analyses | {"command": "inspect-logits"})
+    results = run.model.inspect_batch(run.rows(), **analyses, **run.keywords)
+    run.write(results, ResultView(_text, _columns, csv_rows, row_settings=row_settings("sweep" in analyses)))
+
+
+def _text(result: Inspection) -> str:
+    if result.logit_difference is not None:
+        return f"{result.logit_difference:.6f}"
+    return result.positions[-1].top_logprobs[0].token
+
+
+def _columns(given: set[str]) -> list[str]:
+    for asked, columns in _COLUMNS.items():
+        if asked in given:
+            return columns
+    has_interventions = not given.isdisjoint(INTERVENTIONS)
+    columns = ["position", "layer"] if "layers" in given else ["position"]
+    columns += ["rank", "id", "token", "logit", "logprob", "prob"]
+    if not given.isdisjoint(RESHAPING):
+        columns += ["sample_prob", "cut_by"]
+    if has_interventions:
+        columns += ["prob_before", "rank_before"]
+    columns += ["cumulative", "kind"]
+    if "versus" in given:
+        columns += ["logit_difference", "logit_difference_before"] if has_interventions else ["logit_difference"]
+    return columns

@@ -1,4 +1,4 @@
-"""The three programs that the package installs."""
+"""The entry points of the three programs: `unembed`, `generate` and `inspect-logits`."""
 
 import gc
 import io
@@ -12,21 +12,26 @@ from typing import NoReturn
 
 import typer
 
-from unembed.cli.command import with_help
-from unembed.cli.options import HelpAll, Version
+from unembed.cli.command import command, describe_error
+from unembed.cli.options import Options
 from unembed.cli.parser import Command, Group
-from unembed.cli.stderr import explain, tell
+from unembed.views.progress import write_message
 
-_MODEL_COMMANDS = ("generate", "chat", "inspect-logits", "score", "compare", "explore", "tokenize", "similar", "serve")
-_WITHOUT_TEXT = ("chat", "serve")
+_COMMANDS = (
+    "generate",
+    "chat",
+    "inspect-logits",
+    "score",
+    "compare",
+    "explore",
+    "tokenize",
+    "similar",
+    "serve",
+    "models",
+)
 
 
-def _add(app: typer.Typer, name: str) -> None:
-    module = import_module(f"unembed.cli.{name.replace('-', '_')}")
-    app.command(name, cls=Command)(getattr(module, name.replace("-", "_")))
-
-
-@with_help(
+@command(
     """
     # Continue a text, and watch the model choose each token
     unembed generate "The cat sat on the"
@@ -37,36 +42,46 @@ def _add(app: typer.Typer, name: str) -> None:
     """,
     common="--version --install-completion",
 )
-def _top_level(version: Version = False, help_all: HelpAll = False) -> None:
+def _top_level(options: Options) -> None:
     """Run a small language model from the terminal, and see what it predicts."""
 
 
-def application(program: str) -> typer.Typer:
+def _add(app: typer.Typer, name: str) -> None:
+    module = import_module(f"unembed.cli.{name.replace('-', '_')}")
+    function = getattr(module, name.replace("-", "_"))
+    if subcommands := getattr(module, "SUBCOMMANDS", None):
+        group = typer.Typer(cls=Group, callback=function, invoke_without_command=True)
+        for each, subcommand in subcommands.items():
+            group.command(each, cls=Command)(subcommand)
+        app.add_typer(group, name=name)
+    else:
+        app.command(name, cls=Command)(function)
+
+
+def application(program: str, first_argument: str | None = None) -> typer.Typer:
+    """Build a program's parser. If its first argument names a command, only that command is imported."""
     app = typer.Typer(cls=Group, context_settings={"help_option_names": ["--help", "-h"]}, rich_markup_mode=None)
     if program != "unembed":
         _add(app, program)
         return app
-    from unembed.cli import models
-
     app.callback()(_top_level)
-    for name in _MODEL_COMMANDS:
+    for name in [first_argument] if first_argument in _COMMANDS else _COMMANDS:
         _add(app, name)
-    app.add_typer(models.group(), name="models")
     return app
 
 
-def _remedy(message: str, command: str) -> str:
-    """For a command line that can't be parsed."""
-    if "No such command" in message and command in ("list", "ls", "show", "pull", "download", "clear", "rm"):
-        own = {"ls": "list", "download": "pull", "rm": "clear"}.get(command, command)
+def _usage_hint(message: str, name: str) -> str:
+    """Suggest a fix for a command line that can't be parsed, such as one meant for Ollama."""
+    if "No such command" in message and name in ("list", "ls", "show", "pull", "download", "clear", "rm"):
+        own = {"ls": "list", "download": "pull", "rm": "clear"}.get(name, name)
         return f"Try `unembed models {own}`."
-    if "No such command" in message and command == "run":
+    if "No such command" in message and name == "run":
         return "Try `unembed chat -m MODEL`, or `generate -m MODEL TEXT`."
-    if "No such command" in message and " " in command:
+    if "No such command" in message and " " in name:
         return "To continue a text, give it to `generate`."
-    if "extra argument" in message and command in _WITHOUT_TEXT:
-        return "Name the model with -m." + (" Messages are typed or piped in." if command == "chat" else "")
-    if "extra argument" in message and command != "models":
+    if "extra argument" in message and name in ("chat", "serve"):
+        return "Name the model with -m." + (" Messages are typed or piped in." if name == "chat" else "")
+    if "extra argument" in message and name != "models":
         return "Put the text in quotes, and name a model with -m."
     return "Put -- before a text that starts with a dash." if "option: - " in message else "See --help."
 
@@ -76,26 +91,27 @@ def run(program: str, arguments: list[str]) -> int:
     if program == "unembed" and not arguments:
         arguments = ["--help"]
     try:
-        command = typer.main.get_command(application(program))
-        return int(command.main(arguments, program, standalone_mode=False) or 0)
+        parser = typer.main.get_command(application(program, *arguments[:1]))
+        return int(parser.main(arguments, program, standalone_mode=False) or 0)
     except typer.TyperException as error:
         message = error.format_message()
-        tell(f"Error: {message.rstrip('. ')}. {_remedy(message, arguments[0] if program == 'unembed' else program)}")
+        hint = _usage_hint(message, arguments[0] if program == "unembed" else program)
+        write_message(f"Error: {message.rstrip('. ')}. {hint}")
         return error.exit_code
-    except (KeyboardInterrupt, OSError) as error:  # outside any command, as while writing --help
-        message, status = explain(error)
+    except (KeyboardInterrupt, OSError) as error:  # These can happen outside a command, as in --help.
+        message, status = describe_error(error)
         with suppress(OSError):
-            tell(message)
+            write_message(message)
         return status
 
 
 def _main(program: str) -> NoReturn:
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy's own threads would only compete with the kernels'
-    os.environ.setdefault("HF_HUB_DISABLE_SYMLINKS_WARNING", "1")  # on Windows, a paragraph before the first token
-    gc.set_threshold(200_000)  # importing makes many objects and no garbage
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))  # so the terminal is restored
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy's threads would compete with the kernels' threads.
+    os.environ.setdefault("HF_HUB_DISABLE_SYMLINKS_WARNING", "1")  # This long warning is common on Windows.
+    gc.set_threshold(200_000)  # Importing makes many objects and no garbage.
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))  # Exiting restores the terminal.
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
-        if getattr(sys, name) is None:  # closed by the shell
+        if getattr(sys, name) is None:  # The shell closed it.
             setattr(sys, name, Path(os.devnull).open(mode))  # noqa: SIM115
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
@@ -104,7 +120,7 @@ def _main(program: str) -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         with suppress(OSError):
             stream.flush()
-    os._exit(status)  # taking the interpreter apart would add a tenth to a short run
+    os._exit(status)  # Finalising the interpreter would add a tenth to a short run.
 
 
 def unembed() -> NoReturn:

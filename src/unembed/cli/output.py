@@ -1,92 +1,89 @@
-"""-o: results into a file that holds nothing yet."""
+"""Writes one result in the chosen format, to stdout or to the new file that -o names."""
 
-import errno
-from collections.abc import Collection, Iterator
+import sys
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
+from io import TextIOWrapper
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any
 
-from unembed.cli.options import ResultOutput
+from unembed.batch.files import naming_in_errors, open_new
+from unembed.cli.options import ResultOptions
 from unembed.errors import InputError
+from unembed.results.base import Result
+from unembed.views.json_output import write_json, write_json_lines
 
-# Extensions that promise a format which no command writes. The markup ones suit a text that a model writes.
+if TYPE_CHECKING:
+    from unembed.views.screen import Screen
+
+# These extensions promise a format that no command writes. A model can generate the markup ones, though.
 _BINARY = "xlsx xlsm xls ods numbers parquet feather arrow orc avro pkl pickle npy npz h5 hdf5 rds sav dta db sqlite"
 _BINARY += " duckdb safetensors pt docx doc odt pdf png jpg jpeg gif gz bz2 xz zst zip"
 _MARKUP = "md tab html htm svg xml yaml yml toml"
 
 
-def format_for(given: str | None, path: Path | None, formats: Collection[str], is_prose: bool = False) -> Any:
-    """The format that was asked for, or else the one that the file's extension names."""
+def choose_format(given: str | None, path: Path | None, allow_markup: bool = False) -> Any:
+    """Return the format that was given, or else the one that the file's extension names, or else None."""
     extension = path.suffix.lower().lstrip(".").replace("ndjson", "jsonl") if path else None
-    if extension in _BINARY.split() or (extension in _MARKUP.split() and not (given or is_prose)):
+    if extension in _BINARY.split() or (extension in _MARKUP.split() and not (given or allow_markup)):
         raise InputError(
             f"-o can't write .{extension} files. It writes .csv and .tsv, which spreadsheets open, .json, .jsonl and "
-            ".txt. For pictures and arrays, use --save."
+            ".txt. For images and arrays, use --save."
         )
-    return given or (extension if extension in formats else None)
-
-
-@contextmanager
-def naming_in_errors(name: object) -> Iterator[None]:
-    """The error of a write that finds no room doesn't say which file it was."""
-    try:
-        yield
-    except OSError as error:
-        if error.errno in (errno.EFBIG, errno.ENOSPC, errno.EDQUOT) and not error.filename:
-            error.filename = str(name)
-        raise
-
-
-def open_new(path: Path, remedy: str = "Choose another name, or remove it.") -> BinaryIO:
-    try:
-        file = path.open("ab")  # which can't destroy anything
-    except OSError as error:
-        raise InputError(f"Can't write to {path}: {error.strerror}.") from error
-    if path.is_file() and path.stat().st_size:
-        file.close()
-        raise InputError(f"{path} exists already, and is never overwritten. {remedy}")
-    return file
+    return given or (extension if extension in ("json", "jsonl", "csv", "tsv") else None)
 
 
 @contextmanager
 def stdout_to(path: Path | None) -> Iterator[None]:
+    """Redirect stdout to a new file, if there is a path."""
     if path is None or path == Path("-"):
         yield
         return
-    from io import TextIOWrapper
-
     is_new = not path.exists()
     file = TextIOWrapper(open_new(path), "utf-8", "backslashreplace", newline="\n")
     try:
         with naming_in_errors(path), file, redirect_stdout(file):
             yield
     except BaseException:
-        if is_new and path.is_file() and not path.stat().st_size:  # it mustn't pass for a result
+        if is_new and path.is_file() and not path.stat().st_size:  # An empty file could be mistaken for a result.
             path.unlink()
         raise
 
 
-def check_saving(save: Path | None, theme: str | None, output: Path | None) -> None:
-    """Before the model runs."""
-    if save and output and save.resolve() == output.resolve():
+@contextmanager
+def result_output(options: ResultOptions, allow_markup: bool = False) -> Iterator[None]:
+    """Set `options.format`, check --save before the model runs, and send stdout where -o says."""
+    options.format = choose_format(options.format, options.output, allow_markup)
+    if options.save and options.output and options.save.resolve() == options.output.resolve():
         raise InputError("--save and -o name the same file.")
-    if save:
+    if options.save:
         from unembed.views.saving import check_destination
 
-        check_destination(save)
-    elif theme:
-        raise InputError("--theme is for a saved picture, so add --save.")
-
-
-def refuse_saving_rows(output: ResultOutput) -> None:
-    if output.save or output.theme:
-        raise InputError("--batch writes a line a row, so it doesn't go with --save or --theme. Use -o.")
-
-
-@contextmanager
-def one_result(output: ResultOutput) -> Iterator[None]:
-    """Settle the format, and send stdout where -o says."""
-    output.format = format_for(output.format, output.output, ("json", "jsonl", "csv", "tsv"))
-    check_saving(output.save, output.theme, output.output)
-    with stdout_to(output.output):
+        check_destination(options.save)
+    elif options.theme:
+        raise InputError("--theme is for a saved image, so add --save.")
+    with stdout_to(options.output):
         yield
+
+
+def show(result: Result, options: ResultOptions, items: str, as_text: Callable[[Screen], None]) -> None:
+    """Write a result to stdout, and to --save even if stdout fails.
+
+    `items` names the result's list that JSONL writes one line at a time. `as_text` writes the default format.
+    """
+    from unembed.views.csv_output import csv_rows, write_csv
+    from unembed.views.screen import Screen
+
+    try:
+        if options.format == "json":
+            write_json(sys.stdout, result)
+        elif options.format == "jsonl":
+            write_json_lines(sys.stdout, result, items)
+        elif options.format in ("csv", "tsv"):
+            write_csv(sys.stdout, csv_rows(result), options.format)
+        else:
+            as_text(Screen(sys.stdout))
+        sys.stdout.flush()
+    finally:
+        if options.save:
+            result.save(options.save, options.theme or "dark")

@@ -1,4 +1,4 @@
-"""A prompt from the command line: files, stdin and TEXT joined, or token ids."""
+"""Reads a prompt from the command line, either by joining files, stdin and TEXT, or as token ids."""
 
 import os
 import re
@@ -7,39 +7,19 @@ import sys
 import threading
 from pathlib import Path
 
-from unembed.cli.options import Input
-from unembed.cli.stderr import tell
+from unembed.batch.files import STDIN, cannot_read, check_utf8
+from unembed.cli.options import InputOptions
 from unembed.errors import InputError
 from unembed.settings.call import MAX_TEXT
 from unembed.systems import system
+from unembed.views.progress import write_message
 
-STDIN = Path("-")
 _SECONDS_BEFORE_NOTICE = 1
-_LONGEST_WATCH = 3600  # seconds
-
-
-def name_of(path: Path) -> str:
-    return "stdin" if path == STDIN else str(path)
-
-
-def cannot_read(path: Path, error: OSError) -> InputError:
-    return InputError(f"Can't read {name_of(path)}: {error.strerror}.")
-
-
-def check_utf8(text: str, what: str) -> str:
-    """For text that was decoded with bad bytes let through as surrogates."""
-    if "\0" in text:
-        raise InputError(f"{what} has NUL bytes, so it is UTF-16 or not text. Save it as UTF-8.")
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        line = text.count("\n", 0, error.start) + 1
-        place = f" in line {line}" if line > 1 else ""
-        raise InputError(f"{what} is not valid UTF-8{place}. Save it as UTF-8.") from error
-    return text
+_MAX_WATCH_SECONDS = 3600
 
 
 def read_file(path: Path) -> str:
+    """Read a UTF-8 file, or stdin for `-`, without its BOM and one final newline."""
     what = "The input" if path == STDIN else str(path)
     source = 0 if path == STDIN else path
     try:
@@ -52,27 +32,28 @@ def read_file(path: Path) -> str:
     return check_utf8(text, what)
 
 
-def paths_of(source: Input) -> list[Path]:
-    """The files named, with stdin if TEXT is - or there is nothing else."""
-    paths = list(source.file or ())
-    if source.text == "-" or (source.text is None and not paths):
+def input_paths(options: InputOptions) -> list[Path]:
+    """Return the paths of --file, and stdin if TEXT is `-` or there is no other input."""
+    paths = list(options.file)
+    if options.text == "-" or (options.text is None and not paths):
         paths.append(STDIN)
     if paths.count(STDIN) > 1:
         raise InputError("Stdin can be read only once, but - is given twice.")
     return paths
 
 
-def _stdin_is_for_us() -> bool:
-    """Whether something is piped or redirected that no option asked for."""
+def _stdin_is_redirected() -> bool:
+    """Return whether stdin is a pipe, or a redirected file that nothing has started to read."""
     mode = os.fstat(0).st_mode
     if stat.S_ISREG(mode):
-        return os.lseek(0, 0, os.SEEK_CUR) == 0  # or else a shell's loop is reading it, as with `done < list`
+        return os.lseek(0, 0, os.SEEK_CUR) == 0  # Otherwise a shell loop is reading it, as with `done < list`.
     return stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode)
 
 
-def _read_unasked() -> str:
-    """It waits as `cat` does. Some programs leave their children a pipe that never ends, so it says why it waits."""
-    notice = threading.Timer(_SECONDS_BEFORE_NOTICE, tell, ["Waiting for stdin to end. To do without, add </dev/null."])
+def _read_piped_text() -> str:
+    """Read stdin to its end, and explain a long wait, since some programs give their children an endless pipe."""
+    message = "Waiting for stdin to end. To skip it, add </dev/null."
+    notice = threading.Timer(_SECONDS_BEFORE_NOTICE, write_message, [message])
     notice.start()
     try:
         return read_file(STDIN)
@@ -80,21 +61,21 @@ def _read_unasked() -> str:
         notice.cancel()
 
 
-def _point_out_unread_input(notice: str) -> None:
-    """Scripts often inherit an idle pipe, so unless a person is watching, a silent one counts only once it speaks."""
+def _warn_of_unread_stdin(notice: str) -> None:
+    """Warn if stdin holds input. Scripts often inherit an idle pipe, so there the warning waits for data."""
 
     def watch() -> None:
-        if system.has_input(0, _LONGEST_WATCH) and system.holds_data(0):
-            tell(notice)
+        if system.has_input(0, _MAX_WATCH_SECONDS) and system.holds_data(0):
+            write_message(notice)
 
     status = os.fstat(0)
     if not stat.S_ISFIFO(status.st_mode):
-        if _stdin_is_for_us() and status.st_size:
-            tell(notice)
+        if _stdin_is_redirected() and status.st_size:
+            write_message(notice)
     elif system.has_input(0, 0):
         watch()
-    elif system.is_terminal(sys.stderr):  # where a later message would break into the live view
-        tell(notice)
+    elif system.is_terminal(sys.stderr):  # A later message would break into the live view.
+        write_message(notice)
     else:
         threading.Thread(target=watch, daemon=True).start()
 
@@ -105,24 +86,24 @@ def _parse_ids(typed: str) -> list[int]:
     return [int(number) for number in re.findall("[0-9]+", typed)]
 
 
-def read_prompt(source: Input, chat: bool) -> str | list[int]:
-    """The files in order and then TEXT, with a blank line between. In a chat, piped text goes before TEXT unasked."""
-    if source.ids is not None:
-        if source.text is not None or source.file:
-            raise InputError("--ids is the whole prompt, so it doesn't go with TEXT or --file.")
-        return _parse_ids(source.ids)
-    if source.text is None and not source.file and system.is_terminal(sys.stdin):
+def read_prompt(options: InputOptions, chat: bool) -> str | list[int]:
+    """Join the files and then TEXT with blank lines. For a chat, any piped text is also put before TEXT."""
+    if options.ids is not None:
+        if options.text is not None or options.file:
+            raise InputError("--ids is the whole prompt, so it can't be combined with TEXT or --file.")
+        return _parse_ids(options.ids)
+    if options.text is None and not options.file and system.is_terminal(sys.stdin):
         raise InputError('Give some text, such as "The cat sat on the", or a --file, or pipe it in. See --help.')
-    paths = paths_of(source)
+    paths = input_paths(options)
     parts = [read_file(path) for path in paths]
-    has_text = source.text not in (None, "-")
+    has_text = options.text not in (None, "-")
     if STDIN not in paths and chat and has_text:
-        if _stdin_is_for_us() and (piped := _read_unasked()):
-            tell(f"Read {len(piped):,} characters from stdin, and put them before the text.")
+        if _stdin_is_redirected() and (piped := _read_piped_text()):
+            write_message(f"Read {len(piped):,} characters from stdin, and put them before the text.")
             parts.append(piped)
     elif STDIN not in paths:
         or_chat = ", or --chat to ask a question about it" if has_text else ""
-        _point_out_unread_input(f"Stdin is not read. Add -f - to put it in the prompt{or_chat}.")
+        _warn_of_unread_stdin(f"Stdin is not read. Add -f - to put it in the prompt{or_chat}.")
     if has_text:
-        parts.append(source.text or "")
+        parts.append(options.text or "")
     return "\n\n".join(filter(None, parts))

@@ -1,18 +1,25 @@
-"""Options made from the declared settings, and what is typed for them turned into the settings' values."""
+"""Makes options from the declared settings, and merges what was typed for them with a preset."""
 
+import json
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import Field, replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Any
 
-from unembed.cli.options import ESCAPES_HELP, option
+from unembed.checkpoint.catalog import default_model
+from unembed.cli.options import ESCAPES_HELP, ModelOptions, option
 from unembed.cli.prompt_input import read_file
 from unembed.errors import InputError
-from unembed.settings.call import SETTINGS
-from unembed.settings.runtime import RUNTIME
+from unembed.settings.call import SETTINGS, Settings, checked, overridden
+from unembed.settings.presets import read_preset
+from unembed.settings.runtime import RUNTIME, Runtime
+
+if TYPE_CHECKING:
+    from unembed.api.model import Model
 
 _DECLARED = SETTINGS | RUNTIME
-_PANELS = {
+_SECTIONS = {
     "prompt": "Input",
     "intervention": "Interventions",
     "length": "Length",
@@ -28,7 +35,7 @@ _ESCAPES = {"n": "\n", "t": "\t", "\\": "\\"}
 
 
 def unescaped(text: str) -> str:
-    """For options that name a little text, which is often a line break that is awkward to type."""
+    """Replace the escapes for a newline, a tab and a backslash, which are awkward to type in a shell."""
     return re.sub(r"\\([nt\\])", lambda match: _ESCAPES[match[1]], text)
 
 
@@ -46,8 +53,6 @@ def _biases(pairs: list[str]) -> dict[str, float]:
 
 
 def _variables(pairs: list[str]) -> dict[str, Any]:
-    import json
-
     variables = {}
     for pair in pairs:
         name, _, value = pair.partition("=")
@@ -62,13 +67,11 @@ def _variables(pairs: list[str]) -> dict[str, Any]:
 
 
 def _schema(inline_or_path: str) -> Any:
-    import json
-
-    from unembed.cli.fences import without_fence
-
     is_inline = inline_or_path.lstrip().startswith("{")
+    text = inline_or_path if is_inline else read_file(Path(inline_or_path))
+    fenced = re.fullmatch(r"\s*(```|~~~)[^\n]*\n(.*)\n\s*\1\s*", text, re.DOTALL)  # as copied from a chat or Markdown
     try:
-        schema = json.loads(inline_or_path if is_inline else without_fence(read_file(Path(inline_or_path))))
+        schema = json.loads(fenced[2] if fenced else text)
     except (json.JSONDecodeError, RecursionError) as error:
         raise InputError(f"The JSON schema is not valid JSON ({error}).") from error
     if not isinstance(schema, dict):
@@ -93,8 +96,8 @@ def _replacements(typed: list[str]) -> Any:
     return replacements(typed)
 
 
-# The settings that are typed otherwise than they are given in Python: how to read each, and what to say in its help.
-_TYPED: dict[str, tuple[Callable[[Any], Any], str]] = {
+# These settings have a syntax of their own on the command line. Each has a parser, and a sentence for its help.
+_PARSERS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "stop": (lambda texts: list(map(unescaped, texts)), ESCAPES_HELP),
     "logit_bias": (_biases, r"For example, ' mat=-5', '\n=2' or '198=-inf'."),
     "replace": (_replacements, "FILE is .npy or .safetensors, as in 9.6:mean.npy."),
@@ -105,46 +108,60 @@ _TYPED: dict[str, tuple[Callable[[Any], Any], str]] = {
 }
 
 
-class SettingOptions:
-    """Annotates a command's parameter, which then gets those of these settings that were given."""
+def setting_options(
+    names: Iterable[str], help: Mapping[str, str] = {}, sections: Mapping[str, str] = {}, show_defaults: bool = True
+) -> dict[str, tuple[Any, Field[Any]]]:
+    """Return the type and the option of each named setting. `help` and `sections` override some settings' own."""
+    options = {}
+    for name in names:
+        setting = _DECLARED[name]
+        sentences = [help.get(name, setting.help)]
+        if name in _PARSERS:
+            sentences.append(_PARSERS[name][1])
+        is_plain_value = type(setting.default) in (int, float, str) and setting.default not in (0, 1)
+        if is_plain_value and name not in help and (show_defaults or name in RUNTIME):
+            sentences.append(f"Default: {setting.default}.")
+        section = sections.get(name, _SECTIONS[setting.group])
+        envvar = f"UNEMBED_{name.upper()}" if setting.env else None
+        declared = option(section, setting.kind.metavar, " ".join(sentences), *setting.flags, envvar=envvar)
+        options[name] = setting.kind.option_type, declared
+    return options
 
-    def __init__(
-        self,
-        names: Iterable[str],
-        help: Mapping[str, str] | None = None,
-        panels: Mapping[str, str] | None = None,
-        defaults: bool = True,
-    ) -> None:
-        """`help` and `panels` replace some settings' own. With `defaults`, the help says what they are."""
-        self._names = list(names)
-        self._help = help or {}
-        self._panels = panels or {}
-        self._shows_defaults = defaults
 
-    def _help_for(self, name: str) -> str:
-        declared = _DECLARED[name]
-        sentences = [self._help.get(name, declared.help)]
-        if name in _TYPED:
-            sentences.append(_TYPED[name][1])
-        if declared.kind.on_command_line == list[str]:
-            sentences.append("Repeatable.")
-        is_plain_value = type(declared.default) in (int, float, str) and declared.default not in (0, 1)
-        if is_plain_value and name not in self._help and (self._shows_defaults or name in RUNTIME):
-            sentences.append(f"Default: {declared.default}.")
-        return " ".join(filter(None, sentences))
+def parse_settings(typed: Mapping[str, Any]) -> dict[str, Any]:
+    """Convert what was typed for settings to the values that the API takes, leaving out those not given."""
+    given = {name: value for name, value in typed.items() if value is not None}
+    return {name: _PARSERS[name][0](value) if name in _PARSERS else value for name, value in given.items()}
 
-    def annotations(self) -> dict[str, Any]:
-        annotations = {}
-        for name in self._names:
-            declared = _DECLARED[name]
-            flags = declared.flags or ["--" + name.replace("_", "-")]
-            env = name.upper() if declared.env else None
-            panel = self._panels.get(name, _PANELS[declared.group])
-            about = option(panel, self._help_for(name), *flags, env=env, metavar=declared.kind.metavar)
-            annotations[name] = Annotated[declared.kind.on_command_line | None, about]
-        return annotations
 
-    @staticmethod
-    def parse(**typed: Any) -> dict[str, Any]:
-        given = {name: value for name, value in typed.items() if value is not None}
-        return {name: _TYPED[name][0](value) if name in _TYPED else value for name, value in given.items()}
+class RunConfig:
+    """Holds a command's model name, runtime and settings. Options and environment variables override the preset.
+
+    Creating one rejects any bad setting, before anything is read or downloaded. A preset may hold settings that are
+    meant for other commands, so only the `applicable` ones are taken from it.
+    """
+
+    def __init__(self, options: ModelOptions, applicable: Collection[str] = SETTINGS) -> None:
+        preset = read_preset(options.config) if options.config else {}
+        self.settings = overridden(
+            {name: value for name, value in preset.items() if name in applicable},
+            checked({name: value for name, value in options.settings.items() if name not in RUNTIME}),
+        )
+        self.is_chat = Settings(**self.settings).is_chat
+        merged = preset | options.settings
+        self.runtime = Runtime(**{name: value for name, value in merged.items() if name in RUNTIME})
+        self.model_name: str = preset.get("model", default_model(self.is_chat))
+        if options.model is not None:
+            self.model_name = options.model
+        elif "model" not in preset and self.runtime.adapter:  # The adapter then names its own base model.
+            self.model_name = self.runtime.adapter
+            self.runtime = replace(self.runtime, adapter=None)
+        if self.is_chat:
+            from unembed.chat import sandbox
+
+            sandbox.warm_up()
+
+    def open_model(self) -> Model:
+        from unembed.api.model import Model
+
+        return Model(self.model_name, self.runtime)

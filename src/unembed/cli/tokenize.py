@@ -1,16 +1,22 @@
 """The `tokenize` command."""
 
-from typing import Annotated, Any
+from dataclasses import dataclass
 
-from unembed.cli.command import command, with_help
-from unembed.cli.options import Input, ModelChoice, ResultOutput
-from unembed.cli.output import one_result
-from unembed.cli.setting_options import SettingOptions
+from unembed.cli.command import command
+from unembed.cli.options import InputOptions, ModelOptions, ResultOptions
+from unembed.cli.output import result_output, show
+from unembed.cli.prompt_input import read_prompt
+from unembed.cli.setting_options import RunConfig, setting_options
 from unembed.settings.call import TOKENIZING
+from unembed.views.escape import write_text
 
 
-@command
-@with_help(
+@dataclass
+class TokenizeOptions(ResultOptions, InputOptions, ModelOptions):
+    pass
+
+
+@command(
     """
     # See how a text is split
     unembed tokenize "Unembedding is a strange word."
@@ -20,20 +26,29 @@ from unembed.settings.call import TOKENIZING
     unembed tokenize -f book.txt | wc -l
     """,
     common="--model --file --ids --chat --bos --format --output",
+    settings=setting_options([*TOKENIZING, "tokenizer"]),
 )
-def tokenize(
-    source: Input,
-    model_choice: ModelChoice,
-    typed: Annotated[dict[str, Any], SettingOptions([*TOKENIZING, "tokenizer"])],
-    output: ResultOutput,
-) -> None:
+def tokenize(options: TokenizeOptions) -> None:
     """Split a text into tokens, or turn token ids back into text.
 
     Only the tokenizer is needed, so no weights are downloaded.
     """
-    from unembed.cli.runs.vocabulary import tokenize_one
-    from unembed.cli.setup import Setup
+    from unembed.api import tokenization
+    from unembed.views.csv_output import csv_rows
+    from unembed.views.screen import Screen
+    from unembed.views.vocabulary import tokenization_lines
 
-    setup = Setup(model_choice, typed, TOKENIZING)
-    with one_result(output):
-        tokenize_one(setup, source, output)
+    def as_text(screen: Screen) -> None:
+        if options.ids is not None:
+            write_text(screen.stream, f"{result.text}\n")
+        if screen.is_terminal:
+            screen.show(tokenization_lines(result, screen.size[0]))
+        elif options.ids is None:
+            screen.stream.writelines(f"{row['id']}\t{row['token']}\n" for row in csv_rows(result))
+
+    config = RunConfig(options, TOKENIZING)
+    with result_output(options):
+        text = read_prompt(options, config.is_chat)
+        adapter, tokenizer = config.runtime.adapter, config.runtime.tokenizer
+        result = tokenization.tokenize(text, config.model_name, adapter=adapter, tokenizer=tokenizer, **config.settings)
+        show(result, options, "ids", as_text)

@@ -1,4 +1,4 @@
-"""--steer and --replace: sites, with the files that hold their values."""
+"""Parses --steer and --replace, and reads the files of activations that they name."""
 
 from pathlib import Path
 
@@ -9,11 +9,11 @@ from unembed.arrays import Floats
 from unembed.checkpoint.numpy_arrays import read_arrays
 from unembed.errors import InputError
 
-_MAX_BYTES = 1 << 30
+_MAX_FILE_BYTES = 1 << 30
 
 
 def _tensor_for(site: str, path: Path) -> Floats:
-    """The only one, or the one that --save wrote for this site."""
+    """Return the file's only tensor, or the one that --save wrote for this site."""
     tensors = dict(read_arrays(path))
     if f"site.{site}" in tensors:
         tensors = {"own": tensors[f"site.{site}"]}
@@ -32,7 +32,7 @@ def _read(site: str, name: str) -> Floats:
     if suffix not in (".npy", ".safetensors"):
         raise InputError(f"A vector must be in a .npy or .safetensors file, not {name!r}. Pickles are never loaded.")
     try:
-        if path.stat().st_size > _MAX_BYTES:
+        if path.stat().st_size > _MAX_FILE_BYTES:
             raise InputError(f"{path} is over the limit of 1 GiB for a site's values.")
         values = _tensor_for(site, path) if suffix == ".safetensors" else np.load(path, "r", allow_pickle=False)
         return np.asarray(values).astype(np.float64, casting="same_kind")
@@ -52,7 +52,7 @@ def _scale_of(text: str) -> float | None:
 
 
 def steering_vectors(typed: list[str]) -> dict[str, Floats]:
-    """Each is SITE:FILE:SCALE. Vectors for one site add up."""
+    """Read the vector of each SITE:FILE:SCALE. Vectors for the same site are added up."""
     vectors: dict[str, Floats] = {}
     for text in typed:
         site, _, rest = text.partition(":")
@@ -70,7 +70,7 @@ def steering_vectors(typed: list[str]) -> dict[str, Floats]:
 
 
 def replacements(typed: list[str]) -> dict[str, Floats]:
-    """Each is SITE:FILE."""
+    """Read the activations of each SITE:FILE."""
     values = {}
     for text in typed:
         site, _, name = text.partition(":")

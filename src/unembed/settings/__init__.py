@@ -1,1 +1,1 @@
-"""Every setting, declared once for the command line, presets, batch rows and the API."""
+"""Declares every setting once, for the command line, presets, batch rows and the API."""

@@ -1,4 +1,4 @@
-"""The settings of one call."""
+"""Declares the settings of one call, such as sampling, stopping and constraints."""
 
 import os
 from collections.abc import Collection, Mapping
@@ -15,22 +15,24 @@ from unembed.settings.declaring import (
     TEXTS,
     VARIABLES,
     declarations,
+    integer,
     number,
     setting,
     text,
-    whole,
 )
 
 PLAIN_MAX_TOKENS = 128
-SEEDS = 2**64  # how many there are
-_SHARE = number(5e-324, 1, "above 0 and at most 1")
-_AMOUNT = number(-1e6, 1e6, "a number from -1e6 to 1e6")
-_STRENGTH = number(0, 1e6, "a number from 0 to 1e6")
+MAX_TEXT = 8 << 20  # No text may have more characters than this.
+SEEDS = 2**64  # Seeds wrap around at this number.
+_PROBABILITY = number(5e-324, 1, "above 0 and at most 1")
+_SIGNED_NUMBER = number(-1e6, 1e6, "a number from -1e6 to 1e6")
+_NON_NEGATIVE = number(0, 1e6, "a number from 0 to 1e6")
 
 
 @dataclass(frozen=True)
 class Settings:
-    # How a prompt becomes ids.
+    """Holds the settings of one call. Each field declares its default, its type, its group and its help."""
+
     chat: bool | None = setting(
         None,
         SWITCH,
@@ -65,7 +67,6 @@ class Settings:
         "--bos/--no-bos",
     )
 
-    # What is changed inside the model.
     ablate: tuple[str, ...] = setting(
         (),
         SITES,
@@ -83,10 +84,9 @@ class Settings:
         "Add a steering vector to the activations at a site.",
     )
 
-    # Where the text ends.
     max_tokens: int | None = setting(
         None,
-        whole(),
+        integer(),
         "length",
         f"The most tokens to generate. Default: {PLAIN_MAX_TOKENS}, or no limit for a chat answer or a choice.",
         "--max-tokens",
@@ -105,7 +105,6 @@ class Settings:
         "--slide",
     )
 
-    # What the text may be.
     choice: tuple[str, ...] = setting(
         (),
         TEXTS,
@@ -120,10 +119,9 @@ class Settings:
     )
     grammar: str | None = setting(None, text("LARK"), "constraint", "Generate text that follows this Lark grammar.")
 
-    # How a token is drawn.
     temperature: float = setting(
         0.8,
-        _STRENGTH,
+        _NON_NEGATIVE,
         "sampling",
         "Divide the logits by this. Higher is more random, and 0 always takes the likeliest token (greedy).",
         "--temperature",
@@ -132,11 +130,11 @@ class Settings:
         env=True,
     )
     top_k: int = setting(
-        40, whole(), "sampling", "Sample from only this many of the likeliest tokens; 0 turns it off.", env=True
+        40, integer(), "sampling", "Sample from only this many of the likeliest tokens; 0 turns it off.", env=True
     )
     top_p: float = setting(
         0.95,
-        _SHARE,
+        _PROBABILITY,
         "sampling",
         "Nucleus sampling: keep the likeliest tokens whose probabilities add up to this; 1 turns it off.",
         env=True,
@@ -150,14 +148,13 @@ class Settings:
     )
     typical_p: float = setting(
         1.0,
-        _SHARE,
+        _PROBABILITY,
         "sampling",
         "Typical sampling: keep the tokens whose surprisal is closest to the average, "
         "until their probabilities add up to this.",
         env=True,
     )
 
-    # What changes the logits first.
     repeat_penalty: float = setting(
         1.0,
         number(1e-6, 1e6, "a number from 1e-6 to 1e6"),
@@ -167,27 +164,27 @@ class Settings:
     )
     presence_penalty: float = setting(
         0.0,
-        _AMOUNT,
+        _SIGNED_NUMBER,
         "penalty",
         "Subtract this from the logit of every token that has already been generated.",
         env=True,
     )
     frequency_penalty: float = setting(
         0.0,
-        _AMOUNT,
+        _SIGNED_NUMBER,
         "penalty",
         "Subtract this from a token's logit for each time that it has been generated.",
         env=True,
     )
     dry: float = setting(
         0.0,
-        _STRENGTH,
+        _NON_NEGATIVE,
         "penalty",
         "DRY (don't repeat yourself): penalise tokens that would extend a repeated passage. Try 0.8.",
         env=True,
     )
     no_repeat_ngram: int = setting(
-        0, whole(), "penalty", "Never repeat a sequence of this many tokens; 0 turns it off.", env=True
+        0, integer(), "penalty", "Never repeat a sequence of this many tokens; 0 turns it off.", env=True
     )
     logit_bias: Mapping[int | str, float] = setting(
         {}, BIASES, "penalty", "Add a number to the logit of a token, which is named by its text or id."
@@ -195,12 +192,12 @@ class Settings:
 
     seed: int | None = setting(
         None,
-        whole(most=SEEDS - 1, wanted="a whole number from 0 to 2^64 - 1"),
+        integer(most=SEEDS - 1, wanted="a whole number from 0 to 2^64 - 1"),
         "seed",
         "The random seed. The same seed gives the same text. Default: a new one each time.",
         env=True,
     )
-    top: int = setting(5, whole(), "top", "How many of the likeliest tokens to show or record at each position.")
+    top: int = setting(5, integer(), "top", "How many of the likeliest tokens to show or record at each position.")
     speculate: bool = setting(
         True,
         SWITCH,
@@ -213,16 +210,14 @@ class Settings:
         if len(self.constraints) > 1:
             raise SettingError(f"Give only one of `{self.constraints[0]}` and `{self.constraints[1]}`.")
         if self.constraints and (self.stop or self.ignore_eos):
-            raise SettingError(
-                "A constraint decides where the text ends, so it doesn't go with `stop` or `ignore_eos`."
-            )
+            raise SettingError(f"`{self.constraints[0]}` can't be combined with `stop` or `ignore_eos`.")
 
         if self.slide and self.choice:
-            raise SettingError("`choice` is judged in one context, so it doesn't go with `slide`.")
+            raise SettingError("`choice` can't be combined with `slide`.")
         if self.slide and any(
             len(values) > 1 and values.ndim > 1 for values in {**self.steer, **self.replace}.values()
         ):
-            raise SettingError("`slide` moves positions, so with it `replace` and `steer` take only vectors.")
+            raise SettingError("With `slide`, `replace` and `steer` take one vector, not a row for each position.")
 
     @property
     def constraints(self) -> list[str]:
@@ -230,25 +225,25 @@ class Settings:
 
     @property
     def interventions(self) -> list[str]:
-        """In words, as results name them."""
+        """Describe each intervention as results list it, such as `ablate 9.6`."""
         return [f"{name} {site}" for name in INTERVENTIONS for site in getattr(self, name)]
 
     @property
     def sampler_steps(self) -> list[str]:
-        """In words and in order, all that makes the odds of a draw differ from the model's own."""
-        idle = {name: SETTINGS[name].default for name in RESHAPING} | UNFILTERED
+        """Describe, in order, the settings that make the sampling distribution differ from the model's own."""
+        neutral = {name: SETTINGS[name].default for name in RESHAPING} | UNFILTERED
         names = [*PENALTIES, *CONSTRAINTS, *(names_in("sampling") if self.temperature else ["temperature"])]
-        active = {name.replace("_", "-"): value for name in names if (value := getattr(self, name)) != idle[name]}
+        active = {name.replace("_", "-"): value for name in names if (value := getattr(self, name)) != neutral[name]}
         return [f"{name} {value:g}" if isinstance(value, int | float) else name for name, value in active.items()]
 
     @property
     def is_chat(self) -> bool:
-        """Whether a plain text is a user's message."""
+        """Return whether a plain text is sent as a user's message."""
         return self.system is not None if self.chat is None else self.chat
 
     @property
     def takes_likeliest_choice(self) -> bool:
-        """Whether whole choices are compared, rather than one token at a time."""
+        """Return whether whole choices are ranked, rather than sampled one token at a time."""
         unpenalised = all(getattr(self, name) == SETTINGS[name].default for name in PENALTIES)
         return bool(self.choice) and self.temperature == 0 and unpenalised
 
@@ -270,17 +265,17 @@ CONSTRAINTS = names_in("constraint")
 INTERVENTIONS = names_in("intervention")
 PENALTIES = names_in("penalty")
 RESHAPING = names_in("sampling", "penalty", "constraint")
-# What applies to each kind of call. All of them apply to generating.
+# These list the settings that apply to each kind of call. All settings apply to generating.
 SCORING = names_in("prompt", "intervention", "top")
 COMPARING = names_in("prompt", "top")
 TOKENIZING = names_in("prompt")
-ALL_BUT_CHAT = [name for name in SETTINGS if name != "chat"]  # where the command or the route decides that
+ALL_BUT_CHAT = [name for name in SETTINGS if name != "chat"]  # A chat command or route sets `chat` itself.
 INSPECTING = EXPLORING = names_in("prompt", "intervention", "constraint", "sampling", "penalty", "seed", "top")
-UNFILTERED: dict[str, Any] = {"temperature": 1.0, "top_k": 0, "top_p": 1.0}  # so the model's own distribution
+UNFILTERED: dict[str, Any] = {"temperature": 1.0, "top_k": 0, "top_p": 1.0}  # These give the model's own distribution.
 
 
 def checked(given: Mapping[str, Any], allowed: Collection[str] = SETTINGS) -> dict[str, Any]:
-    """The settings that are given, in plain types. None, or an empty list of choices, is not given."""
+    """Validate settings and convert them to plain types. None and an empty list of choices count as not given."""
     values = {}
     for name, value in given.items():
         if name not in allowed:
@@ -294,7 +289,7 @@ def checked(given: Mapping[str, Any], allowed: Collection[str] = SETTINGS) -> di
 
 
 def overridden(weaker: Mapping[str, Any], stronger: Mapping[str, Any]) -> dict[str, Any]:
-    """One source's checked settings over another's. A constraint replaces one of any kind."""
+    """Merge two sets of checked settings. A constraint in `stronger` replaces one of any kind in `weaker`."""
     dropped = CONSTRAINTS if any(name in stronger for name in CONSTRAINTS) else []
     merged = {name: value for name, value in weaker.items() if name not in dropped} | dict(stronger)
     if "system" in stronger and "chat" not in stronger:
@@ -302,6 +297,3 @@ def overridden(weaker: Mapping[str, Any], stronger: Mapping[str, Any]) -> dict[s
     if "template_vars" in weaker and "template_vars" in stronger:
         merged["template_vars"] = {**weaker["template_vars"], **stronger["template_vars"]}
     return merged
-
-
-MAX_TEXT = 8 << 20  # characters in any text

@@ -1,9 +1,9 @@
-"""How a setting is declared: as a dataclass field that knows its kind of value, its help and its option."""
+"""Declares a setting as a dataclass field that knows its type of value, its help and its command-line option."""
 
 import math
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import Field, field, fields
+from dataclasses import field, fields
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
@@ -11,9 +11,11 @@ from unembed.errors import SettingError
 
 
 class ValueType(NamedTuple):
-    wanted: str  # in words
-    tidy: Callable[[Any], Any]  # the value in plain types; raises ValueError if it is not of this kind
-    on_command_line: Any  # the type of its option
+    """Describes the values that a setting accepts."""
+
+    wanted: str  # This completes the sentence "The setting must be ...".
+    tidy: Callable[[Any], Any]  # This converts a value to plain Python types, or raises ValueError.
+    option_type: Any  # The command line parses the option as this type.
     metavar: str | None = None
 
 
@@ -23,10 +25,11 @@ class Declaration(NamedTuple):
     kind: ValueType
     group: str
     help: str
-    flags: tuple[str, ...]  # if they are other than the name with dashes
-    env: bool  # whether UNEMBED_<NAME> sets it
+    flags: tuple[str, ...]  # If there are none, the flag is the name with dashes.
+    env: bool  # If true, the environment variable UNEMBED_<NAME> sets the option.
 
     def check(self, value: Any) -> Any:
+        """Return the value in plain Python types, or raise a SettingError."""
         try:
             return self.kind.tidy(value)
         except ValueError:
@@ -39,8 +42,7 @@ def setting(default: Any, kind: ValueType, group: str, help: str, *flags: str, e
 
 
 def declarations(settings_class: Any) -> dict[str, Declaration]:
-    declared: tuple[Field[Any], ...] = fields(settings_class)
-    return {each.name: Declaration(each.name, **each.metadata) for each in declared}
+    return {each.name: Declaration(each.name, **each.metadata) for each in fields(settings_class)}
 
 
 def _require(condition: object) -> None:
@@ -48,9 +50,9 @@ def _require(condition: object) -> None:
         raise ValueError
 
 
-def whole(least: int = 0, most: int = 2**63 - 1, wanted: str = "") -> ValueType:
+def integer(least: int = 0, most: int = 2**63 - 1, wanted: str = "") -> ValueType:
     def tidy(value: Any) -> int:
-        if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:  # as pandas exports one
+        if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:  # pandas exports 3 as 3.0.
             value = int(value)
         _require(isinstance(value, Integral) and not isinstance(value, bool) and least <= int(value) <= most)
         return int(value)
@@ -79,7 +81,7 @@ def text(metavar: str) -> ValueType:
     return ValueType("a string", _instance(str), str, metavar)
 
 
-def place(metavar: str) -> ValueType:
+def name_or_path(metavar: str) -> ValueType:
     return ValueType("a name or a path", lambda value: os.fspath(_instance(str | os.PathLike)(value)), str, metavar)
 
 
@@ -92,7 +94,7 @@ def one_of(*names: str) -> ValueType:
 
 
 def _texts(value: Any) -> tuple[str, ...]:
-    if hasattr(value, "tolist"):  # NumPy's arrays and pandas' columns
+    if hasattr(value, "tolist"):  # It is a NumPy array or a pandas column.
         value = value.tolist()
     if isinstance(value, str):
         value = [value]
@@ -114,7 +116,9 @@ def _named_values(value: Any) -> dict[str, Any]:
 
 
 def _site_name(value: Any) -> str:
-    _require(isinstance(value, str | Integral) and not isinstance(value, bool))  # as numbers, 9.1 and 9.10 are one
+    _require(
+        isinstance(value, str | Integral) and not isinstance(value, bool)
+    )  # As floats, 9.1 and 9.10 would be equal.
     return str(value)
 
 
@@ -130,7 +134,8 @@ def _site_values(value: Any) -> dict[str, Any]:
     _require(isinstance(value, Mapping))
     arrays = {}
     for site, given in value.items():
-        array = np.asarray(given.tolist() if hasattr(given, "detach") else given)  # torch's may be bf16, or in a graph
+        # NumPy can't take a torch tensor directly if it is bfloat16 or requires a gradient.
+        array = np.asarray(given.tolist() if hasattr(given, "detach") else given)
         while array.ndim > 2 and len(array) == 1:
             array = array[0]
         _require(
@@ -145,7 +150,7 @@ SITE_VALUES = ValueType(
     "sites, each with a vector or a matrix of numbers within ±1e30", _site_values, list[str], "SITE:FILE"
 )
 SWITCH = ValueType("true or false", _instance(bool), bool)
-TEXTS = ValueType("text that isn't empty, or a list of it", _texts, list[str], "TEXT")
+TEXTS = ValueType("a non-empty string, or a list of them", _texts, list[str], "TEXT")
 BIASES = ValueType("tokens with numbers from -1e6 to 1e6, or -inf", _biases, list[str], "TOKEN=X")
 SCHEMA = ValueType("an object", _named_values, str, "SCHEMA")
 VARIABLES = ValueType("an object", _named_values, list[str], "KEY=JSON")

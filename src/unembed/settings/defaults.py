@@ -1,4 +1,4 @@
-"""What a generation runs with where its caller is silent: the model's generation_config.json, and then our defaults."""
+"""Fills in the settings that a caller leaves out, from the model's generation_config.json and then our defaults."""
 
 import logging
 import math
@@ -10,20 +10,20 @@ from unembed.settings.call import CONSTRAINTS, PENALTIES, Settings, checked, nam
 
 log = logging.getLogger(__name__)
 _SAMPLING = names_in("sampling")
-# Their name, and ours.
+# This maps the fields of generation_config.json that are obeyed to the settings' names.
 OBEYED = {name: name for name in (*_SAMPLING, "presence_penalty", "frequency_penalty")} | {
     "max_new_tokens": "max_tokens",
     "repetition_penalty": "repeat_penalty",
     "no_repeat_ngram_size": "no_repeat_ngram",
     "stop_strings": "stop",
 }
-# Fields that change the text in Transformers and not here, each with the value at which it does nothing.
+# These fields change the text in Transformers but not here. Each has the value at which it does nothing.
 IGNORED: dict[str, Any] = {
     "num_beams": 1,
     "num_beam_groups": 1,
     "min_length": 0,
     "min_new_tokens": 0,
-    "max_length": 20,  # what Transformers writes for "not set"
+    "max_length": 20,  # Transformers writes this for "not set".
     "max_time": None,
     "top_h": None,
     "epsilon_cutoff": 0,
@@ -46,13 +46,15 @@ IGNORED: dict[str, Any] = {
 
 
 class Defaults:
+    """Holds the settings from a model's generation_config.json, which is given as `config`."""
+
     def __init__(self, config: Mapping[str, Any], vocab: int, max_positions: int) -> None:
         self._is_greedy = config.get("do_sample") is False
-        self._ignored = [name for name, idle in IGNORED.items() if config.get(name) not in (None, idle)]
+        self._ignored = [name for name, neutral in IGNORED.items() if config.get(name) not in (None, neutral)]
         if isinstance(config.get("max_length"), int) and config["max_length"] >= max_positions:
             self._ignored = [name for name in self._ignored if name != "max_length"]
         values = {ours: config.get(theirs) for theirs, ours in OBEYED.items()}
-        if values["top_k"] == -1:  # how vLLM spells "off"
+        if values["top_k"] == -1:  # vLLM writes this for "off".
             values["top_k"] = 0
         try:
             self._values = checked(values)
@@ -68,17 +70,17 @@ class Defaults:
     def _warn_once(self) -> None:
         ignored, self._ignored = self._ignored, []
         if ignored:
-            log.warning("Ignoring what the model's generation_config.json says of %s.", ", ".join(ignored))
+            log.warning("Ignoring these fields of the model's generation_config.json: %s.", ", ".join(ignored))
 
     def settings(self, given: Mapping[str, Any], sampling: bool = False, usual: Mapping[str, Any] = {}) -> Settings:
-        """`given` has been checked. With `sampling`, the caller wants varied texts, whatever else is given.
+        """Complete the settings in `given`, which must have been checked.
 
-        `usual` takes the place of our own defaults.
+        `sampling` turns sampling on even if the model or a choice would be greedy. `usual` replaces our own defaults.
         """
         self._warn_once()
         values = dict(self._values)
         if any(name in given for name in CONSTRAINTS):
-            for name in ("stop", "no_repeat_ngram"):  # these could keep a constraint from being met
+            for name in ("stop", "no_repeat_ngram"):  # These could keep a constraint from being met.
                 values.pop(name, None)
         sampling = sampling or any(name in given for name in _SAMPLING)
         if sampling and not values.get("temperature", True):
@@ -89,7 +91,7 @@ class Defaults:
 
         penalised = any(name in given for name in PENALTIES)
         if "choice" in given and not penalised and (not sampling or given.get("temperature") == 0):
-            values["temperature"] = 0.0  # the likeliest, by the model's own odds
+            values["temperature"] = 0.0  # Take the likeliest choice, by the model's own probabilities.
             return Settings(**{name: value for name, value in values.items() if name not in PENALTIES})
         if self._bans:
             values["logit_bias"] = self._bans | values.get("logit_bias", {})

@@ -1,4 +1,4 @@
-"""Presets: TOML files of settings, from `configs/` or a path."""
+"""Reads presets, which are TOML files of settings, from `configs/` or a path."""
 
 import tomllib
 from pathlib import Path
@@ -9,7 +9,7 @@ from unembed.errors import InputError
 from unembed.settings.call import SETTINGS, Settings, checked
 from unembed.settings.runtime import RUNTIME
 
-_MAX_BYTES = 1 << 20
+_MAX_FILE_BYTES = 1 << 20
 
 
 def preset_names() -> list[str]:
@@ -26,8 +26,8 @@ def _find(name: str) -> Path:
 def _read(name: str, path: Path) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
-            data = file.read(_MAX_BYTES + 1)
-        if len(data) <= _MAX_BYTES:
+            data = file.read(_MAX_FILE_BYTES + 1)
+        if len(data) <= _MAX_FILE_BYTES:
             return tomllib.loads(data.decode("utf-8-sig"))
     except FileNotFoundError as error:
         raise InputError(f"No preset {name!r}. Give a TOML file, or one of {', '.join(preset_names())}.") from error
@@ -37,7 +37,7 @@ def _read(name: str, path: Path) -> dict[str, Any]:
 
 
 def read_preset(name: str) -> dict[str, Any]:
-    """The checked settings of a call and of the runtime, and perhaps `model`. Keys may have dashes or underscores."""
+    """Return a preset's checked settings, and its `model` if it has one. Keys may have dashes or underscores."""
     path = _find(name)
     written = _read(name, path)
     values = {key.replace("-", "_"): value for key, value in written.items()}
@@ -48,9 +48,9 @@ def read_preset(name: str) -> dict[str, Any]:
             raise InputError("`model` must be a string.")
         for key in values.keys() & RUNTIME.keys():
             values[key] = RUNTIME[key].check(values[key])
-        of_call = {key: value for key, value in values.items() if key not in ("model", *RUNTIME)}
-        of_call = checked(of_call, [*SETTINGS, "model", *RUNTIME])
-        Settings(**of_call)
+        call_settings = {key: value for key, value in values.items() if key not in ("model", *RUNTIME)}
+        call_settings = checked(call_settings, [*SETTINGS, "model", *RUNTIME])
+        Settings(**call_settings)
     except InputError as error:
         raise InputError(f"In the preset {path}: {error}") from error
-    return {key: value for key, value in values.items() if key not in SETTINGS} | of_call
+    return {key: value for key, value in values.items() if key not in SETTINGS} | call_settings

@@ -1,19 +1,24 @@
-"""The settings of a loaded model."""
+"""Declares the settings that are fixed when a model is loaded."""
 
 from dataclasses import dataclass
 
 from unembed.errors import SettingError
-from unembed.settings.declaring import SWITCH, declarations, one_of, place, setting, text, whole
+from unembed.settings.declaring import SWITCH, declarations, integer, name_or_path, one_of, setting, text
 
 MAX_THREADS = 256
 
 
 @dataclass(frozen=True)
 class Runtime:
+    """Holds the settings that decide how a model is loaded and where it runs."""
+
     adapter: str | None = setting(
-        None, place("PATH"), "model", "Apply a LoRA adapter in PEFT's format, from a folder or a Hugging Face id."
+        None,
+        name_or_path("PATH"),
+        "model",
+        "Apply a LoRA adapter in PEFT's format, from a folder or a Hugging Face id.",
     )
-    tokenizer: str | None = setting(None, place("MODEL"), "model", "Use the tokenizer of this model or folder.")
+    tokenizer: str | None = setting(None, name_or_path("MODEL"), "model", "Use the tokenizer of this model or folder.")
     backend: str = setting(
         "auto",
         one_of("auto", "kernels", "torch"),
@@ -24,7 +29,7 @@ class Runtime:
     device: str = setting("cpu", text("NAME"), "model", "Where the model runs: cpu, cuda, cuda:N or mps.", env=True)
     threads: int | None = setting(
         None,
-        whole(1, MAX_THREADS, f"a whole number from 1 to {MAX_THREADS}"),
+        integer(1, MAX_THREADS, f"a whole number from 1 to {MAX_THREADS}"),
         "model",
         "How many CPU threads to use. Default: one for each available physical core.",
         env=True,
@@ -41,7 +46,7 @@ class Runtime:
     )
     prefix_cache: int | None = setting(
         None,
-        whole(),
+        integer(),
         "model",
         "How many tokens of KV cache to keep for later prompts that start the same way. "
         "Default: 8,192, or as many as fit in 1 GB if that is fewer.",
@@ -54,7 +59,7 @@ class Runtime:
                 object.__setattr__(self, name, declared.check(getattr(self, name)))
         if self.quantize == "int8" and (self.backend == "torch" or self.device != "cpu"):
             raise SettingError(
-                "`quantize` int8 runs on the CPU kernels, so it doesn't go with `backend` torch or another `device`."
+                "`quantize` int8 needs the CPU kernels, so it can't be used with `backend` torch or another `device`."
             )
         if self.backend == "kernels" and not (self.device == "cpu" or self.is_on_cuda):
             raise SettingError("`backend` kernels needs the `device` cpu or cuda.")

@@ -1,1 +1,0 @@
-"""--batch: rows from files or stdin, and a result for each."""

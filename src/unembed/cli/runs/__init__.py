@@ -1,1 +1,0 @@
-"""What the longer commands do: each file is one way that a command runs."""
