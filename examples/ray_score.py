@@ -1,10 +1,10 @@
-"""Score a JSONL or Parquet data set with Ray Data, one model a worker.
+"""Score a JSONL or Parquet data set with Ray Data, with one copy of the model in each worker.
 
     pip install ".[ray]"
     python examples/ray_score.py reviews.jsonl scored/ --workers 2
 
 Each row needs a `text`. The output is JSONL with `logprob`, `perplexity` and `error` added, in no fixed order.
-Set RAY_ADDRESS to use a cluster; its nodes need this package and access to both paths.
+To use a cluster, set RAY_ADDRESS. Every node needs this package, and access to both paths.
 """
 
 import argparse
@@ -33,7 +33,7 @@ def main() -> None:
     parser.add_argument("output")
     parser.add_argument("--model", default="smollm2")
     parser.add_argument("--workers", type=int, default=2)
-    parser.add_argument("--threads", type=int, default=1, help="for each worker")
+    parser.add_argument("--threads", type=int, default=1, help="The number of threads in each worker.")
     args = parser.parse_args()
 
     read = ray.data.read_parquet if args.source.endswith(".parquet") else ray.data.read_json
@@ -41,7 +41,7 @@ def main() -> None:
         Scorer,
         fn_constructor_args=(args.model, args.threads),
         compute=ray.data.ActorPoolStrategy(size=args.workers),
-        num_cpus=args.threads / 2,  # if workers reserved every core, reading could never start
+        num_cpus=args.threads / 2,  # If the workers reserved every core, reading could never start.
         batch_format="pyarrow",
         batch_size=64,
     )

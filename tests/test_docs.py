@@ -1,4 +1,4 @@
-"""The docs' commands run, and say what the docs show."""
+"""The docs' examples print what the docs show, and their links lead somewhere."""
 
 import json
 import re
@@ -18,10 +18,9 @@ if ON_WINDOWS:
 UPDATE = runpy.run_path(str(ROOT / "docs/update.py"))
 NUMBER = re.compile(r"[-+]?\d[\d,]*(?:\.\d+)?(?:e-\d+)?")
 MAP_CELL = re.compile(r"[-+]\.\d\d|·")  # hundredths, or a dot for what rounds to none
-RECIPES = dict(
-    re.findall(r"## ([^\n]+)\n(?:[^#`]|`[^`\n]+`)*```bash\n(.*?)```", (ROOT / "docs/recipes.md").read_text(), re.S)
-)
-CHECKS = {
+PAGES = {path.name: path.read_text() for path in UPDATE["PAGES"]}
+MARKDOWN_FILES = sorted([*ROOT.glob("*.md"), *UPDATE["PAGES"]])
+RECIPE_CHECKS = {
     "Pick fields with jq": lambda lines: len(lines) == 3 and all(0 < float(line.split("\t")[1]) < 1 for line in lines),
     "Classify lines": lambda lines: [line.split()[0] for line in lines] == ["great", "terrible"],
     "Label a CSV of tickets": lambda lines: [line.split(",")[3] for line in lines] == ["best", "billing", "login"],
@@ -33,25 +32,19 @@ CHECKS = {
 }
 
 
-def blocks(page):
-    return UPDATE["BLOCK"].findall((ROOT / "docs" / page).read_text())
+needs_jq = pytest.mark.skipif(not shutil.which("jq"), reason="no jq")
 
 
-def test_the_command_reference_is_the_help():
-    assert len(blocks("cli.md")) == 15
-    for command, shown in blocks("cli.md"):
-        assert UPDATE["output_of"](command) == shown, "Run python docs/update.py"
+def commands(page):
+    return UPDATE["CONSOLE_EXAMPLE"].findall(PAGES[page])
 
 
-@pytest.mark.skipif(not shutil.which("jq"), reason="no jq")
-@pytest.mark.parametrize(
-    ("command", "shown"),
-    [block for page in UPDATE["PAGES"][1:] for block in blocks(page)],
-    ids=lambda value: value[:14],
-)
-def test_the_pages_show_real_output(command, shown):
-    """Another CPU may round a last digit or a bar the other way."""
-    found = UPDATE["output_of"](command)
+def scripts(page):
+    return UPDATE["SCRIPT_EXAMPLE"].findall(PAGES[page])
+
+
+def assert_same_output(found, shown):
+    """Allow for another CPU, which may round a last digit or a bar the other way."""
     assert re.findall(r"[^\W\d]+", found) == re.findall(r"[^\W\d]+", shown)
     cells = [[float(cell.replace("·", "0")) for cell in MAP_CELL.findall(text)] for text in (found, shown)]
     assert cells[0] == pytest.approx(cells[1], abs=0.011)
@@ -59,30 +52,73 @@ def test_the_pages_show_real_output(command, shown):
     assert numbers[0] == pytest.approx(numbers[1], rel=0.002, abs=0.11)
 
 
-@pytest.mark.skipif(not shutil.which("jq"), reason="no jq")
-@pytest.mark.parametrize("title", RECIPES | CHECKS)
-def test_recipes(title):
-    lines = UPDATE["output_of"](RECIPES[title]).splitlines()
-    assert CHECKS[title](lines), lines
+def test_the_command_reference_is_the_help():
+    assert len(commands("cli.md")) == 15
+    for command, shown in commands("cli.md"):
+        assert UPDATE["output_of"](command) == shown, "Run python docs/update.py"
+
+
+@needs_jq
+@pytest.mark.parametrize(
+    ("command", "shown"),
+    [example for page in PAGES if page != "cli.md" for example in commands(page)],
+    ids=lambda value: value[:14],
+)
+def test_the_commands_show_real_output(command, shown):
+    assert_same_output(UPDATE["output_of"](command), shown)
+
+
+@pytest.mark.parametrize("page", [pytest.param("recipes.md", marks=needs_jq), "python.md", "circuits.md"])
+def test_the_scripts_show_real_output(page):
+    variables = {}
+    assert len(scripts(page)) == len(re.findall("```(?:bash|python)", PAGES[page])) > 0
+    for language, code, shown in scripts(page):
+        assert_same_output(UPDATE["printed_by"](language, code, variables), shown)
+
+
+def test_the_recipes_do_what_they_are_for():
+    """The docs are regenerated from real runs, so a recipe that stopped working could still match its page."""
+    sections = (section.partition("\n") for section in PAGES["recipes.md"].split("\n## "))
+    shown = {title: found[3] for title, _, text in sections if (found := UPDATE["SCRIPT_EXAMPLE"].search(text))}
+    assert shown.keys() == RECIPE_CHECKS.keys()
+    for title, check in RECIPE_CHECKS.items():
+        assert check(shown[title].splitlines()), title
+
+
+def test_the_circuits_script_finds_the_published_heads():
+    [(_, _, shown)] = scripts("circuits.md")
+    assert shown == "lowest: [(10, 7), (11, 10)]\nhighest: [(9, 6), (9, 9)]\n"
 
 
 def test_the_python_page_has_every_setting_and_field():
-    page = (ROOT / "docs/python.md").read_text()
+    page = PAGES["python.md"]
+    assert "<!-- settings -->" in page
+    assert "<!-- runtime -->" in page
     assert UPDATE["with_settings"](page) == page, "Run python docs/update.py"
-    listed = dict(re.findall(r"^\| `([A-Z]\w+)` \| (.*) \|$", page, re.MULTILINE))
+    listed = dict(re.findall(r"^\| `([A-Z]\w+)` \| .* \| (.*) \|$", page, re.MULTILINE))
     modules = candidates, comparison, generation, inspection, interpretability, scores, vocabulary
     kinds = [kind for module in modules for kind in vars(module).values()]
     for kind in (kind for kind in kinds if is_dataclass(kind) and issubclass(kind, Record)):
-        cells = listed[kind.__name__].replace("A candidate's", listed["Candidate"])
+        cells = listed[kind.__name__].replace("A candidate's fields", listed["Candidate"])
         assert set(re.findall(r"`(\w+)`", cells)) == {*(each.name for each in fields(kind) if each.repr), *kind.DERIVED}
 
 
-def test_the_python_example_runs(smollm, capsys):
-    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.S)[1], {})
-    assert "\n blue\n" in capsys.readouterr().out
+def prose_of(path):
+    return re.sub(r"```.*?```", "", path.read_text(), flags=re.DOTALL)
 
 
-def test_the_circuits_example_prints_what_it_says(capsys):
-    code = re.search(r"```python\n(.*?)```", (ROOT / "docs/circuits.md").read_text(), re.S)[1]
-    exec(code, {})
-    assert capsys.readouterr().out == code.rpartition("# ")[2]
+def anchors_in(path):
+    """Return the anchor of each heading, spelled as GitHub spells it."""
+    headings = re.findall(r"^#+ (.*)$", prose_of(path), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("path", MARKDOWN_FILES, ids=lambda path: path.relative_to(ROOT).as_posix())
+def test_every_relative_link_and_anchor_resolves(path):
+    broken = []
+    for link in re.findall(r"\]\((?!\w+:)([^)\s]+)\)", prose_of(path)):
+        name, _, anchor = link.partition("#")
+        target = path.parent / name if name else path
+        if not target.exists() or (anchor and target.suffix == ".md" and anchor not in anchors_in(target)):
+            broken.append(link)
+    assert broken == []
