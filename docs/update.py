@@ -16,8 +16,7 @@ from pathlib import Path
 
 DOCS = Path(__file__).parent
 PAGES = sorted(DOCS.glob("*.md"))
-# A command starts with `$ `. As in a shell, any further lines of it start with `> `.
-CONSOLE_EXAMPLE = re.compile(r"```console\n\$ ([^\n]*(?:\n> [^\n]*)*)\n(.*?)```", re.DOTALL)
+CONSOLE_EXAMPLE = re.compile(r"```console\n\$ ([^\n]*)\n(.*?)```", re.DOTALL)
 SCRIPT_EXAMPLE = re.compile(r"```(bash|python)\n([^`]*)```\n\n```text\n([^`]*)```")
 ENV = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}", "TERMINAL_WIDTH": "100"}
 
@@ -27,9 +26,9 @@ def trimmed(text):
 
 
 def output_of(command):
-    """Run a command as it is written in a page, and return its stdout."""
+    """Run a command in bash, and return its stdout."""
     env = {name: value for name, value in os.environ.items() if name not in ("FORCE_COLOR", "GITHUB_ACTIONS")} | ENV
-    bash = ["bash", "-e", "-o", "pipefail", "-c", command.replace("\n> ", "\n")]
+    bash = ["bash", "-e", "-o", "pipefail", "-c", command]
     return trimmed(subprocess.check_output(bash, env=env, text=True, stdin=subprocess.DEVNULL))
 
 

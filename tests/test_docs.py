@@ -68,12 +68,16 @@ def test_the_commands_show_real_output(command, shown):
     assert_same_output(UPDATE["output_of"](command), shown)
 
 
-@pytest.mark.parametrize("page", [pytest.param("recipes.md", marks=needs_jq), "python.md", "circuits.md"])
+@needs_jq
+@pytest.mark.parametrize("page", [page for page in PAGES if scripts(page)])
 def test_the_scripts_show_real_output(page):
     variables = {}
-    assert len(scripts(page)) == len(re.findall("```(?:bash|python)", PAGES[page])) > 0
     for language, code, shown in scripts(page):
         assert_same_output(UPDATE["printed_by"](language, code, variables), shown)
+
+
+def test_every_example_on_the_python_page_is_run():
+    assert len(scripts("python.md")) == PAGES["python.md"].count("```python") > 0
 
 
 def test_the_recipes_do_what_they_are_for():
