@@ -29,12 +29,10 @@ class Prediction(Candidate):
 
     logit: float
     rank: int
-    sample_prob: float | None = field(
-        default=None, metadata=OPTIONAL
-    )  # the probability after the sampler's settings, if any were given
-    tempered_prob: float | None = field(
-        default=None, metadata=OPTIONAL
-    )  # the probability under the temperature alone, if there are filters too
+    # The probability after the sampler's settings, if any were given:
+    sample_prob: float | None = field(default=None, metadata=OPTIONAL)
+    # The probability under the temperature alone, if there are filters too:
+    tempered_prob: float | None = field(default=None, metadata=OPTIONAL)
     cut_by: str | None = field(default=None, metadata=OPTIONAL)  # the filter or constraint that removed the token
     # If there are interventions, these are the unmodified model's values.
     prob_before: float | None = field(default=None, metadata=OPTIONAL)

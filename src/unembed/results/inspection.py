@@ -41,9 +41,8 @@ class Position(Record):
     next: Prediction | None  # the prompt's own next token
     named: list[Prediction]
     layers: list[LayerView] | None = field(default=None, metadata=OPTIONAL)
-    displaced: list[Prediction] | None = field(
-        default=None, metadata=OPTIONAL
-    )  # the tokens that interventions pushed out of the top
+    # The tokens that interventions pushed out of the top:
+    displaced: list[Prediction] | None = field(default=None, metadata=OPTIONAL)
 
     def table(self, format_token: FormatToken) -> Iterator[Cells]:
         if self.layers is None:

@@ -42,9 +42,8 @@ class Attribution(Record):
     token: str
     logit: float
     parts: list[Part]
-    versus: str | None = field(
-        default=None, metadata=OPTIONAL
-    )  # if set, `logit` is the logit difference with this token
+    # If set, `logit` is the logit difference with this token:
+    versus: str | None = field(default=None, metadata=OPTIONAL)
 
 
 @dataclass(slots=True)

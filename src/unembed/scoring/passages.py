@@ -104,7 +104,7 @@ class PassageEncoder:
         else:
             before = self._prompts.plain(parsed, settings.bos, False).ids if isinstance(parsed, str) else parsed.ids
         start = self._prompts.start_ids if isinstance(parsed, str) else []
-        return self._sized(self._prompts.started(before, settings.bos, start), ids, text, len(data), settings)
+        return self._build(self._prompts.started(before, settings.bos, start), ids, text, len(data), settings)
 
     def _from_the_start(self, ids: list[int], text: str, data: bytes, settings: Settings) -> Passage:
         """Put BOS before a text with no context. Without BOS, nothing predicts the first token, so it is unscored."""
@@ -115,10 +115,10 @@ class PassageEncoder:
             if len(ids) == 1:
                 raise InputError("There is nothing to score: with no BOS token, the first token is only context.")
         if not unscored:
-            return self._sized(start, ids, text, len(data), settings)
-        read = self._tokenizer.token_bytes.bytes_of(ids[:unscored])
-        size = len(data) - len(read if data.startswith(b" ") else read.removeprefix(b" "))
-        return replace(self._sized(ids[:unscored], ids[unscored:], text, size, settings), unscored=unscored)
+            return self._build(start, ids, text, len(data), settings)
+        skipped = self._tokenizer.token_bytes.bytes_of(ids[:unscored])
+        size = len(data) - len(skipped if data.startswith(b" ") else skipped.removeprefix(b" "))
+        return replace(self._build(ids[:unscored], ids[unscored:], text, size, settings), unscored=unscored)
 
     def _of_answers(self, messages: list[Message], texts: list[str], settings: Settings) -> list[Passage]:
         opening, answers = self._prompts.chat.answers(messages, texts, settings)
@@ -132,9 +132,9 @@ class PassageEncoder:
 
     def _passage(self, context: list[int], ids: list[int], text: str, settings: Settings) -> Passage:
         _reject_dropped_text(lost(self._tokenizer, text, ids), "text")
-        return self._sized(context, ids, text, len(text.encode()), settings)
+        return self._build(context, ids, text, len(text.encode()), settings)
 
-    def _sized(self, context: list[int], ids: list[int], text: str, text_size: int, settings: Settings) -> Passage:
+    def _build(self, context: list[int], ids: list[int], text: str, text_size: int, settings: Settings) -> Passage:
         """Build a Passage. Bytes that a normaliser drops, or that a tokenizer adds, don't count in bits per byte."""
         if not ids or not context:
             raise InputError("There is nothing to score: the text has no tokens, or none before it.")
