@@ -24,7 +24,7 @@ import unembed
 from unembed.backends import cache
 from unembed.backends.base import MAX_ROWS
 from unembed.backends.cpu import building, integrity, prepare, target
-from unembed.backends.cpu.build_jobs import KernelsBuildJob, ModelBuildJob
+from unembed.backends.cpu.building import KernelsBuildJob, ModelBuildJob
 from unembed.backends.logits import TOP_IDS
 from unembed.backends.pages import PAGE_TOKENS
 

@@ -10,8 +10,8 @@ from support.running import refusal, run
 
 import unembed
 from unembed.backends import cache
-from unembed.backends.cpu import compile, worker
-from unembed.backends.cpu.build_jobs import KernelsBuildJob
+from unembed.backends.cpu import building, compile
+from unembed.backends.cpu.building import KernelsBuildJob
 from unembed.backends.cpu.self_check import checked
 from unembed.backends.cpu.self_test_model import SelfTestModel
 from unembed.backends.cpu.target import host_target, kernels_stamp
@@ -57,7 +57,7 @@ def test_after_a_crash_auto_uses_torch_with_one_notice_and_compiles_nothing_agai
 ):
     crashing = compiled("store volatile i64 0, ptr inttoptr (i64 8 to ptr)\nret void")
     monkeypatch.setattr(compile, "compile_kernels", lambda target: crashing)
-    worker.make(KernelsBuildJob(fresh_cache / kernels.path.name, kernels_stamp(), host_target()), print)
+    building.make(KernelsBuildJob(fresh_cache / kernels.path.name, kernels_stamp(), host_target()), print)
 
     arguments = "generate", "The cat", "-m", tiny, "--temperature", 0, "-n", 8
     done = run(*arguments)

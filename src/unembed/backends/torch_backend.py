@@ -22,9 +22,8 @@ from unembed.checkpoint.tensors import stored_tensors
 from unembed.errors import InputError, UnembedError
 from unembed.model.cached_layers import Attend, Convolve, DeltaRule, memory_shapes
 from unembed.model.decoder import Decoder
-from unembed.model.layers import Linear, Site
+from unembed.model.layers import Linear, PassState, Site, Visitor
 from unembed.model.load import load_decoder, readout_vectors
-from unembed.model.pass_state import PassState, Visitor
 from unembed.model.weights import PIECE_ROWS, projections
 from unembed.systems.resources import require_memory
 

@@ -9,8 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from unembed.checkpoint.spec import AttentionSpec, DeltaNet
-from unembed.model.layers import LeafModule, parameter, soft_cap
-from unembed.model.pass_state import PassState
+from unembed.model.layers import LeafModule, PassState, parameter, soft_cap
 
 
 class Attend(LeafModule):

@@ -3,9 +3,8 @@
 from torch import Tensor, nn
 
 from unembed.checkpoint.spec import Spec
-from unembed.model.layers import Activation, Embedding, Gain, Linear, Norm, Scale, Site, norm_if
+from unembed.model.layers import Activation, Embedding, Gain, Linear, Norm, PassState, Scale, Site, norm_if
 from unembed.model.mixers import mixer_for
-from unembed.model.pass_state import PassState
 from unembed.model.per_layer_embeddings import PerLayerEmbeddings, PerLayerProjection
 
 

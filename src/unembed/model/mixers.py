@@ -6,8 +6,7 @@ from torch import Tensor, nn
 
 from unembed.checkpoint.spec import AttentionSpec, DeltaNet, ShortConv, Spec
 from unembed.model.cached_layers import Attend, Convolve, DeltaRule
-from unembed.model.layers import Activation, Linear, Norm, Rotary, Site, norm_if
-from unembed.model.pass_state import PassState
+from unembed.model.layers import Activation, Linear, Norm, PassState, Rotary, Site, norm_if
 
 
 def _split(x: Tensor, widths: list[int]) -> list[Tensor]:

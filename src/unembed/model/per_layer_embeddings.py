@@ -3,8 +3,7 @@
 from torch import Tensor, nn
 
 from unembed.checkpoint.spec import Spec
-from unembed.model.layers import Activation, Embedding, Linear, Norm, Scale, Site
-from unembed.model.pass_state import PassState
+from unembed.model.layers import Activation, Embedding, Linear, Norm, PassState, Scale, Site
 
 
 class PerLayerEmbeddings(nn.Module):

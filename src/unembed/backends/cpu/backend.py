@@ -14,11 +14,9 @@ from unembed.arrays import Array, Floats
 from unembed.backends import cache
 from unembed.backends.base import MAX_ROWS, AllocatedFeed, Backend, MatrixName, VectorName
 from unembed.backends.cpu import integrity, layout
-from unembed.backends.cpu.head import Head
-from unembed.backends.cpu.rope_tables import RopeTables
-from unembed.backends.cpu.runtime import Program, ThreadPool, address, allocate
+from unembed.backends.cpu.runtime import Program, ThreadPool, address, allocate, fields_of
 from unembed.backends.edits import BatchedEdit
-from unembed.backends.logits import Logits
+from unembed.backends.logits import TOP_IDS, Logits
 from unembed.backends.pages import PagePool, StatePool
 from unembed.checkpoint.adapters import Adapter
 from unembed.checkpoint.spec import AttentionSpec, DeltaNet, Mixer, Spec
@@ -222,3 +220,61 @@ class KernelBackend(Backend):
 
     def after_fork(self) -> None:
         self._team = self._new_team()
+
+
+class Head:
+    """`inputs` is where the linked program reads its hidden states."""
+
+    def __init__(self, ops: Array, inputs: Floats, lanes: int, with_softmax: bool) -> None:
+        self._inputs = inputs
+        self._vocab = int(ops[-1]["outputs"])
+        self._summary_column = layout.round_up(self._vocab, lanes)
+        self._stride = layout.round_up(self._summary_column + layout.SUMMARY_WORDS, lanes)
+        first_id = (self._summary_column + layout.SUMMARY_IDS) // 2
+        self._best = slice(first_id, first_id + min(TOP_IDS, self._vocab))
+        self._program = Program(np.concatenate([ops, np.zeros(1, layout.OP)], dtype=layout.OP))
+        last, summary = fields_of(self._program.ops)[-2:]
+        summary.kind = layout.OpCode.SUMMARISE
+        summary.inputs = self._vocab
+        summary.with_softmax = with_softmax
+        self._operands = last.out, summary.x, summary.out
+        for operand in self._operands:
+            operand.stride = self._stride
+
+    def project(self, team: ThreadPool, hidden: Floats) -> list[Logits]:
+        self._inputs[: len(hidden)] = hidden
+        result = np.empty((len(hidden), self._stride), np.float32)
+        logits_out, logits_in, summary_out = self._operands
+        logits_out.address = logits_in.address = ctypes.addressof(ctypes.c_char.from_buffer(result.data))
+        summary_out.address = logits_out.address + 4 * self._summary_column
+        team.run(self._program, len(hidden))
+        sums = result[:, self._summary_column : self._summary_column + 3].tolist()
+        best = result.view(np.int64)[:, self._best]
+        values = result[:, : self._vocab]
+        return [Logits(values[i], peak, total, weighted, best[i]) for i, (peak, total, weighted) in enumerate(sums)]
+
+
+_FIRST_POSITIONS = 256
+
+
+class RopeTables:
+    """`ropes` has each table's frequencies and amplitude. A row is padded by a vector of this many `lanes`."""
+
+    def __init__(self, ropes: list[tuple[list[float], float]], lanes: int) -> None:
+        self._ropes = ropes
+        self._lanes = lanes
+        self._make(_FIRST_POSITIONS)
+
+    def _make(self, count: int) -> None:
+        tables = []
+        for frequencies, amplitude in self._ropes:
+            angles = (np.arange(count, dtype=np.float32)[:, None] * np.array(frequencies, np.float32)).astype(float)
+            tables += [np.cos(angles) * amplitude, np.sin(angles) * amplitude]
+        table = np.concatenate([*tables, np.zeros((count, self._lanes))], axis=1, dtype=np.float32)
+        self._table, self._operand = table, (address(table), table.shape[1])
+
+    def covering(self, positions: int) -> tuple[int, int]:
+        """As an operand of the kernels."""
+        if positions > len(self._table):
+            self._make(2 * positions)
+        return self._operand

@@ -9,8 +9,7 @@ from torch import Tensor, nn
 
 from unembed.model.cached_layers import Attend, Convolve, DeltaRule, memory_shapes
 from unembed.model.decoder import Decoder
-from unembed.model.layers import Embedding, Linear
-from unembed.model.pass_state import PassState
+from unembed.model.layers import Embedding, Linear, PassState
 
 # The first position's activations are huge and unlike the rest. They would spoil the means, but need precision too.
 _FIRST_WEIGHT = 0.1

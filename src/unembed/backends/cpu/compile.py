@@ -6,9 +6,8 @@ from dataclasses import asdict
 
 from llvmlite import binding as llvm
 
+from unembed.backends.cpu.layout import ENTRY
 from unembed.backends.cpu.target import Target
-
-ENTRY = "unembed_run"
 
 
 def optimized_module(target: Target) -> llvm.ModuleRef:

@@ -47,6 +47,7 @@ class WeightFormat(IntEnum):
     INTEGER = auto()
 
 
+ENTRY = "unembed_run"
 GROUP = 32  # inputs that share a scale in the integer format
 GROUP_WORDS = GROUP // 4 + 2  # quantised activations: the bytes, their offset sum and their scale
 QUERIES = 48  # query vectors in one attention task, or one token's if that is more

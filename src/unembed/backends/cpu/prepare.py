@@ -53,7 +53,7 @@ def open_kernels(checkpoint: Checkpoint, threads: int, int8: bool, sample: Calla
         prepared = _open(model_path, model_stamp)
         if not (kernels and prepared):
             from unembed.backends.cpu import building
-            from unembed.backends.cpu.build_jobs import BuildJob, KernelsBuildJob, ModelBuildJob
+            from unembed.backends.cpu.building import BuildJob, KernelsBuildJob, ModelBuildJob
 
             cache.remove_obsolete()
             orders: list[BuildJob] = []

@@ -11,7 +11,7 @@ from llvmlite import binding as llvm
 
 from unembed.arrays import Array
 from unembed.backends.cpu import layout
-from unembed.backends.cpu.compile import ENTRY
+from unembed.backends.cpu.layout import ENTRY
 from unembed.systems import system
 
 

@@ -17,9 +17,9 @@ from numba.extending import intrinsic, models, overload, register_model
 from numba.np.numpy_support import from_dtype
 
 from unembed.backends.cpu import layout
-from unembed.backends.cpu.kernels.vector.base import F32, I1, I8, I32, I64, call, lanes_of, shuffle
-from unembed.backends.cpu.kernels.vector.base import LANES as LANES
-from unembed.backends.cpu.kernels.vector.base import TARGET as TARGET
+from unembed.backends.cpu.kernels.vector.instructions import F32, I1, I8, I32, I64, call, lanes_of, shuffle
+from unembed.backends.cpu.kernels.vector.instructions import LANES as LANES
+from unembed.backends.cpu.kernels.vector.instructions import TARGET as TARGET
 
 _ELEMENTS = {types.float32: F32, types.int32: I32, types.boolean: I1}
 
