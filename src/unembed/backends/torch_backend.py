@@ -23,8 +23,7 @@ from unembed.errors import InputError, UnembedError
 from unembed.model.cached_layers import Attend, Convolve, DeltaRule, memory_shapes
 from unembed.model.decoder import Decoder
 from unembed.model.layers import Linear, PassState, Site, Visitor
-from unembed.model.load import load_decoder, readout_vectors
-from unembed.model.weights import PIECE_ROWS, projections
+from unembed.model.load import PIECE_ROWS, load_decoder, projections, readout_vectors
 from unembed.systems.resources import require_memory
 
 BLANK, UNWANTED = 0, 1

@@ -17,8 +17,7 @@ from unembed.backends.cpu.storing import Store
 from unembed.checkpoint.tensors import stored_tensors
 from unembed.model.decoder import Decoder
 from unembed.model.layers import Embedding, Linear
-from unembed.model.load import meta_decoder, readout_vectors
-from unembed.model.weights import projections
+from unembed.model.load import meta_decoder, projections, readout_vectors
 
 
 class _Lookup(nn.Module):
