@@ -26,12 +26,12 @@ def by_threads(request, tmp_path_factory):
     return models, logits_of(models[1], IDS)
 
 
-@given(threads=st.sampled_from([1, 2, 5]), cuts=st.sets(st.integers(1, 389), max_size=9), company=st.integers(0, 40))
-def test_bits_do_not_depend_on_threads_chunks_or_company(by_threads, threads, cuts, company):
+@given(threads=st.sampled_from([1, 2, 5]), cuts=st.sets(st.integers(1, 389), max_size=9), batched=st.integers(0, 40))
+def test_bits_do_not_depend_on_threads_chunks_or_batch(by_threads, threads, cuts, batched):
     models, expected = by_threads
     backend, sequence = models[threads].backend, KVSequence()
     for start, end in itertools.pairwise(sorted({0, 200, *cuts, len(IDS)})):
-        others = [Feed(KVSequence(), random_ids(company, start))] if company else []
+        others = [Feed(KVSequence(), random_ids(batched, start))] if batched else []
         backend.forward([*others, Feed(sequence, IDS[start:end])])
         assert np.array_equal(projected(backend, sequence.hidden(start)), expected[start:end])
 
@@ -81,7 +81,7 @@ def test_threads_follow_physical_cores_affinity_and_quotas(tmp_path, monkeypatch
 
 
 @pytest.mark.parametrize("vocab", [27, 331, 5000])
-def test_the_kernels_summary_of_a_row_is_numpys(tmp_path, vocab):
+def test_the_kernels_summary_of_a_row_matches_numpy(tmp_path, vocab):
     folder = save_random(tmp_path, vocab_size=vocab)
     edit_weights(folder, lambda tensors: tensors["model.embed_tokens.weight"][5::3].fill_(0.1) is None)  # ties
     hidden = np.random.default_rng(0).normal(size=(9, 72)).astype(np.float32) * np.arange(9)[:, None] ** 2

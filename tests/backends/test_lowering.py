@@ -1,11 +1,12 @@
-"""What the kernels can't do exactly is refused by name, and never run as something else."""
+"""What the kernels can't do exactly is rejected by name, and never run as something else."""
 
 import pytest
 import torch
 from torch import nn
 
+from unembed.backends.cpu.calibrate import WeightReader
 from unembed.backends.cpu.lower import Lowering
-from unembed.backends.cpu.storing import Store
+from unembed.backends.cpu.storing import WeightWriter
 from unembed.errors import KernelsUnavailable
 from unembed.model.layers import Linear, Site
 
@@ -20,7 +21,8 @@ def lowered(forward):
         def forward(self, x, state):
             return forward(self, x, state)
 
-    return Lowering(Store(lambda data: 64, lambda weight: [weight], lanes=16)).program(Module(), width=8)
+    writer = WeightWriter(lambda data: 64, WeightReader({}, print), lanes=16)
+    return Lowering(writer).program(Module(), width=8)
 
 
 @pytest.mark.parametrize(
@@ -39,7 +41,7 @@ def lowered(forward):
         (lambda m, x, state: m.site(x, state) + x, "site"),
     ],
 )
-def test_a_node_that_is_not_known_exactly_is_refused(forward, name):
+def test_a_node_that_is_not_known_exactly_is_rejected(forward, name):
     with pytest.raises(KernelsUnavailable, match=f"`{name}`"):
         lowered(forward)
 

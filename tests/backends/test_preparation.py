@@ -1,4 +1,4 @@
-"""The prepared copy: never stale, never half there, and private."""
+"""A prepared copy is never stale, never half written, and private."""
 
 import ast
 import logging
@@ -72,9 +72,9 @@ def test_a_changed_config(folder):
 
 @pytest.fixture
 def jobs(monkeypatch):
-    """What would be built, without building it."""
+    """Record the type of each build job, without running it."""
     seen = []
-    monkeypatch.setattr(building, "build", lambda orders, name, size: seen.extend(type(order) for order in orders))
+    monkeypatch.setattr(building, "build", lambda jobs, name, size: seen.extend(map(type, jobs)))
     return seen
 
 
@@ -127,11 +127,11 @@ def test_weights_that_rot_untouched_are_found_in_the_background(tiny, fresh_cach
     unembed.load(tiny)
     path = prepared(fresh_cache)
     flip_a_weight(path)
-    integrity.vouch_for(path)
+    integrity.mark_verified(path)
     with monkeypatch.context() as patch:
-        patch.setattr(cache.Entry, "is_whole", lambda self: pytest.fail("A warm start read the weights through"))
+        patch.setattr(integrity, "verify", lambda entry: pytest.fail("A warm start read the weights through"))
         unembed.load(tiny)
-        os.utime(cache.note_of(path), (0, 0))
+        os.utime(cache.verified_marker(path), (0, 0))
         unembed.load(tiny)
     deadline = time.monotonic() + PATIENCE
     while path.exists():
@@ -146,7 +146,7 @@ def test_weights_that_rot_into_nan_are_found_at_once(tiny, fresh_cache):
     with prepared(fresh_cache).open("r+b") as file:
         file.seek(offset)
         file.write(b"\xff" * 4)
-    integrity.vouch_for(prepared(fresh_cache))
+    integrity.mark_verified(prepared(fresh_cache))
     with pytest.raises(unembed.UnembedError, match="was damaged"):
         unembed.load(tiny).generate("The")
     assert_right(tiny)
@@ -264,9 +264,9 @@ def test_a_copy_that_is_in_use_can_be_replaced_and_cleared(folder, fresh_cache, 
     assert not list(fresh_cache.glob("*.part"))
 
 
-def test_a_change_to_what_shapes_a_prepared_copy_is_weighed():
+def test_the_cache_version_is_reviewed_when_the_code_that_writes_a_copy_changes():
     """If copies made before the change would now be wrong, raise `cache.VERSION`. Either way, update the digest."""
-    shaping = "calibrate", "convert", "layout", "lower", "pack", "quantize", "shortlist", "storing"
+    shaping = "calibrate", "convert", "layout", "lower", "pack", "quantize", "draft_head", "storing"
     package = ROOT / "src/unembed"
     paths = [*(package / f"backends/cpu/{name}.py" for name in shaping), *sorted(package.glob("model/*.py"))]
     code = []
@@ -295,7 +295,7 @@ def test_two_versions_share_a_cache_until_one_has_lain_idle(folder, fresh_cache,
     monkeypatch.setattr(cache, "VERSION", cache.VERSION + 1)
     cache.remove_obsolete()
     assert old.exists()
-    for path in (old, cache.note_of(old)):
+    for path in (old, cache.verified_marker(old)):
         os.utime(path, (0, 0))
     cache.remove_obsolete()
     assert not old.exists()

@@ -10,9 +10,10 @@ from support.running import refusal, run
 
 import unembed
 from unembed.backends import cache
-from unembed.backends.cpu import building, compile
+from unembed.backends.cpu import compile
 from unembed.backends.cpu.building import KernelsBuildJob
-from unembed.backends.cpu.self_check import checked
+from unembed.backends.cpu.layout import ENTRY_POINT
+from unembed.backends.cpu.self_check import compile_and_check
 from unembed.backends.cpu.self_test_model import SelfTestModel
 from unembed.backends.cpu.target import host_target, kernels_stamp
 
@@ -24,14 +25,14 @@ def kernels(model):
 
 def compiled(body):
     machine = host_target().machine()
-    module = llvm.parse_assembly(f"define void @{compile.ENTRY}(i64 %call, i64 %thread) {{\n{body}\n}}")
+    module = llvm.parse_assembly(f"define void @{ENTRY_POINT}(i64 %call, i64 %thread) {{\n{body}\n}}")
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     return machine.emit_object(module)
 
 
 def test_this_machines_kernels_pass(kernels):
     code = kernels.checked_part("code")
-    assert checked(lambda: code, host_target().lanes) == (code, None)
+    assert compile_and_check(lambda: code, host_target().lanes) == (code, None)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the logits are whatever was in memory
@@ -57,7 +58,7 @@ def test_after_a_crash_auto_uses_torch_with_one_notice_and_compiles_nothing_agai
 ):
     crashing = compiled("store volatile i64 0, ptr inttoptr (i64 8 to ptr)\nret void")
     monkeypatch.setattr(compile, "compile_kernels", lambda target: crashing)
-    building.make(KernelsBuildJob(fresh_cache / kernels.path.name, kernels_stamp(), host_target()), print)
+    KernelsBuildJob(fresh_cache / kernels.path.name, kernels_stamp(), host_target()).run(print)
 
     arguments = "generate", "The cat", "-m", tiny, "--temperature", 0, "-n", 8
     done = run(*arguments)
@@ -70,7 +71,7 @@ def test_after_a_crash_auto_uses_torch_with_one_notice_and_compiles_nothing_agai
     assert cache.entries() == []
 
 
-def test_a_check_that_is_killed_is_no_verdict(kernels, monkeypatch):
+def test_a_check_that_is_killed_does_not_blame_the_kernels(kernels, monkeypatch):
     monkeypatch.setattr(subprocess.Popen, "communicate", lambda child, *_: (child.kill(), child.wait()))
     with pytest.raises(RuntimeError, match="was stopped"):
-        checked(lambda: kernels.checked_part("code"), host_target().lanes)
+        compile_and_check(lambda: kernels.checked_part("code"), host_target().lanes)

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # PEFT's advice 
 
 @torch.no_grad()
 def save_adapter(base, folder, seed=0, vocab=None, dtype=torch.float32, **settings):
-    """Returns what PEFT gives after loading it again."""
+    """Save a random adapter, and return the log-probabilities that PEFT gives after loading it again."""
 
     def fresh():
         model = reference(base)
@@ -108,8 +108,8 @@ def test_the_draft_and_int8_are_adapted_too(tiny, lora):
     gap = np.abs(logprobs_of(unembed.load(tiny), IDS) - exact).mean()
     assert np.abs(logprobs_of(adapted, IDS, draft=True) - exact).mean() < gap / 4
     assert np.abs(logprobs_of(unembed.load(lora, quantize="int8"), IDS) - exact).mean() < gap / 4
-    steady = {"seed": 1, "max_tokens": 40, "ignore_eos": True}
-    assert adapted.generate(IDS, **steady).tokens == adapted.generate(IDS, speculate=False, **steady).tokens
+    seeded = {"seed": 1, "max_tokens": 40, "ignore_eos": True}
+    assert adapted.generate(IDS, **seeded).tokens == adapted.generate(IDS, speculate=False, **seeded).tokens
 
 
 def test_the_commands_take_an_adapter_either_way(tiny, lora):
@@ -147,7 +147,7 @@ def renamed(old, new):
         ({}, lambda tensors: {}, "would change nothing"),
     ],
 )
-def test_what_would_not_be_the_adapters_output_is_refused(tiny, lora, tmp_path, backend, config, change, message):
+def test_what_would_not_be_the_adapters_output_is_rejected(tiny, lora, tmp_path, backend, config, change, message):
     folder = shutil.copytree(lora, tmp_path / "lora")
     edit_json(folder / "adapter_config.json", **config)
     save_file(change(load_file(lora / "adapter_model.safetensors")), folder / "adapter_model.safetensors")

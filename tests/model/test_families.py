@@ -72,7 +72,7 @@ def test_kernels_built_for_avx2_match_transformers(case, monkeypatch):
 
 
 def rounded(tensor, bits):
-    """Plain rounding in groups of 32 along the last axis, as in llama.cpp's Q8_0."""
+    """Round to nearest in groups of 32 along the last axis, as in llama.cpp's Q8_0."""
     groups = tensor.split(32, -1)
     steps = [group.abs().amax(-1, keepdim=True) / (2 ** (bits - 1) - 1) + 1e-30 for group in groups]
     return torch.cat([(group / step).round() * step for group, step in zip(groups, steps, strict=True)], -1)

@@ -23,8 +23,8 @@ def expected(request):
     for prompt in (SHORT, LONG):
         ids = tokenizer.encode(prompt)
         ends = theirs.generation_config.eos_token_id or tokenizer.eos_token_id  # Phi-1.5's config names none
-        written = theirs.generate(torch.tensor([ids]), do_sample=False, max_new_tokens=16, eos_token_id=ends)
-        greedy = written[0, len(ids) :].tolist()
+        generated = theirs.generate(torch.tensor([ids]), do_sample=False, max_new_tokens=16, eos_token_id=ends)
+        greedy = generated[0, len(ids) :].tolist()
         answers[prompt] = (
             ids,
             reference_logprobs(theirs, ids)[-1].copy(),

@@ -1,4 +1,4 @@
-"""What every back end offers, and the bookkeeping they share."""
+"""The interface of every backend, and the bookkeeping that they share."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
@@ -13,123 +13,119 @@ from unembed.backends.pages import KVSequence, PagePool, StatePool
 from unembed.checkpoint.spec import Spec
 from unembed.systems import resources
 
-MAX_ROWS = 288  # tokens in one pass, which bounds every working buffer
+MAX_ROWS = 288  # the most tokens in one forward pass, which bounds every working buffer
 type MatrixName = Literal["embed", "positions", "head"]
 type VectorName = Literal["norm_weight", "norm_bias", "mean_head_row", "head_bias", "stream_gains"]
 
 
 class Feed(NamedTuple):
-    """Tokens to append to a sequence."""
+    """The tokens that one forward pass appends to one sequence."""
 
     sequence: KVSequence
     tokens: list[int]
-    stops: Collection[int] = ()  # if the model carries a state: lengths to take snapshots at, besides the last
+    save_states_at: Collection[int] = ()  # sequence lengths to save a recurrent state at, besides the last
 
 
 class AllocatedFeed(NamedTuple):
-    """A feed that has been given room: its tokens, the position of the first, and all its sequence's pages."""
+    """A feed with room in the KV cache. `start` is its first position, and `handles` are all its sequence's pages."""
 
     tokens: list[int]
     start: int
     handles: list[int]
-    snapshot: int | None = None  # the handle of the state to go on from, unless that is the blank one
-    new_states: Mapping[int, int] = {}  # handles for the state after some of the tokens, by their place in the feed
+    initial_state: int | None = None  # the handle of the recurrent state to continue from, or None for zeros
+    new_states: Mapping[int, int] = {}  # handles to save the state after some tokens in, by their index in the feed
 
 
 class Backend(ABC):
-    """Runs one model, for one caller at a time: the engine."""
+    """A backend runs one model. Only the engine calls it, from one thread at a time."""
 
     name: str
     has_draft = False
-    is_batch_invariant = False  # whether a row's result is the same whatever shares its pass
+    is_batch_invariant = False  # whether a row's result is the same whatever else is in its batch
     is_quantized = False
 
-    def __init__(self, spec: Spec, sites: dict[str, int], pool: PagePool, snapshots: StatePool) -> None:
+    def __init__(self, spec: Spec, sites: dict[str, int], pool: PagePool, states: StatePool) -> None:
         self.spec = spec
-        self.sites = sites  # each with its width, in the order that a pass reaches them
+        self.sites = sites  # each site's width, in the order that a forward pass reaches them
         self.bytes_per_token = spec.kv_bytes_per_token + 4 * spec.width  # in a page
-        self.state_bytes = snapshots.bytes_each  # 0 unless the model carries a state
+        self.state_bytes = states.bytes_each  # 0 unless the model has recurrent layers
         self._pool = pool
-        self._snapshots = snapshots
+        self._snapshots = states
 
     def forward(self, feeds: list[Feed], sites: Collection[str] = (), draft: bool = False) -> dict[str, Floats]:
-        """One pass over at most MAX_ROWS tokens, which leaves their hidden states in their sequences.
+        """Run one forward pass over at most MAX_ROWS tokens, and store their hidden states in their sequences.
 
-        It returns the values of the sites named, with a row for each token fed. With `draft`, it is a fast
-        approximation. If it fails, the sequences are as they were.
+        The result has the activations at `sites`, with a row for each token. With `draft`, the draft model runs in
+        place of the exact one. If the pass fails, the sequences are left as they were.
         """
         starts = [len(feed.sequence) for feed in feeds]
         try:
-            placed = []
-            for feed, start in zip(feeds, starts, strict=True):
-                self._pool.extend(feed.sequence, feed.tokens)
-                handles = [page.handle for page in feed.sequence.pages]
-                placed.append(
-                    self._carrying(feed, start, handles)
-                    if self.state_bytes
-                    else AllocatedFeed(feed.tokens, start, handles)
-                )
-            hidden, values = self._forward(placed, sites, self._rewrites(feeds, starts), draft)
-            top = 0
+            allocated = [self._allocate(feed) for feed in feeds]
+            hidden, values = self._forward(allocated, sites, self._batch_edits(feeds, starts), draft)
+            row_start = 0
             for (sequence, tokens, _), start in zip(feeds, starts, strict=True):
-                sequence.set_hidden(start, hidden[top : top + len(tokens)])
-                top += len(tokens)
+                sequence.set_hidden(start, hidden[row_start : row_start + len(tokens)])
+                row_start += len(tokens)
         except BaseException:
             for feed, start in zip(feeds, starts, strict=True):
                 feed.sequence.truncate(start)
             raise
-        if self.state_bytes and not draft:  # a draft's tokens are taken back, and then the old state is needed
+        if self.state_bytes and not draft:  # a draft's tokens are rolled back, which needs the old state
             for feed, start in zip(feeds, starts, strict=True):
                 held = feed.sequence.snapshots or {}
-                feed.sequence.snapshots = {length: snapshot for length, snapshot in held.items() if length > start}
+                feed.sequence.snapshots = {length: state for length, state in held.items() if length > start}
         return values
 
-    def _carrying(self, feed: Feed, start: int, handles: list[int]) -> AllocatedFeed:
-        sequence = feed.sequence
+    def _allocate(self, feed: Feed) -> AllocatedFeed:
+        """Append the tokens to their sequence, with pages for them and room for any recurrent states."""
+        sequence, start = feed.sequence, len(feed.sequence)
+        self._pool.extend(sequence, feed.tokens)
+        handles = [page.handle for page in sequence.pages]
+        if not self.state_bytes:
+            return AllocatedFeed(feed.tokens, start, handles)
         held = sequence.snapshots or {}
-        lengths = sorted({*(stop for stop in feed.stops if start < stop < len(sequence)), len(sequence)})
-        new = {length: self._snapshots.snapshot() for length in lengths}
+        lengths = sorted({*(length for length in feed.save_states_at if start < length < len(sequence)), len(sequence)})
+        new = {length: self._snapshots.allocate() for length in lengths}
         sequence.snapshots = held | new
-        new_handles = {length - start - 1: snapshot.handle for length, snapshot in new.items()}
+        new_handles = {length - start - 1: state.handle for length, state in new.items()}
         return AllocatedFeed(feed.tokens, start, handles, held[start].handle if start else None, new_handles)
 
-    def _rewrites(self, feeds: list[Feed], starts: list[int]) -> dict[str, BatchedEdit]:
-        rewrites: dict[str, BatchedEdit] = {}
-        top = 0
+    def _batch_edits(self, feeds: list[Feed], starts: list[int]) -> dict[str, BatchedEdit]:
+        edits: dict[str, BatchedEdit] = {}
+        row_start = 0
         for (sequence, tokens, _), start in zip(feeds, starts, strict=True):
             for edit in sequence.edits:
-                if edit.site not in rewrites:
-                    rewrites[edit.site] = BatchedEdit.idle(
-                        sum(len(feed.tokens) for feed in feeds), self.sites[edit.site]
-                    )
-                rewrites[edit.site].include(edit, top, range(start, start + len(tokens)))
-            top += len(tokens)
-        return rewrites
+                if edit.site not in edits:
+                    rows = sum(len(feed.tokens) for feed in feeds)
+                    edits[edit.site] = BatchedEdit.identity(rows, self.sites[edit.site])
+                edits[edit.site].include(edit, row_start, range(start, start + len(tokens)))
+            row_start += len(tokens)
+        return edits
 
     def project(self, hidden: Floats, draft: bool = False) -> list[Logits]:
-        """A draft's have no sums."""
+        """Turn final hidden states into logits. The draft model's logits come without the sums for a softmax."""
         if len(hidden) <= MAX_ROWS:
             return self._project(hidden, draft)
         return [row for i in range(0, len(hidden), MAX_ROWS) for row in self._project(hidden[i : i + MAX_ROWS], draft)]
 
     def normalize(self, residual: Floats) -> Floats:
-        """The final norm, which turns rows of the residual stream into hidden states."""
+        """Apply the final norm, which turns rows of the residual stream into final hidden states."""
         return np.concatenate([self._normalize(residual[i : i + MAX_ROWS]) for i in range(0, len(residual), MAX_ROWS)])
 
     def free_memory(self) -> int:
-        """The bytes that are free where the KV cache is kept."""
+        """Return the bytes that are free on the device that holds the KV cache."""
         return resources.free_memory()
 
-    def check_weights(self) -> None:  # noqa: B027 (only a back end with a copy on disk has anything to check)
+    def check_weights(self) -> None:  # noqa: B027 (only a backend with a copy on disk has anything to check)
         """Raise an error if the weights have been damaged since they were read from the checkpoint."""
 
     @abstractmethod
     def rows(self, matrix: MatrixName, ids: list[int]) -> Floats:
-        """Rows of one of the decoder's lookup tables, or of its output projection, as they are stored."""
+        """Return rows of an embedding matrix or of the head, with their stored values."""
 
     @abstractmethod
     def vector(self, name: VectorName) -> Floats:
-        """Of those that lead from the stream to the logits. The head's bias is empty if there is none."""
+        """Return a vector on the path from the residual stream to the logits. A missing head bias is empty."""
 
     @abstractmethod
     def after_fork(self) -> None:
@@ -137,9 +133,9 @@ class Backend(ABC):
 
     @abstractmethod
     def _forward(
-        self, feeds: list[AllocatedFeed], sites: Collection[str], rewrites: dict[str, BatchedEdit], draft: bool
+        self, feeds: list[AllocatedFeed], sites: Collection[str], edits: dict[str, BatchedEdit], draft: bool
     ) -> tuple[Floats, dict[str, Floats]]:
-        """The hidden states, which need last only until the next call, and the sites' values."""
+        """Return the final hidden states, which need last only until the next call, and the activations at `sites`."""
 
     @abstractmethod
     def _project(self, hidden: Floats, draft: bool) -> list[Logits]: ...

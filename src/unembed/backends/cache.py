@@ -1,8 +1,8 @@
-"""Prepared copies on disk: compiled kernels and packed weights.
+"""The cache on disk, which holds compiled kernels and prepared copies of models.
 
-An entry is one file: its data, a JSON manifest, then the manifest's length and checksum. It appears whole, by a
-rename, and counts only while its stamp matches what it was made from. Anything else is rebuilt. A `.part` file is
-an entry on its way in or out, and the next run deletes it unless that entry's lock is held.
+An entry is one file: its data, a JSON manifest, then the manifest's length and checksum. An entry appears atomically,
+by a rename, and is valid only while its stamp matches what it was made from. A `.part` file is an entry that is being
+written or deleted, and the next run removes it unless that entry's lock is held.
 """
 
 import json
@@ -25,12 +25,11 @@ from unembed.systems import system
 
 # Raise it with any change to what a prepared copy holds, or to how that is read. tests/backends/test_preparation.py
 # notices when a file that could need this has changed.
-VERSION = 1
-_IDLE_SECONDS = 30 * 24 * 3600
-_TRAILER = struct.Struct("<QI")
+VERSION = 2
+_MAX_IDLE_SECONDS = 30 * 24 * 3600
+_TRAILER = struct.Struct("<QI")  # the length and the checksum of the manifest
 _PACKAGE = Path(__file__).parents[1]
-_CHECKED_AT_ONCE = 1 << 24
-_ENTRY = "*-" + "[0-9a-f]" * 16
+_ENTRY_GLOB = "*-" + "[0-9a-f]" * 16
 
 
 def digest(*values: object) -> str:
@@ -38,12 +37,13 @@ def digest(*values: object) -> str:
 
 
 def source_stamp(*patterns: str) -> str:
-    """Changes with the package's files that match these patterns."""
+    """Return a hash of the package's source files that match these globs."""
     files = [path for pattern in patterns for path in sorted(_PACKAGE.glob(pattern))]
     return sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
 
 
 def file_state(path: Path) -> tuple[object, ...]:
+    """Return a value that changes whenever the file is written or replaced."""
     status = path.stat()
     return str(path), status.st_size, status.st_mtime_ns, system.change_time(path), status.st_ino
 
@@ -54,7 +54,7 @@ def location() -> Path:
 
 
 def private_folder() -> Path:
-    """The cache holds machine code, so it must be ours alone."""
+    """Create the cache's folder. The cache holds machine code, so a folder that others can write to is rejected."""
     folder = location()
     folder.parent.mkdir(parents=True, exist_ok=True)
     with suppress(FileExistsError):
@@ -66,7 +66,7 @@ def private_folder() -> Path:
 
 @contextmanager
 def writing() -> Iterator[None]:
-    """Kernels can't run without the cache, so any failure to use it is reported as theirs."""
+    """Report a failure to use the cache as KernelsUnavailable, since the kernels can't run without it."""
     try:
         yield
     except OSError as error:
@@ -76,6 +76,8 @@ def writing() -> Iterator[None]:
 
 
 class Entry(NamedTuple):
+    """A cache entry, mapped into memory."""
+
     path: Path
     inode: int
     manifest: dict[str, Any]
@@ -83,22 +85,17 @@ class Entry(NamedTuple):
 
     @property
     def weights(self) -> list[Path]:
-        """The files that a model's copy was made from. Kernels have none."""
+        """The weight files that a prepared copy was made from. Other entries have none."""
         return [Path(name) for name in self.manifest.get("weights", ())]
 
     def checked_part(self, name: str) -> bytes:
+        """Return data that was written by `write_checked`, whose checksum `read` has verified."""
         offset, size, _ = self.manifest["checked"][name]
         return self.data[offset : offset + size]
 
-    def is_whole(self) -> bool:
-        size = self.manifest["size"]
-        checksum = 0
-        for start in range(0, size, _CHECKED_AT_ONCE):
-            checksum = zlib.crc32(self.data[start : min(size, start + _CHECKED_AT_ONCE)], checksum)
-        return bool(checksum == self.manifest["checksum"])
-
 
 def read(path: Path, stamp: str | None = None) -> Entry | None:
+    """Map an entry, or return None if it is missing, is damaged or lacks the given `stamp`."""
     try:
         with system.open_to_map(path) as file:
             inode = os.fstat(file.fileno()).st_ino
@@ -112,13 +109,15 @@ def read(path: Path, stamp: str | None = None) -> Entry | None:
     manifest = json.loads(data[start : start + length])
     if manifest["size"] != start or stamp not in (None, manifest["stamp"]):
         return None
-    # Damaged machine code or programs could crash the process. For the weights, see integrity.py.
+    # Damaged machine code or programs could crash the process, so they are checked at every start.
     if any(zlib.crc32(data[offset : offset + size]) != crc for offset, size, crc in manifest["checked"].values()):
         return None
     return Entry(path, inode, manifest, data)
 
 
 class EntryWriter:
+    """An entry that is being written. Whatever is added to `manifest` is stored with it."""
+
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
         self.manifest: dict[str, Any] = {"checked": {}, "checksum": 0}
@@ -133,6 +132,7 @@ class EntryWriter:
         return offset
 
     def write_checked(self, name: str, data: bytes | memoryview) -> None:
+        """Append named data whose checksum is verified whenever the entry is read."""
         self.manifest["checked"][name] = (self.write(data), len(data), zlib.crc32(data))
 
 
@@ -144,12 +144,13 @@ def _parts(path: Path) -> list[Path]:
     return list(path.parent.glob(f"{path.name}.*part"))
 
 
-def note_of(path: Path) -> Path:
+def verified_marker(path: Path) -> Path:
+    """Return the file that records when an entry's data last passed its checksum (see cpu/integrity.py)."""
     return path.with_suffix(".whole")
 
 
 def discard(path: Path) -> None:
-    """Windows lets a file that some process has mapped be renamed, but maybe not be deleted, and never replaced."""
+    """Rename an entry aside and then delete it, since Windows can't replace or delete a file that is mapped."""
     with suppress(FileNotFoundError):
         aside = _new_part(path)
         system.rename(path, aside)
@@ -159,8 +160,8 @@ def discard(path: Path) -> None:
 
 @contextmanager
 def create(path: Path, stamp: str) -> Iterator[EntryWriter]:
-    """Write an entry. The caller, or its parent, holds the lock."""
-    unfinished = _new_part(path)  # its own, since the worker of a run that was killed may still be writing
+    """Write an entry. The caller or its parent process must hold the entry's lock."""
+    unfinished = _new_part(path)  # a new name, since the worker of a run that was killed may still be writing
     with open(unfinished, "wb", buffering=1 << 22, opener=partial(os.open, mode=0o600)) as file:
         writer = EntryWriter(file)
         yield writer
@@ -181,7 +182,7 @@ def _delete_parts(path: Path) -> None:
 
 @contextmanager
 def locked(path: Path) -> Iterator[None]:
-    """Be the only writer of an entry. The system frees the lock when its holder ends, however that ends."""
+    """Become the only writer of an entry. The system frees the lock when its holder ends, however that ends."""
     from filelock import lock_descriptor, unlock_descriptor
 
     with path.with_suffix(".lock").open("a") as file:
@@ -195,9 +196,9 @@ def locked(path: Path) -> Iterator[None]:
 
 
 def entries() -> list[Path]:
-    """Every entry, finished or not."""
+    """List every entry, finished or not."""
     folder = location()
-    files = *folder.glob(_ENTRY), *folder.glob(f"{_ENTRY}.*part")
+    files = *folder.glob(_ENTRY_GLOB), *folder.glob(f"{_ENTRY_GLOB}.*part")
     return sorted({folder / file.name.partition(".")[0] for file in files})
 
 
@@ -210,7 +211,7 @@ def remove(path: Path) -> int:
     size = size_on_disk(path)
     with locked(path):
         discard(path)
-        note_of(path).unlink(missing_ok=True)
+        verified_marker(path).unlink(missing_ok=True)
     return size - size_on_disk(path)
 
 
@@ -219,11 +220,11 @@ def readable_entries() -> Iterator[Entry]:
 
 
 def _is_obsolete(entry: Entry) -> bool:
-    """Another installed version may still use an entry that this one can't, so that is kept until it lies idle."""
+    """Return whether an entry's weights are gone, or it belongs to another version and has long been unused."""
     if not all(weights.exists() for weights in entry.weights):
         return True
-    last_used = max(file.stat().st_mtime for file in (entry.path, note_of(entry.path)) if file.exists())
-    return entry.manifest.get("version") != VERSION and time.time() - last_used > _IDLE_SECONDS
+    last_used = max(file.stat().st_mtime for file in (entry.path, verified_marker(entry.path)) if file.exists())
+    return entry.manifest.get("version") != VERSION and time.time() - last_used > _MAX_IDLE_SECONDS
 
 
 def remove_obsolete() -> None:
@@ -239,7 +240,7 @@ def remove_obsolete() -> None:
 
 def remove_leftovers() -> None:
     """Delete the unfinished entries of runs that were killed. One whose lock is held is still being written."""
-    for part in location().glob(f"{_ENTRY}.*part"):
+    for part in location().glob(f"{_ENTRY_GLOB}.*part"):
         from filelock import lock_descriptor
 
         path = part.with_name(part.name.partition(".")[0])

@@ -1,4 +1,4 @@
-"""Which back end runs a model."""
+"""Choose the backend that runs a model."""
 
 import logging
 import sys
@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 
 @contextmanager
-def _or_else_torch(runtime: Runtime) -> Iterator[None]:
+def _falling_back_to_torch(runtime: Runtime) -> Iterator[None]:
     try:
         yield
     except KernelsUnavailable as error:
@@ -27,7 +27,7 @@ def _or_else_torch(runtime: Runtime) -> Iterator[None]:
 
 
 def open_backend(checkpoint: Checkpoint, runtime: Runtime, encode: Callable[[str], list[int]]) -> Backend:
-    """Open the fastest back end that `runtime` allows. `encode` tokenizes the calibration text, should it be needed."""
+    """Open the fastest backend that `runtime` allows. `encode` tokenizes the calibration text, if that is needed."""
 
     def calibration_ids() -> list[int]:
         return encode(Path(__file__).with_name("calibration.txt").read_text(encoding="utf-8"))
@@ -36,10 +36,10 @@ def open_backend(checkpoint: Checkpoint, runtime: Runtime, encode: Callable[[str
     if runtime.backend != "torch" and runtime.device == "cpu":
         from unembed.backends.cpu import prepare as cpu
 
-        with _or_else_torch(runtime):
+        with _falling_back_to_torch(runtime):
             return cpu.open_kernels(checkpoint, threads, runtime.quantize == "int8", calibration_ids)
     if "torch" in sys.modules and system.is_forked():
-        threads = 1
+        threads = 1  # torch's thread pool doesn't survive a fork, and using it would hang
     from unembed.backends.torch_backend import TorchBackend, load_onto
 
     decoder = load_onto(runtime.device, checkpoint, threads)
@@ -47,6 +47,6 @@ def open_backend(checkpoint: Checkpoint, runtime: Runtime, encode: Callable[[str
         from unembed.backends.cuda import prepare as cuda
 
         wait = runtime.compile or runtime.needs_kernels
-        with _or_else_torch(runtime):
+        with _falling_back_to_torch(runtime):
             return cuda.open_kernels(decoder, checkpoint.name, runtime.device, threads, wait)
     return TorchBackend(decoder, runtime.device, threads)

@@ -1,4 +1,4 @@
-"""Changes to the values at the decoder's sites."""
+"""Edits of the activations at the decoder's sites, as used for steering, ablation and activation patching."""
 
 from dataclasses import dataclass, field
 from hashlib import blake2b
@@ -11,10 +11,10 @@ from unembed.arrays import Floats
 
 @dataclass(frozen=True)
 class Edit:
-    """Values to add to some columns of a site, or to put in their place.
+    """An edit adds `values` to a site's columns from `first_column` on, or replaces them if it `overwrites`.
 
-    A vector is for every position. A matrix has a row a position, and leaves later positions alone.
-    Edits that do the same are equal, so that they can key the prefix cache.
+    A vector applies to every position. A matrix has a row for each position, and leaves later positions alone.
+    Edits with the same effect are equal, so that they can be keys in the prefix cache.
     """
 
     site: str
@@ -24,7 +24,7 @@ class Edit:
     _contents: tuple[tuple[int, ...], bytes] = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
-        values = np.array(self.values, np.float32)  # a copy, which its owner can't change under the cache
+        values = np.array(self.values, np.float32)  # a copy, so that the caller can't change a key of the cache
         object.__setattr__(self, "values", values)
         object.__setattr__(self, "_contents", (values.shape, blake2b(values.tobytes()).digest()))
 
@@ -34,24 +34,24 @@ class Edit:
 
 
 class BatchedEdit(NamedTuple):
-    """The edits of one site over a whole pass, with a row a token: x becomes x × scale + shift."""
+    """All the edits of one site in a forward pass, with a row for each token: x becomes x × scale + shift."""
 
     scale: Floats
     shift: Floats
 
     @classmethod
-    def idle(cls, rows: int, width: int) -> BatchedEdit:
-        """x × 1 + -0 has the very bits of x, so rows that no edit is for are untouched."""
+    def identity(cls, rows: int, width: int) -> BatchedEdit:
+        """Make an edit that changes nothing, since x × 1 + -0 has exactly the bits of x."""
         return cls(np.ones((rows, width), np.float32), np.full((rows, width), -0.0, np.float32))
 
-    def include(self, edit: Edit, top: int, positions: range) -> None:
-        """The rows from `top` on hold these positions of a sequence that has this edit."""
+    def include(self, edit: Edit, row_start: int, positions: range) -> None:
+        """Add one sequence's edit. The batch's rows from `row_start` on hold these `positions` of that sequence."""
         values = edit.values
         count = len(positions)
         if values.ndim == 2:
             values = values[positions.start : positions.stop]
             count = len(values)
-        cells = slice(top, top + count), edit.columns
+        cells = slice(row_start, row_start + count), edit.columns
         if edit.overwrites:
             self.scale[cells] = 0
             self.shift[cells] = values

@@ -1,4 +1,4 @@
-"""A row of logits, with what nearly every use needs from all of it."""
+"""A row of logits, with the summary that nearly every caller needs."""
 
 import math
 from typing import NamedTuple
@@ -11,13 +11,13 @@ TOP_IDS = 64  # how many of the highest logits the kernels pick out
 
 
 class Logits(NamedTuple):
-    """The softmax is e^(values - peak) / total."""
+    """One token's logits. Their softmax is e^(values - peak) / total."""
 
     row: ScoreRow
-    peak: float
-    total: float  # NaN if any value is
+    peak: float  # the largest logit
+    total: float  # the sum of e^(values - peak), which is NaN if any logit is
     weighted: float  # the sum of e^(values - peak) × (values - peak), for the entropy
-    best: Ints  # the ids of the highest few, best first and equal ones by id. It may be empty.
+    best: Ints  # the ids of the highest logits, best first and ties by id, or empty if none were picked out
 
     @property
     def values(self) -> Floats:
@@ -25,7 +25,7 @@ class Logits(NamedTuple):
 
     @classmethod
     def of(cls, values: Floats) -> Logits:
-        """The kernels do the same on all their threads, as they finish the head."""
+        """Summarize a row with NumPy. The kernels compute the same sums themselves, as they finish the head."""
         peak = float(values.max())
         if not math.isfinite(peak):
             return cls(values, peak, math.nan, math.nan, np.zeros(0, int))
@@ -34,5 +34,5 @@ class Logits(NamedTuple):
         return cls(values, peak, float(weights.sum()), float((weights * shifted).sum()), np.zeros(0, int))
 
     def alone(self) -> Logits:
-        """A copy that doesn't keep the other rows of its pass in memory."""
+        """Return a copy that doesn't keep the other rows of its batch in memory."""
         return Logits(self.row.copy(), self.peak, self.total, self.weighted, self.best.copy())

@@ -1,4 +1,4 @@
-"""The KV cache as pages: it grows with the tokens used, and sequences share their common start."""
+"""The paged KV cache, which grows with the tokens used and lets sequences share a common prefix."""
 
 import math
 from collections.abc import Callable
@@ -10,30 +10,31 @@ import numpy as np
 from unembed.arrays import Floats
 from unembed.backends.edits import Edit
 
-PAGE_TOKENS = 32  # positions
+PAGE_TOKENS = 32
 
 
 class Page:
-    """Room for the keys, values and hidden states of a run of positions. It returns to the pool when unused."""
+    """A page holds the keys, values and hidden states of PAGE_TOKENS positions, and is freed with its last user."""
 
     __slots__ = ("_free", "frozen", "handle", "hidden", "writer")
 
     def __init__(self, free: list[int], width: int) -> None:
         self._free = free
-        self.handle = free.pop()  # the back end's name for where the keys and values are
+        self.handle = free.pop()  # the backend's name for where the keys and values are
         self.hidden: Floats = np.empty((PAGE_TOKENS, width), np.float32)
-        self.frozen = 0  # positions that others may read, and so must stay as they are
+        self.frozen = 0  # how many positions other sequences may read, which must stay as they are
         self.writer: int | None = None  # the id of the one sequence that may use the positions after those
 
     def freeze(self, positions: int) -> None:
+        """Make the first `positions` read-only, so that other sequences can share them."""
         if positions > self.frozen:
             self.frozen = positions
             self.writer = None
 
     def claim(self, sequence: KVSequence, offset: int) -> bool:
-        """Whether a sequence may write from this offset on. If not, it needs a copy.
+        """Return whether a sequence may write from `offset` on. If it may not, it needs its own copy of the page.
 
-        A new sequence may get the id of a writer that is gone, and is then welcome to what that one left.
+        A new sequence may get the id of a writer that is gone, and can then safely overwrite what that one left.
         """
         if offset < self.frozen or self.writer not in (None, id(sequence)):
             return False
@@ -45,7 +46,7 @@ class Page:
 
 
 class RecurrentState:
-    """Room for the state that some layers carry from position to position. Once written, it never changes."""
+    """The state of all recurrent layers after some token. Once written, it never changes."""
 
     __slots__ = ("_free", "handle")
 
@@ -59,12 +60,12 @@ class RecurrentState:
 
 @dataclass(eq=False)
 class KVSequence:
-    """The tokens that a back end has run so far under some edits, and the pages that hold what it computed."""
+    """The tokens that a backend has run so far under some edits, and the pages that hold what it computed."""
 
     edits: tuple[Edit, ...] = ()
     tokens: list[int] = field(default_factory=list)
     pages: list[Page] = field(default_factory=list)
-    # If the model carries a state: by the tokens before them. It can go on only from its start or one of these.
+    # A recurrent model's saved states, by the number of tokens before each. It can resume only at 0 or one of these.
     snapshots: dict[int, RecurrentState] | None = None
 
     def __len__(self) -> int:
@@ -74,11 +75,11 @@ class KVSequence:
         del self.tokens[length:]
         del self.pages[math.ceil(length / PAGE_TOKENS) :]
         if self.snapshots:
-            self.snapshots = {count: snapshot for count, snapshot in self.snapshots.items() if count <= length}
+            self.snapshots = {count: state for count, state in self.snapshots.items() if count <= length}
 
     @property
     def resumable(self) -> int:
-        """How many of its tokens it can go on from."""
+        """The length of the longest prefix that a forward pass can continue from."""
         return len(self) if self.snapshots is None else max(self.snapshots, default=0)
 
     @property
@@ -87,7 +88,7 @@ class KVSequence:
         return row
 
     def hidden(self, start: int) -> Floats:
-        """A copy of the hidden states from this position on."""
+        """Return a copy of the final hidden states from position `start` on."""
         first_page = start // PAGE_TOKENS
         parts = [page.hidden for page in self.pages[first_page:]]
         parts[-1] = parts[-1][: (len(self) - 1) % PAGE_TOKENS + 1]
@@ -103,10 +104,10 @@ class KVSequence:
 
 
 class PageMemory(Protocol):
-    """Where a back end keeps keys and values."""
+    """The memory in which a backend keeps keys and values."""
 
     def grow(self) -> range:
-        """The handles of some more pages."""
+        """Allocate some more pages, and return their handles."""
 
     def copy(self, source: int, target: int) -> None: ...
 
@@ -115,28 +116,28 @@ class PageMemory(Protocol):
 
 
 class StatePool:
-    """`grow` gives the handles of some more snapshots."""
+    """An allocator of recurrent states. `grow` returns the handles of some more of them."""
 
     def __init__(self, grow: Callable[[], range], bytes_each: int) -> None:
         self.bytes_each = bytes_each
         self._grow = grow
         self._free: list[int] = []
 
-    def snapshot(self) -> RecurrentState:
+    def allocate(self) -> RecurrentState:
         if not self._free:
             self._free.extend(reversed(self._grow()))
         return RecurrentState(self._free)
 
 
 class PagePool:
-    """Hands out pages, and takes them back."""
+    """An allocator of pages, which copies a shared page before it is written."""
 
     def __init__(self, memory: PageMemory, width: int) -> None:
         self._memory = memory
         self._width = width
         self._free: list[int] = []
 
-    def _page(self) -> Page:
+    def _allocate(self) -> Page:
         if not self._free:
             self._free.extend(reversed(self._memory.grow()))
         page = Page(self._free, self._width)
@@ -144,14 +145,14 @@ class PagePool:
         return page
 
     def extend(self, sequence: KVSequence, tokens: list[int]) -> None:
-        """Append tokens, with pages of the sequence's own to write in."""
+        """Append tokens to a sequence, and give it pages that it may write them in."""
         pages = sequence.pages
         offset = len(sequence) % PAGE_TOKENS
         if offset and not pages[-1].claim(sequence, offset):
-            own = self._page()
+            own = self._allocate()
             self._memory.copy(pages[-1].handle, own.handle)
             own.hidden[:offset] = pages[-1].hidden[:offset]
             pages[-1] = own
         while len(pages) * PAGE_TOKENS < len(sequence) + len(tokens):
-            pages.append(self._page())
+            pages.append(self._allocate())
         sequence.tokens += tokens

@@ -1,4 +1,4 @@
-"""The back end that runs the decoder module as it is, on any torch device."""
+"""The backend that runs the decoder module as it is, on any torch device."""
 
 import math
 import re
@@ -22,14 +22,15 @@ from unembed.checkpoint.tensors import stored_tensors
 from unembed.errors import InputError, UnembedError
 from unembed.model.cached_layers import Attend, Convolve, DeltaRule, memory_shapes
 from unembed.model.decoder import Decoder
-from unembed.model.layers import Linear, PassState, Site, Visitor
-from unembed.model.load import PIECE_ROWS, load_decoder, projections, readout_vectors
+from unembed.model.layers import Hook, Linear, PassState, Site
+from unembed.model.load import CHUNK_ROWS, load_decoder, projections, readout_vectors
 from unembed.systems.resources import require_memory
 
-BLANK, UNWANTED = 0, 1
+BLANK = 0  # the handle of a page or a recurrent state that stays all zeros
+_DISCARDED = 1  # the handle that takes states which must be written somewhere, but are never read
 
 
-def check_device(name: str) -> None:
+def _check_device(name: str) -> None:
     match = re.fullmatch(r"cpu|mps|cuda(?::(\d+))?", name)
     if not match:
         raise InputError(f"No device {name!r}. Use cpu, cuda, cuda:N or mps.")
@@ -42,8 +43,8 @@ def check_device(name: str) -> None:
 
 @contextmanager
 def computing(device: str, threads: int) -> Iterator[None]:
-    """In float32 on our own number of threads, whatever mode the caller has put torch in and without changing it."""
-    their_threads = torch.get_num_threads()
+    """Compute in float32 on this many threads, whatever mode the caller has put torch in, and then restore it."""
+    callers_threads = torch.get_num_threads()
     torch.set_num_threads(threads)
     try:
         with torch.inference_mode(False), torch.no_grad(), torch.autocast(torch.device(device).type, enabled=False):
@@ -51,36 +52,40 @@ def computing(device: str, threads: int) -> Iterator[None]:
     except torch.OutOfMemoryError as error:
         raise UnembedError(f"{device} ran out of memory. Use a smaller model or input, or the CPU.") from error
     finally:
-        torch.set_num_threads(their_threads)
+        torch.set_num_threads(callers_threads)
 
 
 def load_onto(device: str, checkpoint: Checkpoint, threads: int) -> Decoder:
-    check_device(device)
+    """Load a checkpoint and its adapter onto a device, after checking that there is memory for them."""
+    _check_device(device)
     if device == "cpu":
         require_memory(checkpoint.size, f"Loading {checkpoint.name}")
     tensors = stored_tensors(checkpoint.spec, checkpoint.weights, checkpoint.changes)
-    # On a CPU, widening a matrix at each use would cost more than the product itself.
-    widen = device == "cpu"
-    if widen:
+    dtype = None
+    if device == "cpu":
+        dtype = torch.float32  # converting a matrix at each use would cost more than the product itself
         require_memory(4 * sum(tensor.parameters for tensor in tensors.values()), f"Loading {checkpoint.name}")
     elif device.startswith("cuda"):
         size = sum(tensor.size for tensor in tensors.values())
         require_memory(size, f"Loading {checkpoint.name} on {device}", torch.cuda.mem_get_info(device)[0])
     with computing(device, threads):
-        decoder, sources = load_decoder(checkpoint.spec, tensors, device, widen)
+        decoder, sources = load_decoder(
+            checkpoint.spec, tensors, lambda each, _: each.read().to(device, dtype).contiguous()
+        )
+        decoder.to(device)
         if checkpoint.adapter:
-            for layer, matrices in lora_matrices(checkpoint.adapter, projections(decoder, sources)).items():
-                leaf = decoder.get_submodule(layer)
-                assert isinstance(leaf, Linear)
+            for name, matrices in lora_matrices(checkpoint.adapter, projections(decoder, sources)).items():
+                layer = decoder.get_submodule(name)
+                assert isinstance(layer, Linear)
                 down, up = (torch.tensor(matrix, device=device).contiguous() for matrix in matrices)
-                leaf.lora = down, up
+                layer.lora = down, up
     return decoder
 
 
 class _Memory:
-    """Units of some rows in each of several tensors, which double when they are full.
+    """A tensor for each layer's cache, divided into units of `rows` slots. The tensors double when they are full.
 
-    The units BLANK and UNWANTED are never handed out. The second takes what has to be written somewhere.
+    A unit is a page or a recurrent state. The units BLANK and _DISCARDED are never handed out.
     """
 
     def __init__(
@@ -106,14 +111,14 @@ class _Memory:
             for key, tensor in self.tensors.items():
                 padding = *[0, 0] * (tensor.dim() - 1), 0, (have + more) * self._rows - len(tensor)
                 self.tensors[key] = torch.nn.functional.pad(tensor, padding)
-        self.units += more  # only now, since growing can fail part of the way
+        self.units += more  # this comes last, since growing can fail part of the way
         return range(have, have + more)
 
     def _unit(self, handle: int) -> list[Tensor]:
         return [tensor[handle * self._rows : (handle + 1) * self._rows] for tensor in self.tensors.values()]
 
     def wipe(self, handle: int) -> None:
-        """Attention weighs unwritten positions by 0, which doesn't get rid of a NaN."""
+        """Zero a unit, since attention multiplies unwritten positions by 0, which doesn't get rid of a NaN."""
         if self.tensors:
             with computing(self._device, self._threads):
                 torch._foreach_zero_(self._unit(handle))
@@ -126,7 +131,7 @@ class _Memory:
 
 class TorchBackend(Backend):
     name = "torch"
-    first_pages = 2
+    first_pages = 2  # how many pages are allocated at first
     first_states = 2
 
     def __init__(self, decoder: Decoder, device: str, threads: int) -> None:
@@ -134,62 +139,55 @@ class TorchBackend(Backend):
         self.device = device
         self._threads = threads
         with computing(device, threads):
-            self._pages = _Memory(memory_shapes(self.decoder, Attend), PAGE_TOKENS, self.first_pages, device, threads)
-            self._states = _Memory(
-                memory_shapes(self.decoder, Convolve, DeltaRule), 1, self.first_states, device, threads
-            )
-        self._unembed = self.decoder.unembed()
-        sites = {site.name: site.width for site in self.decoder.modules() if isinstance(site, Site)}
+            self._pages = _Memory(memory_shapes(decoder, Attend), PAGE_TOKENS, self.first_pages, device, threads)
+            self._states = _Memory(memory_shapes(decoder, Convolve, DeltaRule), 1, self.first_states, device, threads)
+        self._unembed = decoder.unembed()
+        sites = {site.name: site.width for site in decoder.modules() if isinstance(site, Site)}
         pool = PagePool(self._pages, decoder.spec.width)
-        super().__init__(self.decoder.spec, sites, pool, StatePool(self._states.grow, self._states.bytes_each))
+        super().__init__(decoder.spec, sites, pool, StatePool(self._states.grow, self._states.bytes_each))
 
     def _forward(
-        self, feeds: list[AllocatedFeed], sites: Collection[str], rewrites: dict[str, BatchedEdit], draft: bool
+        self, feeds: list[AllocatedFeed], sites: Collection[str], edits: dict[str, BatchedEdit], draft: bool
     ) -> tuple[Floats, dict[str, Floats]]:
         ends = list(accumulate(len(feed.tokens) for feed in feeds))
         hidden = np.empty((ends[-1], self.spec.width), np.float32)
         values: dict[str, Floats] = {site: np.empty((ends[-1], self.sites[site]), np.float32) for site in sites}
 
-        def visit(rows: list[int], site: str, x: Tensor) -> Tensor:
-            if site in rewrites:
-                scale, shift = (torch.from_numpy(matrix[rows]).to(self.device) for matrix in rewrites[site])
+        def hook(rows: list[int], site: str, x: Tensor) -> Tensor:
+            if site in edits:
+                scale, shift = (torch.from_numpy(matrix[rows]).to(self.device) for matrix in edits[site])
                 x = x * scale + shift
             if site in values:
                 values[site][rows] = x.cpu().numpy()
             return x
 
-        # Attention takes sequences of equal length: all single tokens go together, and longer feeds go alone.
+        # Attention takes feeds of equal length, so all decode steps run as one batch, and each prefill runs alone.
         singles = [i for i, feed in enumerate(feeds) if len(feed.tokens) == 1]
         longer = [[i] for i, feed in enumerate(feeds) if len(feed.tokens) > 1]
         with computing(self.device, self._threads):
             for group in filter(None, [singles, *longer]):
                 rows = [row for i in group for row in range(ends[i] - len(feeds[i].tokens), ends[i])]
-                visitor = partial(visit, rows) if values or rewrites else None
-                hidden[rows] = self._decode([feeds[i] for i in group], visitor).cpu().numpy()
+                group_hook = partial(hook, rows) if values or edits else None
+                hidden[rows] = self._run_decoder([feeds[i] for i in group], group_hook).cpu().numpy()
         return hidden, values
 
-    def _decode(self, feeds: list[AllocatedFeed], visit: Visitor | None) -> Tensor:
-        """The hidden states of feeds with equally many tokens."""
-        hidden: Tensor = self.decoder(*self._inputs(feeds, max(len(feed.handles) for feed in feeds), visit))
-        return hidden
-
-    def _inputs(
-        self, feeds: list[AllocatedFeed], pages: int, visit: Visitor | None
-    ) -> tuple[Tensor, Tensor, PassState]:
-        """The decoder's arguments, with each sequence's pages padded to this many."""
-        table = torch.tensor([feed.handles + [BLANK] * (pages - len(feed.handles)) for feed in feeds])
-        cells = (table[:, :, None] * PAGE_TOKENS + torch.arange(PAGE_TOKENS)).flatten(1).to(self.device)
+    def _run_decoder(self, feeds: list[AllocatedFeed], hook: Hook | None) -> Tensor:
+        """Return the final hidden states of feeds that have equally many tokens."""
+        pages = max(len(feed.handles) for feed in feeds)
+        page_table = torch.tensor([feed.handles + [BLANK] * (pages - len(feed.handles)) for feed in feeds])
+        slots = (page_table[:, :, None] * PAGE_TOKENS + torch.arange(PAGE_TOKENS)).flatten(1).to(self.device)
         tokens = torch.tensor([feed.tokens for feed in feeds], device=self.device)
         starts = torch.tensor([feed.start for feed in feeds], device=self.device)
         positions = starts[:, None] + torch.arange(tokens.shape[1], device=self.device)
-        snapshots = torch.tensor([feed.snapshot or BLANK for feed in feeds], device=self.device)
+        initial_states = torch.tensor([feed.initial_state or BLANK for feed in feeds], device=self.device)
         new_states = {
-            token: torch.tensor([feed.new_states.get(token, UNWANTED) for feed in feeds], device=self.device)
+            token: torch.tensor([feed.new_states.get(token, _DISCARDED) for feed in feeds], device=self.device)
             for token in sorted({token for feed in feeds for token in feed.new_states})
         }
         memory = self._pages.tensors | self._states.tensors
-        state = PassState(memory, cells.gather(1, positions).flatten(), cells, snapshots, new_states, visit)
-        return tokens.flatten(), positions.flatten(), state
+        state = PassState(memory, slots.gather(1, positions).flatten(), slots, initial_states, new_states, hook)
+        hidden: Tensor = self.decoder(tokens.flatten(), positions.flatten(), state)
+        return hidden
 
     def _apply(self, module: torch.nn.Module, x: Floats) -> Floats:
         with computing(self.device, self._threads):
@@ -213,10 +211,10 @@ class TorchBackend(Backend):
     @cached_property
     def _vectors(self) -> dict[str, Tensor]:
         with computing(self.device, self._threads):
-            return readout_vectors(self.decoder, self.decoder.head.weight.split(PIECE_ROWS))
+            return readout_vectors(self.decoder, self.decoder.head.weight.split(CHUNK_ROWS))
 
     def vector(self, name: VectorName) -> Floats:
         return self._vectors[name].numpy()
 
     def after_fork(self) -> None:
-        raise UnembedError("A model on the torch back end can't be used after a fork. Start processes with `spawn`.")
+        raise UnembedError("A model on the torch backend can't be used after a fork. Start processes with `spawn`.")

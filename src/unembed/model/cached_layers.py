@@ -1,7 +1,7 @@
-"""The leaves that remember earlier positions. Each has a `key` for its memory, and the `shape` of one cell or slot.
+"""The layers that keep a cache of earlier positions. Each has a `key` in PassState.memory, and a slot's `shape`.
 
-Attention keeps something for every position, so it can go back to any. The others keep only a running state, and can
-go on only from a snapshot of that.
+Attention caches every position, so it can rewind to any. The recurrent layers keep only a running state, so they can
+resume only where that was saved.
 """
 
 import torch
@@ -13,7 +13,7 @@ from unembed.model.layers import LeafModule, PassState, parameter, soft_cap
 
 
 class Attend(LeafModule):
-    """Stores the rows' keys and values, if it is given any. Then each row attends to its own sequence up to itself."""
+    """Write any new keys and values to the KV cache, and then apply causal attention within each sequence."""
 
     def __init__(self, index: int, layer: AttentionSpec) -> None:
         super().__init__()
@@ -25,26 +25,26 @@ class Attend(LeafModule):
         layer = self.layer
         cache = state.memory[self.key]
         if k is not None and v is not None:
-            cache[state.new_cells] = torch.stack([k, v], dim=1).unflatten(2, (-1, layer.head_dim))
-        sequences, length = state.cells.shape
-        keys, values = cache[state.cells].permute(2, 0, 3, 1, 4)  # each (S, kv_heads, C, head_dim)
+            cache[state.slot_mapping] = torch.stack([k, v], dim=1).unflatten(2, (-1, layer.head_dim))
+        sequences, length = state.kv_slots.shape
+        keys, values = cache[state.kv_slots].permute(2, 0, 3, 1, 4)  # each (S, kv_heads, C, head_dim)
         queries = q.unflatten(1, (-1, layer.head_dim)).unflatten(0, (sequences, -1)).transpose(1, 2)
         distance = positions.view(sequences, 1, -1, 1) - torch.arange(length, device=q.device)
         visible = (distance >= 0) & (distance < (layer.window or length))
         if layer.cap:
             keys, values = (each.repeat_interleave(layer.heads // layer.kv_heads, dim=1) for each in (keys, values))
             scores = soft_cap(queries @ keys.mT * layer.scale, layer.cap)
-            mixed = scores.masked_fill(~visible, -torch.inf).softmax(-1) @ values
+            z = scores.masked_fill(~visible, -torch.inf).softmax(-1) @ values
         else:
-            mixed = functional.scaled_dot_product_attention(
+            z = functional.scaled_dot_product_attention(
                 queries, keys, values, visible, scale=layer.scale, enable_gqa=True
             )
-        heads: Tensor = mixed.transpose(1, 2).reshape(q.shape)
+        heads: Tensor = z.transpose(1, 2).reshape(q.shape)
         return heads
 
 
 class Convolve(LeafModule):
-    """Each column becomes a weighted sum of its own last few values. Its state is all of those but the newest."""
+    """A causal depthwise convolution. Its recurrent state is the last `taps - 1` inputs."""
 
     def __init__(self, index: int, width: int, taps: int, bias: bool) -> None:
         super().__init__()
@@ -55,17 +55,17 @@ class Convolve(LeafModule):
 
     def forward(self, x: Tensor, state: PassState) -> Tensor:
         memory = state.memory[self.key]
-        inputs = torch.cat([memory[state.snapshots], x.unflatten(0, (len(state.snapshots), -1))], dim=1)
+        inputs = torch.cat([memory[state.initial_states], x.unflatten(0, (len(state.initial_states), -1))], dim=1)
         for token, slots in state.new_states.items():
             memory[slots] = inputs[:, token + 1 : token + 1 + self.shape[0]]
         return functional.conv1d(inputs.mT, self.weight, self.bias, groups=self.shape[1]).mT.reshape(x.shape)
 
 
 class DeltaRule(LeafModule):
-    """A head's state is a matrix from keys to values.
+    """The gated delta rule, in which each head's recurrent state is a matrix that maps keys to values.
 
-    At each position it fades, and is then corrected towards giving the new value for the new key. The output is what
-    it gives for the query. `rates` has a number a head for how strongly to correct, and then one for how fast to fade.
+    At each position the matrix decays, and is then moved by a step beta towards mapping the new key to the new value.
+    The output is the matrix applied to the query. `rates` holds each head's raw beta, and then each head's raw decay.
     """
 
     def __init__(self, index: int, layer: DeltaNet) -> None:
@@ -77,25 +77,25 @@ class DeltaRule(LeafModule):
         self.step_bias = parameter(layer.heads)
 
     def strengths_and_fades(self, rates: Tensor) -> tuple[Tensor, Tensor]:
-        correcting, fading = rates.chunk(2, dim=1)
-        return correcting.sigmoid(), (-self.log_rate.exp() * functional.softplus(fading + self.step_bias)).exp()
+        beta, dt = rates.chunk(2, dim=1)
+        return beta.sigmoid(), (-self.log_rate.exp() * functional.softplus(dt + self.step_bias)).exp()
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, rates: Tensor, state: PassState) -> Tensor:
         heads = self.layer.heads
 
         def by_head(x: Tensor, count: int = heads) -> Tensor:
-            """As (Q, S, heads, 1, the rest)."""
-            x = x.unflatten(0, (len(state.snapshots), -1)).unflatten(2, (count, 1, -1))
+            """Reshape to (Q, S, heads, 1, size)."""
+            x = x.unflatten(0, (len(state.initial_states), -1)).unflatten(2, (count, 1, -1))
             return x.repeat_interleave(heads // count, dim=2).transpose(0, 1)
 
         queries, keys, values = by_head(q, self.layer.key_heads), by_head(k, self.layer.key_heads), by_head(v)
-        strengths, fades = map(by_head, self.strengths_and_fades(rates))
+        beta, decay = map(by_head, self.strengths_and_fades(rates))
         memory = state.memory[self.key]
-        matrix = memory[state.snapshots]
+        matrix = memory[state.initial_states]
         outputs = []
         for token in range(len(values)):
-            matrix *= fades[token]
-            matrix.addcmul_(keys[token].mT, (values[token] - keys[token] @ matrix) * strengths[token])
+            matrix *= decay[token]
+            matrix.addcmul_(keys[token].mT, (values[token] - keys[token] @ matrix) * beta[token])
             outputs.append(queries[token] @ matrix)
             if token in state.new_states:
                 memory[state.new_states[token]] = matrix
@@ -103,4 +103,5 @@ class DeltaRule(LeafModule):
 
 
 def memory_shapes(decoder: nn.Module, *kinds: type[Attend | Convolve | DeltaRule]) -> dict[str, tuple[int, ...]]:
-    return {leaf.key: leaf.shape for leaf in decoder.modules() if isinstance(leaf, kinds)}
+    """Return the shape of a slot for each of the decoder's layers of these `kinds`, by the layer's key."""
+    return {layer.key: layer.shape for layer in decoder.modules() if isinstance(layer, kinds)}

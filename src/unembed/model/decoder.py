@@ -1,4 +1,4 @@
-"""The forward pass, written once: p(next token) = softmax(E · h), with h from `forward` and E in `head`."""
+"""The forward pass, output once: p(next token) = softmax(E · h), with h from `forward` and E in `head`."""
 
 from torch import Tensor, nn
 
@@ -9,7 +9,7 @@ from unembed.model.per_layer_embeddings import PerLayerEmbeddings, PerLayerProje
 
 
 class Block(nn.Module):
-    """The mixer, which is usually attention, lets a position see earlier ones. The MLP works on each alone."""
+    """A token mixer, usually attention, that lets a position see earlier ones, and then an MLP."""
 
     def __init__(self, spec: Spec, index: int) -> None:
         super().__init__()
@@ -31,30 +31,32 @@ class Block(nn.Module):
         self.mlp_post_norm = norm_if(spec.post_norm, spec, spec.width)
         self.mlp_site = Site(f"{index}.mlp", spec.width)
 
-        self.own_input = PerLayerProjection(spec, index) if spec.layer_input_width else None
+        self.per_layer_projection = PerLayerProjection(spec, index) if spec.layer_input_width else None
         self.gain = Gain() if spec.stream_gains else nn.Identity()
         self.residual_site = Site(f"{index}", spec.width)
 
     def mix(self, x: Tensor, positions: Tensor, state: PassState) -> Tensor:
         mixed = self.out_site(self.mixer(self.attn_norm(x), positions, state), state)
-        written: Tensor = self.attn_site(self.scale(self.attn_post_norm(mixed)), state)
-        return written
+        output: Tensor = self.attn_site(self.scale(self.attn_post_norm(mixed)), state)
+        return output
 
     def mlp(self, x: Tensor, state: PassState) -> Tensor:
         transformed = self.down(self.activation(self.up(self.mlp_norm(x))))
-        written: Tensor = self.mlp_site(self.scale(self.mlp_post_norm(transformed)), state)
-        return written
+        output: Tensor = self.mlp_site(self.scale(self.mlp_post_norm(transformed)), state)
+        return output
 
     def forward(self, x: Tensor, layer_inputs: Tensor | None, positions: Tensor, state: PassState) -> Tensor:
         mixed = x + self.mix(x, positions, state)
         transformed = mixed + self.mlp(x if self.parallel else mixed, state)
-        if self.own_input:
-            transformed = transformed + self.own_input(transformed, layer_inputs, state)
+        if self.per_layer_projection:
+            transformed = transformed + self.per_layer_projection(transformed, layer_inputs, state)
         output: Tensor = self.residual_site(self.gain(transformed), state)
         return output
 
 
 class Decoder(nn.Module):
+    """A decoder-only language model of any family, built from the switches in its Spec."""
+
     def __init__(self, spec: Spec) -> None:
         super().__init__()
         self.spec = spec
@@ -68,7 +70,7 @@ class Decoder(nn.Module):
         self.logit_scale = Scale(spec.logit_scale, spec.logit_cap)
 
     def forward(self, tokens: Tensor, positions: Tensor, state: PassState) -> Tensor:
-        """The final hidden state of each row. The head is applied apart, to the rows that need it."""
+        """Return each token's final hidden state. The head is applied separately, to the rows that need logits."""
         x = self.embed(tokens)
         if self.positions:
             x = x + self.positions(positions)
@@ -80,5 +82,5 @@ class Decoder(nn.Module):
         return hidden
 
     def unembed(self) -> nn.Module:
-        """From hidden states to logits."""
+        """Return the module that turns final hidden states into logits."""
         return nn.Sequential(self.head, self.logit_scale)

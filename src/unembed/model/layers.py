@@ -1,6 +1,6 @@
-"""The few operations that decoders are made of, with those in remembering.py. The CPU kernels have each too.
+"""The layers that decoders are made of, apart from those in cached_layers.py. The CPU kernels implement each too.
 
-Activations are float32 matrices with one row a token.
+Activations are float32 matrices with one row for each token.
 """
 
 from collections.abc import Callable
@@ -14,15 +14,31 @@ from torch.nn import functional
 from unembed.checkpoint.spec import ActivationName, Rope, Spec
 from unembed.model.rope import frequencies
 
-_FEW_ROWS = 16
+_MAX_THIN_ROWS = 16  # the most rows for which a CPU product is split between threads by hand
+type Hook = Callable[[str, Tensor], Tensor]  # takes a site's name and value, and returns the value to go on with
+
+
+@dataclass
+class PassState:
+    """The KV cache and recurrent states of a forward pass over S sequences, each with Q new tokens and C positions.
+
+    The KV cache has a slot for each position of each page, and a recurrent layer has a slot for each saved state.
+    """
+
+    memory: dict[str, Tensor]  # all the slots of each layer in cached_layers.py, by the layer's key
+    slot_mapping: Tensor  # (S * Q,) the slot that each new token's key and value go to
+    kv_slots: Tensor  # (S, C) the slot of each position of each sequence
+    initial_states: Tensor  # (S,) the slot of the recurrent state that each sequence continues from
+    new_states: dict[int, Tensor]  # for some of the Q new tokens, (S,) the slots to save the state after it in
+    hook: Hook | None = None
 
 
 class LeafModule(nn.Module):
-    """What the kernels take as one operation."""
+    """A layer that torch.fx doesn't trace into, because the kernels implement it as one operation."""
 
 
 def parameter(*shape: int) -> nn.Parameter:
-    """It has no memory until it is loaded."""
+    """Make a parameter that takes no memory until its value is loaded."""
     return nn.Parameter(torch.empty(shape, device="meta"), requires_grad=False)
 
 
@@ -37,25 +53,25 @@ class Embedding(LeafModule):
 
 
 class Linear(LeafModule):
-    """Several `outputs` are projections that are computed as one, and come out side by side."""
+    """A linear layer. Given several `outputs`, it fuses that many projections, whose results lie side by side."""
 
     def __init__(self, inputs: int, *outputs: int, bias: bool = False) -> None:
         super().__init__()
         self.outputs = outputs
         self.weight = parameter(sum(outputs), inputs)
         self.bias = parameter(sum(outputs)) if bias else None
-        self.lora: tuple[Tensor, Tensor] | None = None  # an adapter's two thin matrices
+        self.lora: tuple[Tensor, Tensor] | None = None  # the down and up projections of a LoRA adapter
         self._parts = max(count for count in range(1, 33) if sum(outputs) % count == 0)
 
-    def _in_parts(self, x: Tensor) -> Tensor:
-        """The BLAS may run a thin product on one thread, but torch shares a batch of them out."""
+    def _thin_product(self, x: Tensor) -> Tensor:
+        """Multiply as a batch, which torch spreads over threads. The BLAS may run a thin product on only one."""
         parts = self.weight.float().unflatten(0, (self._parts, -1))
         y = torch.bmm(parts, x.T.expand(self._parts, -1, -1)).flatten(0, 1).T.contiguous()
         return y if self.bias is None else y + self.bias
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.is_cpu and len(x) <= _FEW_ROWS:
-            y = self._in_parts(x)
+        if x.is_cpu and len(x) <= _MAX_THIN_ROWS:
+            y = self._thin_product(x)
         else:
             y = functional.linear(x, self.weight.float(), self.bias)
         if self.lora:
@@ -65,7 +81,7 @@ class Linear(LeafModule):
 
 
 class Norm(LeafModule):
-    """RMSNorm, or LayerNorm if it is `centred`, over each run of `size` columns. A `fixed` weight isn't learned."""
+    """RMSNorm, or LayerNorm if `centred`, over each group of `size` columns. `fixed` is a constant weight."""
 
     weight: Tensor
 
@@ -79,10 +95,10 @@ class Norm(LeafModule):
         self.eps = eps
 
     def forward(self, x: Tensor) -> Tensor:
-        runs = x.unflatten(1, (-1, len(self.weight)))
+        groups = x.unflatten(1, (-1, len(self.weight)))
         if self.bias is None:
-            return functional.rms_norm(runs, self.weight.shape, self.weight, self.eps).flatten(1)
-        return functional.layer_norm(runs, self.weight.shape, self.weight, self.bias, self.eps).flatten(1)
+            return functional.rms_norm(groups, self.weight.shape, self.weight, self.eps).flatten(1)
+        return functional.layer_norm(groups, self.weight.shape, self.weight, self.bias, self.eps).flatten(1)
 
 
 def norm_if(wanted: bool, spec: Spec, size: int) -> nn.Module:
@@ -90,7 +106,7 @@ def norm_if(wanted: bool, spec: Spec, size: int) -> nn.Module:
 
 
 class Activation(LeafModule):
-    """If gated, the activated first half of the columns multiplies the second."""
+    """An activation function. If `gated`, the activated first half of the columns multiplies the second half."""
 
     def __init__(self, name: ActivationName, gated: bool = False) -> None:
         super().__init__()
@@ -111,7 +127,7 @@ def soft_cap(x: Tensor, cap: float) -> Tensor:
 
 
 class Scale(LeafModule):
-    """Multiplies by a constant, and then squashes to within the cap, unless that is 0."""
+    """Multiply by a constant, and then soft-cap the result unless `cap` is 0."""
 
     def __init__(self, factor: float, cap: float = 0.0) -> None:
         super().__init__()
@@ -125,7 +141,7 @@ class Scale(LeafModule):
 
 
 class Gain(LeafModule):
-    """Multiplies by one learned number."""
+    """Multiply by one learned scalar."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -136,7 +152,7 @@ class Gain(LeafModule):
 
 
 class Rotary(LeafModule):
-    """Turns the pair of dimensions (i, i + dims / 2) of each head by position × frequency i."""
+    """Apply RoPE, which rotates dimensions i and i + dims / 2 of each head by position × frequency i."""
 
     frequencies: Tensor
 
@@ -155,7 +171,7 @@ class Rotary(LeafModule):
 
 
 class Site(LeafModule):
-    """A named place in the forward pass, whose value can be read or edited."""
+    """A named hook point in the forward pass, where the activation can be read or edited."""
 
     def __init__(self, name: str, width: int) -> None:
         super().__init__()
@@ -163,23 +179,4 @@ class Site(LeafModule):
         self.width = width
 
     def forward(self, x: Tensor, state: PassState) -> Tensor:
-        return state.visit(self.name, x) if state.visit else x
-
-
-# It is given each site's name and value, and returns the value to go on with.
-type Visitor = Callable[[str, Tensor], Tensor]
-
-
-@dataclass
-class PassState:
-    """The pass's rows are S sequences of Q new tokens each, which see C positions in all.
-
-    Attention has a cell for each position of each page. Leaves that carry a state along have a slot for each snapshot.
-    """
-
-    memory: dict[str, Tensor]  # for each leaf that remembers, by its key: all its cells or slots
-    new_cells: Tensor  # (S * Q,) where each row's key and value go
-    cells: Tensor  # (S, C) where each position of each sequence is
-    snapshots: Tensor  # (S,) the slot that each sequence goes on from
-    new_states: dict[int, Tensor]  # for some of the Q new tokens, (S,) the slots for the state after it
-    visit: Visitor | None = None
+        return state.hook(self.name, x) if state.hook else x

@@ -1,4 +1,4 @@
-"""The three ways in which a block lets a position see earlier ones."""
+"""The three token mixers, through which a block lets a position see earlier ones."""
 
 from itertools import accumulate, pairwise
 
@@ -38,17 +38,17 @@ class AttentionMixer(nn.Module):
         self.heads_site = Site(f"{index}.heads", q_width)
         self.out = Linear(q_width, spec.width, bias=spec.out_bias)
 
-    def _turned(self, x: Tensor, positions: Tensor) -> Tensor:
-        turned: Tensor = self.rotary(x, positions) if self.rotary else x
-        return turned
+    def _rotate(self, x: Tensor, positions: Tensor) -> Tensor:
+        rotated: Tensor = self.rotary(x, positions) if self.rotary else x
+        return rotated
 
     def forward(self, x: Tensor, positions: Tensor, state: PassState) -> Tensor:
         q, gate, *kv = _split(self.qkv(x), self.widths)
-        q = self.q_site(self._turned(self.q_norm(q), positions), state)
+        q = self.q_site(self._rotate(self.q_norm(q), positions), state)
         k = v = None
         if kv:
             v = self.v_norm(kv[-1])
-            k = self.k_site(self._turned(self.k_norm(kv[0]), positions), state)
+            k = self.k_site(self._rotate(self.k_norm(kv[0]), positions), state)
         heads = self.attend(q, k, v, positions, state)
         if self.gate:
             heads = heads * self.gate(gate)
@@ -57,7 +57,7 @@ class AttentionMixer(nn.Module):
 
 
 class ConvMixer(nn.Module):
-    """LFM2's: a convolution between two gates."""
+    """A short convolution between two gates, as in LFM2."""
 
     def __init__(self, spec: Spec, index: int, layer: ShortConv) -> None:
         super().__init__()
@@ -73,7 +73,7 @@ class ConvMixer(nn.Module):
 
 
 class DeltaMixer(nn.Module):
-    """Qwen3.5's gated delta rule."""
+    """A Gated DeltaNet layer, as in Qwen3.5."""
 
     def __init__(self, spec: Spec, index: int, layer: DeltaNet) -> None:
         super().__init__()
@@ -84,9 +84,9 @@ class DeltaMixer(nn.Module):
         self.delta_in = Linear(spec.width, sum(self.qkv_widths), value_width, layer.heads, layer.heads)
         self.conv = Convolve(index, sum(self.qkv_widths), layer.taps, bias=False)
         self.silu = Activation("silu")
-        # A key gets the length 1, and a query 1 / √key_dim.
-        self.q_length = Norm(layer.key_dim, 1e-6 / layer.key_dim, fixed=1 / layer.key_dim)
-        self.k_length = Norm(layer.key_dim, 1e-6 / layer.key_dim, fixed=layer.key_dim**-0.5)
+        # These scale each key to the length 1, and each query to 1 / √key_dim.
+        self.q_l2_norm = Norm(layer.key_dim, 1e-6 / layer.key_dim, fixed=1 / layer.key_dim)
+        self.k_l2_norm = Norm(layer.key_dim, 1e-6 / layer.key_dim, fixed=layer.key_dim**-0.5)
         self.delta = DeltaRule(index, layer)
         self.delta_norm = Norm(layer.head_dim, spec.eps)
         self.heads_site = Site(f"{index}.heads", value_width)
@@ -95,8 +95,8 @@ class DeltaMixer(nn.Module):
     def forward(self, x: Tensor, positions: Tensor, state: PassState) -> Tensor:
         qkv, gate, rates = _split(self.delta_in(x), self.widths)
         q, k, v = _split(self.silu(self.conv(qkv, state)), self.qkv_widths)
-        recalled = self.delta(self.q_length(q), self.k_length(k), v, rates, state)
-        mixed: Tensor = self.delta_out(self.heads_site(self.delta_norm(recalled) * self.silu(gate), state))
+        heads = self.delta(self.q_l2_norm(q), self.k_l2_norm(k), v, rates, state)
+        mixed: Tensor = self.delta_out(self.heads_site(self.delta_norm(heads) * self.silu(gate), state))
         return mixed
 
 

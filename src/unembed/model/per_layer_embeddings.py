@@ -1,4 +1,4 @@
-"""Gemma 4's per-layer embeddings: besides the stream, each block gets a short vector for the token itself."""
+"""Per-layer embeddings, as in Gemma 4: besides the residual stream, each block gets a short vector for the token."""
 
 from torch import Tensor, nn
 
@@ -7,25 +7,25 @@ from unembed.model.layers import Activation, Embedding, Linear, Norm, PassState,
 
 
 class PerLayerEmbeddings(nn.Module):
-    """Every block's vector, side by side."""
+    """Compute every block's embedding of the token, side by side."""
 
     def __init__(self, spec: Spec) -> None:
         super().__init__()
         size = spec.layer_input_width
         self.layer_embed = Embedding(spec.vocab, len(spec.layers) * size, scale=size**0.5)
         self.layer_project = Linear(spec.width, len(spec.layers) * size)
-        self.shrink = Scale(spec.width**-0.5)
+        self.projection_scale = Scale(spec.width**-0.5)
         self.layer_norm = Norm(size, spec.eps)
-        self.average = Scale(2**-0.5)
+        self.sum_scale = Scale(2**-0.5)
 
     def forward(self, tokens: Tensor, embedded: Tensor) -> Tensor:
-        projected = self.layer_norm(self.shrink(self.layer_project(embedded)))
-        inputs: Tensor = self.average(projected + self.layer_embed(tokens))
+        projected = self.layer_norm(self.projection_scale(self.layer_project(embedded)))
+        inputs: Tensor = self.sum_scale(projected + self.layer_embed(tokens))
         return inputs
 
 
 class PerLayerProjection(nn.Module):
-    """What one block writes to the stream for its vector."""
+    """Compute what one block adds to the residual stream for its own embedding of the token."""
 
     def __init__(self, spec: Spec, index: int) -> None:
         super().__init__()
@@ -39,5 +39,5 @@ class PerLayerProjection(nn.Module):
 
     def forward(self, x: Tensor, layer_inputs: Tensor, state: PassState) -> Tensor:
         gated = self.activation(self.input_gate(x)) * layer_inputs[:, self.columns]
-        written: Tensor = self.site(self.input_post_norm(self.input_out(gated)), state)
-        return written
+        output: Tensor = self.site(self.input_post_norm(self.input_out(gated)), state)
+        return output

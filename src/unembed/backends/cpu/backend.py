@@ -1,12 +1,12 @@
-"""The back end that runs a prepared model on the compiled kernels."""
+"""The backend that runs a prepared model on the compiled kernels."""
 
 import ctypes
 import json
 import math
+import weakref
 from array import array
 from collections.abc import Collection
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
@@ -26,11 +26,12 @@ from unembed.systems import system
 from unembed.systems.resources import require_memory
 
 _SLAB_BYTES = 32 << 20
+_FIRST_ROPE_POSITIONS = 256
 _PROGRAMS = ("decoder", "norm", "head", "embed_rows", "positions_rows", "head_rows", "draft", "draft_head")
 
 
 class _Slabs:
-    """Memory for the pages of the KV cache, or for snapshots. A handle is an address."""
+    """Memory for pages of the KV cache or for recurrent states, allocated in slabs. A handle is an address."""
 
     def __init__(self, page_bytes: int) -> None:
         self._page_bytes = max(page_bytes, 4096)  # a model with no attention still has pages, for its hidden states
@@ -38,7 +39,7 @@ class _Slabs:
 
     def grow(self) -> range:
         size = layout.round_up(_SLAB_BYTES, self._page_bytes)
-        if len(self._slabs) >= 8:  # asking costs more than it is worth for a small cache
+        if len(self._slabs) >= 8:  # a small cache isn't worth the time that the check takes
             require_memory(4 * size, "Growing the KV cache further")
         slab = allocate(size, huge_pages=True)
         self._slabs.append(slab)
@@ -48,17 +49,54 @@ class _Slabs:
         ctypes.memmove(target, source, self._page_bytes)
 
     def wipe(self, handle: int) -> None:
-        """The kernels never use a position that hasn't been written."""
+        """Do nothing, since the kernels never read a position that hasn't been written."""
 
 
 def _scratch_floats(layer: Mixer, queries: int, lanes: int) -> int:
-    """That a thread needs for one task."""
+    """Return the scratch space that a thread needs for one task of this layer."""
     if isinstance(layer, AttentionSpec):
-        return (queries + 1) * (3 * layout.head_floats(layer.head_dim, lanes) + layout.SEGMENT + 64)
+        return (queries + 1) * (3 * layout.head_floats(layer.head_dim, lanes) + layout.SEGMENT_TOKENS + 64)
     return (layer.key_dim + 1) * lanes if isinstance(layer, DeltaNet) else 1
 
 
+class _Head:
+    """A head's program, extended to write logits and their summaries straight into a new array.
+
+    `inputs` is where the program reads its hidden states.
+    """
+
+    def __init__(self, ops: Array, inputs: Floats, lanes: int, with_softmax: bool) -> None:
+        self._inputs = inputs
+        self._vocab = int(ops[-1]["outputs"])
+        self._summary_column = layout.round_up(self._vocab, lanes)
+        self._stride = layout.round_up(self._summary_column + layout.SUMMARY_WORDS, lanes)
+        first_id = (self._summary_column + layout.SUMMARY_IDS) // 2
+        self._best = slice(first_id, first_id + min(TOP_IDS, self._vocab))
+        self._program = Program(np.concatenate([ops, np.zeros(1, layout.OP)], dtype=layout.OP))
+        last, summary = fields_of(self._program.ops)[-2:]
+        summary.opcode = layout.OpCode.SUMMARIZE
+        summary.inputs = self._vocab
+        summary.with_softmax = with_softmax
+        self._operands = last.out, summary.x, summary.out
+        for operand in self._operands:
+            operand.stride = self._stride
+
+    def project(self, threads: ThreadPool, hidden: Floats) -> list[Logits]:
+        self._inputs[: len(hidden)] = hidden
+        result = np.empty((len(hidden), self._stride), np.float32)
+        logits_out, logits_in, summary_out = self._operands
+        logits_out.address = logits_in.address = ctypes.addressof(ctypes.c_char.from_buffer(result.data))
+        summary_out.address = logits_out.address + 4 * self._summary_column
+        threads.run(self._program, len(hidden))
+        sums = result[:, self._summary_column : self._summary_column + 3].tolist()
+        best = result.view(np.int64)[:, self._best]
+        values = result[:, : self._vocab]
+        return [Logits(values[i], peak, total, weighted, best[i]) for i, (peak, total, weighted) in enumerate(sums)]
+
+
 class KernelBackend(Backend):
+    """Run a `prepared` copy of a model with the kernels' machine `code`."""
+
     name = "kernels"
     is_batch_invariant = True
 
@@ -66,10 +104,10 @@ class KernelBackend(Backend):
         manifest = prepared.manifest
         self._prepared = prepared
         self._lanes = manifest["lanes"]
-        pool = PagePool(_Slabs(manifest["page_bytes"]), spec.width)
-        snapshots = StatePool(_Slabs(manifest["snapshot_bytes"]).grow, manifest["snapshot_bytes"])
-        super().__init__(replace(spec, tied=manifest["tied"]), manifest["sites"], pool, snapshots)
-        self._blank_state = allocate(max(1, self.state_bytes))
+        pages = PagePool(_Slabs(manifest["page_bytes"]), spec.width)
+        states = StatePool(_Slabs(manifest["state_bytes"]).grow, manifest["state_bytes"])
+        super().__init__(replace(spec, tied=manifest["tied"]), manifest["sites"], pages, states)
+        self._zero_state = allocate(max(1, self.state_bytes))
 
         system.prefer_huge_pages(prepared.data)
         self._weights = np.frombuffer(prepared.data, np.uint8)
@@ -78,37 +116,49 @@ class KernelBackend(Backend):
             name: self._link(prepared.checked_part(name)) for name in _PROGRAMS if name in manifest["checked"]
         }
         self.has_draft = "draft" in self._programs
-        self.is_quantized = not self.has_draft  # an int8 copy has no draft
-        self._outputs = {
-            name: self._view(program.ops[-1]["out"])
-            for name, program in self._programs.items()
-            if name in ("decoder", "draft")
-        }
+        self.is_quantized = not self.has_draft  # an int8 copy has no draft model
+        decoders = self._programs.keys() & {"decoder", "draft"}
+        self._outputs = {name: self._view(self._programs[name].ops[-1]["out"]) for name in decoders}
         heads = {name: self._programs[name].ops for name in ("head", "draft_head") if name in self._programs}
-        self._heads = [Head(ops, self._view(ops[0]["x"]), self._lanes, name == "head") for name, ops in heads.items()]
-        self._turns = RopeTables(manifest["ropes"], self._lanes)
+        self._heads = [_Head(ops, self._view(ops[0]["x"]), self._lanes, key == "head") for key, ops in heads.items()]
+        self._make_rope_table(_FIRST_ROPE_POSITIONS)
 
         group = max((layer.heads // layer.kv_heads for layer in spec.attentions.values()), default=1)
         kv_heads = [layer.kv_heads for layer in spec.attentions.values()] or [1]
         self._fewest_kv_heads, self._most_kv_heads = min(kv_heads), max(kv_heads)
         head_dim = max((layer.head_dim for layer in spec.attentions.values()), default=0)
-        self._state_floats = group * (layout.round_up(head_dim, self._lanes) + 16)  # of a row's queries for one KV head
-        self._band_rows = max(1, layout.QUERIES // group)
-        scratch_floats = max(_scratch_floats(layer, max(layout.QUERIES, group), self._lanes) for layer in spec.layers)
-        self._new_team = partial(ThreadPool, code, threads, max(scratch_floats, layout.BLOCK))
-        self._team = self._new_team()
+        self._accumulator_floats = group * (layout.round_up(head_dim, self._lanes) + 16)  # for one row and KV head
+        self._q_tile_rows = max(1, layout.TILE_QUERIES // group)
+        queries = max(layout.TILE_QUERIES, group)
+        scratch_floats = max(_scratch_floats(layer, queries, self._lanes) for layer in spec.layers)
+        self._pool_arguments = code, threads, max(scratch_floats, layout.REFINE_TOKENS)
+        self._start_threads()
 
-    def adapt(self, adapter: Adapter) -> None:
+    def _start_threads(self) -> None:
+        self._threads = ThreadPool(*self._pool_arguments)
+        weakref.finalize(self, self._threads.close)
+
+    def _make_rope_table(self, positions: int) -> None:
+        columns = []
+        for frequencies, amplitude in self._prepared.manifest["ropes"]:
+            angles = (np.arange(positions, dtype=np.float32)[:, None] * np.array(frequencies, np.float32)).astype(float)
+            columns += [np.cos(angles) * amplitude, np.sin(angles) * amplitude]
+        padding = np.zeros((positions, self._lanes))
+        self._rope_table = np.concatenate([*columns, padding], axis=1, dtype=np.float32)
+        self._rope_operand = address(self._rope_table), self._rope_table.shape[1]
+
+    def add_lora(self, adapter: Adapter) -> None:
         from unembed.backends.cpu.lora import LoraProgram
         from unembed.backends.lora import lora_matrices
 
-        about = json.loads(self._prepared.checked_part("for_adapters"))
-        paths = lora_matrices(adapter, {name: ProjectionSlot(*place) for name, place in about["projections"].items()})
-        self._adapted = {
-            name: LoraProgram(self._programs[name].ops, places, paths, self._lanes, is_draft=name == "draft")
-            for name, places in about["linears"].items()
+        about = json.loads(self._prepared.checked_part("lora"))
+        slots = {name: ProjectionSlot(*slot) for name, slot in about["projections"].items()}
+        matrices = lora_matrices(adapter, slots)
+        self._lora_programs = {
+            name: LoraProgram(self._programs[name].ops, indexes, matrices, self._lanes, is_draft=name == "draft")
+            for name, indexes in about["linears"].items()
         }
-        self._programs |= {name: Program(program.ops) for name, program in self._adapted.items()}
+        self._programs |= {name: Program(program.ops) for name, program in self._lora_programs.items()}
 
     def _link(self, program: bytes) -> Program:
         """Turn a program's offsets into addresses."""
@@ -125,156 +175,102 @@ class KernelBackend(Backend):
         return np.ndarray((MAX_ROWS, self.spec.width), np.float32, self._workspace, start, strides)
 
     def _forward(
-        self, feeds: list[AllocatedFeed], sites: Collection[str], rewrites: dict[str, BatchedEdit], draft: bool
+        self, feeds: list[AllocatedFeed], sites: Collection[str], edits: dict[str, BatchedEdit], draft: bool
     ) -> tuple[Floats, dict[str, Floats]]:
         # The call holds bare addresses, so each array needs a name that keeps it alive until the call ends.
-        tokens, page_table, bands = array("q"), array("q"), array("q")
+        tokens, page_table, q_tile_starts = array("q"), array("q"), array("q")
         count = positions = 0
         for feed in feeds:
-            bands.extend(range(count, count + len(feed.tokens), self._band_rows))
+            q_tile_starts.extend(range(count, count + len(feed.tokens), self._q_tile_rows))
             for position, token in enumerate(feed.tokens, feed.start):
                 tokens.extend((token, position, len(page_table)))  # as in layout.TOKEN
             page_table.extend(feed.handles)
             count += len(feed.tokens)
             positions = max(positions, feed.start + len(feed.tokens))
-        bands.append(count)
+        q_tile_starts.append(count)
         values: dict[str, Floats] = {site: np.empty((count, self.sites[site]), np.float32) for site in sites}
-        visits = self._visits(values, rewrites) if values or rewrites else None
+        hooks = self._hooks(values, edits) if values or edits else None
 
-        call = self._team.call
+        call = self._threads.call
         call.tokens = tokens.buffer_info()[0]
         call.page_table = page_table.buffer_info()[0]
-        call.bands = bands.buffer_info()[0]
-        call.band_count = len(bands) - 1
-        _kept = self._share_out_segments(len(bands) - 1, min(count, self._band_rows), positions)
-        call.turns = self._turns.covering(positions)
-        call.visits = 0 if visits is None else address(visits)
+        call.q_tile_starts = q_tile_starts.buffer_info()[0]
+        call.q_tile_count = len(q_tile_starts) - 1
+        _split_buffers = self._plan_split_kv(len(q_tile_starts) - 1, min(count, self._q_tile_rows), positions)
+        if positions > len(self._rope_table):
+            self._make_rope_table(2 * positions)
+        call.rope_table = self._rope_operand
+        call.hooks = 0 if hooks is None else address(hooks)
         if self.state_bytes:
-            carries, feed_tops = self._carries(feeds)
-            call.carries = address(carries)
-            call.feed_tops = address(feed_tops)
+            row_states, feed_starts = self._row_states(feeds)
+            call.row_states = address(row_states)
+            call.feed_starts = address(feed_starts)
             call.feed_count = len(feeds)
         name = "draft" if draft else "decoder"
-        self._team.run(self._programs[name], count)
+        self._threads.run(self._programs[name], count)
         return self._outputs[name][:count], values
 
-    def _share_out_segments(self, bands: int, band_rows: int, positions: int) -> tuple[Array, ...]:
-        """Where a task for each band and KV head would leave threads idle. It returns the arrays that the call uses."""
-        call = self._team.call
-        if positions <= layout.SEGMENT or bands * self._fewest_kv_heads >= 2 * call.threads or call.threads == 1:
+    def _plan_split_kv(self, q_tiles: int, q_tile_rows: int, positions: int) -> tuple[Array, ...]:
+        """Split attention by segment if threads would otherwise be idle, and return the arrays that this needs."""
+        call = self._threads.call
+        has_enough_tasks = q_tiles * self._fewest_kv_heads >= 2 * call.threads or call.threads == 1
+        if positions <= layout.SEGMENT_TOKENS or has_enough_tasks:
             call.splits = 1
             return ()
-        call.splits = math.ceil(positions / layout.SEGMENT)
-        finished = np.zeros(bands * self._most_kv_heads, np.int64)
-        partials = np.empty((len(finished) * call.splits, band_rows * self._state_floats), np.float32)
-        call.finished = address(finished)
+        call.splits = math.ceil(positions / layout.SEGMENT_TOKENS)
+        splits_done = np.zeros(q_tiles * self._most_kv_heads, np.int64)
+        partials = np.empty((len(splits_done) * call.splits, q_tile_rows * self._accumulator_floats), np.float32)
+        call.splits_done = address(splits_done)
         call.partials = address(partials), partials.shape[1]
-        return finished, partials
+        return splits_done, partials
 
-    def _carries(self, feeds: list[AllocatedFeed]) -> tuple[Array, Array]:
+    def _row_states(self, feeds: list[AllocatedFeed]) -> tuple[Array, Array]:
         records: list[tuple[int, int, int]] = []
-        tops = []
+        starts = []
         for feed in feeds:
-            tops.append(len(records))
-            source = feed.snapshot or address(self._blank_state)
-            records += [(tops[-1], source, feed.new_states.get(token, 0)) for token in range(len(feed.tokens))]
-        return np.array(records, layout.CARRY), np.array([*tops, len(records)], np.int64)
+            starts.append(len(records))
+            source = feed.initial_state or address(self._zero_state)
+            records += [(starts[-1], source, feed.new_states.get(token, 0)) for token in range(len(feed.tokens))]
+        return np.array(records, layout.ROW_STATE), np.array([*starts, len(records)], np.int64)
 
-    def _visits(self, copies: dict[str, Floats], rewrites: dict[str, BatchedEdit]) -> Array:
-        visits = np.zeros(len(self.sites), layout.VISIT)
-        for visit, site in zip(visits, self.sites, strict=True):
+    def _hooks(self, copies: dict[str, Floats], edits: dict[str, BatchedEdit]) -> Array:
+        hooks = np.zeros(len(self.sites), layout.HOOK)
+        for hook, site in zip(hooks, self.sites, strict=True):
             if site in copies:
-                visit["copy"] = address(copies[site])
-            if site in rewrites:
-                visit["scale"], visit["shift"] = map(address, rewrites[site])
-        return visits
+                hook["copy"] = address(copies[site])
+            if site in edits:
+                hook["scale"], hook["shift"] = map(address, edits[site])
+        return hooks
 
-    def _result(self, program: Program, count: int) -> Floats:
+    def _run_into_new_array(self, program: Program, count: int) -> Floats:
         """Run a program, with its last operation writing straight into a new array."""
         width = int(program.ops[-1]["outputs"])
         result = np.empty((count, layout.round_up(width, self._lanes)), np.float32)
         program.ops[-1]["out"] = address(result), result.shape[1]
-        self._team.run(program, count)
+        self._threads.run(program, count)
         return result[:, :width]
 
     def _normalize(self, residual: Floats) -> Floats:
         program = self._programs["norm"]
         self._view(program.ops[0]["x"])[: len(residual)] = residual
-        return self._result(program, len(residual))
+        return self._run_into_new_array(program, len(residual))
 
     def _project(self, hidden: Floats, draft: bool) -> list[Logits]:
-        return self._heads[draft].project(self._team, hidden)
+        return self._heads[draft].project(self._threads, hidden)
 
     def rows(self, matrix: MatrixName, ids: list[int]) -> Floats:
         tokens = np.zeros(len(ids), layout.TOKEN)
         tokens["id"] = ids
-        self._team.call.tokens = address(tokens)
-        return self._result(self._programs[f"{matrix}_rows"], len(ids))
+        self._threads.call.tokens = address(tokens)
+        return self._run_into_new_array(self._programs[f"{matrix}_rows"], len(ids))
 
     def vector(self, name: VectorName) -> Floats:
         return np.frombuffer(self._prepared.checked_part(name), np.float32)
 
     def check_weights(self) -> None:
-        if not integrity.check(self._prepared):
+        if not integrity.verify(self._prepared):
             raise UnembedError("The model's prepared copy was damaged, and has been deleted. Run again to rebuild it.")
 
     def after_fork(self) -> None:
-        self._team = self._new_team()
-
-
-class Head:
-    """`inputs` is where the linked program reads its hidden states."""
-
-    def __init__(self, ops: Array, inputs: Floats, lanes: int, with_softmax: bool) -> None:
-        self._inputs = inputs
-        self._vocab = int(ops[-1]["outputs"])
-        self._summary_column = layout.round_up(self._vocab, lanes)
-        self._stride = layout.round_up(self._summary_column + layout.SUMMARY_WORDS, lanes)
-        first_id = (self._summary_column + layout.SUMMARY_IDS) // 2
-        self._best = slice(first_id, first_id + min(TOP_IDS, self._vocab))
-        self._program = Program(np.concatenate([ops, np.zeros(1, layout.OP)], dtype=layout.OP))
-        last, summary = fields_of(self._program.ops)[-2:]
-        summary.kind = layout.OpCode.SUMMARISE
-        summary.inputs = self._vocab
-        summary.with_softmax = with_softmax
-        self._operands = last.out, summary.x, summary.out
-        for operand in self._operands:
-            operand.stride = self._stride
-
-    def project(self, team: ThreadPool, hidden: Floats) -> list[Logits]:
-        self._inputs[: len(hidden)] = hidden
-        result = np.empty((len(hidden), self._stride), np.float32)
-        logits_out, logits_in, summary_out = self._operands
-        logits_out.address = logits_in.address = ctypes.addressof(ctypes.c_char.from_buffer(result.data))
-        summary_out.address = logits_out.address + 4 * self._summary_column
-        team.run(self._program, len(hidden))
-        sums = result[:, self._summary_column : self._summary_column + 3].tolist()
-        best = result.view(np.int64)[:, self._best]
-        values = result[:, : self._vocab]
-        return [Logits(values[i], peak, total, weighted, best[i]) for i, (peak, total, weighted) in enumerate(sums)]
-
-
-_FIRST_POSITIONS = 256
-
-
-class RopeTables:
-    """`ropes` has each table's frequencies and amplitude. A row is padded by a vector of this many `lanes`."""
-
-    def __init__(self, ropes: list[tuple[list[float], float]], lanes: int) -> None:
-        self._ropes = ropes
-        self._lanes = lanes
-        self._make(_FIRST_POSITIONS)
-
-    def _make(self, count: int) -> None:
-        tables = []
-        for frequencies, amplitude in self._ropes:
-            angles = (np.arange(count, dtype=np.float32)[:, None] * np.array(frequencies, np.float32)).astype(float)
-            tables += [np.cos(angles) * amplitude, np.sin(angles) * amplitude]
-        table = np.concatenate([*tables, np.zeros((count, self._lanes))], axis=1, dtype=np.float32)
-        self._table, self._operand = table, (address(table), table.shape[1])
-
-    def covering(self, positions: int) -> tuple[int, int]:
-        """As an operand of the kernels."""
-        if positions > len(self._table):
-            self._make(2 * positions)
-        return self._operand
+        # A forked child, such as a multiprocessing or DataLoader worker, inherits the weights but no threads.
+        self._start_threads()

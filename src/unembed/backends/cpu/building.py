@@ -1,4 +1,7 @@
-"""Has cache entries made side by side in other processes, which take torch's and Numba's memory along when they end."""
+"""Build cache entries in parallel worker processes, whose exit gives back the memory of torch and Numba.
+
+As a program, this module is a worker: it reads a pickled job from stdin, and writes a JSON message on each line.
+"""
 
 import errno
 import json
@@ -9,11 +12,12 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO
 
 from unembed.backends import cache
 from unembed.backends.cpu import integrity
@@ -27,26 +31,67 @@ from unembed.systems.resources import format_bytes
 from unembed.systems.subprocesses import line_to_parent, start_python
 
 log = logging.getLogger(__name__)
-_SCALE_BITS = 0.5  # a weight's share of its group's scale
+_SCALE_BITS = 0.5  # a weight's share of its quantization group's scale
+type Report = Callable[[float], None]  # takes the fraction of the work that is done
 
 
-class _Child(NamedTuple):
-    process: subprocess.Popen[str]
-    stderr: IO[str]
+@dataclass(frozen=True)
+class BuildJob(ABC):
+    """All that a worker needs to write one cache entry."""
+
+    path: Path
+    stamp: str
+
+    def run(self, report: Report) -> None:
+        with cache.create(self.path, self.stamp) as writer:
+            self._write(writer, report)
+        integrity.mark_verified(self.path)
+
+    @abstractmethod
+    def _write(self, writer: cache.EntryWriter, report: Report) -> None: ...
+
+
+@dataclass(frozen=True)
+class KernelsBuildJob(BuildJob):
+    target: Target
+
+    def _write(self, writer: cache.EntryWriter, report: Report) -> None:
+        from unembed.backends.cpu.compile import compile_kernels
+        from unembed.backends.cpu.self_check import compile_and_check
+
+        code, writer.manifest["fault"] = compile_and_check(lambda: compile_kernels(self.target), self.target.lanes)
+        writer.write_checked("code", code)
+
+
+@dataclass(frozen=True)
+class ModelBuildJob(BuildJob):
+    spec: Spec
+    weights: tuple[Path, ...]
+    changes: AdapterChanges
+    files: tuple[Path, ...]  # the weights, and the adapter's file if it changes any of them
+    lanes: int
+    int8: bool
+    calibration_ids: list[int]
+
+    def _write(self, writer: cache.EntryWriter, report: Report) -> None:
+        from unembed.backends.cpu.convert import convert
+
+        tensors = stored_tensors(self.spec, self.weights, self.changes)
+        convert(writer, self.spec, tensors, self.calibration_ids, self.lanes, self.int8, report)
+        writer.manifest["weights"] = [str(path) for path in self.files]
 
 
 def prepared_size(checkpoint: Checkpoint, int8: bool) -> int:
-    """About how many bytes its prepared copy takes."""
+    """Estimate the bytes in a checkpoint's prepared copy."""
     spec = checkpoint.spec
     tensors = stored_tensors(spec, checkpoint.weights, checkpoint.changes).values()
     weights, stored = sum(each.parameters for each in tensors), sum(each.size for each in tensors)
     head = spec.vocab * spec.width
-    blocks = max(
-        0, weights - (head if spec.tied else 2 * head) - spec.vocab * spec.layer_input_width * len(spec.layers)
-    )
+    embeddings = (head if spec.tied else 2 * head) + spec.vocab * spec.layer_input_width * len(spec.layers)
+    blocks = max(0, weights - embeddings)
     bits = 8 if int8 or stored >= 4 * weights else 5
-    rounded = (blocks * (bits + _SCALE_BITS) + head * (8 + _SCALE_BITS)) / 8
-    return round(rounded + (stored * (1 - blocks / max(1, weights)) if int8 else stored + head / 8))
+    quantized = (blocks * (bits + _SCALE_BITS) + head * (8 + _SCALE_BITS)) / 8
+    return round(quantized + (stored * (1 - blocks / max(1, weights)) if int8 else stored + head / 8))
 
 
 def check_room(checkpoint: Checkpoint, model_bytes: int, folder: Path) -> None:
@@ -55,109 +100,51 @@ def check_room(checkpoint: Checkpoint, model_bytes: int, folder: Path) -> None:
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
-def _start(order: BuildJob, stack: ExitStack, is_alone: bool) -> _Child:
+def _start_worker(job: BuildJob, stack: ExitStack, is_alone: bool) -> tuple[subprocess.Popen[str], IO[str]]:
+    """Return the process and the file that takes its stderr. Closing `stack` kills the process."""
     stdin = stack.enter_context(tempfile.TemporaryFile(dir=cache.location()))  # noqa: SIM115
     stderr = stack.enter_context(tempfile.TemporaryFile("w+", errors="replace", dir=cache.location()))  # noqa: SIM115
-    pickle.dump(order, stdin)
+    pickle.dump(job, stdin)
     stdin.seek(0)
     env = {} if is_alone else {"OMP_WAIT_POLICY": "PASSIVE"}  # or torch's idle threads spin on the compiler's core
-    process = start_python(
-        "-c",
-        f"import {__name__}; {__name__}._main()",
-        env=env,
-        stdin=stdin,
-        stdout=subprocess.PIPE,
-        stderr=stderr,
-        text=True,
-    )
+    process = start_python("-m", __name__, env=env, stdin=stdin, stdout=subprocess.PIPE, stderr=stderr, text=True)
     stack.enter_context(process)
     stack.callback(process.kill)
-    return _Child(process, stderr)
+    return process, stderr
 
 
-def build(orders: list[BuildJob], model_name: str, model_bytes: int) -> None:
+def build(jobs: list[BuildJob], model_name: str, model_bytes: int) -> None:
+    """Run the jobs and log their progress. `model_bytes` is the size of the prepared copy, or 0 if that exists."""
     what = f"a {format_bytes(model_bytes)} copy of {model_name}" if model_bytes else "the kernels"
 
     def report(done: float) -> None:
         log.info("Preparing %s for this CPU (once)", what, extra={"done": done})
 
-    torch_is_at_hand = "torch" in sys.modules and not system.is_forked()
+    # A process that has torch saves importing it again, unless it was forked, after which torch's threads would hang.
+    can_use_torch = "torch" in sys.modules and not system.is_forked()
     report(0.0)
     with ExitStack() as stack:
-        children: list[_Child] = []
-        own_orders: list[BuildJob] = []
-        for order in orders:
-            stack.enter_context(cache.locked(order.path))
-            if cache.read(order.path, order.stamp):  # another process got there first
+        workers = []
+        for job in jobs:  # the model's job is last, so the kernels compile while it runs
+            stack.enter_context(cache.locked(job.path))
+            if cache.read(job.path, job.stamp):  # another process got there first
                 continue
-            if isinstance(order, ModelBuildJob) and torch_is_at_hand:
-                own_orders.append(order)
+            if isinstance(job, ModelBuildJob) and can_use_torch:
+                job.run(report)
             else:
-                children.append(_start(order, stack, is_alone=len(orders) == 1))
-        for order in own_orders:
-            make(order, report)
-        for process, stderr in reversed(children):  # the model's comes last, and has the progress to show
-            for line in process.stdout or ():
-                relay(line, report)
+                workers.append(_start_worker(job, stack, is_alone=len(jobs) == 1))
+        for process, stderr in reversed(workers):  # only the model's worker has progress to show
+            for kind, value in map(json.loads, process.stdout or ()):
+                if kind == "checkpoint_error":
+                    raise CheckpointError(value)
+                if kind == "os_error":
+                    raise OSError(*value)
+                report(value)
             if process.wait():
                 stderr.seek(0)
                 cause = (stderr.read().strip() or f"status {process.returncode}; out of memory?").splitlines()[-1]
                 raise KernelsUnavailable(f"Preparing {model_name} failed ({cause}).")
     report(1.0)
-
-
-@dataclass(frozen=True)
-class KernelsBuildJob:
-    path: Path
-    stamp: str
-    target: Target
-
-
-@dataclass(frozen=True)
-class ModelBuildJob:
-    path: Path
-    stamp: str
-    spec: Spec
-    weights: tuple[Path, ...]
-    changes: AdapterChanges  # by an adapter
-    files: tuple[Path, ...]  # the weights, and that adapter's if it makes any changes
-    lanes: int
-    int8: bool
-    sample: list[int]  # the tokens of some ordinary text, which quantising measures the activations on
-
-
-type BuildJob = KernelsBuildJob | ModelBuildJob
-
-
-type Report = Callable[[float], None]
-
-
-def make(order: BuildJob, report: Report) -> None:
-    with cache.create(order.path, order.stamp) as writer:
-        if isinstance(order, KernelsBuildJob):
-            from unembed.backends.cpu.compile import compile_kernels
-            from unembed.backends.cpu.self_check import checked
-
-            code, writer.manifest["fault"] = checked(lambda: compile_kernels(order.target), order.target.lanes)
-            writer.write_checked("code", code)
-        else:
-            import torch
-
-            from unembed.backends.cpu.convert import convert
-
-            with torch.no_grad(), torch.device("cpu"), torch.autocast("cpu", enabled=False):  # whatever the caller set
-                convert(writer, order, report)
-    integrity.vouch_for(order.path)
-
-
-def relay(line: str, report: Report) -> None:
-    """In the parent, act on one of the worker's messages."""
-    kind, value = json.loads(line)
-    if kind == "checkpoint":
-        raise CheckpointError(value)
-    if kind == "system":
-        raise OSError(*value)
-    report(value)
 
 
 def _main() -> None:
@@ -167,9 +154,13 @@ def _main() -> None:
         messages.write(json.dumps([kind, value]) + "\n")
 
     try:
-        make(pickle.load(sys.stdin.buffer), lambda done: send("done", done))
+        pickle.load(sys.stdin.buffer).run(lambda done: send("progress", done))
     except CheckpointError as error:
-        send("checkpoint", str(error))
+        send("checkpoint_error", str(error))
     except OSError as error:
-        send("system", [error.errno, error.strerror or str(error)])
+        send("os_error", [error.errno, error.strerror or str(error)])
     os._exit(0)  # unloading torch or Numba takes a noticeable time
+
+
+if __name__ == "__main__":
+    _main()

@@ -1,8 +1,8 @@
-"""Measure what each linear layer is given on a sample of text, with only one matrix in memory at a time."""
+"""Calibrate quantization: measure each linear layer's inputs on some text, with one matrix in memory at a time."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Protocol
 
 import torch
 from torch import Tensor, nn
@@ -10,17 +10,37 @@ from torch import Tensor, nn
 from unembed.model.cached_layers import Attend, Convolve, DeltaRule, memory_shapes
 from unembed.model.decoder import Decoder
 from unembed.model.layers import Embedding, Linear, PassState
+from unembed.model.load import WeightSource
 
 # The first position's activations are huge and unlike the rest. They would spoil the means, but need precision too.
-_FIRST_WEIGHT = 0.1
+_FIRST_POSITION_WEIGHT = 0.1
+CALIBRATION_COST = 3  # the time that a weight takes in calibration, relative to packing or quantizing it
 
 
-class LazyMatrix(Protocol):
-    """One that is read when it is needed: whole, or some rows at a time."""
+class WeightReader:
+    """Read the decoder's matrices from their `sources` when they are needed. A matrix with no source is in memory.
 
-    def read(self) -> Tensor: ...
+    `on_read` is told the cost of the work on each tensor that is read, for showing progress.
+    """
 
-    def pieces(self) -> Iterator[Tensor]: ...
+    def __init__(self, sources: Mapping[Tensor, WeightSource], on_read: Callable[[int], None]) -> None:
+        self._sources = sources
+        self._on_read = on_read
+
+    def whole(self, weight: Tensor) -> Tensor:
+        if weight not in self._sources:
+            return weight
+        matrix = self._sources[weight].read()
+        self._on_read(CALIBRATION_COST * matrix.numel())  # only calibration reads a whole matrix
+        return matrix
+
+    def chunks(self, weight: Tensor) -> Iterator[Tensor]:
+        if weight not in self._sources:
+            yield weight
+            return
+        for chunk in self._sources[weight].chunks():
+            yield chunk
+            self._on_read(chunk.numel())
 
 
 @dataclass(frozen=True)
@@ -28,29 +48,31 @@ class ActivationStatistics:
     """The mean and the standard deviation of each input of a layer."""
 
     means: Tensor
-    spreads: Tensor
+    stds: Tensor
 
     @classmethod
     def of(cls, x: Tensor) -> ActivationStatistics:
         means = x[min(1, len(x) - 1) :].mean(0)
         squares = (x - means).square_()
-        spreads = (squares.mean(0) + _FIRST_WEIGHT * squares[0]).sqrt()
-        return cls(means.nan_to_num(0, 0, 0), spreads.nan_to_num(0, 0, 0))
+        stds = (squares.mean(0) + _FIRST_POSITION_WEIGHT * squares[0]).sqrt()
+        return cls(means.nan_to_num(0, 0, 0), stds.nan_to_num(0, 0, 0))
 
 
-def _rows_of(source: LazyMatrix, ids: Tensor) -> Tensor:
+def _gather_rows(chunks: Iterator[Tensor], ids: Tensor) -> Tensor:
     rows = {}
-    top = 0
-    for piece in source.pieces():
-        for token in ids[(ids >= top) & (ids < top + len(piece))].tolist():
-            rows[token] = piece[token - top].clone()
-        top += len(piece)
+    row_start = 0
+    for chunk in chunks:
+        for token in ids[(ids >= row_start) & (ids < row_start + len(chunk))].tolist():
+            rows[token] = chunk[token - row_start].clone()
+        row_start += len(chunk)
     return torch.stack([rows[token] for token in ids.tolist()])
 
 
-def fresh_state(decoder: Decoder, count: int) -> PassState:
-    """Blocks run one after the other, so unless one reads another's keys, all of one shape can have the same memory."""
+def run_uncached(decoder: Decoder, tokens: Tensor) -> Tensor:
+    """Return the final hidden states of one sequence, keeping as little of its KV cache as possible."""
+    count = len(tokens)
     positions = torch.arange(count)
+    # Blocks run one after another, so they can reuse one buffer unless some block reads another's keys.
     shares_keys = any(layer.source is not None for layer in decoder.spec.attentions.values())
     reused: dict[object, Tensor] = {}
     memory = {}
@@ -58,35 +80,34 @@ def fresh_state(decoder: Decoder, count: int) -> PassState:
         memory[key] = reused.setdefault(key if shares_keys else shape, torch.empty(count, *shape, dtype=torch.float32))
     for key, shape in memory_shapes(decoder, Convolve, DeltaRule).items():
         memory[key] = torch.zeros(1, *shape, dtype=torch.float32)
-    return PassState(memory, positions, positions[None], snapshots=torch.zeros(1, dtype=torch.long), new_states={})
+    state = PassState(memory, positions, positions[None], torch.zeros(1, dtype=torch.long), new_states={})
+    hidden: Tensor = decoder(tokens, positions, state)
+    return hidden
 
 
-def measure_inputs(
-    decoder: Decoder, sources: Mapping[Tensor, LazyMatrix], sample: list[int]
+def calibrate(
+    decoder: Decoder, reader: WeightReader, ids: list[int]
 ) -> tuple[dict[Linear, ActivationStatistics], Tensor]:
-    """With the sample's hidden states. The decoder is a hollow one, and `sources` has each of its matrices."""
-    measured = {}
-    hollow = {leaf: leaf.weight for leaf in decoder.modules() if isinstance(leaf, Linear | Embedding)}
+    """Run the decoder on `ids`, and return the statistics of each linear layer's input and the final hidden states."""
+    statistics = {}
+    weights = {layer: layer.weight for layer in decoder.modules() if isinstance(layer, Linear | Embedding)}
 
-    def fill(leaf: Linear | Embedding, arguments: tuple[Tensor]) -> Tensor:
+    def load(layer: Linear | Embedding, arguments: tuple[Tensor]) -> Tensor:
         [x] = arguments
-        source = sources[hollow[leaf]]
-        if isinstance(leaf, Embedding):
-            leaf.weight = nn.Parameter(_rows_of(source, x), requires_grad=False)
+        if isinstance(layer, Embedding):
+            layer.weight = nn.Parameter(_gather_rows(reader.chunks(layer.weight), x), requires_grad=False)
             return torch.arange(len(x))
-        leaf.weight = nn.Parameter(source.read(), requires_grad=False)
-        measured[leaf] = ActivationStatistics.of(x)
+        layer.weight = nn.Parameter(reader.whole(layer.weight), requires_grad=False)
+        statistics[layer] = ActivationStatistics.of(x)
         return x
 
-    def empty(leaf: Linear | Embedding, arguments: object, output: object) -> None:
-        leaf.weight = hollow[leaf]
+    def unload(layer: Linear | Embedding, arguments: object, output: object) -> None:
+        layer.weight = weights[layer]
 
-    hooks = [
-        hook for leaf in hollow for hook in (leaf.register_forward_pre_hook(fill), leaf.register_forward_hook(empty))
-    ]
-    tokens = torch.tensor(sample[: decoder.spec.max_positions] or [0])
-    hidden = decoder(tokens, torch.arange(len(tokens)), fresh_state(decoder, len(tokens)))
-    measured[decoder.head] = ActivationStatistics.of(hidden)
-    for hook in hooks:
-        hook.remove()
-    return measured, hidden
+    with ExitStack() as hooks:
+        for layer in weights:
+            hooks.enter_context(layer.register_forward_pre_hook(load))
+            hooks.enter_context(layer.register_forward_hook(unload))
+        hidden = run_uncached(decoder, torch.tensor(ids[: decoder.spec.max_positions] or [0]))
+    statistics[decoder.head] = ActivationStatistics.of(hidden)
+    return statistics, hidden

@@ -6,7 +6,7 @@ from dataclasses import asdict
 
 from llvmlite import binding as llvm
 
-from unembed.backends.cpu.layout import ENTRY
+from unembed.backends.cpu.layout import ENTRY_POINT
 from unembed.backends.cpu.target import Target
 
 
@@ -28,10 +28,10 @@ def optimized_module(target: Target) -> llvm.ModuleRef:
     module.link_in(extras)
     for value in (*module.functions, *module.global_variables):
         if value.name == entry.native_name:
-            value.name = ENTRY
+            value.name = ENTRY_POINT
         elif not value.is_declaration:
             value.linkage = "internal"
-    if target.isa == "neon":  # or a draft's one-row tile would work its shifts out again for every four inputs
+    if target.isa == "neon":  # or the draft model's one-row tile would work its shifts out again for every four inputs
         llvm.set_option("unembed", "--unroll-threshold=800")
     for level in (3, 1):  # the second round finds that nothing can raise, and drops Numba's calls into Python
         builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=level))

@@ -1,11 +1,11 @@
-"""The draft's head. It estimates all logits at a low rank and computes only the highest, from a fifth of the bytes."""
+"""The draft model's head, which estimates all logits at a low rank and computes only the highest in full."""
 
 import torch
 from torch import Tensor, nn
 
-from unembed.backends.cpu.calibrate import ActivationStatistics
-from unembed.backends.cpu.layout import GROUP, round_up
-from unembed.backends.cpu.quantize import Pieces, some_rows
+from unembed.backends.cpu.calibrate import ActivationStatistics, WeightReader
+from unembed.backends.cpu.layout import GROUP_SIZE, round_up
+from unembed.backends.cpu.quantize import sample_rows
 from unembed.model.decoder import Decoder
 from unembed.model.layers import LeafModule, Linear
 
@@ -13,7 +13,7 @@ _ROWS_TO_FIT = 8192
 
 
 class Refine(LeafModule):
-    """Replaces the highest estimates by the head's own results. Only the kernels have it."""
+    """Replace the highest estimates by the head's own logits. Only the kernels implement this layer."""
 
     def __init__(self, head: Linear) -> None:
         super().__init__()
@@ -26,10 +26,10 @@ def _linear(weight: Tensor, bias: Tensor) -> Linear:
     return layer
 
 
-def _factors(rows: Tensor, hidden: Tensor, rank: int) -> tuple[Tensor, Tensor]:
-    """Matrices (width, rank) and (rank, width), whose product keeps the most of the logits of such hidden states."""
+def _low_rank_factors(rows: Tensor, hidden: Tensor, rank: int) -> tuple[Tensor, Tensor]:
+    """Return matrices (width, rank) and (rank, width) whose product best preserves these hidden states' logits."""
     covariance = (hidden.T @ hidden).double() / len(hidden)
-    # The sample is short, so half of the trust goes to its variances alone.
+    # The calibration text is short, so the covariance is shrunk halfway towards its diagonal.
     variances = covariance.diagonal()
     root = torch.linalg.cholesky(covariance + (variances + 1e-6 * variances.mean() + 1e-30).diag())
     gram = (rows.T @ rows).nan_to_num(0, 0, 0).double()
@@ -38,27 +38,29 @@ def _factors(rows: Tensor, hidden: Tensor, rank: int) -> tuple[Tensor, Tensor]:
 
 
 class DraftHead(nn.Module):
-    """`hidden` are the head's inputs on a sample of text, and `inputs` describes those of the two new layers."""
+    """A head that reads a fifth of the bytes. `hidden` holds the final hidden states of the calibration text."""
 
-    def __init__(self, decoder: Decoder, pieces: Pieces, hidden: Tensor) -> None:
+    def __init__(self, decoder: Decoder, reader: WeightReader, hidden: Tensor) -> None:
         super().__init__()
         vocab, width = decoder.head.weight.shape
-        rank = min(width, round_up(max(1, width // 8), GROUP))
+        rank = min(width, round_up(max(1, width // 8), GROUP_SIZE))
         hidden = hidden.nan_to_num(0, 0, 0).clamp(-1e6, 1e6)
-        of_head = ActivationStatistics.of(hidden)
-        up, down = _factors(some_rows(pieces, vocab, _ROWS_TO_FIT), hidden - of_head.means, rank)
+        head_inputs = ActivationStatistics.of(hidden)
+        up, down = _low_rank_factors(
+            sample_rows(reader, decoder.head.weight, _ROWS_TO_FIT), hidden - head_inputs.means, rank
+        )
         weight, bias = torch.empty(vocab, rank, dtype=torch.float32), torch.empty(vocab, dtype=torch.float32)
-        top = 0
-        for piece in pieces():
-            rows = piece.float()
-            weight[top : top + len(rows)] = rows @ up
-            bias[top : top + len(rows)] = rows @ of_head.means
-            top += len(rows)
-        self.reduce = _linear(down, -down @ of_head.means)
+        row_start = 0
+        for chunk in reader.chunks(decoder.head.weight):
+            rows = chunk.float()
+            weight[row_start : row_start + len(rows)] = rows @ up
+            bias[row_start : row_start + len(rows)] = rows @ head_inputs.means
+            row_start += len(rows)
+        self.reduce = _linear(down, -down @ head_inputs.means)
         self.expand = _linear(weight, bias if decoder.head.bias is None else bias + decoder.head.bias)
         self.refine = Refine(decoder.head)
         self.logit_scale = decoder.logit_scale
-        self.inputs = {self.reduce: of_head, self.expand: ActivationStatistics.of(self.reduce(hidden))}
+        self.statistics = {self.reduce: head_inputs, self.expand: ActivationStatistics.of(self.reduce(hidden))}
 
     def forward(self, hidden: Tensor) -> Tensor:
         logits: Tensor = self.logit_scale(self.refine(self.expand(self.reduce(hidden)), hidden))

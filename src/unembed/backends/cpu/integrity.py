@@ -1,12 +1,13 @@
-"""Notices damage to packed weights, which are too large to check at every start.
+"""Detect damage to packed weights, which would otherwise give wrong results without any error.
 
-A note beside each entry has the file's state when it was last found whole. A file that has been touched since is
-checked before it is used. One that hasn't can still rot, so about once a day this module, as a program, checks it
-in the background.
+The checksum reads the whole copy, which is too slow for every start. So a marker beside each entry records the file's
+state when it last passed. A file that has changed since is verified before it is used. One that hasn't can still rot on
+disk, so once a day this module runs as a program and verifies it. A thread wouldn't outlive a short command.
 """
 
 import sys
 import time
+import zlib
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,49 +17,41 @@ from unembed.systems import system
 _SECONDS_BETWEEN_CHECKS = 24 * 3600
 
 
-def _state(path: Path) -> str:
-    return ascii(cache.file_state(path))
+def mark_verified(path: Path) -> None:
+    with suppress(OSError):  # without the marker, the entry is only verified more often
+        cache.verified_marker(path).write_text(ascii(cache.file_state(path)))
 
 
-def vouch_for(path: Path) -> None:
-    with suppress(OSError):  # without the note, the entry is only checked more often
-        cache.note_of(path).write_text(_state(path))
-
-
-def check(entry: cache.Entry) -> bool:
-    """Read an entry through. A damaged one is deleted, so that the next run rebuilds it."""
-    if entry.is_whole():
+def verify(entry: cache.Entry) -> bool:
+    """Return whether an entry's data matches its checksum. A damaged entry is deleted, so that it is rebuilt."""
+    if zlib.crc32(memoryview(entry.data)[: entry.manifest["size"]]) == entry.manifest["checksum"]:
         return True
     with suppress(OSError):
-        if entry.path.stat().st_ino == entry.inode:  # and not a newer copy
+        if entry.path.stat().st_ino == entry.inode:  # or else a newer copy has replaced it
             cache.discard(entry.path)
     return False
 
 
-def is_sound(entry: cache.Entry) -> bool:
-    """Whether an entry may be used."""
-    note = cache.note_of(entry.path)
+def is_usable(entry: cache.Entry) -> bool:
+    """Verify an entry now if its file has changed, or in the background if a day has passed."""
+    marker = cache.verified_marker(entry.path)
     with suppress(OSError):
-        if note.read_text() == _state(entry.path):
-            if time.time() - note.stat().st_mtime > _SECONDS_BETWEEN_CHECKS:
-                note.touch()
-                _check_in_background(entry.path)
+        if marker.read_text() == ascii(cache.file_state(entry.path)):
+            if time.time() - marker.stat().st_mtime > _SECONDS_BETWEEN_CHECKS:
+                from subprocess import DEVNULL
+
+                from unembed.systems.subprocesses import start_python
+
+                marker.touch()
+                arguments = "-m", __name__, str(entry.path)
+                start_python(*arguments, stdin=DEVNULL, stdout=DEVNULL, stderr=DEVNULL, **system.APART)
             return True
-    if not check(entry):
-        return False
-    vouch_for(entry.path)
-    return True
-
-
-def _check_in_background(path: Path) -> None:
-    from subprocess import DEVNULL
-
-    from unembed.systems.subprocesses import start_python
-
-    start_python("-m", __name__, str(path), stdin=DEVNULL, stdout=DEVNULL, stderr=DEVNULL, **system.APART)
+    if is_intact := verify(entry):
+        mark_verified(entry.path)
+    return is_intact
 
 
 if __name__ == "__main__":
     system.lower_own_priority()
     if opened := cache.read(Path(sys.argv[1])):
-        check(opened)
+        verify(opened)

@@ -1,4 +1,7 @@
-"""The records and constants that Python and the compiled kernels agree on. Addresses are plain integers."""
+"""The records and constants that Python and the compiled kernels agree on. Addresses are plain integers.
+
+A program is an array of OP records. A CALL record holds the arguments of one run of a program.
+"""
 
 from enum import IntEnum, auto
 
@@ -8,7 +11,7 @@ from unembed.backends.logits import TOP_IDS
 
 
 class OpCode(IntEnum):
-    """Of an operation. Those before LINEAR work on each row alone."""
+    """The kernel that an operation runs. The kernels before LINEAR work on each row independently."""
 
     EMBED = auto()
     NORM = auto()
@@ -17,20 +20,18 @@ class OpCode(IntEnum):
     ADD = auto()
     MULTIPLY = auto()
     SCALE = auto()
-    ROTATE = auto()
-    STORE = auto()
+    ROPE = auto()
+    STORE_KV = auto()
     SITE = auto()
     LINEAR = auto()
-    ATTEND = auto()
+    ATTENTION = auto()
     CONVOLVE = auto()
-    DELTA = auto()
+    DELTA_RULE = auto()
     REFINE = auto()
-    SUMMARISE = auto()
+    SUMMARIZE = auto()
 
 
 class ActivationCode(IntEnum):
-    """Of an activation."""
-
     SILU = auto()
     GELU = auto()
     GELU_TANH = auto()
@@ -39,70 +40,67 @@ class ActivationCode(IntEnum):
 
 
 class WeightFormat(IntEnum):
-    """Of packed weights."""
-
     FLOAT32 = auto()
     FLOAT16 = auto()
     BFLOAT16 = auto()
     INTEGER = auto()
 
 
-ENTRY = "unembed_run"
-GROUP = 32  # inputs that share a scale in the integer format
-GROUP_WORDS = GROUP // 4 + 2  # quantised activations: the bytes, their offset sum and their scale
-QUERIES = 48  # query vectors in one attention task, or one token's if that is more
-SEGMENT = 256  # positions whose attention scores are held at once
-BLOCK = 1024  # tokens whose estimated logits a thread refines at once
-LINE = 16  # words between counters that different threads write, to keep them on separate cache lines
-# A row's summary is the peak, the total and the weighted sum of `Logits`, then its best values and their 64-bit ids.
-SUMMARY_VALUES = 4
+ENTRY_POINT = "unembed_run"  # the symbol that the machine code exports
+GROUP_SIZE = 32  # the inputs in a quantization group, which share a scale
+GROUP_WORDS = GROUP_SIZE // 4 + 2  # the 32-bit words in a group of activations: its bytes, offset sum and scale
+TILE_QUERIES = 48  # the query vectors in one attention tile, unless a single token has more
+SEGMENT_TOKENS = 256  # the positions in one step of attention's online softmax
+REFINE_TOKENS = 1024  # the vocabulary entries that a thread refines at once
+# A row's summary is the peak, total and weighted sum of `Logits`, then its top values and their 64-bit ids.
+SUMMARY_VALUES = 4  # these three are offsets in 32-bit words
 SUMMARY_IDS = SUMMARY_VALUES + TOP_IDS
 SUMMARY_WORDS = SUMMARY_IDS + 2 * TOP_IDS
 
 MATRIX = np.dtype([("address", "i8"), ("stride", "i8")], align=True)  # float32 rows, `stride` floats apart
 OP = np.dtype(
     [
-        ("kind", "i8"),
+        ("opcode", "i8"),
         ("x", MATRIX),
-        ("y", MATRIX),  # ADD's and MULTIPLY's other operand, STORE's values, DELTA's keys or REFINE's estimates
-        ("z", MATRIX),  # DELTA's values, after its queries and keys
-        ("rates", MATRIX),  # DELTA's
+        ("y", MATRIX),  # ADD's and MULTIPLY's operand, STORE_KV's values, DELTA_RULE's keys or REFINE's estimates
+        ("z", MATRIX),  # DELTA_RULE's values, after its queries and keys
+        ("rates", MATRIX),  # DELTA_RULE's raw betas and decays
         ("out", MATRIX),
         ("inputs", "i8"),  # the width of x
         ("outputs", "i8"),  # the width of out
-        # EMBED, NORM, LINEAR, CONVOLVE, DELTA and REFINE
+        # EMBED, NORM, LINEAR, CONVOLVE, DELTA_RULE and REFINE
         ("weight", "i8"),
         ("bias", "i8"),
         ("format", "i4"),
-        ("bits", "i4"),  # of a weight in the integer format, which QUANTIZE must know too
-        # LINEAR with an adapter, which adds y · side_weight
-        ("side_weight", "i8"),
-        ("side_spans", "i8"),  # for each panel, the first of y's columns that it uses, and their count
-        ("side_rank", "i4"),  # the width of y
-        ("side_format", "i4"),
+        ("bits", "i4"),  # the bits in a quantized weight, which QUANTIZE must know too
+        # LINEAR with LoRA, which adds y · lora_weight
+        ("lora_weight", "i8"),
+        ("lora_spans", "i8"),  # for each panel, the first of y's columns that it uses, and their count
+        ("lora_rank", "i4"),  # the width of y
+        ("lora_format", "i4"),
         # QUANTIZE and REFINE
         ("means", "i8"),
-        ("gains", "i8"),
+        ("smoothing", "i8"),
         # EMBED
         ("by_position", "i4"),
-        # EMBED, SCALE and ATTEND
+        # EMBED, SCALE and ATTENTION
         ("factor", "f4"),
-        ("cap", "f4"),  # or 0
+        ("cap", "f4"),  # the soft cap, or 0 for none
         # NORM
         ("norm_size", "i4"),
         ("epsilon", "f4"),
-        # ROTATE, STORE, ATTEND and DELTA
+        # ROPE, STORE_KV, ATTENTION and DELTA_RULE
         ("head_dim", "i8"),
-        ("rope_column", "i4"),  # where its table starts in a row of `turns`
+        ("rope_column", "i4"),  # where its table starts in a row of `rope_table`
         ("rope_pairs", "i4"),
         ("kv_heads", "i4"),
-        ("window", "i4"),  # or 0
-        # STORE, ATTEND, CONVOLVE and DELTA
-        ("memory", "i8"),  # the floats before its own part of a page or a snapshot
+        ("window", "i4"),  # the sliding window, or 0 for none
+        # STORE_KV, ATTENTION, CONVOLVE and DELTA_RULE
+        ("cache_offset", "i8"),  # the floats before its own part of a page or a recurrent state
         ("taps", "i4"),
         # ACTIVATE
         ("function", "i4"),
-        # SUMMARISE
+        # SUMMARIZE
         ("with_softmax", "i4"),
         # SITE
         ("site", "i4"),
@@ -110,42 +108,44 @@ OP = np.dtype(
     align=True,
 )
 WORKSPACE_FIELDS = ("x", "y", "z", "rates", "out")
-WEIGHT_FIELDS = ("weight", "bias", "means", "gains")
+WEIGHT_FIELDS = ("weight", "bias", "means", "smoothing")
 
 # The token behind a row of activations. `first_page` is where its sequence starts in the page table.
 TOKEN = np.dtype([("id", "i8"), ("position", "i8"), ("first_page", "i8")], align=True)
-# For a model that carries a state: a row's sequence's first row, the snapshot before that, and one for after it or 0.
-CARRY = np.dtype([("top", "i8"), ("source", "i8"), ("target", "i8")], align=True)
-# What to do at a site. Each is the address of a matrix with a row a token, or 0.
-VISIT = np.dtype([("scale", "i8"), ("shift", "i8"), ("copy", "i8")], align=True)
+# A recurrent model has one of these for each row: the first row of its sequence, the state before that row, and
+# where to save the state after this row, or 0.
+ROW_STATE = np.dtype([("row_start", "i8"), ("initial_state", "i8"), ("new_state", "i8")], align=True)
+# How to edit a site's activation, and where to copy it. Each is the address of a matrix with a row a token, or 0.
+HOOK = np.dtype([("scale", "i8"), ("shift", "i8"), ("copy", "i8")], align=True)
 CALL = np.dtype(
     [
         ("ops", "i8"),
         ("op_count", "i8"),
         ("tokens", "i8"),
         ("row_count", "i8"),
-        ("bands", "i8"),  # the first row of each band of rows that attend together, then the row count
-        ("band_count", "i8"),
-        ("splits", "i8"),  # 1, or the most segments that a band sees, if each is to be a task
-        ("partials", MATRIX),  # for each such task, its segment's states
-        ("finished", "i8"),  # for each band and KV head, how many of those tasks are done
+        ("q_tile_starts", "i8"),  # the first row of each query tile, then the row count
+        ("q_tile_count", "i8"),
+        ("splits", "i8"),  # for split-KV attention, the most segments that a query tile sees, and otherwise 1
+        ("partials", MATRIX),  # each split's softmax accumulators
+        ("splits_done", "i8"),  # a counter for each query tile and KV head
         ("page_table", "i8"),
-        ("carries", "i8"),
-        ("feed_tops", "i8"),  # the first row of each sequence, then the row count
+        ("row_states", "i8"),
+        ("feed_starts", "i8"),  # the first row of each sequence, then the row count
         ("feed_count", "i8"),
-        ("visits", "i8"),  # one a site, or 0 if none is read or edited
-        ("turns", MATRIX),  # for each position and RoPE table, its cosines and then its sines
+        ("hooks", "i8"),  # a HOOK for each site, or 0 if no site is read or edited
+        ("rope_table", MATRIX),  # a row for each position, with each RoPE's cosines and then its sines
         ("scratch", MATRIX),  # a row for each thread
         ("threads", "i8"),
         ("counters", "i8"),
-        ("give_way", "i8"),  # the system's function that offers the core to another thread
+        ("os_yield", "i8"),  # the system's function that offers the core to another thread
     ],
     align=True,
 )
-# Where the counters are, in words.
-DONE = 0  # tasks done
-BUSY = LINE  # whether a call is under way
-SHARES = 2 * LINE  # each thread's share of the tasks
+# These are offsets into `counters` in 64-bit words, spaced so that no two share a cache line.
+COUNTER_STRIDE = 16
+TASKS_DONE = 0
+IS_RUNNING = COUNTER_STRIDE  # whether a call is under way
+TASK_QUEUES = 2 * COUNTER_STRIDE  # one for each thread
 
 
 def round_up(size: int, multiple: int) -> int:
@@ -153,5 +153,5 @@ def round_up(size: int, multiple: int) -> int:
 
 
 def head_floats(head_dim: int, lanes: int) -> int:
-    """Floats that one position of one head takes in a page: its key, and its value padded to whole panels."""
-    return head_dim + -(-head_dim // lanes) * lanes
+    """Return the floats that one head keeps for one position: its key, and its value padded to whole panels."""
+    return head_dim + -(-head_dim // lanes) * lanes  # a kernel too, so it can't call round_up

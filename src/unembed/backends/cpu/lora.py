@@ -1,4 +1,4 @@
-"""Adds an adapter's side paths to a linked program. The prepared copy isn't touched, so all adapters share it."""
+"""Add LoRA matrices to a loaded program. The prepared copy isn't touched, so all adapters share it."""
 
 import numpy as np
 
@@ -15,7 +15,7 @@ def _as_bfloat16(matrix: Floats) -> Array:
 
 
 def _spans(up: Floats, lanes: int) -> Array:
-    """For each panel, the first of the columns that aren't all zeros, and how many there are from that to the last."""
+    """Return the first nonzero column of each panel of a block-diagonal matrix, and the count from it to the last."""
     padded = np.pad(up, ((0, -len(up) % lanes), (0, 0)))
     used: Array = np.asarray(padded.reshape(-1, lanes, up.shape[1]).any(axis=1))
     first = used.argmax(axis=1)
@@ -24,45 +24,44 @@ def _spans(up: Floats, lanes: int) -> Array:
 
 
 class LoraProgram:
-    """It owns the memory that its `ops` point to. `places` has the index of each layer's operation."""
+    """A program with LoRA added, and the memory that it points to. `indexes` has each layer's place in `ops`."""
 
     def __init__(
-        self, ops: Array, places: dict[str, int], paths: dict[str, LoraMatrices], lanes: int, is_draft: bool
+        self, ops: Array, indexes: dict[str, int], matrices: dict[str, LoraMatrices], lanes: int, is_draft: bool
     ) -> None:
-        stride = layout.round_up(max(len(path.down) for path in paths.values()), 32) + 16
-        self._reduced = allocate(4 * stride * MAX_ROWS)  # x downᵀ
+        stride = layout.round_up(max(len(pair.down) for pair in matrices.values()), 32) + 16
+        self._projected = allocate(4 * stride * MAX_ROWS)  # x downᵀ
         self._zeros = allocate(4 * stride)
-        layers = sorted(paths, key=places.__getitem__)
-        form = WeightFormat.BFLOAT16 if is_draft else WeightFormat.FLOAT32
+        layers = sorted(matrices, key=indexes.__getitem__)
+        weight_format = WeightFormat.BFLOAT16 if is_draft else WeightFormat.FLOAT32
         parts = []
         for layer in layers:
-            matrices = map(_as_bfloat16, paths[layer]) if is_draft else paths[layer]
-            parts += [*(pack.pack_floats(each, lanes) for each in matrices), _spans(paths[layer].up, lanes).data]
-        addresses = iter(self._keep(parts))
+            pair = map(_as_bfloat16, matrices[layer]) if is_draft else matrices[layer]
+            parts += [*(pack.pack_floats(each, lanes) for each in pair), _spans(matrices[layer].up, lanes).data]
+        addresses = iter(self._copy_weights(parts))
 
         ops = ops.copy()
-        reductions = np.zeros(len(layers), layout.OP)
-        befores = []
-        for layer, reduction in zip(layers, reductions, strict=True):
-            linear = ops[places[layer]]
-            befores.append(
-                places[layer] - 1 if linear["format"] == WeightFormat.INTEGER else places[layer]
-            )  # its QUANTIZE
-            rank, inputs = paths[layer].down.shape
-            reduction["kind"] = OpCode.LINEAR
-            reduction["x"] = ops[befores[-1]]["x"]
-            reduction["out"] = linear["y"] = address(self._reduced), stride
-            reduction["inputs"] = inputs
-            reduction["outputs"] = linear["side_rank"] = rank
-            reduction["format"] = linear["side_format"] = form
-            reduction["bias"] = address(self._zeros)
-            reduction["weight"] = next(addresses)
-            linear["side_weight"] = next(addresses)
-            linear["side_spans"] = next(addresses)
-        self.ops: Array = np.insert(ops, befores, reductions)
+        down_ops = np.zeros(len(layers), layout.OP)
+        insert_at = []
+        for layer, down_op in zip(layers, down_ops, strict=True):
+            linear = ops[indexes[layer]]
+            is_quantized = linear["format"] == WeightFormat.INTEGER  # in which case a QUANTIZE precedes it
+            insert_at.append(indexes[layer] - 1 if is_quantized else indexes[layer])
+            rank, inputs = matrices[layer].down.shape
+            down_op["opcode"] = OpCode.LINEAR
+            down_op["x"] = ops[insert_at[-1]]["x"]
+            down_op["out"] = linear["y"] = address(self._projected), stride
+            down_op["inputs"] = inputs
+            down_op["outputs"] = linear["lora_rank"] = rank
+            down_op["format"] = linear["lora_format"] = weight_format
+            down_op["bias"] = address(self._zeros)
+            down_op["weight"] = next(addresses)
+            linear["lora_weight"] = next(addresses)
+            linear["lora_spans"] = next(addresses)
+        self.ops: Array = np.insert(ops, insert_at, down_ops)
 
-    def _keep(self, parts: list[memoryview]) -> list[int]:
-        """Copy them into one block, each at the start of a cache line, and return their addresses."""
+    def _copy_weights(self, parts: list[memoryview]) -> list[int]:
+        """Copy arrays into one block, each at the start of a cache line, and return their addresses."""
         starts = np.cumsum([0, *(layout.round_up(part.nbytes, 64) for part in parts)]).tolist()
         self._weights = allocate(starts[-1], huge_pages=True)
         for start, part in zip(starts, parts, strict=False):

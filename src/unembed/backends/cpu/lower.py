@@ -1,4 +1,4 @@
-"""Trace the decoder into a flat list of operations for the kernels, refusing anything that they can't do exactly.
+"""Trace the decoder into a flat list of operations for the kernels, rejecting anything that they can't do exactly.
 
 In the result, weights are offsets into the prepared file and activations are offsets into a workspace.
 """
@@ -10,27 +10,28 @@ from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 import numpy as np
-from torch import fx, nn
+from torch import Tensor, fx, nn
 
 from unembed.backends.base import MAX_ROWS
 from unembed.backends.cpu import layout
 from unembed.backends.cpu.draft_head import Refine
 from unembed.backends.cpu.layout import ActivationCode, OpCode, WeightFormat
 from unembed.backends.cpu.quantize import Quantized
-from unembed.backends.cpu.storing import FORMATS, Store
+from unembed.backends.cpu.storing import FORMATS, WeightWriter
 from unembed.backends.pages import PAGE_TOKENS
 from unembed.checkpoint.spec import Rope
 from unembed.errors import KernelsUnavailable
-from unembed.model import cached_layers, layers
+from unembed.model import layers
+from unembed.model.cached_layers import Attend, Convolve, DeltaRule
 
 type Quantizer = Callable[[layers.Linear], Quantized]
-# Arguments that the kernels find in the call's own records, rather than in the workspace.
+# The kernels find these arguments in the call's own records, rather than in the workspace.
 _IMPLICIT = ("tokens", "positions", "state")
 
 
 @dataclass(frozen=True)
 class Value:
-    """Some columns of a buffer in the workspace."""
+    """A traced activation, which is some columns of a buffer in the workspace."""
 
     buffer: int
     stride: int
@@ -47,18 +48,18 @@ class Value:
         return self.buffer == other.buffer and begin < end
 
 
-class _Parts:
-    """Shares a page or a snapshot out among the leaves that remember."""
+class _CacheLayout:
+    """The offset of each layer's part within a page or a recurrent state."""
 
     def __init__(self) -> None:
         self.floats = 0
-        self._starts: dict[str, int] = {}
+        self._offsets: dict[str, int] = {}
 
-    def start_of(self, key: str, floats: int) -> int:
-        if key not in self._starts:
-            self._starts[key] = self.floats
+    def offset_of(self, key: str, floats: int) -> int:
+        if key not in self._offsets:
+            self._offsets[key] = self.floats
             self.floats += floats
-        return self._starts[key]
+        return self._offsets[key]
 
 
 class _Tracer(fx.Tracer):
@@ -66,30 +67,30 @@ class _Tracer(fx.Tracer):
         return isinstance(m, layers.LeafModule | nn.Identity)
 
 
-def _refuse(node: fx.Node) -> NoReturn:
+def _reject(node: fx.Node) -> NoReturn:
     name = getattr(node.target, "__name__", node.target)
     raise KernelsUnavailable(f"The kernels have no operation for `{name}` with the arguments {node.args}.")
 
 
 class Lowering:
-    """Lowers modules that share weights and a workspace."""
+    """Lower modules to programs that share their weights and a workspace."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, writer: WeightWriter) -> None:
         self.workspace_bytes = 0
-        self.ropes: dict[Rope, tuple[int, list[float]]] = {}  # the column of its table, and its frequencies
-        self.sites: dict[str, int] = {}  # each with its width; its number is its place here
-        self.page = _Parts()
-        self.snapshot = _Parts()
-        self._store = store
+        self.ropes: dict[Rope, tuple[int, list[float]]] = {}  # each one's column in the table, and frequencies
+        self.sites: dict[str, int] = {}  # each site's width, in the order that the kernels number them
+        self.page = _CacheLayout()
+        self.state = _CacheLayout()
+        self._writer = writer
         self._buffers: list[Value] = []
-        # Of the program being made:
-        self.linears: dict[str, int] = {}  # each layer's operation
+        # The rest describe the program that is being made.
+        self.linears: dict[str, int] = {}  # the index of each linear layer's operation
         self._ops: list[dict[str, Any]] = []
         self._live: dict[fx.Node, Value] = {}  # the values that a later operation still reads
         self._quantizer: Quantizer | None = None
 
     def program(self, module: nn.Module, width: int, quantizer: Quantizer | None = None) -> memoryview:
-        """The first operation reads the module's input, of this width, and the last writes its result."""
+        """Lower a module. The first operation reads its input, of this `width`, and the last writes its result."""
         self.linears = {}
         self._ops = []
         self._live = {}
@@ -102,7 +103,7 @@ class Lowering:
                     self._live[node] = self._buffer(width)
             elif node.op == "output":
                 if not self._ops or self._arguments(node) != [self._ops[-1].get("out")]:
-                    _refuse(node)
+                    _reject(node)
             else:
                 self._live[node] = self._lower(module, node)
             self._live = {key: value for key, value in self._live.items() if last_use.get(key, node) is not node}
@@ -113,9 +114,9 @@ class Lowering:
         return records.view(np.uint8).data
 
     def _arguments(self, node: fx.Node) -> list[Any]:
-        """Each is a Value, the name of an implicit argument, or a constant."""
+        """Return a node's arguments, each as a Value, the name of an implicit argument, or a constant."""
         if node.kwargs:
-            _refuse(node)
+            _reject(node)
         return [self._live.get(arg, arg.name) if isinstance(arg, fx.Node) else arg for arg in node.args]
 
     def _lower(self, root: nn.Module, node: fx.Node) -> Value:
@@ -130,54 +131,48 @@ class Lowering:
                 return replace(x, column=x.column + start, width=stop - start)
             case nn.Identity() | layers.Scale(factor=1, cap=0), [Value() as x]:
                 return x
-            case layers.Scale() as leaf, [Value() as x]:
-                return self._emit(OpCode.SCALE, x, x.width, factor=leaf.factor, cap=leaf.cap)
-            case layers.Gain() as leaf, [Value() as x]:
-                return self._emit(OpCode.SCALE, x, x.width, factor=leaf.weight.item())
-            case layers.Embedding() as leaf, ["tokens" | "positions" as index]:
-                return self._embedding(leaf, by_position=index == "positions")
-            case layers.Linear() as leaf, [Value() as x]:
-                result = self._linear(leaf, x)
+            case layers.Scale() as layer, [Value() as x]:
+                return self._emit(OpCode.SCALE, x, x.width, factor=layer.factor, cap=layer.cap)
+            case layers.Gain() as layer, [Value() as x]:
+                return self._emit(OpCode.SCALE, x, x.width, factor=layer.weight.item())
+            case layers.Embedding() as layer, ["tokens" | "positions" as index]:
+                return self._embedding(layer, by_position=index == "positions")
+            case layers.Linear() as layer, [Value() as x]:
+                result = self._linear(layer, x)
                 self.linears[str(node.target)] = len(self._ops) - 1
                 return result
-            case Refine() as leaf, [Value() as estimates, Value() as x]:
-                return self._refinement(leaf.head, estimates, x)
-            case layers.Norm() as leaf, [Value() as x]:
-                weights = {"weight": self._store.vector(leaf.weight), "bias": self._store.vector(leaf.bias)}
-                return self._emit(OpCode.NORM, x, x.width, norm_size=len(leaf.weight), epsilon=leaf.eps, **weights)
-            case layers.Activation() as leaf, [Value() as x]:
-                outputs = x.width // 2 if leaf.gated else x.width
-                return self._emit(OpCode.ACTIVATE, x, outputs, function=ActivationCode[leaf.name.upper()])
-            case layers.Rotary() as leaf, [Value() as x, "positions"]:
-                return self._rotary(leaf, x)
-            case cached_layers.Attend() as leaf, [Value() as q, Value() as k, Value() as v, "positions", "state"]:
-                self._ops.append({"kind": OpCode.STORE, "x": k, "y": v, **self._place_in_page(leaf)})
-                return self._attention(leaf, q)
-            case cached_layers.Attend() as leaf, [Value() as q, None, None, "positions", "state"]:
-                return self._attention(leaf, q)
-            case cached_layers.Convolve() as leaf, [Value() as x, "state"]:
-                return self._convolution(leaf, x)
-            case cached_layers.DeltaRule() as leaf, [
-                Value() as q,
-                Value() as k,
-                Value() as v,
-                Value() as rates,
-                "state",
-            ]:
-                return self._delta_rule(leaf, q, k, v, rates)
-            case layers.Site() as leaf, [Value() as x, "state"] if self._is_only_reader(node, x):  # it edits in place
-                self.sites[leaf.name] = x.width
-                site = list(self.sites).index(leaf.name)
-                self._ops.append({"kind": OpCode.SITE, "x": x, "inputs": x.width, "site": site})
+            case Refine() as layer, [Value() as estimates, Value() as x]:
+                return self._refinement(layer.head, estimates, x)
+            case layers.Norm() as layer, [Value() as x]:
+                weights = self._vectors(weight=layer.weight, bias=layer.bias)
+                return self._emit(OpCode.NORM, x, x.width, norm_size=len(layer.weight), epsilon=layer.eps, **weights)
+            case layers.Activation() as layer, [Value() as x]:
+                outputs = x.width // 2 if layer.gated else x.width
+                return self._emit(OpCode.ACTIVATE, x, outputs, function=ActivationCode[layer.name.upper()])
+            case layers.Rotary() as layer, [Value() as x, "positions"]:
+                return self._rotary(layer, x)
+            case Attend() as layer, [Value() as q, Value() as k, Value() as v, "positions", "state"]:
+                self._ops.append({"opcode": OpCode.STORE_KV, "x": k, "y": v, **self._kv_fields(layer)})
+                return self._attention(layer, q)
+            case Attend() as layer, [Value() as q, None, None, "positions", "state"]:
+                return self._attention(layer, q)
+            case Convolve() as layer, [Value() as x, "state"]:
+                return self._convolution(layer, x)
+            case DeltaRule() as layer, [Value() as q, Value() as k, Value() as v, Value() as rates, "state"]:
+                return self._delta_rule(layer, q, k, v, rates)
+            case layers.Site() as layer, [Value() as x, "state"] if self._is_only_reader(node, x):  # it edits x
+                self.sites[layer.name] = x.width
+                site = list(self.sites).index(layer.name)
+                self._ops.append({"opcode": OpCode.SITE, "x": x, "inputs": x.width, "site": site})
                 return x
-        _refuse(node)
+        _reject(node)
 
     def _is_only_reader(self, node: fx.Node, x: Value) -> bool:
         holders = [holder for holder, value in self._live.items() if value.overlaps(x)]
         return all(list(holder.users) == [node] for holder in holders)
 
     def _buffer(self, width: int, avoid: Value | None = None) -> Value:
-        # Room to overrun by a vector, and an odd number of cache lines, so that rows don't evict each other.
+        # A row has room to overrun by a vector, and an odd number of cache lines, so that rows don't evict each other.
         stride = layout.round_up(width, 32) + 48
         busy = {value.buffer for value in (*self._live.values(), avoid) if value}
         for value in self._buffers:
@@ -187,76 +182,64 @@ class Lowering:
         self.workspace_bytes += 4 * stride * MAX_ROWS
         return self._buffers[-1]
 
-    def _emit(self, kind: OpCode, x: Value, outputs: int, **fields: Any) -> Value:
+    def _emit(self, opcode: OpCode, x: Value, outputs: int, **fields: Any) -> Value:
         out = self._buffer(outputs, avoid=x)
-        self._ops.append({"kind": kind, "x": x, "inputs": x.width, "out": out, "outputs": outputs, **fields})
+        self._ops.append({"opcode": opcode, "x": x, "inputs": x.width, "out": out, "outputs": outputs, **fields})
         return out
 
-    def _embedding(self, leaf: layers.Embedding, by_position: bool) -> Value:
-        width = leaf.weight.shape[1]
-        table = {"weight": self._store.matrix(leaf.weight), "format": FORMATS[leaf.weight.dtype]}
+    def _embedding(self, layer: layers.Embedding, by_position: bool) -> Value:
+        width = layer.weight.shape[1]
+        table = {"weight": self._writer.matrix(layer.weight), "format": FORMATS[layer.weight.dtype]}
         no_input = Value(buffer=-1, stride=0, width=width)
-        return self._emit(OpCode.EMBED, no_input, width, by_position=by_position, factor=leaf.scale, **table)
+        return self._emit(OpCode.EMBED, no_input, width, by_position=by_position, factor=layer.scale, **table)
 
-    def _rotary(self, leaf: layers.Rotary, x: Value) -> Value:
+    def _rotary(self, layer: layers.Rotary, x: Value) -> Value:
         columns_used = sum(rope.dims for rope in self.ropes)
-        column, _ = self.ropes.setdefault(leaf.rope, (columns_used, leaf.frequencies.tolist()))
-        pairs = leaf.rope.dims // 2
-        return self._emit(OpCode.ROTATE, x, x.width, head_dim=leaf.head_dim, rope_pairs=pairs, rope_column=column)
+        column, _ = self.ropes.setdefault(layer.rope, (columns_used, layer.frequencies.tolist()))
+        pairs = layer.rope.dims // 2
+        return self._emit(OpCode.ROPE, x, x.width, head_dim=layer.head_dim, rope_pairs=pairs, rope_column=column)
 
-    def _place_in_page(self, leaf: cached_layers.Attend) -> dict[str, int]:
-        layer = leaf.layer
-        floats = PAGE_TOKENS * layer.kv_heads * layout.head_floats(layer.head_dim, self._store.lanes)
-        return {"memory": self.page.start_of(leaf.key, floats), "kv_heads": layer.kv_heads, "head_dim": layer.head_dim}
+    def _kv_fields(self, attend: Attend) -> dict[str, int]:
+        kv_heads, head_dim = attend.layer.kv_heads, attend.layer.head_dim
+        floats = PAGE_TOKENS * kv_heads * layout.head_floats(head_dim, self._writer.lanes)
+        return {"cache_offset": self.page.offset_of(attend.key, floats), "kv_heads": kv_heads, "head_dim": head_dim}
 
-    def _attention(self, leaf: cached_layers.Attend, q: Value) -> Value:
-        layer = leaf.layer
-        settings = {"window": layer.window, "factor": layer.scale, "cap": layer.cap}
-        return self._emit(OpCode.ATTEND, q, q.width, **settings, **self._place_in_page(leaf))
+    def _attention(self, attend: Attend, q: Value) -> Value:
+        settings = {"window": attend.layer.window, "factor": attend.layer.scale, "cap": attend.layer.cap}
+        return self._emit(OpCode.ATTENTION, q, q.width, **settings, **self._kv_fields(attend))
 
-    def _convolution(self, leaf: cached_layers.Convolve, x: Value) -> Value:
-        taps = leaf.weight.shape[2]
-        memory = self.snapshot.start_of(leaf.key, (taps - 1) * layout.round_up(x.width, self._store.lanes))
-        weights = {"weight": self._store.vector(leaf.weight[:, 0].t()), "bias": self._store.bias(leaf.bias, x.width)}
-        return self._emit(OpCode.CONVOLVE, x, x.width, taps=taps, memory=memory, **weights)
+    def _convolution(self, layer: Convolve, x: Value) -> Value:
+        taps = layer.weight.shape[2]
+        offset = self.state.offset_of(layer.key, (taps - 1) * layout.round_up(x.width, self._writer.lanes))
+        weight, bias = self._writer.vector(layer.weight[:, 0].t()), self._writer.bias(layer.bias, x.width)
+        return self._emit(OpCode.CONVOLVE, x, x.width, taps=taps, cache_offset=offset, weight=weight, bias=bias)
 
-    def _delta_rule(self, leaf: cached_layers.DeltaRule, q: Value, k: Value, v: Value, rates: Value) -> Value:
-        layer = leaf.layer
-        floats = layer.heads * layer.key_dim * layout.round_up(layer.head_dim, self._store.lanes)
-        place = {
-            "memory": self.snapshot.start_of(leaf.key, floats),
-            "kv_heads": layer.key_heads,
-            "head_dim": layer.head_dim,
-        }
-        weights = {"weight": self._store.vector(-leaf.log_rate.exp()), "bias": self._store.vector(leaf.step_bias)}
-        return self._emit(OpCode.DELTA, q, v.width, y=k, z=v, rates=rates, **place, **weights)
+    def _delta_rule(self, delta: DeltaRule, q: Value, k: Value, v: Value, rates: Value) -> Value:
+        heads, key_dim, head_dim = delta.shape
+        offset = self.state.offset_of(delta.key, heads * key_dim * layout.round_up(head_dim, self._writer.lanes))
+        shape = {"cache_offset": offset, "kv_heads": delta.layer.key_heads, "head_dim": head_dim}
+        weights = self._vectors(weight=-delta.log_rate.exp(), bias=delta.step_bias)
+        return self._emit(OpCode.DELTA_RULE, q, v.width, y=k, z=v, rates=rates, **shape, **weights)
 
     def _refinement(self, head: layers.Linear, estimates: Value, x: Value) -> Value:
         assert self._quantizer
         quantized = self._quantizer(head)
-        shaping = {"gains": self._store.vector(quantized.gains), "means": self._store.vector(quantized.means)}
-        weight, bias = self._store.integers(quantized, head.bias, in_panels=False)
-        return self._emit(OpCode.REFINE, x, estimates.width, y=estimates, weight=weight, bias=bias, **shaping)
+        vectors = self._vectors(smoothing=quantized.smoothing, means=quantized.means)
+        weight, bias = self._writer.quantized(quantized, head.bias, in_panels=False)
+        return self._emit(OpCode.REFINE, x, estimates.width, y=estimates, weight=weight, bias=bias, **vectors)
 
-    def _linear(self, leaf: layers.Linear, x: Value) -> Value:
-        outputs, inputs = leaf.weight.shape
-        store = self._store
+    def _linear(self, layer: layers.Linear, x: Value) -> Value:
+        outputs, inputs = layer.weight.shape
         if self._quantizer is None:
-            weights = {"bias": store.bias(leaf.bias, outputs), "weight": store.matrix(leaf.weight)}
-            return self._emit(OpCode.LINEAR, x, outputs, format=FORMATS[leaf.weight.dtype], **weights)
-        quantized = self._quantizer(leaf)
-        bits = quantized.bits
-        shaping = {"gains": store.vector(quantized.gains), "means": store.vector(quantized.means)}
-        words = math.ceil(inputs / layout.GROUP) * layout.GROUP_WORDS
-        rounded = self._emit(OpCode.QUANTIZE, x, words, bits=bits, **shaping)
-        weight, bias = store.integers(quantized, leaf.bias)
-        return self._emit(
-            OpCode.LINEAR,
-            rounded,
-            outputs,
-            inputs=inputs,
-            format=WeightFormat.INTEGER,
-            bits=bits,
-            weight=weight,
-            bias=bias,
-        )
+            weights = {"bias": self._writer.bias(layer.bias, outputs), "weight": self._writer.matrix(layer.weight)}
+            return self._emit(OpCode.LINEAR, x, outputs, format=FORMATS[layer.weight.dtype], **weights)
+        quantized = self._quantizer(layer)
+        vectors = self._vectors(smoothing=quantized.smoothing, means=quantized.means)
+        words = math.ceil(inputs / layout.GROUP_SIZE) * layout.GROUP_WORDS
+        x = self._emit(OpCode.QUANTIZE, x, words, bits=quantized.bits, **vectors)
+        weight, bias = self._writer.quantized(quantized, layer.bias)
+        weights = {"weight": weight, "bias": bias, "format": WeightFormat.INTEGER, "bits": quantized.bits}
+        return self._emit(OpCode.LINEAR, x, outputs, inputs=inputs, **weights)
+
+    def _vectors(self, **tensors: Tensor | None) -> dict[str, int]:
+        return {field: self._writer.vector(tensor) for field, tensor in tensors.items()}

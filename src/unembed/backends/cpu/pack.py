@@ -3,18 +3,18 @@
 import numpy as np
 
 from unembed.arrays import Array
-from unembed.backends.cpu.layout import GROUP
+from unembed.backends.cpu.layout import GROUP_SIZE
 
 
 def _panels(matrix: Array, lanes: int) -> Array:
-    """(outputs, n) -> (panels, n, lanes), with zeros for the outputs that fill the last panel."""
+    """Rearrange (outputs, n) as (panels, n, lanes), with zeros for the outputs that fill the last panel."""
     if len(matrix) % lanes:
         matrix = np.pad(matrix, ((0, -len(matrix) % lanes), (0, 0)))
     return matrix.reshape(-1, lanes, matrix.shape[1]).swapaxes(1, 2)
 
 
 def _bfloat_panels(matrix: Array, lanes: int) -> Array:
-    """Lanes i and i + lanes / 2 share a word, which is how bf16 vectors are stored."""
+    """Make bf16 panels, in which lanes i and i + lanes / 2 share a word, so that a shift and a mask widen them."""
     panels = _panels(matrix, lanes)
     words = panels[..., lanes // 2 :].astype(np.uint32, order="C")
     words <<= 16
@@ -27,7 +27,7 @@ def _bytes(array: Array) -> memoryview:
 
 
 def pack_vector(vector: Array) -> memoryview:
-    return _bytes(np.pad(vector.reshape(-1).astype(np.float32), (0, 2 * GROUP)))
+    return _bytes(np.pad(vector.reshape(-1).astype(np.float32), (0, 2 * GROUP_SIZE)))
 
 
 def pack_floats(weight: Array, lanes: int) -> memoryview:
@@ -35,12 +35,12 @@ def pack_floats(weight: Array, lanes: int) -> memoryview:
 
 
 def pack_integers(codes: Array, scales: Array, bits: int, lanes: int) -> memoryview:
-    """`codes` is (outputs, groups × GROUP) of uint8, and `scales` is (outputs, groups) of bf16."""
-    quads = np.ascontiguousarray(codes).view(np.uint32).reshape(len(codes), -1, GROUP // 4)
+    """Pack quantized weights. `codes` is uint8 (outputs, groups × GROUP_SIZE), and `scales` bf16 (outputs, groups)."""
+    quads = np.ascontiguousarray(codes).view(np.uint32).reshape(len(codes), -1, GROUP_SIZE // 4)
     if bits == 5:
         nibbles = quads & 0x0F0F0F0F
         top_bits = np.zeros(quads.shape[:2], np.uint32)
-        for quad in range(GROUP // 4):
+        for quad in range(GROUP_SIZE // 4):
             top_bits |= ((quads[..., quad] >> 4) & 0x01010101) << quad
         quads = np.concatenate([nibbles[..., 0::2] | (nibbles[..., 1::2] << 4), top_bits[..., None]], axis=-1)
     panels = _panels(quads.reshape(len(codes), -1), lanes)
@@ -49,5 +49,5 @@ def pack_integers(codes: Array, scales: Array, bits: int, lanes: int) -> memoryv
 
 
 def pack_rows(codes: Array, scales: Array) -> memoryview:
-    """Each row's 8-bit codes as signed bytes and then its float32 scales, for a kernel that reads only some rows."""
+    """Pack each row as its signed 8-bit codes and then its float32 scales, for a kernel that reads only some rows."""
     return _bytes(np.concatenate([codes ^ 128, scales.view(np.uint8)], axis=1))

@@ -1,8 +1,7 @@
-"""Load the compiled kernels and run them on a team of threads."""
+"""Load the compiled kernels, and run them on a thread pool."""
 
 import ctypes
 import threading
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +10,7 @@ from llvmlite import binding as llvm
 
 from unembed.arrays import Array
 from unembed.backends.cpu import layout
-from unembed.backends.cpu.layout import ENTRY
+from unembed.backends.cpu.layout import ENTRY_POINT
 from unembed.systems import system
 
 
@@ -20,19 +19,19 @@ def address(array: Array) -> int:
 
 
 def _c_type(dtype: np.dtype[Any]) -> Any:
-    """NumPy's own conversion of a record sets `_pack_`, which ctypes has deprecated. Ours are all aligned as in C."""
+    """Convert a dtype to ctypes. NumPy's own conversion of a record sets `_pack_`, which ctypes has deprecated."""
     if dtype.names is None:
         return np.ctypeslib.as_ctypes_type(dtype)
     return type("Record", (ctypes.Structure,), {"_fields_": [(name, _c_type(dtype[name])) for name in dtype.names]})
 
 
 def fields_of(records: Array) -> Any:
-    """The same memory, with fields that are quicker to set than NumPy's."""
+    """View records through ctypes, whose fields are quicker to set than NumPy's."""
     return (_c_type(records.dtype) * len(records)).from_buffer(records.data)
 
 
 class Program:
-    """Linked operations."""
+    """An array of OP records that hold real addresses."""
 
     def __init__(self, ops: Array) -> None:
         self.ops = ops
@@ -40,7 +39,7 @@ class Program:
 
 
 def allocate(size: int, huge_pages: bool = False) -> Array:
-    """Zeroed, page-aligned bytes."""
+    """Allocate zeroed, page-aligned bytes."""
     memory = system.private_memory(size)
     if huge_pages:
         system.prefer_huge_pages(memory)
@@ -61,54 +60,48 @@ def _load(code: bytes) -> tuple[Any, Callable[[int, int], None]]:
     linker = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine, use_lmm=True)
     linker.add_object_file(llvm.ObjectFileRef.from_data(code))
     linker.finalize_object()
-    return linker, ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)(linker.get_function_address(ENTRY))
+    return linker, ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)(linker.get_function_address(ENTRY_POINT))
 
 
-class _Crew:
-    """What helper threads hold on to. It is apart from ThreadPool, so that they don't keep that alive."""
+class ThreadPool:
+    """The threads that run the machine code. Fill in `call`, and then `run` a program.
+
+    The caller is thread 0. The workers spin during a burst of calls, sleep between bursts, and end at `close`.
+    """
 
     def __init__(self, code: bytes, threads: int, scratch_floats: int) -> None:
-        self._loaded_code, self.entry = _load(code)
+        self._loaded_code, self._entry_point = _load(code)
         stride = layout.round_up(scratch_floats, 32)
         self._scratch = allocate(4 * stride * threads)
-        self._counters = allocate(8 * (layout.SHARES + threads * layout.LINE))
+        self._counters = allocate(8 * (layout.TASK_QUEUES + threads * layout.COUNTER_STRIDE))
         record = allocate(layout.CALL.itemsize)
-        self.address = address(record)
+        self._call_address = address(record)
         self.call = fields_of(record.view(layout.CALL))[0]
         self.call.threads = threads
         self.call.counters = address(self._counters)
         self.call.scratch = address(self._scratch), stride
-        self.call.give_way = _address_of(system.yield_function())
-        self.gates = [threading.Lock() for _ in range(threads - 1)]
-        self.dismissed = False
-
-    def help(self, thread: int) -> None:
-        while self.gates[thread - 1].acquire() and not self.dismissed:
-            self.entry(self.address, thread)
-
-    def wake(self) -> None:
-        for gate in self.gates:
-            if gate.locked():
-                gate.release()
-
-    def dismiss(self) -> None:
-        self.dismissed = True
-        self.wake()
-
-
-class ThreadPool:
-    """Fill in `call`, then `run` it. The helper threads sleep between bursts of calls, and end with the team."""
-
-    def __init__(self, code: bytes, threads: int, scratch_floats: int) -> None:
-        self._crew = _Crew(code, threads, scratch_floats)
-        self.call = self._crew.call
+        self.call.os_yield = _address_of(system.yield_function())
+        self._wakeups = [threading.Lock() for _ in range(threads - 1)]
+        self._is_closed = False
         for thread in range(1, threads):
-            threading.Thread(target=self._crew.help, args=(thread,), name="unembed-kernels", daemon=True).start()
-        weakref.finalize(self, self._crew.dismiss)
+            threading.Thread(target=self._work, args=(thread,), name="unembed-kernels", daemon=True).start()
+
+    def _work(self, thread: int) -> None:
+        while self._wakeups[thread - 1].acquire() and not self._is_closed:
+            self._entry_point(self._call_address, thread)
+
+    def _wake_workers(self) -> None:
+        for wakeup in self._wakeups:
+            if wakeup.locked():
+                wakeup.release()
 
     def run(self, program: Program, rows: int) -> None:
         self.call.ops = program.address
         self.call.op_count = len(program.ops)
         self.call.row_count = rows
-        self._crew.wake()
-        self._crew.entry(self._crew.address, 0)
+        self._wake_workers()
+        self._entry_point(self._call_address, 0)
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._wake_workers()

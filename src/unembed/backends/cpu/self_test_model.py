@@ -1,19 +1,17 @@
-"""A tiny random model that uses every operation of the kernels, for trying them against torch."""
+"""A tiny random model that uses every operation of the kernels, for testing them against torch."""
 
 import io
-from collections.abc import Iterator
 from itertools import cycle
 from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from unembed.arrays import Floats
 from unembed.backends import cache
 from unembed.backends.base import Feed
 from unembed.backends.cpu.backend import KernelBackend
-from unembed.backends.cpu.calibrate import LazyMatrix, fresh_state
+from unembed.backends.cpu.calibrate import WeightReader, run_uncached
 from unembed.backends.cpu.convert import write_programs
 from unembed.backends.logits import Logits
 from unembed.backends.pages import KVSequence
@@ -23,7 +21,7 @@ from unembed.model.layers import Activation
 from unembed.systems import system
 
 _SPEC = Spec(
-    family="specimen",
+    family="self_test",
     vocab=200,
     max_positions=512,
     width=72,
@@ -46,25 +44,14 @@ _SPEC = Spec(
     logit_cap=20.0,
 )
 _ACTIVATIONS: tuple[ActivationName, ...] = ("silu", "gelu", "gelu_tanh", "relu")
-_PASSES = (*range(1, 14), 200)  # rows: every height of tile, and then more than a segment of attention
-# The root mean square error allowed in a pass, as a share of the logits' spread. Sound kernels give 1e-6 and 0.1.
-_EXACT = 1e-4
-_DRAFT = 0.3
-
-
-class _Held:
-    def __init__(self, matrix: Tensor) -> None:
-        self._matrix = matrix
-
-    def read(self) -> Tensor:
-        return self._matrix
-
-    def pieces(self) -> Iterator[Tensor]:
-        yield self._matrix
+_BATCH_ROWS = (*range(1, 14), 200)  # every height of tile, and then more than a segment of attention
+# These bound a pass's RMS error, relative to the logits' standard deviation. Correct kernels give 1e-6 and 0.1.
+_EXACT_TOLERANCE = 1e-4
+_DRAFT_TOLERANCE = 0.3
 
 
 def _random_decoder() -> Decoder:
-    """Its matrices take turns at the three precisions, so its draft has both 5 and 8 bits."""
+    """Make a decoder whose matrices cycle through the three dtypes, so that its draft model has both 5 and 8 bits."""
     decoder = Decoder(_SPEC)
     precisions = cycle((torch.bfloat16, torch.float16, torch.float32))
     state = {}
@@ -80,11 +67,10 @@ def _random_decoder() -> Decoder:
     return decoder
 
 
-def _prepared(decoder: Decoder, sample: list[int], lanes: int) -> cache.Entry:
-    """In memory, so that a crash leaves nothing behind."""
-    sources: dict[Tensor, LazyMatrix] = {each: _Held(each) for each in decoder.parameters()}
+def _prepared(decoder: Decoder, ids: list[int], lanes: int) -> cache.Entry:
+    """Prepare the decoder in memory, so that a crash leaves nothing on disk."""
     writer = cache.EntryWriter(file := io.BytesIO())
-    write_programs(writer, decoder, sources, sample, lanes, int8=False)
+    write_programs(writer, decoder, WeightReader({}, lambda cost: None), ids, lanes, int8=False)
     memory = system.private_memory(file.tell())
     memory.write(file.getvalue())
     return cache.Entry(Path(), 0, writer.manifest, memory)
@@ -94,8 +80,8 @@ class SelfTestModel:
     def __init__(self, lanes: int) -> None:
         torch.manual_seed(0)
         decoder = _random_decoder()
-        tokens = torch.randint(_SPEC.vocab, (sum(_PASSES),))
-        hidden = decoder(tokens, torch.arange(len(tokens)), fresh_state(decoder, len(tokens)))
+        tokens = torch.randint(_SPEC.vocab, (sum(_BATCH_ROWS),))
+        hidden = run_uncached(decoder, tokens)
         self._tokens: list[int] = tokens.tolist()
         self._expected: Floats = decoder.unembed()(hidden).numpy()
         self._prepared = _prepared(decoder, self._tokens, lanes)
@@ -103,7 +89,7 @@ class SelfTestModel:
     def _logits(self, backend: KernelBackend, draft: bool) -> list[Logits]:
         sequence = KVSequence()
         rows = []
-        for count in _PASSES:
+        for count in _BATCH_ROWS:
             start = len(sequence)
             backend.forward([Feed(sequence, self._tokens[start : start + count])], ["embed"], draft)
             rows += backend.project(sequence.hidden(start), draft)
@@ -111,19 +97,19 @@ class SelfTestModel:
 
     def _is_close(self, rows: list[Logits], allowed: float) -> bool:
         errors = (np.stack([row.values for row in rows]) - self._expected) / self._expected.std()
-        by_pass = np.split(errors, np.cumsum(_PASSES)[:-1])
+        by_pass = np.split(errors, np.cumsum(_BATCH_ROWS)[:-1])
         return all(np.sqrt(np.square(each).mean()) <= allowed for each in by_pass)
 
     def mismatch(self, code: bytes) -> str | None:
-        """What these kernels get wrong, if anything."""
+        """Describe what this machine code gets wrong, or return None if it is right."""
         backend = KernelBackend(_SPEC, code, self._prepared, threads=2)
         exact = self._logits(backend, draft=False)
-        if not self._is_close(exact, _EXACT):
+        if not self._is_close(exact, _EXACT_TOLERANCE):
             return "their logits differ from torch's"
         for row in exact:
-            own = Logits.of(row.values)
-            if row.best[0] != row.values.argmax() or not np.allclose(row[1:4], own[1:4], rtol=_EXACT, atol=0):
+            sums_match = np.allclose(row[1:4], Logits.of(row.values)[1:4], rtol=_EXACT_TOLERANCE, atol=0)
+            if row.best[0] != row.values.argmax() or not sums_match:
                 return "their softmax differs from NumPy's"
-        if not self._is_close(self._logits(backend, draft=True), _DRAFT):
+        if not self._is_close(self._logits(backend, draft=True), _DRAFT_TOLERANCE):
             return "their quantised logits are far from torch's"
         return None

@@ -1,4 +1,4 @@
-"""Writes a decoder's tensors to the prepared file, each once and a piece at a time."""
+"""Write a decoder's tensors to the prepared copy, each once and a chunk at a time."""
 
 from collections.abc import Callable, Iterable, Iterator
 
@@ -7,6 +7,7 @@ from torch import Tensor
 
 from unembed.arrays import Array
 from unembed.backends.cpu import pack
+from unembed.backends.cpu.calibrate import WeightReader
 from unembed.backends.cpu.layout import WeightFormat
 from unembed.backends.cpu.quantize import Quantized
 
@@ -21,21 +22,19 @@ def _array(tensor: Tensor) -> Array:
     return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
 
 
-class Store:
-    """Its methods return offsets. `write` appends bytes, and `pieces` reads a matrix."""
+class WeightWriter:
+    """Each method packs a tensor, appends it with `write`, and returns its offset in the file."""
 
-    def __init__(
-        self, write: Callable[[memoryview], int], pieces: Callable[[Tensor], Iterator[Tensor]], lanes: int
-    ) -> None:
+    def __init__(self, write: Callable[[memoryview], int], reader: WeightReader, lanes: int) -> None:
         self.lanes = lanes
         self._write = write
-        self._pieces = pieces
+        self._reader = reader
         self._offsets: dict[Tensor, int] = {}
         self._zeros: dict[int, Tensor] = {}
         self.vector(torch.zeros(0))  # so that no real weight has offset 0
 
     def _write_all(self, parts: Iterable[memoryview]) -> int:
-        """All but the last are whole cache lines, so they follow each other without a gap."""
+        """Write parts without a gap, which holds because all but the last are whole cache lines."""
         offsets = [self._write(part) for part in parts]
         return offsets[0]
 
@@ -51,12 +50,12 @@ class Store:
 
     def matrix(self, weight: Tensor) -> int:
         if weight not in self._offsets:
-            packed = (pack.pack_floats(_array(piece), self.lanes) for piece in self._pieces(weight))
+            packed = (pack.pack_floats(_array(chunk), self.lanes) for chunk in self._reader.chunks(weight))
             self._offsets[weight] = self._write_all(packed)
         return self._offsets[weight]
 
-    def integers(self, quantized: Quantized, bias: Tensor | None, in_panels: bool = True) -> tuple[int, int]:
-        """The weights, and their bias."""
+    def quantized(self, quantized: Quantized, bias: Tensor | None, in_panels: bool = True) -> tuple[int, int]:
+        """Write quantized weights and their bias, and return the offsets of both."""
         shifts = []
 
         def packed() -> Iterator[memoryview]:

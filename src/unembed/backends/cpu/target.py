@@ -11,7 +11,7 @@ from unembed.systems import system
 
 
 def kernels_stamp() -> str:
-    """Changes with whatever goes into the kernels' machine code."""
+    """Return a hash of all the source that goes into the kernels' machine code."""
     sources = "backends/cpu/kernels/**/*.py", *(f"backends/cpu/{name}.py" for name in ("compile", "layout", "target"))
     return cache.digest(cache.VERSION, cache.source_stamp(*sources))
 
@@ -30,17 +30,17 @@ class Target:
 
     @property
     def lanes(self) -> int:
-        """Outputs in a panel of weights: two registers of floats on x86, four on Arm."""
+        """The outputs in a panel of weights, which fill two registers of floats on x86 and four on Arm."""
         return 32 if self.isa == "avx512" else 16
 
     @property
     def float_heights(self) -> tuple[int, ...]:
-        """Rows in a tile of sums. The tallest fills the registers: on Arm, a sixth row would spill some."""
+        """The tile heights, in rows, for float weights. The tallest fills the registers without spilling."""
         return tuple(range({"avx512": 12, "avx2": 6, "neon": 5}[self.isa], 0, -1))
 
     @property
     def integer_heights(self) -> tuple[int, ...]:
-        """The same for quantised weights, which need integer and float sums at once."""
+        """The tile heights for quantized weights, which need integer and float sums at once."""
         return (6, 4, 3, 2, 1) if self.isa == "avx512" else (3, 2, 1)
 
     def has(self, feature: str) -> bool:
@@ -58,12 +58,12 @@ class Target:
 
 
 def arm_target(triple: str, has_dot_product: bool) -> Target:
-    """It names no CPU, whose name could bring in features that the system has turned off, such as SVE."""
+    """Make an Arm target. Naming a CPU could bring in features that the system has turned off, such as SVE."""
     return Target("neon", triple, "generic", "+neon,+dotprod" if has_dot_product else "+neon")
 
 
 def host_target() -> Target:
-    """This CPU, or a plain AVX2 one if UNEMBED_ISA=avx2 asks for that."""
+    """Detect this CPU, or return a plain AVX2 target if UNEMBED_ISA=avx2 asks for that."""
     wanted = os.environ.get("UNEMBED_ISA", "")
     if wanted not in ("", "avx2"):
         raise InputError(f"UNEMBED_ISA is {wanted!r}. Set it to avx2, or leave it unset.")

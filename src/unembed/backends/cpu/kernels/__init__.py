@@ -1,1 +1,1 @@
-"""Numba kernels. Imported only to compile them; runs load the machine code from the cache."""
+"""The Numba kernels. Only the compiler imports them, and later runs load their machine code from the cache."""

@@ -1,8 +1,8 @@
-"""Runs a program on any number of threads.
+"""Run a program on a thread pool, with work stealing.
 
-The caller leads: it cuts each stage into tasks, gives every thread a share, and waits until the tasks are
-done, never for a particular thread. A thread that finishes its share takes from the far end of the others'.
-So a helper that is asleep or has lost its core delays nobody, unless it is in the middle of a task.
+The main thread cuts each stage into tasks, deals them into a queue for each thread, and waits until the tasks are done,
+never for a particular thread. A thread that empties its queue steals from the back of the others. So a worker that is
+asleep or has lost its core delays nobody, unless it is in the middle of a task.
 """
 
 import numpy as np
@@ -27,70 +27,70 @@ from unembed.backends.cpu.kernels.vector import (
     op_at,
     pause,
 )
-from unembed.backends.cpu.layout import BUSY, DONE, LINE, SHARES, OpCode
+from unembed.backends.cpu.layout import COUNTER_STRIDE, IS_RUNNING, TASK_QUEUES, TASKS_DONE, OpCode
 
 ROWS_PER_TASK = 4
-SPINS = 256  # waits between offers of the core to other processes
-PATIENCE = 500 * SPINS  # waits after which an idle helper goes to sleep: a few milliseconds
-# A share is one word, so that a single atomic add claims a task. From the top: the operation, the end, the next task.
+SPINS_PER_YIELD = 256  # how often a spinning thread offers its core to other processes
+SPINS_BEFORE_SLEEP = 500 * SPINS_PER_YIELD  # an idle worker sleeps after a few milliseconds
+# A queue is a range of tasks in one word, so one atomic add claims a task. Its fields are operation, end and begin.
 _FIELD_BITS = 22
 _FIELD_MASK = (1 << _FIELD_BITS) - 1
 _END_OFFSET = 1 << 12  # a thief who comes too late leaves the end below zero
-_TAKE_FIRST = 1
-_TAKE_LAST = -(1 << _FIELD_BITS)
+_POP_FRONT = 1
+_STEAL_BACK = -(1 << _FIELD_BITS)
 
 
 @kernel
-def _pack_share(op_index: int, begin: int, end: int) -> int:
+def _pack_queue(op_index: int, begin: int, end: int) -> int:
     return (op_index << (2 * _FIELD_BITS)) | ((end + _END_OFFSET) << _FIELD_BITS) | begin
 
 
 @kernel
-def _unpack_share(share: int) -> tuple[int, int, int]:
-    end = ((share >> _FIELD_BITS) & _FIELD_MASK) - _END_OFFSET
-    return share >> (2 * _FIELD_BITS), share & _FIELD_MASK, end
+def _unpack_queue(queue: int) -> tuple[int, int, int]:
+    end = ((queue >> _FIELD_BITS) & _FIELD_MASK) - _END_OFFSET
+    return queue >> (2 * _FIELD_BITS), queue & _FIELD_MASK, end
 
 
 @kernel
 def _is_row_wise(op: Record) -> bool:
-    return bool(op.kind < OpCode.LINEAR)
+    return bool(op.opcode < OpCode.LINEAR)
 
 
 @kernel
 def _task_count(op: Record, call: Record) -> int:
-    if op.kind == OpCode.LINEAR:
+    if op.opcode == OpCode.LINEAR:
         return int(-(-op.outputs // LANES))
-    if op.kind == OpCode.ATTEND:
-        return int(call.band_count * op.kv_heads * call.splits)
-    if op.kind == OpCode.DELTA:
+    if op.opcode == OpCode.ATTENTION:
+        return int(call.q_tile_count * op.kv_heads * call.splits)
+    if op.opcode == OpCode.DELTA_RULE:
         return int(call.feed_count * (op.outputs // op.head_dim))
-    if op.kind == OpCode.REFINE:
+    if op.opcode == OpCode.REFINE:
         return int(call.row_count * call.threads)
-    if op.kind == OpCode.SUMMARISE or op.kind == OpCode.CONVOLVE:
+    if op.opcode == OpCode.SUMMARIZE or op.opcode == OpCode.CONVOLVE:
         return int(call.row_count)
     return int(-(-call.row_count // ROWS_PER_TASK))
 
 
 @kernel
 def _run_row(op: Record, call: Record, row: int) -> None:
-    if op.kind == OpCode.SITE:
-        if call.visits:
-            rowwise.visit_site(op, call, row)
-    elif op.kind == OpCode.NORM:
+    if op.opcode == OpCode.SITE:
+        if call.hooks:
+            rowwise.run_hook(op, call, row)
+    elif op.opcode == OpCode.NORM:
         rowwise.norm(op, row)
-    elif op.kind == OpCode.QUANTIZE:
+    elif op.opcode == OpCode.QUANTIZE:
         rowwise.quantize(op, row)
-    elif op.kind == OpCode.ADD:
+    elif op.opcode == OpCode.ADD:
         rowwise.add(op, row)
-    elif op.kind == OpCode.ACTIVATE:
+    elif op.opcode == OpCode.ACTIVATE:
         rowwise.activate(op, row)
-    elif op.kind == OpCode.ROTATE:
-        rowwise.rotate(op, call, row)
-    elif op.kind == OpCode.STORE:
+    elif op.opcode == OpCode.ROPE:
+        rowwise.rope(op, call, row)
+    elif op.opcode == OpCode.STORE_KV:
         store_kv(op, call, row)
-    elif op.kind == OpCode.EMBED:
+    elif op.opcode == OpCode.EMBED:
         rowwise.embed(op, call, row)
-    elif op.kind == OpCode.MULTIPLY:
+    elif op.opcode == OpCode.MULTIPLY:
         rowwise.multiply(op, row)
     else:
         rowwise.scale_row(op, row)
@@ -98,7 +98,7 @@ def _run_row(op: Record, call: Record, row: int) -> None:
 
 @kernel
 def _stage_end(call: Record, index: int) -> int:
-    """Row-wise operations in a run are one stage, since a row needs no other row to be done."""
+    """Return the index after a stage. Consecutive row-wise operations are one stage, since rows are independent."""
     end = index + 1
     if _is_row_wise(op_at(call.ops, index)):
         while end < call.op_count and _is_row_wise(op_at(call.ops, end)):
@@ -109,17 +109,17 @@ def _stage_end(call: Record, index: int) -> int:
 @kernel
 def _run_task(call: Record, index: int, task: int, thread: int) -> None:
     op = op_at(call.ops, index)
-    if op.kind == OpCode.LINEAR:
+    if op.opcode == OpCode.LINEAR:
         linear(op, call.row_count, task)
-    elif op.kind == OpCode.ATTEND:
+    elif op.opcode == OpCode.ATTENTION:
         attend(op, call, task, thread)
-    elif op.kind == OpCode.REFINE:
+    elif op.opcode == OpCode.REFINE:
         refine(op, call, task, thread)
-    elif op.kind == OpCode.SUMMARISE:
+    elif op.opcode == OpCode.SUMMARIZE:
         summarize(op, task)
-    elif op.kind == OpCode.DELTA:
+    elif op.opcode == OpCode.DELTA_RULE:
         delta_rule(op, call, task, thread)
-    elif op.kind == OpCode.CONVOLVE:
+    elif op.opcode == OpCode.CONVOLVE:
         convolve(op, call, task)
     else:
         for each in range(index, _stage_end(call, index)):
@@ -128,49 +128,49 @@ def _run_task(call: Record, index: int, task: int, thread: int) -> None:
 
 
 @kernel
-def _has_tasks(share: int) -> bool:
-    _, begin, end = _unpack_share(share)
+def _has_tasks(queue: int) -> bool:
+    _, begin, end = _unpack_queue(queue)
     return bool(begin < end)
 
 
 @kernel
-def _share(call: Record, thread: int) -> Pointer:
-    return longs(call.counters) + (SHARES + thread * LINE)
+def _queue_of(call: Record, thread: int) -> Pointer:
+    return longs(call.counters) + (TASK_QUEUES + thread * COUNTER_STRIDE)
 
 
 @kernel
-def _work(call: Record, thread: int) -> None:
-    """Do tasks until none is left to claim."""
+def _drain_queues(call: Record, thread: int) -> None:
+    """Run the tasks in this thread's queue, and then steal from the others until none is left."""
     done = 0
     for distance in range(call.threads):
-        share = _share(call, (thread + distance) % call.threads)
+        queue = _queue_of(call, (thread + distance) % call.threads)
         stealing = distance > 0
-        while _has_tasks(atomic_read(share)):
-            op_index, begin, end = _unpack_share(atomic_add(share, _TAKE_LAST if stealing else _TAKE_FIRST))
+        while _has_tasks(atomic_read(queue)):
+            op_index, begin, end = _unpack_queue(atomic_add(queue, _STEAL_BACK if stealing else _POP_FRONT))
             if begin < end:
                 _run_task(call, op_index, end - 1 if stealing else begin, thread)
                 done += 1
     if done:
-        atomic_add(longs(call.counters) + DONE, done)
+        atomic_add(longs(call.counters) + TASKS_DONE, done)
 
 
 @kernel
-def _wait(call: Record, waits: int) -> int:
-    if waits % SPINS == SPINS - 1:
-        call_address(call.give_way)
+def _spin(call: Record, spins: int) -> int:
+    if spins % SPINS_PER_YIELD == SPINS_PER_YIELD - 1:
+        call_address(call.os_yield)
     else:
         pause()
-    return waits + 1
+    return spins + 1
 
 
 @kernel
-def _lead(call: Record, thread: int) -> None:
+def _run_program(call: Record, thread: int) -> None:
     counters = longs(call.counters)
-    atomic_write(counters + BUSY, np.int64(1))
-    goal = atomic_read(counters + DONE)
+    atomic_write(counters + IS_RUNNING, np.int64(1))
+    tasks_issued = atomic_read(counters + TASKS_DONE)
     index = np.int64(0)
     while index < call.op_count:
-        if op_at(call.ops, index).kind == OpCode.SITE and not call.visits:  # it might be a stage by itself
+        if op_at(call.ops, index).opcode == OpCode.SITE and not call.hooks:  # it might be a stage by itself
             index += 1
             continue
         tasks = _task_count(op_at(call.ops, index), call)
@@ -179,30 +179,30 @@ def _lead(call: Record, thread: int) -> None:
         else:
             for other in range(call.threads - 1, -1, -1):
                 begin, end = -(-tasks * other // call.threads), -(-tasks * (other + 1) // call.threads)
-                atomic_write(_share(call, other), _pack_share(index, begin, end))
-            _work(call, thread)
-            goal += tasks
-            waits = np.int64(0)
-            while atomic_read(counters + DONE) != goal:
-                waits = _wait(call, waits)
+                atomic_write(_queue_of(call, other), _pack_queue(index, begin, end))
+            _drain_queues(call, thread)
+            tasks_issued += tasks
+            spins = np.int64(0)
+            while atomic_read(counters + TASKS_DONE) != tasks_issued:
+                spins = _spin(call, spins)
         index = _stage_end(call, index)
-    atomic_write(counters + BUSY, np.int64(0))
+    atomic_write(counters + IS_RUNNING, np.int64(0))
 
 
 @kernel
-def _help(call: Record, thread: int) -> None:
-    waits = np.int64(0)
-    while waits < PATIENCE or atomic_read(longs(call.counters) + BUSY):
-        if _has_tasks(atomic_read(_share(call, thread))):
-            _work(call, thread)
-            waits = np.int64(0)
+def _run_worker(call: Record, thread: int) -> None:
+    spins = np.int64(0)
+    while spins < SPINS_BEFORE_SLEEP or atomic_read(longs(call.counters) + IS_RUNNING):
+        if _has_tasks(atomic_read(_queue_of(call, thread))):
+            _drain_queues(call, thread)
+            spins = np.int64(0)
         else:
-            waits = _wait(call, waits)
+            spins = _spin(call, spins)
 
 
 def unembed_run(address: int, thread: int) -> None:
-    """Thread 0 runs the call at this address. Others help with any calls there, and return once idle."""
+    """Thread 0 runs the CALL at `address`. The other threads work on any calls there, and return once they are idle."""
     if thread:
-        _help(call_at(address, 0), thread)
+        _run_worker(call_at(address, 0), thread)
     else:
-        _lead(call_at(address, 0), thread)
+        _run_program(call_at(address, 0), thread)

@@ -1,6 +1,7 @@
-"""Products with weights packed in panels: [outputs / LANES][inputs][LANES].
+"""Matrix products with weights packed in panels, as in BLIS: [outputs / LANES][inputs][LANES].
 
-Each output is one sum in input order, so its bits don't depend on the rows, tiles or threads around it.
+A microkernel keeps a tile of some rows by LANES sums in registers. Each output is one sum in input order, so its bits
+don't depend on the batch, the tile or the thread.
 """
 
 from collections.abc import Callable
@@ -15,7 +16,7 @@ from unembed.backends.cpu.kernels.vector import (
     Record,
     Tile,
     bfloats,
-    column,
+    broadcast,
     dot_bytes,
     dot_small,
     floats,
@@ -29,31 +30,28 @@ from unembed.backends.cpu.kernels.vector import (
     to_float,
     words,
 )
-from unembed.backends.cpu.layout import GROUP, GROUP_WORDS, WeightFormat
+from unembed.backends.cpu.layout import GROUP_SIZE, GROUP_WORDS, WeightFormat
 
-AHEAD = 8192  # bytes by which prefetching leads reading
-QUADS = GROUP // 4
+PREFETCH_BYTES = 8192  # how far prefetching leads reading
+QUADS = GROUP_SIZE // 4  # a quad is four inputs, a byte each, which one integer dot product takes
 type Kernel = Callable[..., Any]
 type Matrix = tuple[Pointer, int]  # the first row, and the floats from one row to the next
 
 
 @kernel
-def matrix(operand: Record) -> Matrix:
-    return floats(operand.address), operand.stride
-
-
-@kernel
-def below(rows: Matrix, count: int) -> Matrix:
-    return rows[0] + count * rows[1], rows[1]
+def _from_row(matrix: Matrix, row: int) -> Matrix:
+    return matrix[0] + row * matrix[1], matrix[1]
 
 
 def _float_tile(height: int) -> Kernel:
+    """Make the microkernel for float weights and a tile of `height` rows."""
+
     @kernel
     def tile(out: Matrix, start: Matrix, x: Matrix, w: Pointer, depth: int, ahead: Pointer) -> None:
         sums = load_rows(start[0], start[1], height)
         for k in range(depth):
             prefetch(ahead + k * LANES)
-            sums = fma(column(x[0] + k, x[1], height), load(w + k * LANES), sums)
+            sums = fma(broadcast(x[0] + k, x[1], height), load(w + k * LANES), sums)
         store_rows(out[0], out[1], sums)
 
     return tile
@@ -66,14 +64,14 @@ def _unpack8(w: Pointer, quad: int) -> Tile:
 
 @kernel
 def _unpack5(w: Pointer, quad: int) -> Tile:
-    """Four vectors hold the low nibbles of two quads each, and a fifth holds all the top bits."""
+    """Unpack a quad of 5-bit weights. Four vectors hold two quads' low nibbles each, and a fifth all the top bits."""
     nibbles = (load(w + (quad >> 1) * LANES) >> (4 * (quad & 1))) & 0x0F0F0F0F
     top_bits = (load(w + 4 * LANES) >> quad) & 0x01010101
     return nibbles | (top_bits << 4)
 
 
 def _integer_tile(bits: int) -> Callable[[int], Kernel]:
-    """A group's weights are `bits` vectors of words, then its scales. A quad is four inputs, a byte each."""
+    """Return a maker of microkernels for quantized weights. A group is `bits` vectors of words, then its scales."""
     unpack, dot = (_unpack8, dot_bytes) if bits == 8 else (_unpack5, dot_small)
     step = bits * LANES + LANES // 2
 
@@ -86,10 +84,10 @@ def _integer_tile(bits: int) -> Callable[[int], Kernel]:
                 weights = w + group * step
                 for plane in range(bits + 1):
                     prefetch(ahead + (group * step + plane * LANES))
-                dots = column(inputs + QUADS, x[1], height)  # takes back the offset that made the weights unsigned
+                dots = broadcast(inputs + QUADS, x[1], height)  # takes back the offset that made the weights unsigned
                 for quad in range(QUADS):
-                    dots = dot(dots, unpack(weights, quad), column(inputs + quad, x[1], height))
-                scales = column(floats(inputs + (QUADS + 1)), x[1], height) * load(bfloats(weights + bits * LANES))
+                    dots = dot(dots, unpack(weights, quad), broadcast(inputs + quad, x[1], height))
+                scales = broadcast(floats(inputs + (QUADS + 1)), x[1], height) * load(bfloats(weights + bits * LANES))
                 sums = fma(to_float(dots), scales, sums)
             store_rows(out[0], out[1], sums)
 
@@ -98,8 +96,8 @@ def _integer_tile(bits: int) -> Callable[[int], Kernel]:
     return make
 
 
-def _tallest(make: Callable[[int], Kernel], heights: tuple[int, ...]) -> Kernel:
-    """A kernel that runs the tallest tile that fits the rows, and returns its height."""
+def _dispatch_by_height(make: Callable[[int], Kernel], heights: tuple[int, ...]) -> Kernel:
+    """Make a kernel that runs the tallest tile that fits the rows, and returns that tile's height."""
     height = heights[0]
     tile = make(height)
     if height == 1:
@@ -110,7 +108,7 @@ def _tallest(make: Callable[[int], Kernel], heights: tuple[int, ...]) -> Kernel:
             return 1
 
         return run_one
-    shorter = _tallest(make, heights[1:])
+    shorter = _dispatch_by_height(make, heights[1:])
 
     @kernel
     def run(rows: int, out: Matrix, start: Matrix, x: Matrix, w: Pointer, depth: int, ahead: Pointer) -> Any:
@@ -123,21 +121,21 @@ def _tallest(make: Callable[[int], Kernel], heights: tuple[int, ...]) -> Kernel:
 
 
 def _product(make: Callable[[int], Kernel], heights: tuple[int, ...]) -> Kernel:
-    tallest = _tallest(make, heights)
+    run_tile = _dispatch_by_height(make, heights)
 
     @kernel
     def product(
         rows: int, out: Matrix, start: Matrix, x: Matrix, w: Pointer, depth: int, near: Pointer, far: Pointer
     ) -> None:
-        """out = start + x · w for one panel. Tiles prefetch from `far`, but the first from `near`.
+        """Compute out = start + x · w for one panel. The first tile prefetches from `near`, and the rest from `far`.
 
-        Unless there is only a short second tile, which would be left to wait for all the memory.
+        If only a short tile follows, the first takes `far` too, or that one would be left to wait for all the memory.
         """
         has_short_tail = rows < 2 * heights[0] and rows not in heights
         row = 0
         while row < rows:
-            coming = far if row or has_short_tail else near
-            row += tallest(rows - row, below(out, row), below(start, row), below(x, row), w, depth, coming)
+            ahead = far if row or has_short_tail else near
+            row += run_tile(rows - row, _from_row(out, row), _from_row(start, row), _from_row(x, row), w, depth, ahead)
 
     return product
 
@@ -150,34 +148,34 @@ _product8 = _product(_integer_tile(8), TARGET.integer_heights)
 @kernel
 def panel_bytes(op: Record) -> int:
     if op.format == WeightFormat.INTEGER:
-        return int(-(-op.inputs // GROUP) * (4 * op.bits + 2) * LANES)
+        return int(-(-op.inputs // GROUP_SIZE) * (4 * op.bits + 2) * LANES)
     return int(op.inputs * LANES * (4 if op.format == WeightFormat.FLOAT32 else 2))
 
 
 @kernel
-def _add_side_path(op: Record, rows: int, panel: int, out: Matrix) -> None:
-    first, depth = np.int64(words(op.side_spans)[2 * panel]), np.int64(words(op.side_spans)[2 * panel + 1])
+def _add_lora(op: Record, rows: int, panel: int, out: Matrix) -> None:
+    first, depth = np.int64(words(op.lora_spans)[2 * panel]), np.int64(words(op.lora_spans)[2 * panel + 1])
     y = floats(op.y.address) + first, op.y.stride
-    start = (panel * op.side_rank + first) * LANES
-    following = start + op.side_rank * LANES
-    if op.side_format == WeightFormat.BFLOAT16:
-        short = bfloats(op.side_weight)
-        float_product(rows, out, out, y, short + start, depth, short + following, short + following)
+    start = (panel * op.lora_rank + first) * LANES
+    following = start + op.lora_rank * LANES
+    if op.lora_format == WeightFormat.BFLOAT16:
+        narrow = bfloats(op.lora_weight)
+        float_product(rows, out, out, y, narrow + start, depth, narrow + following, narrow + following)
     else:
-        wide = floats(op.side_weight)
+        wide = floats(op.lora_weight)
         float_product(rows, out, out, y, wide + start, depth, wide + following, wide + following)
 
 
 @kernel
 def linear(op: Record, rows: int, panel: int) -> None:
-    """One panel of out = x · w + bias."""
+    """Compute one panel of out = x · w + bias, with any LoRA term."""
     size = panel_bytes(op)
-    groups = -(-op.inputs // GROUP)
+    groups = -(-op.inputs // GROUP_SIZE)
     w = op.weight + panel * size
-    near, far = w + AHEAD, w + size
+    near, far = w + PREFETCH_BYTES, w + size
     out = floats(op.out.address) + panel * LANES, op.out.stride
     bias = floats(op.bias) + panel * LANES, np.int64(0)  # the same for every row
-    x = matrix(op.x)
+    x = floats(op.x.address), op.x.stride
     if op.format == WeightFormat.BFLOAT16:
         float_product(rows, out, bias, x, bfloats(w), op.inputs, bfloats(near), bfloats(far))
     elif op.format == WeightFormat.FLOAT16:
@@ -188,5 +186,5 @@ def linear(op: Record, rows: int, panel: int) -> None:
         _product5(rows, out, bias, x, words(w), groups, words(near), words(far))
     else:
         _product8(rows, out, bias, x, words(w), groups, words(near), words(far))
-    if op.side_weight:
-        _add_side_path(op, rows, panel, out)
+    if op.lora_weight:
+        _add_lora(op, rows, panel, out)

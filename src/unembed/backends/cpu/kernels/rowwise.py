@@ -1,4 +1,4 @@
-"""Operations on one row at a time.
+"""The kernels that work on one row at a time.
 
 Buffers are padded, so a loop may read and write whole vectors past the end of a row.
 """
@@ -20,6 +20,8 @@ from unembed.backends.cpu.kernels.vector import (
     floats,
     fma,
     halves,
+    hook_at,
+    int8s,
     kernel,
     lane,
     lane_max,
@@ -27,18 +29,16 @@ from unembed.backends.cpu.kernels.vector import (
     lane_sum,
     load,
     maximum,
-    nearest,
-    octets,
+    round_even,
     sqrt,
     store,
     to_int,
     token_at,
-    visit_at,
     where,
     words,
     zeros,
 )
-from unembed.backends.cpu.layout import GROUP, GROUP_WORDS, ActivationCode, WeightFormat
+from unembed.backends.cpu.layout import GROUP_SIZE, GROUP_WORDS, ActivationCode, WeightFormat
 
 _EXP_SERIES = tuple(1 / math.factorial(n) for n in range(6, -1, -1))
 # Abramowitz and Stegun 7.1.26: erfc(x) = t × polynomial(t) × exp(-x²) within 1.5e-7, where t = 1 / (1 + 0.3275911 x).
@@ -52,15 +52,15 @@ def row_of(operand: Record, row: int) -> Pointer:
 
 
 @kernel
-def first(count: int, vector: Tile) -> Tile:
-    """The vector with zeros from lane `count` on."""
+def mask_tail(count: int, vector: Tile) -> Tile:
+    """Zero the vector's lanes from `count` on."""
     return where(lane_numbers() < count, vector, zeros())
 
 
 @kernel
-def exp_negative(x: Tile) -> Tile:
-    """e^x for x ≤ 0. Tiny results become 0, since subnormal numbers are slow."""
-    power = nearest(maximum(x, -80.0) * 1.4426950408889634)
+def exp_nonpositive(x: Tile) -> Tile:
+    """Compute e^x for x ≤ 0. Tiny results become 0, since subnormal numbers are slow."""
+    power = round_even(maximum(x, -80.0) * 1.4426950408889634)
     rest = fma(power, 2.1219444e-4, fma(power, -0.693359375, x))  # x - power × ln 2, with ln 2 in two parts
     series = zeros() + 1 / 5040
     for coefficient in _EXP_SERIES:
@@ -70,30 +70,30 @@ def exp_negative(x: Tile) -> Tile:
 
 @kernel
 def sigmoid(x: Tile) -> Tile:
-    small = exp_negative(0.0 - absolute(x))
+    small = exp_nonpositive(0.0 - absolute(x))
     return where(x < 0.0, small, zeros() + 1.0) / (small + 1.0)
 
 
 @kernel
 def soft_cap(x: Tile, cap: float) -> Tile:
-    """cap × tanh(x / cap)"""
-    small = exp_negative(absolute(x) * (np.float32(-2) / cap))
+    """Compute cap × tanh(x / cap)."""
+    small = exp_nonpositive(absolute(x) * (np.float32(-2) / cap))
     size = (1.0 - small) / (small + 1.0) * cap
     return where(x < 0.0, 0.0 - size, size)
 
 
 @kernel
-def _activated(x: Tile, function: int) -> Tile:
+def _activation(x: Tile, function: int) -> Tile:
     if function == ActivationCode.SILU or function == ActivationCode.GELU_TANH:
         z = x if function == ActivationCode.SILU else x * fma(x * x, 0.044715 * _TANH_GELU, zeros() + _TANH_GELU)
-        small = exp_negative(0.0 - absolute(z))
+        small = exp_nonpositive(0.0 - absolute(z))
         return x * where(z < 0.0, small, zeros() + 1.0) / (small + 1.0)  # x × sigmoid(z)
     if function == ActivationCode.GELU:
         t = 1.0 / fma(absolute(x), 0.3275911 * 0.5**0.5, zeros() + 1.0)
         series = zeros() + 1.061405429
         for coefficient in _ERFC_SERIES:
             series = fma(series, t, zeros() + coefficient)
-        tail = series * t * exp_negative(x * x * -0.5) * 0.5
+        tail = series * t * exp_nonpositive(x * x * -0.5) * 0.5
         return x * where(x < 0.0, tail, 1.0 - tail)
     return sigmoid(x) if function == ActivationCode.SIGMOID else maximum(zeros(), x)
 
@@ -105,7 +105,7 @@ def activate(op: Record, row: int) -> None:
     function = op.function
     gated = op.inputs > op.outputs
     for i in range(0, size, LANES):
-        value = _activated(load(x + i), function)
+        value = _activation(load(x + i), function)
         store(out + i, value * load(x + (size + i)) if gated else value)
 
 
@@ -135,15 +135,15 @@ def scale_row(op: Record, row: int) -> None:
 def norm(op: Record, row: int) -> None:
     size = np.int64(op.norm_size)
     weight, bias = floats(op.weight), floats(op.bias)
-    for run in range(op.inputs // size):
-        x, out = row_of(op.x, row) + run * size, row_of(op.out, row) + run * size
+    for group in range(op.inputs // size):
+        x, out = row_of(op.x, row) + group * size, row_of(op.out, row) + group * size
         sums, squares = zeros(), zeros()
         if op.bias:
             for i in range(0, size, LANES):
-                sums = sums + first(size - i, load(x + i))
+                sums = sums + mask_tail(size - i, load(x + i))
         mean = lane_sum(sums) / size
         for i in range(0, size, LANES):
-            centred = first(size - i, load(x + i) - mean)
+            centred = mask_tail(size - i, load(x + i) - mean)
             squares = fma(centred, centred, squares)
         # An overflow would scale the row to zeros; this turns it to NaN instead, which is reported.
         variance = zeros() + lane_sum(squares) / size
@@ -171,13 +171,13 @@ def embed(op: Record, call: Record, row: int) -> None:
 
 
 @kernel
-def rotate(op: Record, call: Record, row: int) -> None:
+def rope(op: Record, call: Record, row: int) -> None:
     half = np.int64(op.rope_pairs)
     size = op.head_dim
-    cos = row_of(call.turns, token_at(call.tokens, row).position) + np.int64(op.rope_column)
+    cos = row_of(call.rope_table, token_at(call.tokens, row).position) + np.int64(op.rope_column)
     sin = cos + half
-    for run in range(op.inputs // size):
-        x, out = row_of(op.x, row) + run * size, row_of(op.out, row) + run * size
+    for head in range(op.inputs // size):
+        x, out = row_of(op.x, row) + head * size, row_of(op.out, row) + head * size
         for i in range(0, half, LANES):
             store(out + i, load(x + i) * load(cos + i) - load(x + (half + i)) * load(sin + i))
         for i in range(0, half, LANES):
@@ -188,24 +188,26 @@ def rotate(op: Record, call: Record, row: int) -> None:
 
 @kernel
 def quantize(op: Record, row: int) -> None:
-    """Round (x - means) × gains to bytes in groups."""
+    """Quantize (x - means) × smoothing to int8, with a scale for each group."""
     x = row_of(op.x, row)
     size = op.inputs
-    means, gains = floats(op.means), floats(op.gains)
+    means, smoothing = floats(op.means), floats(op.smoothing)
     offset = 1 << (op.bits - 1)  # what was added to the weights to make them unsigned
     if op.bits == 8:
         offset -= BYTE_BIAS
-    for start in range(0, size, GROUP):
-        out = row_of(op.out, row) + start // GROUP * GROUP_WORDS
+    for start in range(0, size, GROUP_SIZE):
+        out = row_of(op.out, row) + start // GROUP_SIZE * GROUP_WORDS
         largest = zeros()
         sums = zeros()
-        for i in range(start, start + GROUP, LANES):
-            largest = maximum(largest, absolute(first(size - i, (load(x + i) - load(means + i)) * load(gains + i))))
+        for i in range(start, start + GROUP_SIZE, LANES):
+            largest = maximum(
+                largest, absolute(mask_tail(size - i, (load(x + i) - load(means + i)) * load(smoothing + i)))
+            )
         scale = lane_max(largest) * np.float32(1 / 127)
         inverse = np.float32(1) / (scale + np.float32(1e-30))
-        for i in range(start, start + GROUP, LANES):
-            steps = nearest(first(size - i, (load(x + i) - load(means + i)) * load(gains + i)) * inverse)
-            store(octets(out) + (i - start), to_int(steps))
+        for i in range(start, start + GROUP_SIZE, LANES):
+            steps = round_even(mask_tail(size - i, (load(x + i) - load(means + i)) * load(smoothing + i)) * inverse)
+            store(int8s(out) + (i - start), to_int(steps))
             sums = sums + steps
         total = lane_sum(sums)
         words(out)[QUADS] = -offset * np.int32(total)
@@ -213,15 +215,15 @@ def quantize(op: Record, row: int) -> None:
 
 
 @kernel
-def visit_site(op: Record, call: Record, row: int) -> None:
-    visit = visit_at(call.visits, np.int64(op.site))
+def run_hook(op: Record, call: Record, row: int) -> None:
+    hook = hook_at(call.hooks, np.int64(op.site))
     x = row_of(op.x, row)
     start = row * op.inputs
-    if visit.scale:
-        scale, shift = floats(visit.scale) + start, floats(visit.shift) + start
+    if hook.scale:
+        scale, shift = floats(hook.scale) + start, floats(hook.shift) + start
         for i in range(op.inputs):
             x[i] = x[i] * scale[i] + shift[i]
-    if visit.copy:
-        copy = floats(visit.copy) + start
+    if hook.copy:
+        copy = floats(hook.copy) + start
         for i in range(op.inputs):
             copy[i] = x[i]

@@ -1,7 +1,7 @@
-"""The vocabulary the kernels are written in, and the only place that builds LLVM IR.
+"""The SIMD primitives that the kernels are written in. Only this package builds LLVM IR.
 
 A tile is some rows of LANES float32 or int32 values, held in registers. A vector is a tile of one row.
-Arithmetic works lane by lane, and stretches scalars and vectors to the height of the other operands.
+Arithmetic works lane by lane, and broadcasts scalars and vectors to the height of the other operands.
 Pointers are typed, and `pointer + n` moves by n items.
 """
 
@@ -12,7 +12,7 @@ from typing import Any
 import numba
 from llvmlite import binding, ir
 from numba import types
-from numba.core import cgutils
+from numba.core.cgutils import pack_array
 from numba.extending import intrinsic, models, overload, register_model
 from numba.np.numpy_support import from_dtype
 
@@ -23,7 +23,7 @@ from unembed.backends.cpu.kernels.vector.instructions import TARGET as TARGET
 
 _ELEMENTS = {types.float32: F32, types.int32: I32, types.boolean: I1}
 
-# What kernels pass around. Numba infers the real types.
+# These only document what kernels pass around, since Numba infers the real types.
 type Tile = Any
 type Pointer = Any
 type Record = Any
@@ -56,12 +56,8 @@ def _splat(builder: Any, scalar: Any) -> Any:
     return shuffle(builder, single, single, [0] * LANES)
 
 
-def _stack(builder: Any, rows: list[Any]) -> Any:
-    return cgutils.pack_array(builder, rows)
-
-
-def _word(define: Callable[..., tuple[Any, Emit]]) -> Any:
-    """Make a word from a function that maps argument types to the result type and a builder of the result."""
+def _primitive(define: Callable[..., tuple[Any, Emit]]) -> Any:
+    """Make a Numba intrinsic from a function that maps argument types to the result's type and its IR builder."""
 
     def typer(context: Any, *kinds: Any) -> Any:
         result, emit = define(*kinds)
@@ -94,19 +90,18 @@ def _lanewise(emit: Emit, *kinds: Any, result: Any = None) -> tuple[Any, Emit]:
 
     def each_row(builder: Any, *values: Any) -> Any:
         pairs = list(zip(values, kinds, strict=True))
-        return _stack(builder, [emit(builder, *(row(builder, *pair, i) for pair in pairs)) for i in range(height)])
+        return pack_array(builder, [emit(builder, *(row(builder, *pair, i) for pair in pairs)) for i in range(height)])
 
     return TileType(result or element, height), each_row
 
 
 def _operator(symbol: Any, emit: Emit, result: Any = None) -> None:
-    word = _word(lambda a, b: _lanewise(emit, a, b, result=result))
-    overload(symbol)(lambda a, b: (lambda a, b: word(a, b)) if TileType in (type(a), type(b)) else None)
+    primitive = _primitive(lambda a, b: _lanewise(emit, a, b, result=result))
+    overload(symbol)(lambda a, b: (lambda a, b: primitive(a, b)) if TileType in (type(a), type(b)) else None)
 
 
-for _symbol, _name in {"add": "fadd", "sub": "fsub", "mul": "fmul", "truediv": "fdiv"}.items():
-    _operator(getattr(operator, _symbol), getattr(ir.IRBuilder, _name))
-for _symbol, _name in {"and_": "and_", "or_": "or_", "lshift": "shl", "rshift": "lshr"}.items():
+_FLOAT_OPERATORS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "truediv": "fdiv"}
+for _symbol, _name in (_FLOAT_OPERATORS | {"and_": "and_", "or_": "or_", "lshift": "shl", "rshift": "lshr"}).items():
     _operator(getattr(operator, _symbol), getattr(ir.IRBuilder, _name))
 _operator(operator.lt, lambda builder, a, b: builder.fcmp_ordered("<", a, b), types.boolean)
 
@@ -121,7 +116,7 @@ def _larger(builder: Any, a: Any, b: Any) -> Any:
 
 def _convert(method: str, element: Any) -> Any:
     wide = lanes_of(_ELEMENTS[element])
-    return _word(lambda a: _lanewise(lambda builder, x: getattr(builder, method)(x, wide), a, result=element))
+    return _primitive(lambda a: _lanewise(lambda builder, x: getattr(builder, method)(x, wide), a, result=element))
 
 
 def _reduction(combine: Emit) -> Any:
@@ -131,34 +126,36 @@ def _reduction(combine: Emit) -> Any:
             vector = combine(builder, *(shuffle(builder, vector, vector, range(i, i + half)) for i in (0, half)))
         return builder.extract_element(vector, I32(0))
 
-    return _word(lambda vector: (types.float32, emit))
+    return _primitive(lambda vector: (types.float32, emit))
 
 
-fma = _word(lambda a, b, c: _lanewise(_math("fma"), a, b, c))
-absolute = _word(lambda a: _lanewise(_math("fabs"), a))
-sqrt = _word(lambda a: _lanewise(_math("sqrt"), a))
-nearest = _word(lambda a: _lanewise(_math("roundeven"), a))
-maximum = _word(lambda a, b: _lanewise(_larger, a, b))  # b where either is NaN
-where = _word(lambda mask, a, b: _lanewise(ir.IRBuilder.select, mask, a, b))
+fma = _primitive(lambda a, b, c: _lanewise(_math("fma"), a, b, c))
+absolute = _primitive(lambda a: _lanewise(_math("fabs"), a))
+sqrt = _primitive(lambda a: _lanewise(_math("sqrt"), a))
+round_even = _primitive(lambda a: _lanewise(_math("roundeven"), a))
+maximum = _primitive(lambda a, b: _lanewise(_larger, a, b))  # b where either is NaN
+where = _primitive(lambda mask, a, b: _lanewise(ir.IRBuilder.select, mask, a, b))
 to_float, to_int = _convert("sitofp", types.float32), _convert("fptosi", types.int32)
 bits_as_float = _convert("bitcast", types.float32)
 lane_sum, lane_max = _reduction(ir.IRBuilder.fadd), _reduction(_larger)
 
 
 def _constant(values: Any) -> Any:
-    return _word(lambda: (TileType(types.float32), lambda builder: _stack(builder, [lanes_of(F32)(list(values))])))
+    return _primitive(
+        lambda: (TileType(types.float32), lambda builder: pack_array(builder, [lanes_of(F32)(list(values))]))
+    )
 
 
 zeros = _constant([0.0] * LANES)
 lane_numbers = _constant([float(i) for i in range(LANES)])
 
 
-@_word
+@_primitive
 def lane(vector: Any, index: Any) -> tuple[Any, Emit]:
     return types.float32, lambda builder, tile, i: builder.extract_element(builder.extract_value(tile, 0), i)
 
 
-# Memory. Two 16-bit integer types stand for the two 16-bit float formats.
+# Memory access follows. Two 16-bit integer types stand for the two 16-bit float formats.
 _BFLOAT16, _FLOAT16 = types.uint16, types.int16
 
 
@@ -169,7 +166,7 @@ def _pointer(item: Any) -> Any:
         cast = builder.inttoptr if isinstance(source.type, ir.IntType) else builder.bitcast
         return cast(source, builder.numba_context.get_value_type(kind))
 
-    return _word(lambda source: (kind, emit))
+    return _primitive(lambda source: (kind, emit))
 
 
 def _record(dtype: Any) -> Any:
@@ -179,14 +176,14 @@ def _record(dtype: Any) -> Any:
         moved = builder.add(address, builder.mul(index, I64(dtype.itemsize)))
         return builder.inttoptr(moved, builder.numba_context.get_value_type(kind))
 
-    return _word(lambda address, index: (kind, emit))
+    return _primitive(lambda address, index: (kind, emit))
 
 
-floats, words, longs, octets = map(_pointer, (types.float32, types.int32, types.int64, types.int8))
+floats, words, longs, int8s = map(_pointer, (types.float32, types.int32, types.int64, types.int8))
 bfloats, halves = _pointer(_BFLOAT16), _pointer(_FLOAT16)
-op_at, token_at, visit_at, call_at = map(_record, (layout.OP, layout.TOKEN, layout.VISIT, layout.CALL))
-carry_at = _record(layout.CARRY)
-_advance = _word(lambda pointer, count: (pointer, lambda builder, p, n: builder.gep(p, [n])))
+op_at, token_at, hook_at, call_at = map(_record, (layout.OP, layout.TOKEN, layout.HOOK, layout.CALL))
+row_state_at = _record(layout.ROW_STATE)
+_advance = _primitive(lambda pointer, count: (pointer, lambda builder, p, n: builder.gep(p, [n])))
 overload(operator.add)(lambda a, b: (lambda a, b: _advance(a, b)) if isinstance(a, types.CPointer) else None)
 
 
@@ -202,9 +199,9 @@ def _row_starts(builder: Any, pointer: Any, stride: Any, height: int) -> list[An
     return [builder.gep(pointer, [builder.mul(stride, I64(i))]) for i in range(height)]
 
 
-@_word
+@_primitive
 def load(pointer: Any) -> tuple[Any, Emit]:
-    """A vector, widened to float32 if it is stored in 8 or 16 bits."""
+    """Load a vector, and widen it to float32 if it is stored in 8 or 16 bits."""
 
     def emit(builder: Any, p: Any) -> Any:
         if pointer.dtype == types.int8:
@@ -218,12 +215,12 @@ def load(pointer: Any) -> tuple[Any, Emit]:
         return _read(builder, p, lanes_of(_ELEMENTS[pointer.dtype]))
 
     element = types.int32 if pointer.dtype == types.int32 else types.float32
-    return TileType(element), lambda builder, p: _stack(builder, [emit(builder, p)])
+    return TileType(element), lambda builder, p: pack_array(builder, [emit(builder, p)])
 
 
-@_word
+@_primitive
 def store(pointer: Any, vector: Any) -> tuple[Any, Emit]:
-    """Write a vector; to a pointer to bytes, its low bytes."""
+    """Store a vector. Through a pointer to bytes, only each lane's low byte is stored."""
 
     def emit(builder: Any, p: Any, tile: Any) -> None:
         values = builder.extract_value(tile, 0)
@@ -232,16 +229,16 @@ def store(pointer: Any, vector: Any) -> tuple[Any, Emit]:
     return types.void, emit
 
 
-@_word
+@_primitive
 def load_rows(pointer: Any, stride: Any, height: Any) -> tuple[Any, Emit]:
     def emit(builder: Any, p: Any, step: Any, _: Any) -> Any:
         starts = _row_starts(builder, p, step, height.literal_value)
-        return _stack(builder, [_read(builder, start, lanes_of(F32)) for start in starts])
+        return pack_array(builder, [_read(builder, start, lanes_of(F32)) for start in starts])
 
     return TileType(types.float32, height.literal_value), emit
 
 
-@_word
+@_primitive
 def store_rows(pointer: Any, stride: Any, tile: Any) -> tuple[Any, Emit]:
     def emit(builder: Any, p: Any, step: Any, rows: Any) -> None:
         for i, start in enumerate(_row_starts(builder, p, step, tile.height)):
@@ -250,20 +247,20 @@ def store_rows(pointer: Any, stride: Any, tile: Any) -> tuple[Any, Emit]:
     return types.void, emit
 
 
-@_word
-def column(pointer: Any, stride: Any, height: Any) -> tuple[Any, Emit]:
-    """A tile whose row i has `pointer[i * stride]` in every lane."""
+@_primitive
+def broadcast(pointer: Any, stride: Any, height: Any) -> tuple[Any, Emit]:
+    """Make a tile whose row i has `pointer[i * stride]` in every lane."""
 
     def emit(builder: Any, p: Any, step: Any, _: Any) -> Any:
         starts = _row_starts(builder, p, step, height.literal_value)
-        return _stack(builder, [_splat(builder, builder.load(start)) for start in starts])
+        return pack_array(builder, [_splat(builder, builder.load(start)) for start in starts])
 
     return TileType(pointer.dtype, height.literal_value), emit
 
 
-@_word
+@_primitive
 def prefetch(pointer: Any) -> tuple[Any, Emit]:
-    """Start fetching the vector here, as one that needn't stay in the caches. A bad address does no harm."""
+    """Prefetch a vector with a non-temporal hint, so that it evicts little. A bad address does no harm."""
 
     def emit(builder: Any, p: Any) -> None:
         start = builder.bitcast(p, I8.as_pointer())
@@ -273,23 +270,29 @@ def prefetch(pointer: Any) -> tuple[Any, Emit]:
     return types.void, emit
 
 
-# Threads.
-atomic_read = _word(lambda p: (types.int64, lambda builder, p: builder.load_atomic(p, "acquire", 8)))
-atomic_write = _word(lambda p, value: (types.void, lambda builder, p, v: builder.store_atomic(v, p, "release", 8)))
-atomic_add = _word(lambda p, value: (types.int64, lambda builder, p, v: builder.atomic_rmw("add", p, v, "acq_rel")))
+# These serve the thread pool.
+atomic_read = _primitive(lambda p: (types.int64, lambda builder, p: builder.load_atomic(p, "acquire", 8)))
+atomic_write = _primitive(lambda p, value: (types.void, lambda builder, p, v: builder.store_atomic(v, p, "release", 8)))
+atomic_add = _primitive(
+    lambda p, value: (types.int64, lambda builder, p, v: builder.atomic_rmw("add", p, v, "acq_rel"))
+)
 _PROCEDURE = ir.FunctionType(I32, []).as_pointer()
-call_address = _word(lambda address: (types.void, lambda builder, a: builder.call(builder.inttoptr(a, _PROCEDURE), [])))
+call_address = _primitive(
+    lambda address: (types.void, lambda builder, a: builder.call(builder.inttoptr(a, _PROCEDURE), []))
+)
 
 # Instructions particular to a CPU stay calls while Numba has the code, so that it can run anywhere.
-pause = _word(lambda: (types.void, lambda builder: call(builder, "unembed_pause", ir.VoidType())))
+pause = _primitive(lambda: (types.void, lambda builder: call(builder, "unembed_pause", ir.VoidType())))
 
 
 def _dot(name: str) -> Any:
     binding.add_symbol(name, 1)
-    return _word(lambda s, w, x: _lanewise(lambda builder, *args: call(builder, name, args[0].type, *args), s, w, x))
+    return _primitive(
+        lambda s, w, x: _lanewise(lambda builder, *args: call(builder, name, args[0].type, *args), s, w, x)
+    )
 
 
 binding.add_symbol("unembed_pause", 1)
-# sums + the dot product of the four unsigned bytes of w (under 128, or any) and the four signed bytes of x
+# Both add to `sums` the dot product of w's four unsigned bytes and x's four signed ones. dot_small needs w under 128.
 dot_small, dot_bytes = _dot("unembed_dot_small"), _dot("unembed_dot_bytes")
 BYTE_BIAS = 128 if TARGET.isa == "neon" else 0  # what dot_bytes takes off each byte of w first

@@ -1,4 +1,4 @@
-"""The target being compiled for, and small helpers for building LLVM IR."""
+"""The target being compiled for, and the few primitives that need a different instruction on each kind of CPU."""
 
 import json
 import os
@@ -28,7 +28,7 @@ def shuffle(builder: Any, first: Any, second: Any, order: Any) -> Any:
 
 
 def _x86_dot(builder: Any, sums: Any, w: Any, x: Any, small: bool) -> Any:
-    """Its instructions take one unsigned operand and one signed."""
+    """Emit a dot product of bytes for x86, whose instructions take one unsigned operand and one signed."""
     count = sums.type.count
     as_shorts = lanes_of(I16, 2 * count)
     if TARGET.has("avx512vnni" if TARGET.isa == "avx512" else "avxvnni"):
@@ -43,7 +43,7 @@ def _x86_dot(builder: Any, sums: Any, w: Any, x: Any, small: bool) -> Any:
 
 
 def _arm_dot(builder: Any, sums: Any, w: Any, x: Any, small: bool) -> Any:
-    """Both operands of its instructions are signed, so whole bytes have 128 taken off."""
+    """Emit a dot product of bytes for Arm, whose operands are both signed, so 8-bit weights have 128 taken off."""
     if not small:
         w = builder.xor(w, w.type(-128))
     if TARGET.has("dotprod"):
@@ -56,7 +56,7 @@ def _arm_dot(builder: Any, sums: Any, w: Any, x: Any, small: bool) -> Any:
 
 
 def target_instructions() -> str:
-    """An LLVM module that defines `pause` and the dot products for the target."""
+    """Return an LLVM module that defines `pause` and the dot products for the target."""
     module = ir.Module()
 
     def define(name: str, result: Any, *inputs: Any) -> Any:
@@ -68,7 +68,7 @@ def target_instructions() -> str:
     hint = ("llvm.aarch64.hint", I32(1)) if TARGET.isa == "neon" else ("llvm.x86.sse2.pause",)
     call(builder, hint[0], ir.VoidType(), *hint[1:])
     builder.ret_void()
-    width, dot = (4, _arm_dot) if TARGET.isa == "neon" else (LANES // 2, _x86_dot)  # of a register
+    width, dot = (4, _arm_dot) if TARGET.isa == "neon" else (LANES // 2, _x86_dot)  # the lanes in a register
     for name in ("unembed_dot_small", "unembed_dot_bytes"):
         builder = define(name, *[lanes_of(I32)] * 4)
         parts = []
