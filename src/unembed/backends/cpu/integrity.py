@@ -1,8 +1,9 @@
 """Detect damage to packed weights, which would otherwise give wrong results without any error.
 
-The checksum reads the whole copy, which is too slow for every start. So a marker beside each entry records the file's
-state when it last passed. A file that has changed since is verified before it is used. One that hasn't can still rot on
-disk, so once a day this module runs as a program and verifies it. A thread wouldn't outlive a short command.
+The checksum takes about half a second a gigabyte, which is too slow for every start. So a marker beside each entry
+records the file's state when it last passed, and a file that has changed since is verified before it is used. An
+unchanged file can still rot on disk, so once a day this module runs as a program and verifies it. A thread would end
+too soon, with the command that started it.
 """
 
 import sys
