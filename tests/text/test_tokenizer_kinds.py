@@ -6,7 +6,7 @@ import re
 import unicodedata
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from support.checkpoints import byte_level_tokenizer, edit_json, save_random
 from support.running import refusal, run
@@ -147,6 +147,7 @@ def test_a_token_that_only_the_config_calls_special_is_one(tmp_path):
 
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "words with no unknown"])
 @given(runs=st.lists(st.tuples(FRAGMENTS | st.just("the brown fox "), st.integers(1, 90)), max_size=14))
+@example(runs=[("日", 1), ("not", 67)])
 def test_a_text_has_the_same_ids_in_chunks_as_whole(models, kind, runs):
     inner, text = models[kind].tokenizer.inner, "".join(fragment * count for fragment, count in runs)
     if kind == "wordpiece":  # Its limit on a word's length has to shrink with the overlap.

@@ -32,6 +32,11 @@ class _Chunk:
     def between(self, start: int, end: int) -> list[tuple[int, int]]:
         return [(self.offset(i), self.ids[i]) for i in range(self.index(start), self.index(end))]
 
+    def covered(self, start: int, end: int) -> set[int]:
+        """Return the offsets before `end` of the characters in the tokens that start from `start` on."""
+        spans = (self._encoding.token_to_chars(i) or (0, 0) for i in range(self.index(start), self.index(end)))
+        return {offset for a, b in spans for offset in range(self.start + a, min(self.start + b, end))}
+
 
 def encode_in_chunks(inner: InnerTokenizer, text: str) -> list[int]:
     chunk = _Chunk(inner, text, 0, CHUNK_CHARACTERS)
@@ -45,7 +50,10 @@ def encode_in_chunks(inner: InnerTokenizer, text: str) -> list[int]:
         if restart < len(chunk.ids):
             next_chunk = _Chunk(inner, text, chunk.offset(restart), CHUNK_CHARACTERS)
             span = next_chunk.start + _OVERLAP_CHARACTERS // 4, chunk.end - _OVERLAP_CHARACTERS // 4
-            if (tokens := chunk.between(*span)) and tokens == next_chunk.between(*span):
+            # BPE reports offsets too early after a character that it drops. In repetitive text the tokens could still
+            # match, but the shift leaves a gap at the word's end.
+            is_aligned = chunk.covered(span[0], chunk.end) == next_chunk.covered(span[0], chunk.end)
+            if is_aligned and (tokens := chunk.between(*span)) and tokens == next_chunk.between(*span):
                 ids += [interned.setdefault(token, token) for token in chunk.ids[emitted : chunk.index(span[0])]]
                 chunk = next_chunk
                 emitted = next_chunk.index(span[0])
