@@ -17,18 +17,7 @@ from unembed.cli.options import Options
 from unembed.cli.parser import Command, Group
 from unembed.views.progress import write_message
 
-_COMMANDS = (
-    "generate",
-    "chat",
-    "inspect-logits",
-    "score",
-    "compare",
-    "explore",
-    "tokenize",
-    "similar",
-    "serve",
-    "models",
-)
+_COMMANDS = "generate chat inspect-logits score compare explore tokenize similar serve models"
 
 
 @command(
@@ -65,7 +54,8 @@ def application(program: str, first_argument: str | None = None) -> typer.Typer:
         _add(app, program)
         return app
     app.callback()(_top_level)
-    for name in [first_argument] if first_argument in _COMMANDS else _COMMANDS:
+    names = _COMMANDS.split()
+    for name in [first_argument] if first_argument in names else names:
         _add(app, name)
     return app
 

@@ -12,6 +12,7 @@ from unembed.cli.options import ESCAPES_HELP, ModelOptions, option
 from unembed.cli.prompt_input import read_file
 from unembed.errors import InputError
 from unembed.settings.call import SETTINGS, Settings, checked, overridden
+from unembed.settings.declaring import SWITCH
 from unembed.settings.presets import read_preset
 from unembed.settings.runtime import RUNTIME, Runtime
 
@@ -123,7 +124,10 @@ def setting_options(
             sentences.append(f"Default: {setting.default}.")
         section = sections.get(name, _SECTIONS[setting.group])
         envvar = f"UNEMBED_{name.upper()}" if setting.env else None
-        declared = option(section, setting.kind.metavar, " ".join(sentences), *setting.flags, envvar=envvar)
+        flags = setting.flags
+        if setting.kind is SWITCH and setting.default is not False:
+            flags = (f"--{name}/--no-{name}",)
+        declared = option(section, setting.kind.metavar, " ".join(sentences), *flags, envvar=envvar)
         options[name] = setting.kind.option_type, declared
     return options
 

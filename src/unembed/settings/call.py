@@ -3,6 +3,7 @@
 import os
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from unembed.errors import InputError, SettingError
@@ -27,183 +28,124 @@ SEEDS = 2**64  # Seeds wrap around at this number.
 _PROBABILITY = number(5e-324, 1, "above 0 and at most 1")
 _SIGNED_NUMBER = number(-1e6, 1e6, "a number from -1e6 to 1e6")
 _NON_NEGATIVE = number(0, 1e6, "a number from 0 to 1e6")
+_prompt = partial(setting, "prompt")
+_intervention = partial(setting, "intervention")
+_length = partial(setting, "length")
+_constraint = partial(setting, "constraint")
+_sampling = partial(setting, "sampling", env=True)
+_penalty = partial(setting, "penalty", env=True)
 
 
 @dataclass(frozen=True)
 class Settings:
-    """Holds the settings of one call. Each field declares its default, its type, its group and its help."""
+    """Holds the settings of one call. Each field declares its group, default, type and help."""
 
-    chat: bool | None = setting(
+    chat: bool | None = _prompt(None, SWITCH, "Send the text as a user's message, using the model's chat template.")
+    system: str | None = _prompt(
+        None, text("TEXT"), "A system message, which tells the model how to behave. Turns chat on.", "--system", "-s"
+    )
+    think: bool | None = _prompt(
         None,
         SWITCH,
-        "prompt",
-        "Send the text as a user's message, using the model's chat template.",
-        "--chat/--no-chat",
-    )
-    system: str | None = setting(
-        None,
-        text("TEXT"),
-        "prompt",
-        "A system message, which tells the model how to behave. Turns chat on.",
-        "--system",
-        "-s",
-    )
-    think: bool | None = setting(
-        None,
-        SWITCH,
-        "prompt",
         "Let a reasoning model think before it answers. By default, the chat template decides, "
         "but thinking is off when an answer is scored, constrained or inspected.",
-        "--think/--no-think",
     )
-    template_vars: Mapping[str, Any] = setting(
-        {}, VARIABLES, "prompt", "Set variables that the chat template reads.", "--template-var"
+    template_vars: Mapping[str, Any] = _prompt(
+        {}, VARIABLES, "Set variables that the chat template reads.", "--template-var"
     )
-    bos: bool | None = setting(
-        None,
-        SWITCH,
-        "prompt",
-        "Add or omit the beginning-of-sequence (BOS) token. The default depends on the model.",
-        "--bos/--no-bos",
+    bos: bool | None = _prompt(
+        None, SWITCH, "Add or omit the beginning-of-sequence (BOS) token. The default depends on the model."
     )
 
-    ablate: tuple[str, ...] = setting(
+    ablate: tuple[str, ...] = _intervention(
         (),
         SITES,
-        "intervention",
         "Ablation: set the activations at a site to zero. A site is a head (9.6 is layer 9, head 6), a layer's "
         "attention or MLP (9.attn, 9.mlp), or the residual stream after a layer (9). Numbers start at 0.",
     )
-    replace: Mapping[str, Any] = setting(
-        {}, SITE_VALUES, "intervention", "Activation patching: replace the activations at a site."
+    replace: Mapping[str, Any] = _intervention(
+        {}, SITE_VALUES, "Activation patching: replace the activations at a site."
     )
-    steer: Mapping[str, Any] = setting(
-        {},
-        SITE_VALUES._replace(metavar="SITE:FILE:X"),
-        "intervention",
-        "Add a steering vector to the activations at a site.",
+    steer: Mapping[str, Any] = _intervention(
+        {}, SITE_VALUES._replace(metavar="SITE:FILE:X"), "Add a steering vector to the activations at a site."
     )
 
-    max_tokens: int | None = setting(
+    max_tokens: int | None = _length(
         None,
         integer(),
-        "length",
         f"The most tokens to generate. Default: {PLAIN_MAX_TOKENS}, or no limit for a chat answer or a choice.",
         "--max-tokens",
         "-n",
         env=True,
     )
-    stop: tuple[str, ...] = setting((), TEXTS, "length", "Stop at this text, and leave it out.")
-    ignore_eos: bool = setting(
-        False, SWITCH, "length", "Keep generating after the end-of-sequence (EOS) token.", "--ignore-eos"
-    )
-    slide: bool = setting(
-        False,
-        SWITCH,
-        "length",
-        "Context shift: when the model's context is full, drop its older half and keep generating.",
-        "--slide",
+    stop: tuple[str, ...] = _length((), TEXTS, "Stop at this text, and leave it out.")
+    ignore_eos: bool = _length(False, SWITCH, "Keep generating after the end-of-sequence (EOS) token.")
+    slide: bool = _length(
+        False, SWITCH, "Context shift: when the model's context is full, drop its older half and keep generating."
     )
 
-    choice: tuple[str, ...] = setting(
-        (),
-        TEXTS,
-        "constraint",
-        "Allow only these texts as the output. The likeliest wins, unless a sampling setting is given.",
+    choice: tuple[str, ...] = _constraint(
+        (), TEXTS, "Allow only these texts as the output. The likeliest wins, unless a sampling setting is given."
     )
-    regex: str | None = setting(
-        None, text("PATTERN"), "constraint", "Generate text that matches this regular expression."
-    )
-    json_schema: Mapping[str, Any] | None = setting(
-        None, SCHEMA, "constraint", "Generate JSON that follows this JSON Schema."
-    )
-    grammar: str | None = setting(None, text("LARK"), "constraint", "Generate text that follows this Lark grammar.")
+    regex: str | None = _constraint(None, text("PATTERN"), "Generate text that matches this regular expression.")
+    json_schema: Mapping[str, Any] | None = _constraint(None, SCHEMA, "Generate JSON that follows this JSON Schema.")
+    grammar: str | None = _constraint(None, text("LARK"), "Generate text that follows this Lark grammar.")
 
-    temperature: float = setting(
+    temperature: float = _sampling(
         0.8,
         _NON_NEGATIVE,
-        "sampling",
         "Divide the logits by this. Higher is more random, and 0 always takes the likeliest token (greedy).",
         "--temperature",
         "--temp",
         "-t",
-        env=True,
     )
-    top_k: int = setting(
-        40, integer(), "sampling", "Sample from only this many of the likeliest tokens; 0 turns it off.", env=True
+    top_k: int = _sampling(40, integer(), "Sample from only this many of the likeliest tokens; 0 turns it off.")
+    top_p: float = _sampling(
+        0.95, _PROBABILITY, "Nucleus sampling: keep the likeliest tokens whose probabilities add up to this."
     )
-    top_p: float = setting(
-        0.95,
-        _PROBABILITY,
-        "sampling",
-        "Nucleus sampling: keep the likeliest tokens whose probabilities add up to this; 1 turns it off.",
-        env=True,
-    )
-    min_p: float = setting(
+    min_p: float = _sampling(
         0.0,
         number(0, 1, "from 0 to 1"),
-        "sampling",
         "Drop tokens whose probability is below this fraction of the likeliest token's.",
-        env=True,
     )
-    typical_p: float = setting(
+    typical_p: float = _sampling(
         1.0,
         _PROBABILITY,
-        "sampling",
         "Typical sampling: keep the tokens whose surprisal is closest to the average, "
         "until their probabilities add up to this.",
-        env=True,
     )
 
-    repeat_penalty: float = setting(
+    repeat_penalty: float = _penalty(
         1.0,
         number(1e-6, 1e6, "a number from 1e-6 to 1e6"),
-        "penalty",
         "Repetition penalty: above 1, tokens already in the prompt or the output become less likely.",
-        env=True,
     )
-    presence_penalty: float = setting(
-        0.0,
-        _SIGNED_NUMBER,
-        "penalty",
-        "Subtract this from the logit of every token that has already been generated.",
-        env=True,
+    presence_penalty: float = _penalty(
+        0.0, _SIGNED_NUMBER, "Subtract this from the logit of every token that has already been generated."
     )
-    frequency_penalty: float = setting(
-        0.0,
-        _SIGNED_NUMBER,
-        "penalty",
-        "Subtract this from a token's logit for each time that it has been generated.",
-        env=True,
+    frequency_penalty: float = _penalty(
+        0.0, _SIGNED_NUMBER, "Subtract this from a token's logit for each time that it has been generated."
     )
-    dry: float = setting(
+    dry: float = _penalty(
         0.0,
         _NON_NEGATIVE,
-        "penalty",
         "DRY (don't repeat yourself): penalise tokens that would extend a repeated passage. Try 0.8.",
-        env=True,
     )
-    no_repeat_ngram: int = setting(
-        0, integer(), "penalty", "Never repeat a sequence of this many tokens; 0 turns it off.", env=True
-    )
-    logit_bias: Mapping[int | str, float] = setting(
-        {}, BIASES, "penalty", "Add a number to the logit of a token, which is named by its text or id."
+    no_repeat_ngram: int = _penalty(0, integer(), "Never repeat a sequence of this many tokens; 0 turns it off.")
+    logit_bias: Mapping[int | str, float] = _penalty(
+        {}, BIASES, "Add a number to the logit of a token, which is named by its text or id.", env=False
     )
 
     seed: int | None = setting(
+        "seed",
         None,
         integer(most=SEEDS - 1, wanted="a whole number from 0 to 2^64 - 1"),
-        "seed",
         "The random seed. The same seed gives the same text. Default: a new one each time.",
         env=True,
     )
-    top: int = setting(5, integer(), "top", "How many of the likeliest tokens to show or record at each position.")
+    top: int = setting("top", 5, integer(), "How many of the likeliest tokens to show or record at each position.")
     speculate: bool = setting(
-        True,
-        SWITCH,
-        "speed",
-        "Use speculative decoding. The text is the same, only faster. Default: on.",
-        "--speculate/--no-speculate",
+        "speed", True, SWITCH, "Use speculative decoding. The text is the same, only faster. Default: on."
     )
 
     def __post_init__(self) -> None:

@@ -36,7 +36,7 @@ class Declaration(NamedTuple):
             raise SettingError(f"`{self.name}` must be {self.kind.wanted}, not {repr(value)[:60]}.") from None
 
 
-def setting(default: Any, kind: ValueType, group: str, help: str, *flags: str, env: bool = False) -> Any:
+def setting(group: str, default: Any, kind: ValueType, help: str, *flags: str, env: bool = False) -> Any:
     about = {"default": default, "kind": kind, "group": group, "help": help, "flags": flags, "env": env}
     return field(default_factory=lambda: default, metadata=about)
 

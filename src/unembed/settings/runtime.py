@@ -1,56 +1,52 @@
 """Declares the settings that are fixed when a model is loaded."""
 
 from dataclasses import dataclass
+from functools import partial
 
 from unembed.errors import SettingError
 from unembed.settings.declaring import SWITCH, declarations, integer, name_or_path, one_of, setting, text
 
 MAX_THREADS = 256
+_runtime = partial(setting, "model", env=True)
 
 
 @dataclass(frozen=True)
 class Runtime:
     """Holds the settings that decide how a model is loaded and where it runs."""
 
-    adapter: str | None = setting(
+    adapter: str | None = _runtime(
         None,
         name_or_path("PATH"),
-        "model",
         "Apply a LoRA adapter in PEFT's format, from a folder or a Hugging Face id.",
+        env=False,
     )
-    tokenizer: str | None = setting(None, name_or_path("MODEL"), "model", "Use the tokenizer of this model or folder.")
-    backend: str = setting(
+    tokenizer: str | None = _runtime(
+        None, name_or_path("MODEL"), "Use the tokenizer of this model or folder.", env=False
+    )
+    backend: str = _runtime(
         "auto",
         one_of("auto", "kernels", "torch"),
-        "model",
         "What runs the model: kernels (unembed's own, faster), torch (PyTorch), or auto to use kernels if possible.",
-        env=True,
     )
-    device: str = setting("cpu", text("NAME"), "model", "Where the model runs: cpu, cuda, cuda:N or mps.", env=True)
-    threads: int | None = setting(
+    device: str = _runtime("cpu", text("NAME"), "Where the model runs: cpu, cuda, cuda:N or mps.")
+    threads: int | None = _runtime(
         None,
         integer(1, MAX_THREADS, f"a whole number from 1 to {MAX_THREADS}"),
-        "model",
         "How many CPU threads to use. Default: one for each available physical core.",
-        env=True,
     )
-    quantize: str = setting(
+    quantize: str = _runtime(
         "none",
         one_of("none", "int8"),
-        "model",
         "Quantisation: int8 is faster but changes the results slightly, and none is exact.",
-        env=True,
     )
-    compile: bool = setting(
-        False, SWITCH, "model", "On CUDA, wait for the kernels to compile instead of starting on PyTorch.", "--compile"
+    compile: bool = _runtime(
+        False, SWITCH, "On CUDA, wait for the kernels to compile instead of starting on PyTorch.", env=False
     )
-    prefix_cache: int | None = setting(
+    prefix_cache: int | None = _runtime(
         None,
         integer(),
-        "model",
         "How many tokens of KV cache to keep for later prompts that start the same way. "
         "Default: 8,192, or as many as fit in 1 GB if that is fewer.",
-        env=True,
     )
 
     def __post_init__(self) -> None:
