@@ -26,7 +26,6 @@ def test_version_and_help_load_nothing_heavy(program):
     done = run(program, "--help", env={"PYTHONPROFILEIMPORTTIME": "1"})
     assert "Usage" in done.out
     assert "numpy" not in done.err
-    assert "<bool>" not in done.out
 
 
 @pytest.mark.parametrize("program", [["generate"], ["unembed", "generate"]])

@@ -1,4 +1,4 @@
-"""What only Windows does its own way. The other tests that run there cover the rest."""
+"""Tests what Windows does differently. The other tests that run there cover the rest."""
 
 import ctypes
 import os

@@ -1,4 +1,4 @@
-"""Tables in and out, and output files that can be finished."""
+"""Tests reading and writing tables, and resuming a batch's output file."""
 
 import csv
 import io
@@ -101,7 +101,7 @@ def test_keys_that_only_later_rows_have_are_kept_in_a_table(tiny):
         (b"text,text\na,b\n", [], "two columns"),
     ],
 )
-def test_a_table_that_cannot_be_read_is_refused_first(tiny, tmp_path, data, options, message):
+def test_a_table_that_cannot_be_read_is_rejected_first(tiny, tmp_path, data, options, message):
     (tmp_path / "t.csv").write_bytes(data)
     assert message in refusal("generate", "--batch", tmp_path / "t.csv", "-m", tiny, *options, "-o", tmp_path / "out")
     assert not (tmp_path / "out").exists()
@@ -141,7 +141,7 @@ def test_a_table_that_is_torn_anywhere_is_finished_to_the_same_bytes(batch, tmp_
     assert out.read_bytes() == whole
 
 
-def test_a_file_from_other_input_or_settings_or_hands_is_not_resumed(batch, tmp_path):
+def test_a_file_from_other_input_or_settings_or_edited_by_hand_is_not_resumed(batch, tmp_path):
     run(*batch, out := tmp_path / "out.csv")
     whole, source = out.read_bytes(), tmp_path / "in.csv"
 
@@ -233,7 +233,7 @@ def test_a_tsv_keeps_its_quotes_unless_it_shows_that_they_enclose_cells(tmp_path
     assert tsv_rows(tmp_path, '1\t"say ""no"""') == ['say "no"']
 
 
-def test_a_tsv_that_can_be_read_in_both_ways_is_refused_until_told_which(tmp_path):
+def test_a_tsv_that_can_be_read_in_both_ways_is_rejected_until_told_which(tmp_path):
     lines = "0\tfirst", '1\t"Open', "2\tplain", '3\tshut"'
     with pytest.raises(unembed.InputError, match="line 3 of"):
         tsv_rows(tmp_path, *lines)
@@ -244,7 +244,7 @@ def test_a_tsv_that_can_be_read_in_both_ways_is_refused_until_told_which(tmp_pat
     assert tsv_rows(tmp_path, *lines, input_format="quoted-tsv") == ["first", "Open\n2\tplain\n3\tshut"]
 
 
-def test_no_row_vanishes_without_a_word(tmp_path, caplog):
+def test_no_row_vanishes_without_a_warning(tmp_path, caplog):
     (tmp_path / "t.csv").write_text("My words\n\ntext\nword\ntext\n```\n")
     assert [row["text"] for row in unembed.read_table(tmp_path / "t.csv")] == ["word", "text", "```"]
     assert "'My words'" in caplog.text
@@ -289,12 +289,12 @@ def test_by_token_gives_a_line_a_token(tiny, model):
 
 
 @pytest.mark.parametrize("name", ["out.xlsx", "out.parquet", "out.csv.gz", "out.html"])
-def test_a_format_that_is_not_written_is_refused(tiny, tmp_path, name):
+def test_a_format_that_is_not_written_is_rejected(tiny, tmp_path, name):
     assert ".csv and .tsv" in refusal("generate", "--batch", "-m", tiny, "-o", tmp_path / name, stdin="a")
     assert not list(tmp_path.iterdir())
 
 
-def test_a_picture_that_is_too_large_does_not_cost_the_result(tiny, tmp_path):
+def test_a_image_that_is_too_large_does_not_cost_the_result(tiny, tmp_path):
     arguments = "-m", tiny, "-o", tmp_path / "r.json", "--save", tmp_path / "p.png"
     run("unembed", "score", *arguments, stdin="a\n" * 3000, status=2)
     assert len(json.loads((tmp_path / "r.json").read_text())["tokens"]) == 5999

@@ -124,7 +124,7 @@ def test_prompts_that_look_a_little_like_something_else_are_prompts(tmp_path, li
         (str(ROWS), "not valid JSON"),
     ],
 )
-def test_a_batch_that_cannot_be_read_for_sure_is_refused_before_any_row(tmp_path, data, message):
+def test_a_batch_that_cannot_be_read_for_sure_is_rejected_before_any_row(tmp_path, data, message):
     with pytest.raises(InputError, match=message):
         read_rows(tmp_path, data)
 

@@ -83,7 +83,7 @@ def test_at_the_contexts_end_it_says_which_turns_it_leaves_out(talker, caplog):
 
 
 @pytest.mark.parametrize("content", ["My essay", '{"a": 1}', '[{"role": "user"}]', '[{"role": "user", "content": "a"'])
-def test_a_file_that_is_no_session_is_left_alone(chat, tmp_path, content):
+def test_a_file_that_is_not_a_session_is_left_alone(chat, tmp_path, content):
     (tmp_path / "talk.json").write_text(content)
     assert "not a session" in refusal(*chat, stdin="hi")
     assert (tmp_path / "talk.json").read_text("utf-8") == content

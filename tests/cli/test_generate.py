@@ -11,7 +11,7 @@ import unembed
 PROMPT = "The cat sat on the"
 
 
-def test_the_three_formats_tell_one_story(smollm):
+def test_the_three_formats_agree(smollm):
     options = ("generate", PROMPT, "--seed", 4, "-n", 6)
     whole, (*tokens, summary) = run_json(*options), json_lines(run(*options, "--format", "jsonl").out)
     assert {"model", "prompt", "text", "seed", "finish_reason", "tokens", "usage", "timings"} <= set(whole)
@@ -127,7 +127,7 @@ def test_bad_input(tiny, options, stdin, message):
     assert message in refusal("generate", "-m", tiny, *options, stdin=stdin, start_new_session=True)
 
 
-def test_an_endless_prompt_is_refused(tiny):
+def test_an_endless_prompt_is_rejected(tiny):
     with subprocess.Popen(command("python", "-c", "while 1: print('y' * 999)"), stdout=subprocess.PIPE) as endless:
         done = subprocess.run(
             command("generate", "-m", tiny), stdin=endless.stdout, capture_output=True, timeout=PATIENCE

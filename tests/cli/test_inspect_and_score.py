@@ -59,7 +59,7 @@ def test_named_tokens_however_unlikely(smollm):
     assert "␣matriculate is 3 tokens" in text
 
 
-def test_deep_views_as_records(tiny):
+def test_layers_and_explanations_in_json_and_csv(tiny):
     options = ("inspect-logits", PROMPT, "-m", tiny, "--top", 2)
     deep = (*options, "--layers", "--positions", "all")
     found = run_json(*deep)
@@ -90,7 +90,7 @@ def test_save_never_overwrites_weights(folder):
     assert weights.read_bytes() == before
 
 
-def test_save_replaces_only_an_unedited_picture_of_its_own(tiny, tmp_path):
+def test_save_replaces_only_an_unedited_image_of_its_own(tiny, tmp_path):
     essay, picture = tmp_path / "essay.html", tmp_path / "picture.html"
     essay.write_text("<p>The cat</p>")
     score = ("unembed", "score", "-f", essay, "-m", tiny, "--save")
@@ -117,7 +117,7 @@ def test_save_keeps_the_mode_and_writes_through_links(tiny, tmp_path, link):
     assert sorted(tmp_path.iterdir()) == [other, real]
 
 
-def test_hostile_text_stays_text_in_pictures(smollm, tmp_path):
+def test_hostile_text_stays_text_in_images(smollm, tmp_path):
     for name in ("out.svg", "out.html"):
         run("unembed", "score", "a", "--choice", HOSTILE, "--save", tmp_path / name)
     svg = ElementTree.parse(tmp_path / "out.svg").getroot()

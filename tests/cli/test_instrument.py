@@ -1,4 +1,4 @@
-"""Interventions, words, benchmarks, compare, tokenize and similar, as commands."""
+"""Tests interventions, word surprisal, benchmarks, compare, tokenize and similar from the command line."""
 
 import csv
 import io
@@ -18,7 +18,7 @@ def table(text):
     return list(csv.DictReader(io.StringIO(text)))
 
 
-def test_the_json_is_the_apis_under_the_agreed_names(tiny, model):
+def test_the_json_is_the_apis_result(tiny, model):
     options = ["--token", "a", "--versus", "b", "--heads", "--attention", "1.0", "--sweep", "blocks", "--ablate", "0.1"]
     found = run_json("inspect-logits", PROMPT, "-m", tiny, *options, "--patch-from", "The cat sat on mat")
     keywords = {"versus": "b", "heads": True, "attention": "1.0", "sweep": "blocks", "ablate": "0.1"}
@@ -57,7 +57,7 @@ def test_vectors_come_from_numpy_torch_or_an_earlier_save(tiny, model, tmp_path)
         ("0:short.npy:x", "SITE:FILE:SCALE"),
     ],
 )
-def test_a_bad_vector_is_refused(tiny, tmp_path, value, message):
+def test_a_bad_vector_is_rejected(tiny, tmp_path, value, message):
     np.save(tmp_path / "objects.npy", np.array([{}]), allow_pickle=True)
     np.save(tmp_path / "short.npy", np.ones(3))
     save_file({"a": torch.ones(72), "b": torch.ones(72)}, tmp_path / "two.safetensors")
@@ -117,7 +117,7 @@ def test_choices_come_as_benchmarks_hold_them(smollm, rows, options):
     assert (line["best"], line["correct"]) == ("green", "false")
 
 
-def test_a_cell_that_could_be_a_choice_or_its_number_is_refused(tiny):
+def test_a_cell_that_could_be_a_choice_or_its_number_is_rejected(tiny):
     done = run("unembed", "score", "--batch", "-m", tiny, stdin="text,choice,answer\na,\"['1', '2']\",1\n", status=1)
     assert "could be the choice" in done.err
 
@@ -173,7 +173,7 @@ def test_similar_lists_neighbours(tiny, model):
     assert len(table(run("unembed", "similar", "--ids", 70, "--top", 3, "-m", tiny, "--format", "csv").out)) == 3
 
 
-def test_the_live_view_shows_the_odds_before_after_and_as_sampled(tiny, model):
+def test_the_live_view_shows_the_probabilities_before_after_and_as_sampled(tiny, model):
     with Terminal("generate", PROMPT, "-m", tiny, "-n", 3, "--seed", 1, "--ablate", "1.mlp") as terminal:
         terminal.finish()
     *written, last = model.generate(PROMPT, max_tokens=3, seed=1, ablate="1.mlp").tokens

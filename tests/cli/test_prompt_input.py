@@ -1,4 +1,4 @@
-"""How files, stdin and TEXT make one prompt."""
+"""Tests how files, stdin and TEXT make one prompt."""
 
 import subprocess
 

@@ -27,14 +27,14 @@ def with_a_third_row(files):
     ("name", "options", "start"),
     [("texts.csv", ["-n", 3], b"3,a mat,2,"), ("texts.jsonl", ["-n", 1, "--top", 1], b'{"row": 2')],
 )
-def test_generated_rows_are_kept_and_the_rest_follow_in_their_layout(files, folder, name, options, start):
+def test_generated_rows_are_kept_and_the_rest_follow_in_their_format(files, folder, name, options, start):
     before = (files / name).read_bytes()
     run("generate", *with_a_third_row(files), "-m", folder, *options, "-o", files / name)
     assert (files / name).read_bytes().startswith(before + start)
 
 
 @pytest.mark.parametrize(("name", "options"), [("scores.csv", []), ("words.csv", ["--by", "word"])])
-def test_scores_are_made_again_rather_than_mixed_with_those_of_other_rules(files, folder, name, options):
+def test_scores_are_made_again_rather_than_mixed_with_an_older_versions(files, folder, name, options):
     before = (files / name).read_bytes()
     arguments = "unembed", "score", *with_a_third_row(files), "-m", folder, *options, "-o"
     run(*arguments, files / name)

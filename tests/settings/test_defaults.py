@@ -1,4 +1,4 @@
-"""What a model's generation_config.json decides, and what its caller does."""
+"""Tests which settings come from a model's generation_config.json, and which from its caller."""
 
 import logging
 
