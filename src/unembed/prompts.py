@@ -126,10 +126,10 @@ class PromptEncoder:
             check_text("".join(message["content"] for message in messages), "conversation")
             return messages
         if settings.is_chat:
-            raise SettingError("Token ids are read as they are, so they don't go with `chat` or `system`.")
+            raise SettingError("A prompt of token ids can't be combined with `chat` or `system`.")
         vocab = self._checkpoint.spec.vocab
         if wrong := [token for token in items if not 0 <= token < vocab]:
-            raise InputError(f"No token has the id {wrong[0]}: this model's run from 0 to {vocab - 1}.")
+            raise InputError(f"No token has the id {wrong[0]}: this model's ids run from 0 to {vocab - 1}.")
         return IdPrompt([int(token) for token in items])
 
     def started(self, ids: list[int], bos: bool | None, by_default: list[int]) -> list[int]:
@@ -138,7 +138,7 @@ class PromptEncoder:
         if bos:
             start = self.start_ids
             if not start:
-                raise SettingError("This model has no start token, so `bos` can't force one.")
+                raise SettingError("This model has no BOS token, so `bos` can't add one.")
         if bos is False or ids[: len(start)] == start:
             return ids
         return start + ids
@@ -159,7 +159,7 @@ class PromptEncoder:
         text_ids = tokenizer.encode(text[:-1] if owes_space else text)
         ids = self.started(text_ids, bos, tokenizer.added_start if text_ids else self.start_ids)
         if not ids:
-            raise InputError("The prompt is empty and there is no start token, so the model has nothing to read.")
+            raise InputError("The prompt is empty and there is no BOS token, so the model has nothing to read.")
         hides_space = owes_space or (not text and tokenizer.adds_space)
         if tokenizer.token_bytes.implies_spaces and text[-1:].isspace():
             hides_space = True
