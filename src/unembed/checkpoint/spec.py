@@ -127,7 +127,6 @@ class Spec:
     layer_input_width: int = 0  # Each block gets a per-layer embedding of this width.
     stream_gains: bool = False  # Each block multiplies the residual stream by a learned scalar.
     layout: TensorLayout = field(default_factory=TensorLayout, hash=False)
-    unused_tensors: tuple[str, ...] = ()  # Stored tensors whose names start with one of these are ignored.
     needs_bos: bool = False  # The model needs a BOS token even if its tokenizer adds none.
     gpt2_tokenizer: bool = False  # Without tokenizer.json, vocab.json and merges.txt are read as GPT-2's are.
     llama_tokenizer: bool = False  # A LlamaTokenizer's leading space follows tokenizer_config.json.

@@ -133,8 +133,6 @@ def _gemma4(config: Config) -> Spec:
         logit_cap=_soft_cap(config, "final_logit_softcapping"),
         layer_input_width=layer_input_width,
         stream_gains=True,
-        # The published weights have key and value projections even in the blocks that share another's.
-        unused_tensors=tuple(f"layers.{i}.self_attn.{part}_" for i in range(first_shared, count) for part in "kv"),
     )
 
 
