@@ -70,7 +70,7 @@ def setting_cells(name, setting):
     return {
         "Setting": f"`{name}`{' *' if setting.env else ''}",
         "Meaning": setting.help,
-        "Value": setting.kind.wanted,
+        "Value": setting.kind.description,
         "Default": "" if setting.default in (None, (), {}) else f"`{setting.default}`",
     }
 

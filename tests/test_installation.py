@@ -6,7 +6,7 @@ import sys
 import zipfile
 
 import pytest
-from support.running import BIN, PATIENCE, ROOT, json_lines, run
+from support.running import BIN, ROOT, TIMEOUT_SECONDS, json_lines, run
 
 import unembed
 
@@ -97,7 +97,7 @@ def test_two_ray_workers_give_the_rows_of_one_process(smollm, tmp_path, source):
         "2",
     ]
     subprocess.run(
-        [*command, "--model", smollm.checkpoint.folder], env=os.environ | local, check=True, timeout=2 * PATIENCE
+        [*command, "--model", smollm.checkpoint.folder], env=os.environ | local, check=True, timeout=2 * TIMEOUT_SECONDS
     )
     *rows, empty = sorted(
         (row for path in (tmp_path / "out").iterdir() for row in json_lines(path.read_text())),

@@ -5,7 +5,7 @@ import os
 import subprocess
 
 import pytest
-from support.running import ON_WINDOWS, PATIENCE, command, run
+from support.running import ON_WINDOWS, TIMEOUT_SECONDS, command, run
 
 from unembed.backends import cache
 from unembed.systems import system
@@ -47,7 +47,9 @@ def test_an_error_of_windows_own_is_not_taken_for_a_closed_pipe():
 def test_nul_is_not_taken_for_a_terminal(tiny):
     silent = dict.fromkeys(("stdin", "stdout"), subprocess.DEVNULL)
     for arguments in (["generate", "The"], ["inspect-logits", "The"], ["generate", "--batch"]):
-        done = subprocess.run(command(*arguments, "-m", tiny), stderr=subprocess.PIPE, timeout=PATIENCE, **silent)
+        done = subprocess.run(
+            command(*arguments, "-m", tiny), stderr=subprocess.PIPE, timeout=TIMEOUT_SECONDS, **silent
+        )
         assert (done.returncode, done.stderr) == (0, b"")
 
 

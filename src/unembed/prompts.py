@@ -17,8 +17,8 @@ from unembed.chat.messages import Message, conversation, is_continued, transcrip
 from unembed.checkpoint.files import TEMPLATES
 from unembed.checkpoint.locate import Checkpoint
 from unembed.errors import CheckpointError, InputError, PromptTooLong, SettingError
-from unembed.settings.call import MAX_TEXT, Settings
-from unembed.text.dropped_text import lost
+from unembed.settings.call import MAX_TEXT_CHARACTERS, Settings
+from unembed.text.dropped_text import find_dropped_text
 from unembed.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -37,9 +37,9 @@ class EncodedPrompt(NamedTuple):
     ids: list[int]
     end_ids: list[int]  # These tokens end generation.
     messages: Sequence[Message] = ()  # This is empty unless the prompt is a conversation.
-    hides_space: bool = False  # A leading space belongs to the prompt, so it is stripped from the output.
-    owes_space: bool = False  # The next token must start with a space.
-    added_start: str = ""  # This names a BOS token that is among the ids but not in the text.
+    strips_space: bool = False  # A leading space belongs to the prompt, so it is stripped from the output.
+    requires_space: bool = False  # The next token must start with a space.
+    added_bos: str = ""  # This names a BOS token that is among the ids but not in the text.
 
     @property
     def is_chat(self) -> bool:
@@ -56,8 +56,10 @@ def check_text(text: object, what: str = "text") -> str:
     """Return `text` if it is a string within the size limit. `what` is its name in error messages."""
     if not isinstance(text, str):
         raise InputError(f"The {what} must be a string, not {type(text).__name__}.")
-    if len(text) > MAX_TEXT:
-        raise InputError(f"The {what} has {len(text):,} characters, and the limit is {MAX_TEXT:,}. Split it.")
+    if len(text) > MAX_TEXT_CHARACTERS:
+        raise InputError(
+            f"The {what} has {len(text):,} characters, and the limit is {MAX_TEXT_CHARACTERS:,}. Split it."
+        )
     return text
 
 
@@ -102,8 +104,8 @@ class PromptEncoder:
     def start_ids(self) -> list[int]:
         """Return the ids that start a document: the BOS token or a document separator, if the model has either."""
         tokenizer = self.tokenizer
-        if tokenizer.added_start:
-            return tokenizer.added_start
+        if tokenizer.added_bos_ids:
+            return tokenizer.added_bos_ids
         named = tokenizer.bos_ids + tokenizer.eos_ids
         separators = [token for token in map(tokenizer.inner.token_to_id, _DOCUMENT_SEPARATORS) if token is not None]
         delimiters = self._turn_delimiter_ids()
@@ -112,7 +114,7 @@ class PromptEncoder:
         candidates = [*tokenizer.bos_ids, *separators, *tokenizer.eos_ids]
         return [token for token in candidates if token not in delimiters and token < tokenizer.size][:1] or named[:1]
 
-    def understood(self, prompt: object, settings: Settings) -> str | IdPrompt | list[Message]:
+    def parse(self, prompt: object, settings: Settings) -> str | IdPrompt | list[Message]:
         """Validate a prompt, and return it as a text, an IdPrompt or a list of messages."""
         if isinstance(prompt, str):
             check_text(prompt, "prompt")
@@ -132,9 +134,9 @@ class PromptEncoder:
             raise InputError(f"No token has the id {wrong[0]}: this model's ids run from 0 to {vocab - 1}.")
         return IdPrompt([int(token) for token in items])
 
-    def started(self, ids: list[int], bos: bool | None, by_default: list[int]) -> list[int]:
-        """Prepend the BOS token if `bos` is true, or the given default if it is None, unless the ids have it."""
-        start = by_default
+    def with_bos(self, ids: list[int], bos: bool | None, default: list[int]) -> list[int]:
+        """Prepend the BOS token if `bos` is true, or `default` if it is None, unless the ids have it."""
+        start = default
         if bos:
             start = self.start_ids
             if not start:
@@ -143,70 +145,70 @@ class PromptEncoder:
             return ids
         return start + ids
 
-    def chat_started(self, ids: list[int], bos: bool | None) -> list[int]:
+    def chat_with_bos(self, ids: list[int], bos: bool | None) -> list[int]:
         """Add or remove a conversation's BOS token as `bos` says. By default, the template decides."""
         if bos is False and ids[: len(self.start_ids)] == self.start_ids:
             return ids[len(self.start_ids) :]
-        return self.started(ids, bos, by_default=[])
+        return self.with_bos(ids, bos, default=[])
 
     def _added_names(self, text_ids: list[int], started: list[int]) -> str:
         return "".join(self.tokenizer.piece(token).text for token in started[: max(0, len(started) - len(text_ids))])
 
-    def plain(self, text: str, bos: bool | None, back_up: bool) -> EncodedPrompt:
-        """Encode a plain text. The last argument moves a final space from the prompt to the next token."""
+    def encode_text(self, text: str, bos: bool | None, heal_space: bool) -> EncodedPrompt:
+        """Encode a plain text. `heal_space` moves a final space from the prompt to the next token."""
         tokenizer = self.tokenizer
-        owes_space = back_up and text.endswith(" ") and bool(tokenizer.token_bytes.space_ids)
-        text_ids = tokenizer.encode(text[:-1] if owes_space else text)
-        ids = self.started(text_ids, bos, tokenizer.added_start if text_ids else self.start_ids)
+        requires_space = heal_space and text.endswith(" ") and bool(tokenizer.token_bytes.space_ids)
+        text_ids = tokenizer.encode(text[:-1] if requires_space else text)
+        ids = self.with_bos(text_ids, bos, tokenizer.added_bos_ids if text_ids else self.start_ids)
         if not ids:
             raise InputError("The prompt is empty and there is no BOS token, so the model has nothing to read.")
-        hides_space = owes_space or (not text and tokenizer.adds_space)
+        strips_space = requires_space or (not text and tokenizer.adds_space)
         if tokenizer.token_bytes.implies_spaces and text[-1:].isspace():
-            hides_space = True
-            owes_space = owes_space and not tokenizer.token_bytes.marks_word_ends
+            strips_space = True
+            requires_space = requires_space and not tokenizer.token_bytes.marks_word_ends
         return EncodedPrompt(
-            text, ids, tokenizer.eos_ids, (), hides_space, owes_space, self._added_names(text_ids, ids)
+            text, ids, tokenizer.eos_ids, (), strips_space, requires_space, self._added_names(text_ids, ids)
         )
 
     def _from_chat_prompt(self, messages: list[Message], prompt: GenerationPrompt, bos: bool | None) -> EncodedPrompt:
         end_ids = list(dict.fromkeys(self.tokenizer.eos_ids + self.chat.template.end_ids))
-        ids = self.chat_started(prompt.ids, bos) or self.start_ids
+        ids = self.chat_with_bos(prompt.ids, bos) or self.start_ids
         if not ids:
             raise InputError("The chat template writes nothing for these messages.")
-        owes_space = prompt.owes_space and not self.tokenizer.token_bytes.implies_spaces
-        added_start = self._added_names(prompt.ids, ids)
-        return EncodedPrompt(prompt.text, ids, end_ids, messages, prompt.owes_space, owes_space, added_start)
+        requires_space = prompt.requires_space and not self.tokenizer.token_bytes.implies_spaces
+        added_bos = self._added_names(prompt.ids, ids)
+        return EncodedPrompt(prompt.text, ids, end_ids, messages, prompt.requires_space, requires_space, added_bos)
 
     def _encode(self, parsed: str | IdPrompt | list[Message], settings: Settings, inspecting: bool) -> EncodedPrompt:
         if isinstance(parsed, IdPrompt):
             text = self.tokenizer.token_bytes.bytes_of(parsed.ids).decode(errors="replace")
-            ids = self.started(parsed.ids, settings.bos, by_default=[])
-            return EncodedPrompt(text, ids, self.tokenizer.eos_ids, added_start=self._added_names(parsed.ids, ids))
+            ids = self.with_bos(parsed.ids, settings.bos, default=[])
+            return EncodedPrompt(text, ids, self.tokenizer.eos_ids, added_bos=self._added_names(parsed.ids, ids))
 
         if isinstance(parsed, str):
             if settings.think is not None or settings.template_vars:
                 log.warning("Thinking and template variables do nothing for a plain prompt, only in a chat.")
-            encoded = self.plain(parsed, settings.bos, back_up=not inspecting)
+            encoded = self.encode_text(parsed, settings.bos, heal_space=not inspecting)
         elif inspecting or settings.constraints:
             encoded = self._from_chat_prompt(parsed, self.chat.prompt_for_answer(parsed, settings), settings.bos)
         else:
-            encoded = self._from_chat_prompt(parsed, self.chat.opening_of_turn(parsed, settings), settings.bos)
+            encoded = self._from_chat_prompt(parsed, self.chat.prompt_for_turn(parsed, settings), settings.bos)
             if self.chat.answers_start_with_space and not is_continued(parsed):
-                encoded = encoded._replace(hides_space=True)
-        if pieces := self.lost(encoded):
+                encoded = encoded._replace(strips_space=True)
+        if pieces := self.dropped_text(encoded):
             log.warning("The model won't see %s in the prompt: its tokenizer has no token for that.", pieces)
         return encoded
 
-    def lost(self, encoded: EncodedPrompt) -> str | None:
+    def dropped_text(self, encoded: EncodedPrompt) -> str | None:
         """Return the pieces of the prompt that its tokenizer drops, quoted for a message, or else None."""
-        text = encoded.text.removesuffix(" ") if encoded.owes_space else encoded.text
-        start = self.tokenizer.added_start
+        text = encoded.text.removesuffix(" ") if encoded.requires_space else encoded.text
+        start = self.tokenizer.added_bos_ids
         has_added_start = not encoded.is_chat and encoded.ids[: len(start)] == start
-        return lost(self.tokenizer, text, encoded.ids[len(start) :] if has_added_start else encoded.ids)
+        return find_dropped_text(self.tokenizer, text, encoded.ids[len(start) :] if has_added_start else encoded.ids)
 
     def _encode_within_context(self, prompt: object, settings: Settings, inspecting: bool) -> EncodedPrompt:
         limit = self._checkpoint.spec.max_positions
-        parsed = self.understood(prompt, settings)
+        parsed = self.parse(prompt, settings)
         remedy = "Shorten it." if inspecting or settings.choice else "Shorten it, or use `slide` to read only its end."
         if settings.slide:
             return self._encode(parsed, settings, inspecting)
@@ -221,42 +223,44 @@ class PromptEncoder:
             raise PromptTooLong(f"The prompt has {count} tokens, but the model's context holds {limit}. {remedy}")
         return encoded
 
-    def to_continue(self, prompt: object, settings: Settings) -> EncodedPrompt:
+    def encode_for_generation(self, prompt: object, settings: Settings) -> EncodedPrompt:
         """Encode a prompt to generate from, and check that it fits the context."""
         return self._encode_within_context(prompt, settings, inspecting=False)
 
-    def to_inspect(self, prompt: object, settings: Settings) -> EncodedPrompt:
+    def encode_for_inspection(self, prompt: object, settings: Settings) -> EncodedPrompt:
         """Encode a prompt to inspect. A text keeps its final space, and a conversation ends where its answer starts."""
         return self._encode_within_context(prompt, settings, inspecting=True)
 
-    def to_count(self, prompt: object, settings: Settings) -> EncodedPrompt:
+    def encode_for_counting(self, prompt: object, settings: Settings) -> EncodedPrompt:
         """Encode a prompt as for inspection, but allow any length, and give an empty text no token of its own."""
-        parsed = self.understood(prompt, settings)
+        parsed = self.parse(prompt, settings)
         if parsed == "":
-            return EncodedPrompt("", self.started([], settings.bos, self.tokenizer.added_start), self.tokenizer.eos_ids)
+            return EncodedPrompt(
+                "", self.with_bos([], settings.bos, self.tokenizer.added_bos_ids), self.tokenizer.eos_ids
+            )
         return self._encode(parsed, settings, inspecting=True)
 
-    def stand_in(self, settings: Settings) -> EncodedPrompt:
+    def placeholder(self, settings: Settings) -> EncodedPrompt:
         """Return a placeholder prompt, on which settings can be checked before any real prompt has arrived."""
         if settings.is_chat:
             _ = self.chat.template.delimiters
-        return EncodedPrompt("", self.started([0], settings.bos, by_default=[]), self.tokenizer.eos_ids)
+        return EncodedPrompt("", self.with_bos([0], settings.bos, default=[]), self.tokenizer.eos_ids)
 
-    def following(self, prompt: EncodedPrompt, text: str, first: bool = True) -> list[int]:
+    def encode_continuation(self, prompt: EncodedPrompt, text: str, first: bool = True) -> list[int]:
         """Encode a text that comes after a prompt. `first` says that nothing comes between the two."""
-        if first and prompt.is_chat and prompt.owes_space and not text.startswith(" "):
+        if first and prompt.is_chat and prompt.requires_space and not text.startswith(" "):
             text = f" {text}"
         ids = self.tokenizer.encode_continuation(check_text(text))
-        pieces = lost(self.tokenizer, text, ids)
+        pieces = find_dropped_text(self.tokenizer, text, ids)
         if pieces or (text and not ids):
             raise InputError(f"This model's tokenizer has no token for {pieces or repr(text)}.")
         return ids
 
 
-def shown_prompt(prompt: EncodedPrompt, markup: bool) -> str:
+def render_prompt(prompt: EncodedPrompt, markup: bool) -> str:
     """Return the text to show before the output. With `markup`, a conversation is shown as the model reads it."""
     if markup or not prompt.messages:
-        return prompt.added_start + prompt.text
+        return prompt.added_bos + prompt.text
     if prompt.messages[-1]["role"] == "assistant":
         return transcript(prompt.messages)
     return f"{transcript(prompt.messages)}\n\nassistant: "

@@ -16,10 +16,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.checkpoints import save_random
-from support.running import PATIENCE, RUNTIMES, run_json
+from support.running import RUNTIMES, TIMEOUT_SECONDS, run_json
 
 import unembed
-from unembed.interpret.questions import Question
+from unembed.interpret.request import InspectRequest
 from unembed.settings.call import COMPARING, INSPECTING, SCORING, SETTINGS, TOKENIZING
 from unembed.settings.runtime import RUNTIME
 
@@ -61,7 +61,7 @@ def test_a_signature_lists_exactly_the_settings_that_the_call_takes(function, ex
 
 
 def test_inspect_lists_and_describes_every_analysis():
-    analyses = {each.name for each in fields(Question)}
+    analyses = {each.name for each in fields(InspectRequest)}
     assert (
         inspect.signature(unembed.Model.inspect).parameters.keys() - SETTINGS
         == {"self", "prompt", "progress"} | analyses
@@ -191,7 +191,7 @@ def in_a_fork(function):
     process = context.Process(target=child)
     process.start()
     try:
-        return results.get(timeout=PATIENCE)
+        return results.get(timeout=TIMEOUT_SECONDS)
     finally:
         process.kill()
         process.join()
@@ -288,7 +288,7 @@ def test_dropping_a_model_frees_its_threads_and_memory_at_once(folder):
         helpers, backend = set(threading.enumerate()) - before, weakref.ref(model.backend)
         del model
         for thread in helpers:
-            thread.join(PATIENCE)
+            thread.join(TIMEOUT_SECONDS)
         assert [thread.is_alive() for thread in helpers] == [False] * 3
         assert (backend(), mapped()) == (None, maps)
     finally:

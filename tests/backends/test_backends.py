@@ -8,7 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from support.checkpoints import edit_weights, random_ids, save_random
-from support.running import logits_of, projected, refusal
+from support.running import error_message, logits_of, projected
 
 import unembed
 from unembed.backends.base import Feed
@@ -57,7 +57,7 @@ def test_the_kv_cache_holds_only_the_tokens_in_use(tiny):
     ],
 )
 def test_devices_that_cannot_be_used(tiny, options, message):
-    assert message in refusal("generate", "hi", "-m", tiny, *options)
+    assert message in error_message("generate", "hi", "-m", tiny, *options)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="these are Linux's files")

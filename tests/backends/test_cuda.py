@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from support.checkpoints import random_ids, reference, reference_logprobs, save_random
-from support.running import PATIENCE, feed, needs_cuda, run
+from support.running import TIMEOUT_SECONDS, feed, needs_cuda, run
 
 import unembed
 from unembed.backends import cache
@@ -40,7 +40,7 @@ def assert_close(logits, expected):
 
 
 def verdicts():
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT_SECONDS
     while not (found := list(cache.readable_entries())) and time.monotonic() < deadline:
         time.sleep(0.1)
     return [entry.manifest["fault"] for entry in found]

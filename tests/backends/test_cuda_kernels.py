@@ -31,7 +31,7 @@ def fewer_heads(family):
 
 
 class WithoutGraphs(TorchBackend):
-    def _forward(self, feeds, sites, rewrites, draft):
+    def _forward(self, feeds, sites, edits, draft):
         rows = sum(len(feed.tokens) for feed in feeds)
         buffer = BatchBuffer(self.spec.max_positions, DEVICE)
         buffer.fill(feeds, bucket(rows))

@@ -18,7 +18,17 @@ import psutil
 import pytest
 import torch
 from support.checkpoints import edit_json, random_ids, save_random
-from support.running import ON_WINDOWS, PATIENCE, ROOT, command, logits_of, needs_posix, refusal, run, run_json
+from support.running import (
+    ON_WINDOWS,
+    ROOT,
+    TIMEOUT_SECONDS,
+    command,
+    error_message,
+    logits_of,
+    needs_posix,
+    run,
+    run_json,
+)
 
 import unembed
 from unembed.backends import cache
@@ -133,7 +143,7 @@ def test_weights_that_rot_untouched_are_found_in_the_background(tiny, fresh_cach
         unembed.load(tiny)
         os.utime(cache.verified_marker(path), (0, 0))
         unembed.load(tiny)
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT_SECONDS
     while path.exists():
         assert time.monotonic() < deadline
         time.sleep(0.01)
@@ -179,7 +189,7 @@ def test_damaged_machine_code_is_not_loaded(fresh_cache):
 def test_a_kill_during_preparation_leaves_nothing_in_the_way(tiny, fresh_cache, expected, how):
     arguments = command("generate", *OPTIONS, "-m", tiny)
     with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as process:
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + TIMEOUT_SECONDS
         while not list(fresh_cache.glob("*.part")):
             assert time.monotonic() < deadline
             time.sleep(0.01)
@@ -192,7 +202,7 @@ def test_a_kill_during_preparation_leaves_nothing_in_the_way(tiny, fresh_cache, 
         assert process.returncode == 130
         assert not any(member.is_running() for member in family)
     assert_right(tiny)
-    psutil.wait_procs(family, PATIENCE)
+    psutil.wait_procs(family, TIMEOUT_SECONDS)
     assert_right(tiny)
     if ON_WINDOWS:  # where a file that was still open at the time stays until the next change
         run("unembed", "models", "clear", tiny)
@@ -205,7 +215,7 @@ def test_eight_first_runs_at_once(tiny, tmp_path, expected):
         command("generate", *OPTIONS, "-m", tiny, "--backend", "kernels"),
     )
     processes = [subprocess.Popen(arguments, env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE) for _ in range(8)]
-    results = [process.communicate(timeout=PATIENCE) for process in processes]
+    results = [process.communicate(timeout=TIMEOUT_SECONDS) for process in processes]
     assert [out.decode() for out, _ in results] == [expected] * 8
     assert b"Preparing" in results[0][1]
 
@@ -228,7 +238,7 @@ def test_a_home_that_cannot_be_written(tiny, tmp_path, expected):
     (tmp_path / "home").touch()  # nothing can be made under a file, even by root
     env = {"HOME": str(tmp_path / "home"), "UNEMBED_CACHE": "", "XDG_CACHE_HOME": ""}
     assert run("generate", *OPTIONS, "-m", tiny, env=env).out == expected
-    assert "UNEMBED_CACHE" in refusal("generate", "hi", "-m", tiny, "--backend", "kernels", env=env, status=1)
+    assert "UNEMBED_CACHE" in error_message("generate", "hi", "-m", tiny, "--backend", "kernels", env=env, status=1)
 
 
 def let_everyone_write(folder):
@@ -276,7 +286,7 @@ def test_the_cache_version_is_reviewed_when_the_code_that_writes_a_copy_changes(
             if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
                 node.value.value = ""  # a docstring
         code.append(ast.unparse(tree))
-    assert (cache.VERSION, cache.digest(code, PAGE_TOKENS, MAX_ROWS, TOP_IDS)) == (2, "dce2126661d7afac")
+    assert (cache.VERSION, cache.digest(code, PAGE_TOKENS, MAX_ROWS, TOP_IDS)) == (2, "d4c168e855f13d8c")
 
 
 def test_an_edit_of_the_package_prepares_nothing_again(tiny, tmp_path):

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 import torch
 from llvmlite import binding as llvm
-from support.running import refusal, run
+from support.running import error_message, run
 
 import unembed
 from unembed.backends import cache
@@ -66,7 +66,7 @@ def test_after_a_crash_auto_uses_torch_with_one_notice_and_compiles_nothing_agai
     assert "failed their self-check on this machine: they crashed" in notice
     assert notice.endswith("Using torch, which is slower.")
     assert done.out == unembed.load(tiny, backend="torch").generate("The cat", temperature=0, max_tokens=8).text + "\n"
-    assert "self-check" in refusal(*arguments, "--quantize", "int8", status=1)
+    assert "self-check" in error_message(*arguments, "--quantize", "int8", status=1)
     run("unembed", "models", "clear")
     assert cache.entries() == []
 

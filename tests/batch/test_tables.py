@@ -10,7 +10,7 @@ import time
 
 import pytest
 from support.checkpoints import edit_json
-from support.running import PATIENCE, command, json_lines, needs_posix, refusal, run
+from support.running import TIMEOUT_SECONDS, command, error_message, json_lines, needs_posix, run
 
 import unembed
 
@@ -103,7 +103,9 @@ def test_keys_that_only_later_rows_have_are_kept_in_a_table(tiny):
 )
 def test_a_table_that_cannot_be_read_is_rejected_first(tiny, tmp_path, data, options, message):
     (tmp_path / "t.csv").write_bytes(data)
-    assert message in refusal("generate", "--batch", tmp_path / "t.csv", "-m", tiny, *options, "-o", tmp_path / "out")
+    assert message in error_message(
+        "generate", "--batch", tmp_path / "t.csv", "-m", tiny, *options, "-o", tmp_path / "out"
+    )
     assert not (tmp_path / "out").exists()
 
 
@@ -116,7 +118,7 @@ def batch(tiny, tmp_path):
 def test_a_killed_run_with_a_random_seed_is_finished_to_an_unbroken_ones_texts(batch, tmp_path):
     out = tmp_path / "out.jsonl"
     with subprocess.Popen(command(*batch, out)) as process:
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + TIMEOUT_SECONDS
         while not (out.exists() and out.stat().st_size):
             assert time.monotonic() < deadline
             time.sleep(0.002)
@@ -124,7 +126,7 @@ def test_a_killed_run_with_a_random_seed_is_finished_to_an_unbroken_ones_texts(b
     with out.open("a") as file:
         file.write('{"row": 99, "te')
     assert out.read_text().count("\n") < 600
-    assert "--resume" in refusal(*batch, out)
+    assert "--resume" in error_message(*batch, out)
     run(*batch, out, "--resume")
     resumed = json_lines(out.read_text())
     unbroken = json_lines(run(*batch[:-1], "--seed", resumed[0]["seed"]).out)
@@ -196,7 +198,7 @@ def test_one_result_goes_to_a_new_file_in_its_extensions_format(tiny, tmp_path, 
     assert run(*program, "The cat", "-m", tiny, "-o", tmp_path / "out.json").out == ""
     before = (tmp_path / "out.json").read_text()
     assert json.loads(before)["model"] == str(tiny)
-    assert "never overwritten" in refusal(*program, "The", "-m", tiny, "-o", tmp_path / "out.json")
+    assert "never overwritten" in error_message(*program, "The", "-m", tiny, "-o", tmp_path / "out.json")
     assert (tmp_path / "out.json").read_text() == before
 
 
@@ -290,7 +292,7 @@ def test_by_token_gives_a_line_a_token(tiny, model):
 
 @pytest.mark.parametrize("name", ["out.xlsx", "out.parquet", "out.csv.gz", "out.html"])
 def test_a_format_that_is_not_written_is_rejected(tiny, tmp_path, name):
-    assert ".csv and .tsv" in refusal("generate", "--batch", "-m", tiny, "-o", tmp_path / name, stdin="a")
+    assert ".csv and .tsv" in error_message("generate", "--batch", "-m", tiny, "-o", tmp_path / name, stdin="a")
     assert not list(tmp_path.iterdir())
 
 
@@ -308,7 +310,7 @@ def test_an_output_that_hits_the_limit_on_file_size_is_named_in_one_line_and_can
         resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
 
     out = tmp_path / "out.jsonl"
-    assert refusal(*batch, out, status=1, preexec_fn=limit) == f"Error: File too large: {out}."
+    assert error_message(*batch, out, status=1, preexec_fn=limit) == f"Error: File too large: {out}."
     run(*batch, out, "--resume")
     assert len(json_lines(out.read_text())) == 600
 

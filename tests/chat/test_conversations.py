@@ -41,7 +41,7 @@ def their_ids(ours):
 
 
 def prompt_ids(model, messages, **settings):
-    return model.prompts.to_continue(messages, Settings(**settings)).ids
+    return model.prompts.encode_for_generation(messages, Settings(**settings)).ids
 
 
 @pytest.mark.parametrize("think", [None, True, False])

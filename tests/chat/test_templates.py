@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import transformers
 from support.checkpoints import edit_json
-from support.running import json_lines, refusal, run, run_json
+from support.running import error_message, json_lines, run, run_json
 
 import unembed
 from unembed.settings.call import Settings
@@ -26,7 +26,7 @@ TEMPLATE = """{% for message in messages %}
 def assert_same_ids(folder, tokenizer):
     for messages in CONVERSATIONS:
         expected = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-        assert unembed.Model(folder).prompts.to_continue(messages, Settings()).ids == expected
+        assert unembed.Model(folder).prompts.encode_for_generation(messages, Settings()).ids == expected
 
 
 def test_a_real_template_gives_the_ids_transformers_gives():
@@ -78,7 +78,7 @@ def test_a_template_sees_plain_data_only(folder, tmp_path):
         "{{ messages[0].file }} {{ messages[0].count }} {{ messages[0].lookup }}"
     )
     assert (
-        unembed.Model(folder).prompts.to_continue([message], Settings()).text
+        unembed.Model(folder).prompts.encode_for_generation([message], Settings()).text
         == f"<{type(folder).__name__}> 3 {{'a': [1, 2]}}"
     )
     (folder / "chat_template.jinja").write_text("{{ messages[0].file.touch() }}")
@@ -88,7 +88,7 @@ def test_a_template_sees_plain_data_only(folder, tmp_path):
 
 
 def test_chat_without_a_template_is_rejected(tiny):
-    assert "no chat template" in refusal("generate", "hi", "--chat", "-m", tiny)
+    assert "no chat template" in error_message("generate", "hi", "--chat", "-m", tiny)
 
 
 def test_chat_through_every_command():

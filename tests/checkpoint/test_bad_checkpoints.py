@@ -8,7 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from support.checkpoints import FAMILIES, edit_json, edit_weights, save_random
-from support.running import ON_WINDOWS, refusal
+from support.running import ON_WINDOWS, error_message
 
 import unembed
 from unembed.checkpoint.config import Config
@@ -133,7 +133,7 @@ def test_other_kinds_of_weights(folder, name, message):
 def test_truncated_weights_through_the_command(folder):
     path = folder / "model.safetensors"
     path.write_bytes(path.read_bytes()[:-100])
-    assert "truncated" in refusal("generate", "hi", "-m", folder)
+    assert "truncated" in error_message("generate", "hi", "-m", folder)
 
 
 def test_a_missing_shard_and_one_outside_the_folder(tmp_path):
@@ -164,7 +164,7 @@ def test_a_model_too_large_for_memory_is_rejected_before_it_is_read(folder):
         file.write(len(header).to_bytes(8, "little") + header.encode())
         file.truncate(file.tell() + 2 * vocab * width)
     for backend in ("auto", "torch"):
-        assert "GB of memory" in refusal("generate", "hi", "-m", folder, "--backend", backend, status=1)
+        assert "GB of memory" in error_message("generate", "hi", "-m", folder, "--backend", backend, status=1)
 
 
 def test_a_kv_cache_that_outgrows_memory_is_an_error(tiny, monkeypatch):

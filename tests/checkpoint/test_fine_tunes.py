@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 from support.checkpoints import edit_json, random_ids, reference, reference_logprobs, save_random
-from support.running import refusal, run, run_json
+from support.running import error_message, run, run_json
 from tokenizers import Tokenizer, decoders, models
 
 import unembed
@@ -29,7 +29,7 @@ def test_a_trainers_folder_runs_its_latest_whole_checkpoint_and_says_which(tiny,
 
 def test_a_checkpoint_without_a_tokenizer_takes_another_models(tiny, model, tmp_path):
     bare = shutil.copytree(tiny, tmp_path / "bare", ignore=WITHOUT_TOKENIZER)
-    assert "Give --tokenizer the model" in refusal("generate", "hi", "-m", bare)
+    assert "Give --tokenizer the model" in error_message("generate", "hi", "-m", bare)
     for source in (tiny, tiny / "tokenizer.json"):
         found = run_json("unembed", "score", "The cat", "-m", bare, "--tokenizer", source)
         assert found["logprob"] == model.score("The cat").logprob

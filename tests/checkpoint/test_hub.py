@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from safetensors.numpy import save
-from support.running import refusal, run, run_json
+from support.running import error_message, run, run_json
 
 CONVERTED, WHEN = "e" * 40, "2024-01-01T00:00:00.000Z"
 
@@ -99,7 +99,7 @@ def test_only_needed_files_are_fetched_and_only_once(hub, tiny):
     ],
 )
 def test_an_unavailable_model_is_reported(hub, name, message):
-    assert message in refusal("generate", "hi", "-m", name, env=hub.env)
+    assert message in error_message("generate", "hi", "-m", name, env=hub.env)
 
 
 def test_a_pull_that_is_cut_short_leaves_the_old_snapshot_running(hub):
@@ -136,7 +136,7 @@ def test_a_model_runs_when_the_hub_cannot_be_asked_for_what_may_be_left_out(hub)
 @pytest.mark.parametrize(("status", "cause"), [(429, "limiting requests"), (500, "is failing (HTTP 500)")])
 def test_a_transient_error_is_retried_and_a_persistent_one_reported(hub, status, cause):
     hub.faults = [status] * 5
-    assert cause in refusal("unembed", "models", "pull", "own/model", env=hub.env, status=1)
+    assert cause in error_message("unembed", "models", "pull", "own/model", env=hub.env, status=1)
     assert hub.faults == [status]
     run("unembed", "models", "pull", "own/model", env=hub.env)
 
@@ -151,7 +151,7 @@ def test_ids_with_no_owner(hub, tmp_path):
 
 
 def test_offline_mode_makes_no_request(hub):
-    assert "HF_HUB_OFFLINE" in refusal("generate", "hi", env=hub.env | {"HF_HUB_OFFLINE": "1"}, status=1)
+    assert "HF_HUB_OFFLINE" in error_message("generate", "hi", env=hub.env | {"HF_HUB_OFFLINE": "1"}, status=1)
     assert hub.requests == []
 
 
@@ -159,7 +159,7 @@ def test_no_network(hub):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))  # The test holds this port, and nothing listens on it.
         env = hub.env | {"HF_ENDPOINT": f"http://127.0.0.1:{closed.getsockname()[1]}"}
-        assert "Check the network" in refusal("generate", "hi", env=env, status=1)
+        assert "Check the network" in error_message("generate", "hi", env=env, status=1)
 
 
 def test_pull_list_show_and_clear(hub, fresh_cache, tmp_path):
@@ -170,7 +170,7 @@ def test_pull_list_show_and_clear(hub, fresh_cache, tmp_path):
         / "model.safetensors"
     )
     before = weights.read_bytes()
-    assert "exists already" in refusal("unembed", "models", "pull", "own/model", "--checkpoints", **here)
+    assert "exists already" in error_message("unembed", "models", "pull", "own/model", "--checkpoints", **here)
     run("unembed", "models", "pull", "own/other", **here)
     run("generate", "hi", "-n", 1, "-m", "model", **here)
 
@@ -205,7 +205,7 @@ def test_a_repository_of_pickles_uses_the_hubs_own_conversion(hub, tiny, fault):
         hub.history[1] = "b" * 40
     options = ("generate", "The cat", "--seed", 1, "-n", 5, "-m")
     if fault:
-        assert "pickle" in refusal(*options, "own/model", env=hub.env)
+        assert "pickle" in error_message(*options, "own/model", env=hub.env)
         return
     first = run(*options, "own/model", env=hub.env)
     assert "own conversion" in first.err

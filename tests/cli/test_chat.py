@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support.checkpoints import save_random
-from support.running import ON_WINDOWS, count_rows, json_lines, refusal, run
+from support.running import ON_WINDOWS, count_rows, error_message, json_lines, run
 from support.terminal import Terminal
 
 import unembed
@@ -85,7 +85,7 @@ def test_at_the_contexts_end_it_says_which_turns_it_leaves_out(talker, caplog):
 @pytest.mark.parametrize("content", ["My essay", '{"a": 1}', '[{"role": "user"}]', '[{"role": "user", "content": "a"'])
 def test_a_file_that_is_not_a_session_is_left_alone(chat, tmp_path, content):
     (tmp_path / "talk.json").write_text(content)
-    assert "not a session" in refusal(*chat, stdin="hi")
+    assert "not a session" in error_message(*chat, stdin="hi")
     assert (tmp_path / "talk.json").read_text("utf-8") == content
 
 

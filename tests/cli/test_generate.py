@@ -4,7 +4,7 @@ import time
 
 import pytest
 from support.checkpoints import byte_level_tokenizer, edit_json
-from support.running import PATIENCE, command, cpu_seconds, json_lines, needs_posix, refusal, run, run_json
+from support.running import TIMEOUT_SECONDS, command, cpu_seconds, error_message, json_lines, needs_posix, run, run_json
 
 import unembed
 
@@ -68,7 +68,7 @@ def test_recorded_logprobs_are_the_models_own(tiny, model):
 
 
 def test_the_end_of_gpt2s_context():
-    message = refusal("generate", " a" * 1030, "-m", "gpt2")
+    message = error_message("generate", " a" * 1030, "-m", "gpt2")
     assert "1030" in message
     assert "1024" in message
     result = run_json("generate", " a" * 1020, "-m", "gpt2", "-n", 20, "--ignore-eos")
@@ -124,13 +124,13 @@ def test_an_argument_is_verbatim_and_leaves_stdin_alone(tiny):
     ],
 )
 def test_bad_input(tiny, options, stdin, message):
-    assert message in refusal("generate", "-m", tiny, *options, stdin=stdin, start_new_session=True)
+    assert message in error_message("generate", "-m", tiny, *options, stdin=stdin, start_new_session=True)
 
 
 def test_an_endless_prompt_is_rejected(tiny):
     with subprocess.Popen(command("python", "-c", "while 1: print('y' * 999)"), stdout=subprocess.PIPE) as endless:
         done = subprocess.run(
-            command("generate", "-m", tiny), stdin=endless.stdout, capture_output=True, timeout=PATIENCE
+            command("generate", "-m", tiny), stdin=endless.stdout, capture_output=True, timeout=TIMEOUT_SECONDS
         )
         endless.kill()
     assert done.returncode == 2
@@ -150,7 +150,7 @@ def test_a_full_disk_behind_stdout_is_one_line(tiny, arguments):
     def fill():
         os.dup2(os.open("/dev/full", os.O_WRONLY), 1)
 
-    message = refusal(*arguments, env={"UNEMBED_MODEL": str(tiny)}, preexec_fn=fill, status=1)
+    message = error_message(*arguments, env={"UNEMBED_MODEL": str(tiny)}, preexec_fn=fill, status=1)
     assert message == "Error: No space left on device."
 
 
@@ -166,7 +166,7 @@ def test_flags_beat_the_environment_then_the_preset_then_the_model(folder, tmp_p
     runs = [((*preset, "-n", 1), env), (preset, env), (preset, {}), (("-m", folder, "--ignore-eos"), {})]
     assert [len(run_json("generate", "a", *options, env=env)["tokens"]) for options, env in runs] == [1, 2, 3, 4]
     (tmp_path / "mine.toml").write_text("temprature = 1")
-    assert "temprature" in refusal("generate", "a", *preset)
+    assert "temprature" in error_message("generate", "a", *preset)
 
 
 def test_bundled_presets_are_valid_and_used(tiny, model):
@@ -214,9 +214,9 @@ def test_a_stalled_pipe_idles_and_a_closed_one_ends_quietly(tiny):
     ],
 )
 def test_a_command_line_from_another_tool_gets_the_right_advice(arguments, advice):
-    assert advice in refusal("unembed", *arguments)
+    assert advice in error_message("unembed", *arguments)
 
 
 def test_a_prompt_that_is_too_long_names_slide_and_an_absent_model_has_nothing_to_clear(tiny, tmp_path):
-    assert "--slide" in refusal("generate", "z" * 500, "-m", tiny)
+    assert "--slide" in error_message("generate", "z" * 500, "-m", tiny)
     assert "nothing to clear" in run("unembed", "models", "clear", "gpt2", env={"HF_HUB_CACHE": str(tmp_path)}).err

@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
-from support.running import json_lines, needs_posix, refusal, run, run_json
+from support.running import error_message, json_lines, needs_posix, run, run_json
 
 PROMPT = "The cat sat on the"
 HOSTILE = "=1+1 <script>alert(1)</script> \x1b[2J &amp;"
@@ -41,7 +41,7 @@ def test_top_zero_is_the_whole_distribution(smollm):
     rows = csv_rows("inspect-logits", PROMPT, "--top", 0)
     assert len({row["id"] for row in rows}) == 49152
     assert float(rows[-1]["cumulative"]) == pytest.approx(1, abs=1e-5)
-    assert "limit" in refusal("inspect-logits", PROMPT, "--top", 0, "--layers", "--positions", "all")
+    assert "limit" in error_message("inspect-logits", PROMPT, "--top", 0, "--layers", "--positions", "all")
 
 
 def test_sampler_options_show_what_cut_each_candidate(smollm):
@@ -85,8 +85,8 @@ def test_saved_arrays(tiny, tmp_path):
 def test_save_never_overwrites_weights(folder):
     weights = folder / "model.safetensors"
     before = weights.read_bytes()
-    assert "may be a model's weights" in refusal("inspect-logits", "a", "-m", folder, "--save", weights)
-    assert ".svg" in refusal("inspect-logits", "a", "-m", folder, "--save", folder / "picture.jpg")
+    assert "may be a model's weights" in error_message("inspect-logits", "a", "-m", folder, "--save", weights)
+    assert ".svg" in error_message("inspect-logits", "a", "-m", folder, "--save", folder / "picture.jpg")
     assert weights.read_bytes() == before
 
 
@@ -94,13 +94,13 @@ def test_save_replaces_only_an_unedited_image_of_its_own(tiny, tmp_path):
     essay, picture = tmp_path / "essay.html", tmp_path / "picture.html"
     essay.write_text("<p>The cat</p>")
     score = ("unembed", "score", "-f", essay, "-m", tiny, "--save")
-    assert "wasn't saved by unembed" in refusal(*score, essay)
+    assert "wasn't saved by unembed" in error_message(*score, essay)
     assert essay.read_text("utf-8") == "<p>The cat</p>"
     picture.touch()  # as mktemp leaves it
     run(*score, picture)
     run(*score, picture)
     picture.write_text(picture.read_text("utf-8").replace("</body>", "My notes</body>"), "utf-8")
-    assert "edited since" in refusal(*score, picture)
+    assert "edited since" in error_message(*score, picture)
 
 
 @needs_posix
@@ -163,4 +163,4 @@ def test_piped_choices_come_best_first(smollm):
     ],
 )
 def test_bad_scoring(tiny, options, message):
-    assert message in refusal("unembed", "score", "-m", tiny, *options)
+    assert message in error_message("unembed", "score", "-m", tiny, *options)

@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.numpy import load_file
 from safetensors.torch import save_file
-from support.running import ON_WINDOWS, json_lines, refusal, run, run_json
+from support.running import ON_WINDOWS, error_message, json_lines, run, run_json
 from support.terminal import Terminal
 
 PROMPT = "The cat sat on the"
@@ -61,7 +61,7 @@ def test_a_bad_vector_is_rejected(tiny, tmp_path, value, message):
     np.save(tmp_path / "objects.npy", np.array([{}]), allow_pickle=True)
     np.save(tmp_path / "short.npy", np.ones(3))
     save_file({"a": torch.ones(72), "b": torch.ones(72)}, tmp_path / "two.safetensors")
-    assert message in refusal("generate", PROMPT, "-m", tiny, "--steer", value, cwd=tmp_path)
+    assert message in error_message("generate", PROMPT, "-m", tiny, "--steer", value, cwd=tmp_path)
 
 
 def test_a_resumed_batch_knows_its_vectors(tiny, tmp_path):
@@ -69,7 +69,7 @@ def test_a_resumed_batch_knows_its_vectors(tiny, tmp_path):
     command = ["generate", "--batch", "-m", tiny, "-n", 1, "-o", "out.jsonl", "--resume", "--steer"]
     run(*command, "0:v.npy:1", stdin="a\n", cwd=tmp_path)
     run(*command, "0:v.npy:1", stdin="a\nb\n", cwd=tmp_path)
-    assert "another steer" in refusal(*command, "0:v.npy:2", stdin="a\nb\n", cwd=tmp_path)
+    assert "another steer" in error_message(*command, "0:v.npy:2", stdin="a\nb\n", cwd=tmp_path)
 
 
 def test_a_csv_of_items_becomes_a_csv_of_words(tiny, model, tmp_path):
@@ -154,7 +154,7 @@ def test_compare_takes_int8_for_the_second_model_and_rows(tiny, model):
     assert [(line["prompt"], line["token"], line["kl"]) for line in lines] == [("z?", "z", "0.0"), ("z?", "?", "0.0")]
     lines = table(run(*batch, "--by", "text", stdin="a b\nc d\n").out)
     assert [(line["prompt"], line["mean_kl"]) for line in lines] == [("a b", "0.0"), ("c d", "0.0")]
-    assert "Name two models" in refusal("unembed", "compare", "-m", tiny, PROMPT)
+    assert "Name two models" in error_message("unembed", "compare", "-m", tiny, PROMPT)
 
 
 def test_tokenize_needs_no_weights_and_no_room_in_the_context(folder, model, tmp_path):

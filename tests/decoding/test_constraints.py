@@ -5,7 +5,7 @@ import jsonschema
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support.running import json_lines, refusal, run
+from support.running import error_message, json_lines, run
 
 from unembed.decoding.constraints.grammar import GrammarConstraint
 from unembed.settings.call import Settings
@@ -53,7 +53,8 @@ def test_a_rejected_proposal_leaves_no_trace_in_the_mask(model):
         json_schema={"type": "array", "items": {"anyOf": [{"type": "boolean"}, flags, {"type": "null"}]}}
     )
     used, fresh = (
-        GrammarConstraint(settings, model.prompts.to_continue("", settings), model.tokenizer) for _ in range(2)
+        GrammarConstraint(settings, model.prompts.encode_for_generation("", settings), model.tokenizer)
+        for _ in range(2)
     )
     proposal, real = (model.tokenizer.encode(text) for text in ("[[false", "[[]"))
     for length in range(len(proposal) + 1):
@@ -107,5 +108,5 @@ def test_output_cut_short_does_not_pass_for_a_match(tiny):
     ],
 )
 def test_a_bad_constraint_is_rejected_before_the_model_runs(tiny, fresh_cache, options, message):
-    assert message in refusal("generate", "a", "-m", tiny, *options)
+    assert message in error_message("generate", "a", "-m", tiny, *options)
     assert not list(fresh_cache.glob("model-*"))

@@ -177,7 +177,7 @@ DICTIONARY = {"type": "object", "additionalProperties": {"type": "integer"}}
 )
 def test_what_schema_libraries_write_is_enforced(model, schema, good, bad):
     def is_allowed(value):
-        processor = model.rules("The", Settings(json_schema=schema))
+        processor = model.logits_processor("The", Settings(json_schema=schema))
         ids = [model.tokenizer.token_bytes.search(bytes([byte]), ())[0] for byte in json.dumps(value).encode()]
         return all(processor.constraint.allowed(ids[:i])[token] for i, token in enumerate(ids))
 

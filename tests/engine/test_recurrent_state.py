@@ -100,7 +100,7 @@ def test_exploring_back_and_forth_gives_fresh_answers(hybrid, folder):
 
 def test_recurrent_states_are_bounded_and_given_back(folder):
     model = unembed.load(folder, prefix_cache=1024)
-    pool = model.backend._snapshots
+    pool = model.backend._state_pool
     model.generate([5], max_tokens=1)
     total = len(pool._free) + 1
     for seed in range(10):

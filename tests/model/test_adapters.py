@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from support.checkpoints import FAMILIES, VOCAB, edit_json, random_ids, reference, reference_logprobs, save_random
-from support.running import logprobs_of, refusal, run, run_json
+from support.running import error_message, logprobs_of, run, run_json
 
 import unembed
 from unembed.backends import cache
@@ -158,7 +158,7 @@ def test_what_would_not_be_the_adapters_output_is_rejected(tiny, lora, tmp_path,
 def test_an_adapter_whose_base_has_moved_says_how_to_name_it(tiny, lora, tmp_path):
     folder = shutil.copytree(lora, tmp_path / "lora")
     edit_json(folder / "adapter_config.json", base_model_name_or_path="/content/drive/base")
-    assert f"with --adapter {folder}" in refusal("generate", "hi", "-m", folder)
+    assert f"with --adapter {folder}" in error_message("generate", "hi", "-m", folder)
     run("generate", "hi", "-n", 1, "-m", tiny, "--adapter", folder)
 
 

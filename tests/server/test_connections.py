@@ -7,7 +7,7 @@ import time
 
 import pytest
 import uvicorn
-from support.running import PATIENCE
+from support.running import TIMEOUT_SECONDS
 
 import unembed
 from unembed.decoding.constraints import grammar
@@ -40,7 +40,7 @@ def server(model, monkeypatch):
 def request(server, body):
     client = socket.socket()
     client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 14)
-    client.settimeout(PATIENCE)
+    client.settimeout(TIMEOUT_SECONDS)
     client.connect(server.address)
     data = json.dumps(body).encode()
     client.sendall(b"POST /v1/completions HTTP/1.0\r\nContent-Length: %d\r\n\r\n%s" % (len(data), data))
@@ -53,14 +53,14 @@ def read_all(client, pause=0):
 
 
 def wait_until(condition):
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT_SECONDS
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.01)
 
 
 def test_a_client_that_sends_half_a_header_is_dropped(server):
-    with socket.create_connection(server.address, PATIENCE) as client:
+    with socket.create_connection(server.address, TIMEOUT_SECONDS) as client:
         client.sendall(b"POST /v1/completions HTTP/1.1\r\nHo")
         assert client.recv(1) == b""
 
@@ -81,7 +81,7 @@ def test_a_slow_reader_gets_its_whole_stream(server):
 def test_a_stream_that_waits_for_the_model_is_kept_alive(server, model, monkeypatch):
     monkeypatch.setattr(responding, "_KEEP_ALIVE_SECONDS", 0.01)
     released, forward = threading.Event(), model.backend.forward
-    monkeypatch.setattr(model.backend, "forward", lambda *args: released.wait(PATIENCE) and forward(*args))
+    monkeypatch.setattr(model.backend, "forward", lambda *args: released.wait(TIMEOUT_SECONDS) and forward(*args))
     with request(server, {"prompt": "unseen", "max_tokens": 1, "stream": True}) as client:
         wait_until(lambda: b": keep-alive" in client.recv(1 << 13))
         released.set()
@@ -95,7 +95,7 @@ def test_a_large_schema_is_compiled_once_and_never_for_a_client_that_has_gone(se
 
     def compile_when_released(*args, **options):
         compiled.append(args)
-        released.wait(PATIENCE)
+        released.wait(TIMEOUT_SECONDS)
         return matcher(*args, **options)
 
     compiled, released, matcher = [], threading.Event(), grammar.LLMatcher

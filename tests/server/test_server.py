@@ -17,7 +17,7 @@ import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from support.checkpoints import edit_json, save_random, sentencepiece_tokenizer
-from support.running import PATIENCE, command, cpu_seconds, needs_posix, refusal, run_json
+from support.running import TIMEOUT_SECONDS, command, cpu_seconds, error_message, needs_posix, run_json
 
 import unembed
 
@@ -66,7 +66,7 @@ def server(local):
 
 
 def ask(server, path, body=None, **headers):
-    connection = http.client.HTTPConnection("127.0.0.1", server.port, timeout=PATIENCE)
+    connection = http.client.HTTPConnection("127.0.0.1", server.port, timeout=TIMEOUT_SECONDS)
     data = body if isinstance(body, bytes | None) else json.dumps(body)
     connection.request(headers.pop("method", "GET" if body is None else "POST"), path, data, headers)
     response = connection.getresponse()
@@ -74,7 +74,7 @@ def ask(server, path, body=None, **headers):
 
 
 def wait_until_idle(server):
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT_SECONDS
     while json.loads(ask(server, "/health").body)["queued"]:
         assert time.monotonic() < deadline
 
@@ -274,11 +274,11 @@ def test_a_web_page_on_another_origin_or_under_a_rebound_name_gets_nothing(serve
 
 
 def test_a_port_out_of_range_is_refused():
-    assert "0 to 65535" in refusal("unembed", "serve", "--port", 70_000)
+    assert "0 to 65535" in error_message("unembed", "serve", "--port", 70_000)
 
 
 def test_a_key_and_allowed_origins_and_hosts(local):
-    assert "--api-key" in refusal("unembed", "serve", "--host", "0.0.0.0", "-m", local.checkpoint.folder)
+    assert "--api-key" in error_message("unembed", "serve", "--host", "0.0.0.0", "-m", local.checkpoint.folder)
     page = "https://page.example"
     with serving(
         local.checkpoint.folder, "--api-key", "k", "--allow-origin", page, "--allow-host", "llm.example", key="k"
@@ -298,7 +298,7 @@ def test_sigterm_finishes_running_requests_and_no_prompt_is_logged(local):
         next(stream)
         server.process.send_signal(signal.SIGTERM)
         assert len(list(stream)) == 3000
-        assert (server.process.wait(PATIENCE), server.process.stderr.read()) == (0, "")
+        assert (server.process.wait(TIMEOUT_SECONDS), server.process.stderr.read()) == (0, "")
 
 
 @pytest.mark.parametrize(

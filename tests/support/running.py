@@ -18,7 +18,7 @@ from unembed.decoding.speculative.cost_model import SpeculationCostModel
 BIN = Path(sysconfig.get_path("scripts"))
 ON_WINDOWS = sys.platform == "win32"
 ROOT = Path(__file__).parents[2]
-PATIENCE = 120  # A test that hangs fails after this many seconds.
+TIMEOUT_SECONDS = 120  # A test that hangs fails after this many seconds.
 needs_posix = pytest.mark.skipif(ON_WINDOWS, reason="Windows has no such thing")
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA GPU")
 RUNTIMES = [
@@ -64,10 +64,10 @@ def count_rows(model, monkeypatch):
     model.engine.cache.clear()
     passes, forward = [], model.backend._forward
 
-    def counted(feeds, sites, rewrites, draft):
+    def counted(feeds, sites, edits, draft):
         if not draft:
             passes.append(sum(len(each.tokens) for each in feeds))
-        return forward(feeds, sites, rewrites, draft)
+        return forward(feeds, sites, edits, draft)
 
     monkeypatch.setattr(model.backend, "_forward", counted)
     return passes
@@ -83,7 +83,7 @@ def run(program, *args, stdin=b"", env=None, status=0, **options):
         input=stdin.encode() if isinstance(stdin, str) else stdin,
         capture_output=True,
         env=os.environ | (env or {}),
-        timeout=PATIENCE,
+        timeout=TIMEOUT_SECONDS,
         **options,
     )
     done.out, done.err = done.stdout.decode(), done.stderr.decode()
@@ -104,7 +104,7 @@ def run_json(program, *args, **options):
     return result
 
 
-def refusal(program, *args, status=2, **options):
+def error_message(program, *args, status=2, **options):
     """Run a command that must fail in a line or two with nothing on stdout, and return its message."""
     done = run(program, *args, status=status, **options)
     lines = [line for line in done.err.splitlines() if not line.startswith(("Preparing", "Downloading"))]

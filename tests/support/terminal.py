@@ -9,7 +9,7 @@ import time
 import pyte
 import pytest
 
-from support.running import ON_WINDOWS, PATIENCE, command
+from support.running import ON_WINDOWS, TIMEOUT_SECONDS, command
 
 if not ON_WINDOWS:
     import fcntl
@@ -65,7 +65,7 @@ class Terminal:
         return "\n".join(self.lines)
 
     def wait_for(self, text):
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + TIMEOUT_SECONDS
         while text not in self.text:
             assert self._read() or (self.process.poll() is None and time.monotonic() < deadline), self.text
 
@@ -77,7 +77,7 @@ class Terminal:
         os.write(self.master, keys.encode())
 
     def finish(self):
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + TIMEOUT_SECONDS
         while self._read() or self.process.poll() is None:
             assert time.monotonic() < deadline, self.text
         while self._read():

@@ -59,7 +59,7 @@ def test_any_text_has_the_same_tokens_and_offsets(pair, text):
 
 def test_all_else_is_the_same_and_a_long_text_loads_the_whole(pair):
     whole, cached = pair
-    for name in ("size", "special_ids", "eos_ids", "added_start", "unknown_id"):
+    for name in ("size", "special_ids", "eos_ids", "added_bos_ids", "unknown_id"):
         assert getattr(cached, name) == getattr(whole, name)
     assert (cached.token_bytes.table, cached.token_bytes.space_ids) == (
         whole.token_bytes.table,

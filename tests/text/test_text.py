@@ -69,7 +69,7 @@ def test_there_is_exactly_one_bos(sentencepiece):
         folder / "tokenizer_config.json", bos_token="<s>", chat_template="{{ bos_token }}{{ messages[0].content }}"
     )
     for prompt in ("The cat", "<s>The cat", "", [{"role": "user", "content": "The cat"}]):
-        ids = unembed.Model(folder).prompts.to_continue(prompt, Settings()).ids
+        ids = unembed.Model(folder).prompts.encode_for_generation(prompt, Settings()).ids
         assert (ids[0], ids.count(1)) == (1, 1)
     for text in ("The cat", "<s>The cat"):
         assert [token.token for token in sentencepiece.score(text).tokens] == [" The", " cat"]

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 from support.checkpoints import byte_level_tokenizer, edit_json, save_random
-from support.running import refusal, run
+from support.running import error_message, run
 from support.tokenizers import KINDS, WORDS, copied
 
 import unembed
@@ -127,7 +127,7 @@ def test_a_prompt_that_loses_text_is_noticed(models, caplog):
 
 def test_the_default_model_drops_some_control_bytes(smollm):
     text = "ab\x04\x06\x13\x14\x16\x1dcd"
-    assert r"no token for '\x04', '\x06'" in refusal("unembed", "score", text)
+    assert r"no token for '\x04', '\x06'" in error_message("unembed", "score", text)
     assert "won't see" in run("generate", "--batch", "-n", 1, stdin=f"{text}\n{text}").err
 
 

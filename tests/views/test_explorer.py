@@ -3,7 +3,7 @@ import subprocess
 import time
 
 import pytest
-from support.running import count_rows, cpu_seconds, refusal
+from support.running import count_rows, cpu_seconds, error_message
 from support.terminal import Terminal
 
 from unembed.views.explorer import Explorer
@@ -117,4 +117,4 @@ def test_in_a_terminal_it_idles_and_then_prints_the_choice_to_a_pipe(smollm):
 
 
 def test_without_a_terminal_it_is_an_error(tiny):
-    assert "must be a terminal" in refusal("unembed", "explore", "hi", "-m", tiny)
+    assert "must be a terminal" in error_message("unembed", "explore", "hi", "-m", tiny)

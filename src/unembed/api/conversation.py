@@ -14,7 +14,7 @@ from unembed.decoding.stream import Step, Stream
 from unembed.errors import InputError, PromptTooLong
 from unembed.prompts import Prompt, PromptEncoder, check_text
 from unembed.results.generation import Generation
-from unembed.settings.call import EXPLORING, MAX_TEXT, SEEDS, Settings, checked, overridden
+from unembed.settings.call import EXPLORING, MAX_TEXT_CHARACTERS, SEED_COUNT, Settings, checked, overridden
 
 if TYPE_CHECKING:
     from unembed.decoding.tree import Tree
@@ -48,7 +48,7 @@ class Conversation:
         self._turns_dropped = 0
         self._answers = 0  # generated so far; answer n uses seed + n
         self._last_ids: list[int] | None = None  # of the last answer, unless it came from the session file
-        model.prompts.stand_in(Settings(chat=True))
+        model.prompts.placeholder(Settings(chat=True))
         self._change(settings)
 
     def _change(self, changes: dict[str, Any]) -> None:
@@ -82,10 +82,10 @@ class Conversation:
         return messages[: starts[0]] + messages[starts[min(count, len(starts) - 1)] :] if starts else messages
 
     def _fits(self, messages: list[Message], tokens: int) -> bool:
-        if sum(len(message["content"]) for message in messages) > MAX_TEXT:
+        if sum(len(message["content"]) for message in messages) > MAX_TEXT_CHARACTERS:
             return False
         try:
-            return len(self._model.prompts.to_continue(messages, Settings(**self.settings)).ids) <= tokens
+            return len(self._model.prompts.encode_for_generation(messages, Settings(**self.settings)).ids) <= tokens
         except PromptTooLong:
             return False
 
@@ -111,7 +111,7 @@ class Conversation:
     def _answer(self, messages: list[Message]) -> Stream:
         settings = dict(self.settings)
         if "seed" in settings:
-            settings["seed"] = (settings["seed"] + self._answers) % SEEDS
+            settings["seed"] = (settings["seed"] + self._answers) % SEED_COUNT
         stream = self._model.stream(self._truncated(messages), **settings)
         self._answers += 1
 
@@ -172,6 +172,6 @@ class Conversation:
 
     def take_answer(self, tree: "Tree") -> None:
         """Replace the last answer by the current text of a `tree` from `explore`."""
-        text = tree.text.removeprefix(" ") if tree.prompt.hides_space else tree.text
+        text = tree.text.removeprefix(" ") if tree.prompt.strips_space else tree.text
         self._last_ids = [token.id for token in tree.tokens]
         self._save([*self.messages[: self._last_turn_start() + 1], {"role": "assistant", "content": text}])

@@ -10,12 +10,11 @@ from pathlib import Path
 from unembed.backends import cache
 from unembed.checkpoint import hub, hub_cache
 from unembed.checkpoint.catalog import aliases
-from unembed.checkpoint.families import FAMILIES
 from unembed.checkpoint.files import ADAPTER_WEIGHTS, Parts
 from unembed.checkpoint.locate import Checkpoint, locate
 from unembed.checkpoint.resolve import CHECKPOINTS, hub_id
 from unembed.checkpoint.spec import AttentionSpec
-from unembed.checkpoint.tensors import missing_tensor, stored_tensors
+from unembed.checkpoint.tensors import missing_tensor_error, stored_tensors
 from unembed.errors import InputError, NotOnDisk, UnembedError
 from unembed.results.base import Record
 
@@ -110,12 +109,12 @@ def cache_use() -> tuple[Path, int]:
 def describe(name: str) -> Description:
     model = _on_disk(name)
     spec = model.spec
-    family = FAMILIES[spec.family]
+    layout = spec.layout
     tensors = stored_tensors(spec, model.weights, model.changes)
-    tied = spec.tied and family.weight_name("head") not in tensors
-    head_name = family.weight_name("embed" if tied else "head")
+    tied = spec.tied and layout.weight_name("head") not in tensors
+    head_name = layout.weight_name("embed" if tied else "head")
     if head_name not in tensors:
-        raise missing_tensor(head_name)
+        raise missing_tensor_error(head_name)
     head = tensors[head_name]
     attention = next(iter(spec.attentions.values()), AttentionSpec(heads=0, kv_heads=0, head_dim=0, scale=1))
     return Description(

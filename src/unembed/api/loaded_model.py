@@ -15,19 +15,19 @@ from unembed.checkpoint.locate import locate
 from unembed.decoding.generation import TextGenerator
 from unembed.decoding.logits_processor import LogitsProcessor
 from unembed.engine.engine import Engine
-from unembed.engine.interventions import edited, edits_for
-from unembed.engine.requests import Work
+from unembed.engine.requests import Work, edited
+from unembed.interventions import edits_for
 from unembed.prompts import PromptEncoder
 from unembed.results.base import Origin
 from unembed.results.generation import Generation
-from unembed.settings.call import SEEDS, Settings
+from unembed.settings.call import SEED_COUNT, Settings
 from unembed.settings.defaults import Defaults
 from unembed.settings.runtime import Runtime
 from unembed.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from unembed.results.scores import ScoredToken
-    from unembed.scoring.requests import ScoreRequests
+    from unembed.scoring.requests import Scorer
 
 
 class LoadedModel:
@@ -52,7 +52,7 @@ class LoadedModel:
     def engine(self) -> Engine:
         with self._load_locks.setdefault(os.getpid(), threading.Lock()):
             if "engine" not in vars(self):  # another thread may have loaded it meanwhile
-                backend = open_backend(self.checkpoint, self.runtime, self.tokenizer.encode_known)
+                backend = open_backend(self.checkpoint, self.runtime, self.tokenizer.encode_sample)
                 self.engine = Engine(backend, self.runtime.prefix_cache)
         return self.engine
 
@@ -61,14 +61,14 @@ class LoadedModel:
         return self.engine.backend
 
     @cached_property
-    def scoring(self) -> "ScoreRequests":
-        from unembed.scoring.requests import ScoreRequests
+    def scoring(self) -> "Scorer":
+        from unembed.scoring.requests import Scorer
 
-        return ScoreRequests(self.prompts, self.backend, self.max_positions, self.origin)
+        return Scorer(self.prompts, self.backend, self.max_positions, self.origin)
 
-    def rules(self, prompt: object, settings: Settings) -> LogitsProcessor:
+    def logits_processor(self, prompt: object, settings: Settings) -> LogitsProcessor:
         """Tokenize a prompt, and return what applies the sampling settings and any constraint after it."""
-        return LogitsProcessor(self.prompts.to_continue(prompt, settings), settings, self.tokenizer)
+        return LogitsProcessor(self.prompts.encode_for_generation(prompt, settings), settings, self.tokenizer)
 
     def generation_requests(
         self, prompt: object, settings: Settings, count: int = 1, *, seed: int | None = None, verbatim: bool = False
@@ -78,13 +78,15 @@ class LoadedModel:
         Every call that generates starts here, and so does the server, which submits the requests' work to the engine
         itself. With `verbatim`, a final space stays in the prompt and isn't moved into the first generated token.
         """
-        encoded = (self.prompts.to_inspect if verbatim else self.prompts.to_continue)(prompt, settings)
+        encoded = (self.prompts.encode_for_inspection if verbatim else self.prompts.encode_for_generation)(
+            prompt, settings
+        )
         processors = (LogitsProcessor(encoded, settings, self.tokenizer) for _ in range(count))
         first = next(processors)  # which rejects a bad constraint before the weights are loaded
         edits = edits_for(settings, self.backend, len(encoded.ids))
         first_seed = settings.seed_or_random() if seed is None else seed
         return (
-            GenerationRequest(self, processor, edits, (first_seed + index) % SEEDS)
+            GenerationRequest(self, processor, edits, (first_seed + index) % SEED_COUNT)
             for index, processor in enumerate(chain([first], processors))
         )
 

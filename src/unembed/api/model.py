@@ -25,12 +25,12 @@ from unembed.decoding.distribution import Distribution
 from unembed.decoding.logits_processor import LogitsProcessor
 from unembed.decoding.stream import Stream
 from unembed.engine.batch import run_in_order
-from unembed.engine.interventions import edits_for
 from unembed.engine.requests import Work, next_logits, project
 from unembed.errors import InputError, UnembedError
+from unembed.interventions import edits_for
 from unembed.prompts import Prompt
 from unembed.results.generation import Generation
-from unembed.settings.call import EXPLORING, SEEDS, SETTINGS, Settings, checked, overridden
+from unembed.settings.call import EXPLORING, SEED_COUNT, SETTINGS, Settings, checked, overridden
 from unembed.settings.runtime import RUNTIME, Runtime
 
 if TYPE_CHECKING:
@@ -110,13 +110,15 @@ class Model(LoadedModel):
         shared = self.defaults.settings(given)
         first_seed = shared.seed_or_random()
         # A bad shared setting is rejected here, once, and not in every row.
-        LogitsProcessor(self.prompts.stand_in(shared), shared, self.tokenizer)
+        LogitsProcessor(self.prompts.placeholder(shared), shared, self.tokenizer)
         edits_for(shared, self.backend)
 
         def start(index: int, row: ParsedRow) -> Work[Generation]:
-            own = checked(row.own)
+            own = checked(row.settings)
             chosen = self.defaults.settings(overridden(given, own)) if own else shared
-            [request] = self.generation_requests(row.prompt, chosen, seed=own.get("seed", (first_seed + index) % SEEDS))
+            [request] = self.generation_requests(
+                row.prompt, chosen, seed=own.get("seed", (first_seed + index) % SEED_COUNT)
+            )
             return request.generate()
 
         return batch.run(self.engine, start)
@@ -135,7 +137,7 @@ class Model(LoadedModel):
         """Return the tree of a prompt's continuations, for one thread to walk a token at a time."""
         from unembed.decoding.tree import Tree
 
-        processor = self.rules(prompt, self.defaults.settings(checked(settings, EXPLORING), sampling=True))
+        processor = self.logits_processor(prompt, self.defaults.settings(checked(settings, EXPLORING), sampling=True))
         return Tree(self.engine, self.prompts, processor, processor.settings.seed_or_random())
 
     @expand_keywords
@@ -160,9 +162,9 @@ class Model(LoadedModel):
             progress: Is called with the amount done and the total.
         """
         from unembed.interpret.inspector import Inspector
-        from unembed.interpret.questions import question_and_settings
+        from unembed.interpret.request import split_keywords
 
-        question, given = question_and_settings(dict(settings))
+        question, given = split_keywords(dict(settings))
         inspector = Inspector(self.backend, self.prompts, self.origin, prompt, question, given)
         return self.engine.run_reporting(inspector.work(progress=progress is not None), progress)
 
@@ -179,9 +181,9 @@ class Model(LoadedModel):
     ) -> Iterator["Inspection | UnembedError"]:
         """Run `inspect` on rows as `generate_batch` takes them. A row may set `token`, `versus` and `patch_from`."""
         from unembed.interpret.inspector import row_starter
-        from unembed.interpret.questions import question_and_settings, row_settings
+        from unembed.interpret.request import row_settings, split_keywords
 
-        question, given = question_and_settings(dict(settings))
+        question, given = split_keywords(dict(settings))
         batch = RowBatch(rows, RowReader(row_settings(bool(question.sweep)), column, template), ready, first_row)
         return batch.run(self.engine, row_starter(self.backend, self.prompts, self.origin, question, given))
 
@@ -193,11 +195,11 @@ class Model(LoadedModel):
 
     def similar(self, token: str | int, *, top: int = 10, context: Prompt | None = None) -> "Similarity":
         """Find the `top` tokens nearest to one in the output embedding, and their probabilities after any `context`."""
-        from unembed.interpret.embeddings import one_token, similar
+        from unembed.interpret.embeddings import similar, single_token_id
 
         count = SETTINGS["top"].check(top)
-        token_id = one_token(token, self.tokenizer)
-        encoded = None if context is None else self.prompts.to_inspect(context, Settings())
+        token_id = single_token_id(token, self.tokenizer)
+        encoded = None if context is None else self.prompts.encode_for_inspection(context, Settings())
         return self.engine.run(similar(self.backend, self.tokenizer, self.origin, token_id, count, encoded))
 
     @expand_keywords
@@ -334,7 +336,7 @@ class Model(LoadedModel):
 
         batch = RowBatch(rows, RowReader(ROW_SETTINGS, column, template), ready, first_row)
         comparer = self._comparer(other, window, stride, settings)
-        return batch.answered(lambda _, row: comparer.row(row, context), comparer.compare_rows)
+        return batch.run_with(lambda _, row: comparer.row(row, context), comparer.compare_rows)
 
 
 @expand_keywords

@@ -14,7 +14,7 @@ from unembed.text.tokenizer import Tokenizer
 
 
 def tokenization(prompts: PromptEncoder, model_name: str, prompt: object, settings: Mapping[str, Any]) -> Tokenization:
-    encoded = prompts.to_count(prompt, Settings(**checked(settings, TOKENIZING)))
+    encoded = prompts.encode_for_counting(prompt, Settings(**checked(settings, TOKENIZING)))
     pieces = [prompts.tokenizer.piece(token) for token in encoded.ids]
     tokens = [piece.text for piece in pieces]
     return Tokenization(model_name, encoded.text, encoded.ids, tokens, [piece.bytes for piece in pieces])

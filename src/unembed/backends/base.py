@@ -50,7 +50,7 @@ class Backend(ABC):
         self.bytes_per_token = spec.kv_bytes_per_token + 4 * spec.width  # in a page
         self.state_bytes = states.bytes_each  # 0 unless the model has recurrent layers
         self._pool = pool
-        self._snapshots = states
+        self._state_pool = states
 
     def forward(self, feeds: list[Feed], sites: Collection[str] = (), draft: bool = False) -> dict[str, Floats]:
         """Run one forward pass over at most MAX_ROWS tokens, and store their hidden states in their sequences.
@@ -72,8 +72,8 @@ class Backend(ABC):
             raise
         if self.state_bytes and not draft:  # a draft's tokens are rolled back, which needs the old state
             for feed, start in zip(feeds, starts, strict=True):
-                held = feed.sequence.snapshots or {}
-                feed.sequence.snapshots = {length: state for length, state in held.items() if length > start}
+                held = feed.sequence.states or {}
+                feed.sequence.states = {length: state for length, state in held.items() if length > start}
         return values
 
     def _allocate(self, feed: Feed) -> AllocatedFeed:
@@ -83,10 +83,10 @@ class Backend(ABC):
         handles = [page.handle for page in sequence.pages]
         if not self.state_bytes:
             return AllocatedFeed(feed.tokens, start, handles)
-        held = sequence.snapshots or {}
+        held = sequence.states or {}
         lengths = sorted({*(length for length in feed.save_states_at if start < length < len(sequence)), len(sequence)})
-        new = {length: self._snapshots.allocate() for length in lengths}
-        sequence.snapshots = held | new
+        new = {length: self._state_pool.allocate() for length in lengths}
+        sequence.states = held | new
         new_handles = {length - start - 1: state.handle for length, state in new.items()}
         return AllocatedFeed(feed.tokens, start, handles, held[start].handle if start else None, new_handles)
 

@@ -33,6 +33,6 @@ class Logits(NamedTuple):
         weights = np.exp(shifted)
         return cls(values, peak, float(weights.sum()), float((weights * shifted).sum()), np.zeros(0, int))
 
-    def alone(self) -> Logits:
+    def copy(self) -> Logits:
         """Return a copy that doesn't keep the other rows of its batch in memory."""
         return Logits(self.row.copy(), self.peak, self.total, self.weighted, self.best.copy())

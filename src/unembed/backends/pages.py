@@ -66,7 +66,7 @@ class KVSequence:
     tokens: list[int] = field(default_factory=list)
     pages: list[Page] = field(default_factory=list)
     # A recurrent model's saved states, by the number of tokens before each. It can resume only at 0 or one of these.
-    snapshots: dict[int, RecurrentState] | None = None
+    states: dict[int, RecurrentState] | None = None
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -74,13 +74,13 @@ class KVSequence:
     def truncate(self, length: int) -> None:
         del self.tokens[length:]
         del self.pages[math.ceil(length / PAGE_TOKENS) :]
-        if self.snapshots:
-            self.snapshots = {count: state for count, state in self.snapshots.items() if count <= length}
+        if self.states:
+            self.states = {count: state for count, state in self.states.items() if count <= length}
 
     @property
     def resumable(self) -> int:
         """The length of the longest prefix that a forward pass can continue from."""
-        return len(self) if self.snapshots is None else max(self.snapshots, default=0)
+        return len(self) if self.states is None else max(self.states, default=0)
 
     @property
     def last_hidden(self) -> Floats:

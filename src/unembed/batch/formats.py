@@ -11,7 +11,7 @@ from typing import Any, TextIO
 from unembed.batch.files import InputFormat, check_utf8, name_of
 from unembed.batch.tables import TEXT_COLUMNS, find_header, normalize_name
 from unembed.errors import InputError, SettingError
-from unembed.settings.call import MAX_TEXT
+from unembed.settings.call import MAX_TEXT_CHARACTERS
 
 type NumberedRow = tuple[int, Any]  # The number is that of the row's first line, from 1.
 log = logging.getLogger(__name__)
@@ -95,12 +95,12 @@ _DECODER = json.JSONDecoder(parse_constant=_finite_float, parse_float=_finite_fl
 
 def plain_lines(file: TextIO, reject_json: bool = False) -> Iterator[NumberedRow]:
     """Yield each line that isn't blank."""
-    for number, line in enumerate(iter(lambda: file.readline(MAX_TEXT + 1), ""), 1):
+    for number, line in enumerate(iter(lambda: file.readline(MAX_TEXT_CHARACTERS + 1), ""), 1):
         try:
-            if len(line.removesuffix("\n")) > MAX_TEXT:
+            if len(line.removesuffix("\n")) > MAX_TEXT_CHARACTERS:
                 while line and not line.endswith("\n"):
-                    line = file.readline(MAX_TEXT)
-                raise InputError(f"The line is over the limit of {MAX_TEXT:,} characters.")
+                    line = file.readline(MAX_TEXT_CHARACTERS)
+                raise InputError(f"The line is over the limit of {MAX_TEXT_CHARACTERS:,} characters.")
             text = check_utf8(line.removesuffix("\n"), "The line")
             if reject_json and _is_json_row(text):
                 raise InputError("The line is JSON, but those before it are plain text. Name the input format.")

@@ -42,7 +42,7 @@ _SETTING_SYNONYMS = {
 
 class ParsedRow(NamedTuple):
     prompt: object
-    own: dict[str, Any]  # These are the settings that the row sets for itself.
+    settings: dict[str, Any]  # These are the settings that the row sets for itself.
     fields: dict[str, Any]  # The user's other keys are copied to the result.
     is_table: bool = False  # In a table, a number can't be told from a text.
 
@@ -256,9 +256,9 @@ class RowBatch:
 
     def run[T](self, engine: Engine, start: Callable[[int, ParsedRow], Work[T]]) -> Iterator[T | UnembedError]:
         """Run the work that `start` makes from each row's number and row, and yield each result or error."""
-        return self.answered(start, partial(run_in_order, engine))
+        return self.run_with(start, partial(run_in_order, engine))
 
-    def answered[Task, T](
+    def run_with[Task, T](
         self, start: Callable[[int, ParsedRow], Task], runner: Runner[Task, T]
     ) -> Iterator[T | UnembedError]:
         """Make a task of each row with `start`, and yield the runner's results with their `row` and `fields` set."""

@@ -11,7 +11,7 @@ from itertools import chain, islice
 from typing import IO, Any, Literal, NamedTuple
 
 from unembed.errors import InputError, SettingError
-from unembed.settings.call import MAX_TEXT
+from unembed.settings.call import MAX_TEXT_CHARACTERS
 
 log = logging.getLogger(__name__)
 TEXT_COLUMNS = ("prompt", "text")
@@ -138,7 +138,7 @@ def table_rows(
 
     `name` is for errors. `is_quoted` says whether quotes enclose a TSV's cells; by default, that is detected.
     """
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_TEXT))
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_TEXT_CHARACTERS))
     lines = iter(file)
     head = list(islice(lines, _HEADER_SEARCH_LINES))
     header = find_header(head, wanted, prefer_tabs)

@@ -24,7 +24,7 @@ class GenerationPrompt(NamedTuple):
 
     marked: str
     ids: list[int]
-    owes_space: bool  # The answer's first token must begin with a space that belongs to the prompt.
+    requires_space: bool  # The answer's first token must begin with a space that belongs to the prompt.
     suffix: str = ""  # The template writes this after the answer.
 
     @property
@@ -96,7 +96,7 @@ class ChatEncoder:
         """Encode the prompt for an answer that is scored, constrained or inspected. Thinking is off by default."""
         return self._prompt_at_end(self.with_answer_turn(messages), self._variables(settings, think_by_default=False))
 
-    def opening_of_turn(self, messages: list[Message], settings: Settings) -> GenerationPrompt:
+    def prompt_for_turn(self, messages: list[Message], settings: Settings) -> GenerationPrompt:
         """Encode the prompt for an unconstrained turn, in which the template decides whether the model thinks."""
         variables = self._variables(settings, think_by_default=True)
         messages = self.with_answer_turn(messages)
@@ -107,10 +107,10 @@ class ChatEncoder:
     @cached_property
     def answers_start_with_space(self) -> bool:
         with suppress(InputError):
-            return self._encode_before_word(self.template.delimiters.before_answer).owes_space
+            return self._encode_before_word(self.template.delimiters.before_answer).requires_space
         return False
 
-    def answers(
+    def encode_answers(
         self, messages: list[Message], texts: list[str], settings: Settings
     ) -> tuple[GenerationPrompt, list[EncodedAnswer]]:
         """Encode the conversation, and each of `texts` as the rest of its last message."""
@@ -130,7 +130,7 @@ class ChatEncoder:
         return prompt, answers
 
     def _encode_separately(self, prompt: GenerationPrompt, text: str) -> EncodedAnswer:
-        text = f" {text}" if prompt.owes_space else text
+        text = f" {text}" if prompt.requires_space else text
         return EncodedAnswer(prompt.ids, text, self.template.encoder.encode_continuation(text))
 
     def _encode_jointly(

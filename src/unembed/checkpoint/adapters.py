@@ -28,7 +28,7 @@ class Adapter:
     name: str
     file: Path
     # LoRA in the blocks isn't merged, but runs beside the base's weights. The keys are their canonical names.
-    side_paths: dict[str, LowRank] = field(default_factory=dict)
+    block_lora: dict[str, LowRank] = field(default_factory=dict)
     # Everything else is applied to the base's tensors as they are read.
     changes: AdapterChanges = field(default_factory=AdapterChanges)
 
@@ -103,9 +103,9 @@ def read_adapter(name: str, folder: Path, spec: Spec) -> Adapter:
         updates = (
             adapter.changes.updates
             if weight.removesuffix(".weight") in spec.layout.outside_blocks
-            else adapter.side_paths
+            else adapter.block_lora
         )
         updates[weight] = _low_rank(config, module, pair, is_embedding)
-    if not (adapter.side_paths or adapter.changes):
+    if not (adapter.block_lora or adapter.changes):
         raise CheckpointError(f"The adapter {name} has no tensors for the text model, so it would change nothing.")
     return adapter

@@ -79,7 +79,7 @@ class ProjectionSlot(NamedTuple):
     interleaving: tuple[int, int] | None
 
 
-def fits_nothing(tensor: StoredTensor) -> NoReturn:
+def raise_adapter_mismatch(tensor: StoredTensor) -> NoReturn:
     raise CheckpointError(
         f"The adapter's `{tensor.name}`, of shape {tensor.shape}, fits nothing in the base model. "
         "Use the model that it was tuned on. If that is this one, merge it with PEFT's merge_and_unload()."
@@ -158,11 +158,11 @@ def _apply_changes(changes: AdapterChanges, tensors: dict[str, StoredTensor], sp
         tensors[head] = tensors[embed]
     for name, tensor in [*changes.shared.items(), *changes.own.items()]:
         if name not in tensors or tensor.shape[1:] != tensors[name].shape[1:]:
-            fits_nothing(tensor)
+            raise_adapter_mismatch(tensor)
         tensors |= dict.fromkeys(tied if name in tied and name in changes.shared else [name], tensor)
     for name, update in changes.updates.items():
         if name not in tensors or tensors[name].shape != update.shape:
-            fits_nothing(update.down)
+            raise_adapter_mismatch(update.down)
         tensors[name] = replace(tensors[name], dtype="F32", update=update)
     _drop_tied_head(tensors, spec)
 
@@ -190,10 +190,10 @@ def stored_tensors(
     return weights
 
 
-def missing_tensor(name: str) -> CheckpointError:
+def missing_tensor_error(name: str) -> CheckpointError:
     return CheckpointError(f"The weights have no tensor `{name}`, which config.json calls for.")
 
 
-def regrouped(rows: Any, heads: int, groups: int) -> Any:
+def deinterleave_heads(rows: Any, heads: int, groups: int) -> Any:
     """Reorder the rows of a tensor or array from [head, group] to [group, head], where a group is q, k or v."""
     return rows.reshape(heads, groups, -1, *rows.shape[1:]).swapaxes(0, 1).reshape(rows.shape)

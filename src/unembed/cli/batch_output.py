@@ -11,9 +11,9 @@ from unembed.batch.inputs import LocatedRow
 from unembed.batch.resume import RowFlags
 from unembed.batch.tables import Dialect, normalize_name
 from unembed.errors import UnembedError
-from unembed.results.base import one_level
-from unembed.views.escape import inert, spreadsheet_cell
-from unembed.views.json_output import json_line
+from unembed.results.base import to_json_shallow
+from unembed.views.escape import escape_controls, spreadsheet_cell
+from unembed.views.formats import json_line
 
 # A formatter takes an input row, its result or exception, and its error message if it failed.
 type RowFormatter = Callable[[LocatedRow, Any, str | None], str]
@@ -46,7 +46,7 @@ def format_json(located: LocatedRow, result: Any, error: str | None) -> str:
         if located.file:
             record["file"] = located.file
     if not isinstance(result, UnembedError):
-        record |= one_level(result)
+        record |= to_json_shallow(result)
     elif result.fields:
         record["fields"] = result.fields
     return json_line(record)
@@ -79,7 +79,7 @@ class TableFormatter:
         text = json.dumps(value, ensure_ascii=False) if isinstance(value, dict | list | bool) else value
         if not isinstance(text, str):
             return text
-        return spreadsheet_cell(text if is_input and not self._to_terminal else inert(text))
+        return spreadsheet_cell(text if is_input and not self._to_terminal else escape_controls(text))
 
     def _line(self, cells: list[Any]) -> str:
         line = io.StringIO()

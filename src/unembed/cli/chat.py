@@ -21,11 +21,11 @@ from unembed.cli.output import choose_format, stdout_to
 from unembed.cli.setting_options import RunConfig, parse_settings, setting_options
 from unembed.errors import InputError, UnembedError
 from unembed.results.generation import Generation
-from unembed.settings.call import ALL_BUT_CHAT, INTERVENTIONS, MAX_TEXT, SETTINGS
+from unembed.settings.call import ALL_BUT_CHAT, INTERVENTIONS, MAX_TEXT_CHARACTERS, SETTINGS
 from unembed.settings.runtime import RUNTIME
 from unembed.systems import system
 from unembed.views.escape import write_text
-from unembed.views.json_output import write_json
+from unembed.views.formats import write_json
 from unembed.views.progress import write_message
 
 if TYPE_CHECKING:
@@ -112,7 +112,7 @@ def _deferred_log() -> Iterator[None]:
 
 def _piped_lines() -> Iterator[str]:
     with open(0, encoding="utf-8-sig", errors="surrogateescape", closefd=False) as file:
-        for line in iter(lambda: file.readline(MAX_TEXT + 2), ""):
+        for line in iter(lambda: file.readline(MAX_TEXT_CHARACTERS + 2), ""):
             yield check_utf8(line.removesuffix("\n"), "A line of the input")
 
 
@@ -202,11 +202,11 @@ class _ChatLoop:
         write_message(f"The template's markup will be {'shown' if self._options.markup else 'hidden'}.")
 
     def _show(self, stream: Stream) -> None:
-        from unembed.prompts import shown_prompt
+        from unembed.prompts import render_prompt
         from unembed.views.live import LiveView
         from unembed.views.screen import Screen
 
-        prompt = shown_prompt(stream.prompt, markup=True) if self._options.markup else ""
+        prompt = render_prompt(stream.prompt, markup=True) if self._options.markup else ""
         as_text = self._options.format in (None, "text")
         screen = Screen(sys.stdout)
         result = None

@@ -15,7 +15,7 @@ import typer
 from unembed.cli.setting_options import parse_settings
 from unembed.errors import SettingError, UnembedError
 from unembed.systems import system
-from unembed.views.progress import Notices, write_message
+from unembed.views.progress import LogHandler, write_message
 
 _INTERRUPTED_STATUS = 130
 
@@ -42,7 +42,7 @@ def _reporting(debug: bool) -> Iterator[None]:
     """Show the package's log on stderr, and exit with a message if there is an error."""
     log = logging.getLogger("unembed")
     log.setLevel(logging.INFO)
-    log.addHandler(notices := Notices())
+    log.addHandler(notices := LogHandler())
     try:
         with notices.bar:
             yield

@@ -100,7 +100,7 @@ def _configs(options: CompareOptions) -> list[RunConfig]:
 def _compare_batch(first: RunConfig, second: RunConfig, options: CompareOptions) -> None:
     from unembed.cli.batch_output import ResultView
     from unembed.cli.batch_run import BatchRun
-    from unembed.views.csv_output import csv_rows
+    from unembed.views.formats import csv_rows
 
     other = second.open_model()
     run = BatchRun(first, options, options.scoring_keywords | {"command": "compare", "by": options.by}, other)

@@ -61,13 +61,13 @@ def explore(options: ExploreOptions) -> None:
 
 def run_explorer(tree: Tree, top: int, markup: bool) -> bool:
     """Run the explorer on the terminal, even if stdin and stdout are pipes. Return whether the user kept the text."""
-    from unembed.prompts import shown_prompt
+    from unembed.prompts import render_prompt
     from unembed.views.explorer import Explorer
 
     if not system.is_terminal(sys.stdin):
         system.take_keys_as_stdin()
-    prompt = shown_prompt(tree.prompt, markup)
-    prompt = prompt.removesuffix(" ") if tree.prompt.hides_space else prompt
+    prompt = render_prompt(tree.prompt, markup)
+    prompt = prompt.removesuffix(" ") if tree.prompt.strips_space else prompt
     # Textual measures the window on the process's own stdout, which may be a pipe. On Windows, it draws there too.
     stdout = sys.__stdout__
     vars(sys)["__stdout__"] = sys.__stderr__

@@ -19,8 +19,8 @@ from unembed.results.generation import Generation
 from unembed.settings.call import CONSTRAINTS, SETTINGS
 from unembed.settings.runtime import RUNTIME
 from unembed.systems import system
-from unembed.views.escape import label, write_text
-from unembed.views.json_output import without, write_json
+from unembed.views.escape import write_text
+from unembed.views.formats import without, write_json
 from unembed.views.progress import ProgressBar, write_message
 
 if TYPE_CHECKING:
@@ -147,14 +147,14 @@ def _live_view(options: GenerateOptions, stream: Stream, sets_temperature: bool)
         terminal, wanted = sys.stderr, bool(options.live or options.step)
     if options.live is False or not (wanted and system.is_terminal(terminal)):
         return None
-    from unembed.prompts import shown_prompt
+    from unembed.prompts import render_prompt
     from unembed.views.live import LiveView
     from unembed.views.screen import Screen
 
     screen = Screen(terminal)
     if not screen.can_redraw:
         return None
-    prompt = shown_prompt(stream.prompt, options.markup)
+    prompt = render_prompt(stream.prompt, options.markup)
     return LiveView(screen, prompt, stream.before, options.step or sets_temperature)
 
 
@@ -212,6 +212,7 @@ def _generate_samples(config: RunConfig, options: GenerateOptions, count: int) -
 def _generate_batch(config: RunConfig, options: GenerateOptions) -> None:
     from unembed.cli.batch_output import ResultView
     from unembed.cli.batch_run import BatchRun
+    from unembed.results.scores import choice_label
 
     def text(result: Generation) -> str:
         return result.prompt + result.text if options.echo else result.text
@@ -219,7 +220,9 @@ def _generate_batch(config: RunConfig, options: GenerateOptions) -> None:
     def table_rows(result: Generation) -> list[dict[str, Any]]:
         # A table that was started with a version 1 journal has choices with their spaces, and must go on that way.
         is_label = result.is_choice and not (options.echo or (run.file and run.file.version == 1))
-        return [{"text": label(result.text) if is_label else text(result), "finish_reason": result.finish_reason}]
+        return [
+            {"text": choice_label(result.text) if is_label else text(result), "finish_reason": result.finish_reason}
+        ]
 
     run = BatchRun(config, options, {"command": "generate", "echo": options.echo})
     if run.file:

@@ -11,7 +11,7 @@ from unembed.cli.output import result_output, show
 from unembed.cli.prompt_input import read_prompt
 from unembed.cli.setting_options import RunConfig, setting_options, unescaped
 from unembed.errors import InputError
-from unembed.settings.call import INSPECTING, INTERVENTIONS, RESHAPING
+from unembed.settings.call import INSPECTING, INTERVENTIONS, SAMPLER_SETTINGS
 from unembed.settings.runtime import RUNTIME
 from unembed.systems import system
 from unembed.views.progress import ProgressBar, write_message
@@ -113,8 +113,8 @@ def _analyses(options: InspectOptions) -> dict[str, Any]:
 def _inspect_batch(config: RunConfig, options: InspectOptions) -> None:
     from unembed.cli.batch_output import ResultView
     from unembed.cli.batch_run import BatchRun
-    from unembed.interpret.questions import row_settings
-    from unembed.views.csv_output import csv_rows
+    from unembed.interpret.request import row_settings
+    from unembed.views.formats import csv_rows
 
     analyses = _analyses(options)
     if options.format == "text" and (asked := [name for name in (*_COLUMNS, "layers") if name in analyses]):
@@ -137,7 +137,7 @@ def _columns(given: set[str]) -> list[str]:
     has_interventions = not given.isdisjoint(INTERVENTIONS)
     columns = ["position", "layer"] if "layers" in given else ["position"]
     columns += ["rank", "id", "token", "logit", "logprob", "prob"]
-    if not given.isdisjoint(RESHAPING):
+    if not given.isdisjoint(SAMPLER_SETTINGS):
         columns += ["sample_prob", "cut_by"]
     if has_interventions:
         columns += ["prob_before", "rank_before"]

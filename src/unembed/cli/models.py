@@ -66,15 +66,15 @@ def list_models(options: FormatOptions) -> None:
 
 def _show_list(format: str) -> None:
     from unembed.api import inventory
-    from unembed.views import csv_output, json_output
+    from unembed.views import formats
     from unembed.views.models import cache_lines, list_lines
     from unembed.views.screen import Screen
 
     listed = inventory.list_models()
     if format == "json":
-        json_output.write_json(sys.stdout, listed)
+        formats.write_json(sys.stdout, listed)
     elif format == "csv":
-        csv_output.write_csv(sys.stdout, (each.to_dict() for each in listed))
+        formats.write_csv(sys.stdout, (each.to_dict() for each in listed))
     elif listed:
         screen = Screen(sys.stdout)
         width = screen.size[0]
@@ -87,15 +87,15 @@ def _show_list(format: str) -> None:
 def show(options: ShowOptions) -> None:
     """Show a model's architecture and parameter counts, and what weight tying saves."""
     from unembed.api import inventory
-    from unembed.views import csv_output, json_output
+    from unembed.views import formats
     from unembed.views.models import description_lines
     from unembed.views.screen import Screen
 
     description = inventory.describe(options.model)
     if options.format == "json":
-        json_output.write_json(sys.stdout, description)
+        formats.write_json(sys.stdout, description)
     elif options.format == "csv":
-        csv_output.write_csv(sys.stdout, [description.to_dict()])
+        formats.write_csv(sys.stdout, [description.to_dict()])
     else:
         Screen(sys.stdout).show(description_lines(description))
 

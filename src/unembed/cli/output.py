@@ -11,7 +11,7 @@ from unembed.batch.files import naming_in_errors, open_new
 from unembed.cli.options import ResultOptions
 from unembed.errors import InputError
 from unembed.results.base import Result
-from unembed.views.json_output import write_json, write_json_lines
+from unembed.views.formats import write_json, write_json_lines
 
 if TYPE_CHECKING:
     from unembed.views.screen import Screen
@@ -71,7 +71,7 @@ def show(result: Result, options: ResultOptions, items: str, as_text: Callable[[
 
     `items` names the result's list that JSONL writes one line at a time. `as_text` writes the default format.
     """
-    from unembed.views.csv_output import csv_rows, write_csv
+    from unembed.views.formats import csv_rows, write_csv
     from unembed.views.screen import Screen
 
     try:

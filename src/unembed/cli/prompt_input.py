@@ -10,7 +10,7 @@ from pathlib import Path
 from unembed.batch.files import STDIN, cannot_read, check_utf8
 from unembed.cli.options import InputOptions
 from unembed.errors import InputError
-from unembed.settings.call import MAX_TEXT
+from unembed.settings.call import MAX_TEXT_CHARACTERS
 from unembed.systems import system
 from unembed.views.progress import write_message
 
@@ -24,11 +24,11 @@ def read_file(path: Path) -> str:
     source = 0 if path == STDIN else path
     try:
         with open(source, encoding="utf-8-sig", errors="surrogateescape", closefd=path != STDIN) as file:
-            text = file.read(MAX_TEXT + 2).removesuffix("\n")
+            text = file.read(MAX_TEXT_CHARACTERS + 2).removesuffix("\n")
     except OSError as error:
         raise cannot_read(path, error) from error
-    if len(text) > MAX_TEXT:
-        raise InputError(f"{what} is over the limit of {MAX_TEXT:,} characters. Split it, or use --batch.")
+    if len(text) > MAX_TEXT_CHARACTERS:
+        raise InputError(f"{what} is over the limit of {MAX_TEXT_CHARACTERS:,} characters. Split it, or use --batch.")
     return check_utf8(text, what)
 
 

@@ -13,11 +13,10 @@ from unembed.cli.output import result_output, show
 from unembed.cli.prompt_input import read_prompt
 from unembed.cli.setting_options import RunConfig, setting_options
 from unembed.errors import InputError
-from unembed.results.scores import Ranking, Score
+from unembed.results.scores import Ranking, Score, choice_label
 from unembed.settings.call import INTERVENTIONS, SCORING
 from unembed.settings.runtime import RUNTIME
-from unembed.views.csv_output import csv_rows
-from unembed.views.escape import label
+from unembed.views.formats import csv_rows
 from unembed.views.progress import ProgressBar
 
 if TYPE_CHECKING:
@@ -119,9 +118,11 @@ def _text(result: Score | Ranking) -> str:
 
 def _table_rows(result: Score | Ranking, by: str | None) -> Iterable[dict[str, Any]]:
     if isinstance(result, Ranking):
-        best = max(result.choices, key=lambda choice: choice.merit)
-        cells = {"best": label(best.text), "prob": best.prob, "logprob": best.logprob}
-        return [cells | {"correct": result.correct, "best_before": result.best_before and label(result.best_before)}]
+        best = max(result.choices, key=lambda choice: choice.ranking_score)
+        cells = {"best": choice_label(best.text), "prob": best.prob, "logprob": best.logprob}
+        return [
+            cells | {"correct": result.correct, "best_before": result.best_before and choice_label(result.best_before)}
+        ]
     if by:
         return csv_rows(result)
     totals = ("logprob", "perplexity", "bits_per_byte", "logprob_before", "perplexity_before")

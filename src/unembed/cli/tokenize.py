@@ -34,7 +34,7 @@ def tokenize(options: TokenizeOptions) -> None:
     Only the tokenizer is needed, so no weights are downloaded.
     """
     from unembed.api import tokenization
-    from unembed.views.csv_output import csv_rows
+    from unembed.views.formats import csv_rows
     from unembed.views.screen import Screen
     from unembed.views.vocabulary import tokenization_lines
 

@@ -13,7 +13,7 @@ from unembed.decoding.speculative.speculator import SpeculativeRequest, speculat
 from unembed.decoding.stream import Step
 from unembed.engine.engine import Clock
 from unembed.engine.requests import Emit, ForwardRequest, Work, forward, project
-from unembed.prompts import shown_prompt
+from unembed.prompts import render_prompt
 from unembed.results.base import Origin
 from unembed.results.generation import FinishReason, Generation, Timings, Token, Usage
 from unembed.settings.call import PLAIN_MAX_TOKENS
@@ -75,7 +75,7 @@ class TextGenerator:
         self._timings.drafted += len(proposals)
         for row, proposal in zip(logits, [*proposals, None], strict=True):
             # A Step keeps its logits alive, and mustn't keep those of every job that shared the forward pass.
-            step = self._sample(row.alone() if self._streaming else row)
+            step = self._sample(row.copy() if self._streaming else row)
             self._timings.accepted += step.token.id == proposal
             if self._streaming:
                 yield Emit(step)
@@ -107,7 +107,7 @@ class TextGenerator:
         """Sample the next token, or take the `forced` one, and append it to the text."""
         processor, tokenizer = self._processor, self._processor.tokenizer
         distribution = Distribution(logits, tokenizer)
-        sampling = processor.shape(distribution.ranked, self._ids)
+        sampling = processor.process(distribution.ranked, self._ids)
         if forced is not None:
             sampling = sampling.only(forced)
         token, sample_logprob, _ = sampling.draw(self._seed, len(self._ids))
@@ -116,7 +116,7 @@ class TextGenerator:
         top = distribution.top(processor.settings.top)
         name = tokenizer.piece(token).text
         record = Token(token, name, data, distribution.logprob(token), top, distribution.entropy, sample_logprob)
-        if processor.hides_space and not self._generated:
+        if processor.strips_space and not self._generated:
             data = data.removeprefix(b" ")
         self._ids.append(token)
         self._generated.append(record)
@@ -167,5 +167,5 @@ class TextGenerator:
             is_answer=prompt.is_chat,
             is_choice=bool(settings.choice),
             sampler_steps=settings.sampler_steps,
-            shown_prompt=shown_prompt(prompt, markup=False),
+            display_prompt=render_prompt(prompt, markup=False),
         )

@@ -17,7 +17,7 @@ from unembed.text.tokenizer import Tokenizer
 class Constraint(Protocol):
     """The interface of constrained decoding."""
 
-    hides_space: bool  # If so, the first token may begin with a space that isn't part of the text.
+    strips_space: bool  # If so, the first token may begin with a space that isn't part of the text.
 
     def allowed(self, generated: list[int]) -> Mask | None:
         """Return the mask of tokens that may follow, or None if the text is complete and nothing can."""
@@ -44,7 +44,7 @@ class LogitsProcessor:
         self.settings = settings
         self.tokenizer = tokenizer
         self.constraint = _constraint(settings, prompt, tokenizer)
-        self.hides_space = self.constraint.hides_space if self.constraint else prompt.hides_space
+        self.strips_space = self.constraint.strips_space if self.constraint else prompt.strips_space
         self._sampler = Sampler(settings, tokenizer, len(prompt.ids))
 
     def is_end(self, token: int) -> bool:
@@ -62,13 +62,13 @@ class LogitsProcessor:
         start = len(self.prompt.ids)
         if self.constraint and len(tokens) >= start:
             return self.constraint.allowed(tokens[start:])
-        if self.prompt.owes_space and len(tokens) == start:
+        if self.prompt.requires_space and len(tokens) == start:
             allowed = np.zeros(self.tokenizer.size, bool)
             allowed[self.tokenizer.token_bytes.space_ids] = True
             return allowed
         return None
 
-    def shape(self, logits: TopK, tokens: list[int]) -> SamplingDistribution:
+    def process(self, logits: TopK, tokens: list[int]) -> SamplingDistribution:
         """Return the distribution that the next token is sampled from, which is empty once a constraint is complete."""
         if self.constraint and len(tokens) >= len(self.prompt.ids) and self.is_over(tokens):
             size = self.tokenizer.size

@@ -10,7 +10,7 @@ import numpy as np
 from unembed.arrays import Floats, Ints, common_prefix_length
 from unembed.errors import SettingError
 from unembed.settings.call import Settings
-from unembed.text.dropped_text import lost
+from unembed.text.dropped_text import find_dropped_text
 from unembed.text.tokenizer import Tokenizer
 
 DRY_BASE = 1.75  # The DRY penalty grows by this factor with each further token of a repeat.
@@ -144,7 +144,7 @@ def _biased_id(key: int | str, tokenizer: Tokenizer) -> int:
     if len(ids) != 1:
         pieces = ", ".join(f"{tokenizer.piece(i).text!r} ({i})" for i in ids[:8])
         raise SettingError(f"`logit_bias` takes single tokens, but {key!r} is {len(ids)}: {pieces}.")
-    if lost(tokenizer, key, ids):
+    if find_dropped_text(tokenizer, key, ids):
         raise SettingError(f"`logit_bias` names {key!r}, which this model's tokenizer has no token for.")
     return ids[0]
 

@@ -10,12 +10,12 @@ from unembed.decoding.logits_processor import LogitsProcessor
 from unembed.decoding.predictions import Predictor
 from unembed.decoding.sampler import SamplingDistribution
 from unembed.engine.engine import Engine
-from unembed.engine.interventions import edited, edits_for
-from unembed.engine.requests import next_logits
+from unembed.engine.requests import edited, next_logits
 from unembed.errors import InputError
+from unembed.interventions import edits_for
 from unembed.prompts import PromptEncoder
 from unembed.results.candidates import Candidate, Prediction
-from unembed.settings.call import SEEDS, Settings
+from unembed.settings.call import SEED_COUNT, Settings
 
 _CACHED_DISTRIBUTIONS = 64
 
@@ -43,7 +43,7 @@ class Tree:
             return Distribution(engine.run(edited(next_logits(list(ids)), edits)), processor.tokenizer)
 
         self._distribution_after = distribution_after
-        self.shaped()
+        self.sampling_distribution()
 
     @property
     def settings(self) -> Settings:
@@ -57,7 +57,7 @@ class Tree:
     @property
     def prompt_text(self) -> str:
         """The prompt's text, without its final space if the first generated token supplies that."""
-        return self.prompt.text.removesuffix(" ") if self.prompt.hides_space else self.prompt.text
+        return self.prompt.text.removesuffix(" ") if self.prompt.strips_space else self.prompt.text
 
     @property
     def tokens(self) -> list[Candidate]:
@@ -81,16 +81,16 @@ class Tree:
         """The model's distribution over the next token."""
         return self._distribution_after(tuple(self.ids), self._edits)
 
-    def shaped(self) -> SamplingDistribution:
+    def sampling_distribution(self) -> SamplingDistribution:
         """Return the distribution that the next token would be sampled from."""
-        return self._processor.shape(self.distribution.ranked, self.ids)
+        return self._processor.process(self.distribution.ranked, self.ids)
 
     def candidates(self, count: int) -> list[Prediction]:
         """Return the `count` likeliest next tokens, followed by any others that matter here.
 
         Those are tokens already taken from here, allowed by a constraint, or displaced by interventions.
         """
-        sampling = self.shaped()
+        sampling = self.sampling_distribution()
         before = self._distribution_after(tuple(self.ids), ()) if self._edits else None
         predictor = Predictor(self.distribution, sampling, before)
         top = predictor.top(count)
@@ -111,7 +111,7 @@ class Tree:
             raise InputError(f"The model's context of {spec.max_positions} tokens is full.")
         if not isinstance(token, Integral) or not 0 <= token < spec.vocab:
             raise InputError(f"No token has the id {token!r}.")
-        if self._processor.constraint and self.shaped().cut_by(token) in ("constraint", "padding"):
+        if self._processor.constraint and self.sampling_distribution().cut_by(token) in ("constraint", "padding"):
             raise InputError(f"The constraint doesn't allow {self._processor.tokenizer.piece(token).text!r} here.")
         candidate = self.distribution.candidate(int(token))
         candidate.bytes = self._processor.tokenizer.token_bytes.bytes_after(self.ids[-1], candidate.id)
@@ -144,14 +144,14 @@ class Tree:
 
     def sample(self) -> bool:
         """Sample a token and append it. Return False if it ends the text."""
-        sampling = self.shaped()
+        sampling = self.sampling_distribution()
         if not len(sampling.ids):
             raise InputError("The constraint is complete, so nothing can follow.")
-        self._seed = (self._seed + 1) % SEEDS  # Sampling again at the same place may then give another token.
+        self._seed = (self._seed + 1) % SEED_COUNT  # Sampling again at the same place may then give another token.
         self.forward(sampling.draw(self._seed, len(self.ids)).token)
         return not self._processor.is_over(self.ids)
 
     def write(self, text: str) -> None:
         """Append the tokens of a text."""
-        for token in self._prompts.following(self.prompt, text, first=len(self.path) == 1):
+        for token in self._prompts.encode_continuation(self.prompt, text, first=len(self.path) == 1):
             self.forward(token)

@@ -97,7 +97,7 @@ class PrefixCache:
             sequence.pages[i] = parent.page  # If the page was computed twice, this frees the second copy.
             path.append(parent)
         self._touch(path)
-        for length, state in (sequence.snapshots or {}).items():
+        for length, state in (sequence.states or {}).items():
             key = sequence.edits, tuple(sequence.tokens[:length])
             self._states[key] = state
             self._states.move_to_end(key)

@@ -5,7 +5,7 @@ are the typed way to make a request, as in `logits = yield from project(hidden)`
 """
 
 from collections.abc import Generator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
 from unembed.arrays import Floats
@@ -90,4 +90,23 @@ def next_logits(ids: list[int]) -> Work[Logits]:
     """Compute the logits of the token that follows `ids`."""
     result = yield from forward(ForwardRequest(ids))
     [logits] = yield from project(result.hidden)
-    return logits.alone()
+    return logits.copy()
+
+
+def edited[T](work: Work[T], edits: tuple[Edit, ...]) -> Work[T]:
+    """Run the work with these edits added to each of its forward requests."""
+    if not edits:
+        return (yield from work)
+
+    def changed(request: Any) -> Any:
+        if isinstance(request, list):
+            return [replace(each, edits=edits + each.edits) for each in request]
+        return request
+
+    try:
+        request = next(work)
+        while True:
+            request = work.send((yield changed(request)))
+    except StopIteration as end:
+        result: T = end.value
+        return result

@@ -8,8 +8,8 @@ import numpy as np
 from unembed.arrays import Floats, Mask
 from unembed.backends.base import Backend
 from unembed.engine.requests import ForwardRequest, Work, forward
-from unembed.engine.sites import dotted, heads_of
 from unembed.errors import SettingError
+from unembed.interventions import canonical_head_name, heads_of
 from unembed.results.interpretability import Attention
 
 MAX_ATTENTION_WEIGHTS = 50_000_000
@@ -20,7 +20,7 @@ def chosen_heads(names: Sequence[str], backend: Backend, positions: int) -> list
     attentions = backend.spec.attentions
     every = [(block, head) for block, head in heads_of(backend) if block in attentions]
     chosen = []
-    for name in map(dotted, names):
+    for name in map(canonical_head_name, names):
         block_name = re.sub(r"\.(attn|heads)$", "", name)
         named = [(b, h) for b, h in every if name in ("all", f"{b}.{h}") or block_name == str(b)]
         if not named:

@@ -18,7 +18,7 @@ from unembed.text.tokenizer import Tokenizer
 _CHUNK_ROWS = 256  # the embedding rows that are held in float32 at a time
 
 
-def one_token(token: object, tokenizer: Tokenizer) -> int:
+def single_token_id(token: object, tokenizer: Tokenizer) -> int:
     """Return the id of a token that is given by its id or its text, and reject text that isn't one token."""
     if isinstance(token, Integral) and not isinstance(token, bool):
         if not 0 <= int(token) < tokenizer.size:
@@ -69,7 +69,7 @@ def similar(
         neighbors=[neighbor(other) for other in nearest],
         mean_cosine=float(cosines.mean()),
         tied=backend.spec.tied,
-        context=context.added_start + context.text if context else None,
+        context=context.added_bos + context.text if context else None,
     )
 
 

@@ -15,20 +15,19 @@ from unembed.batch.rows import ParsedRow
 from unembed.decoding.distribution import Distribution
 from unembed.decoding.logits_processor import LogitsProcessor
 from unembed.decoding.predictions import Predictor
-from unembed.engine.interventions import edited, edits_for
-from unembed.engine.requests import MAX_LOGIT_ROWS, ForwardRequest, Work, forward, next_logits, project
-from unembed.engine.sites import heads_of, resolve_site
+from unembed.engine.requests import MAX_LOGIT_ROWS, ForwardRequest, Work, edited, forward, next_logits, project
 from unembed.errors import InputError, SettingError
 from unembed.interpret.attention import attention_patterns, chosen_heads
 from unembed.interpret.attribution import attribute_heads, stream_sites
 from unembed.interpret.explanation import explain
-from unembed.interpret.questions import Question
+from unembed.interpret.request import InspectRequest
 from unembed.interpret.sweeps import Sweep
+from unembed.interventions import edits_for, heads_of, resolve_site
 from unembed.prompts import PromptEncoder
 from unembed.results.base import Origin
 from unembed.results.inspection import Inspection, LayerView, Named, Patching, Position
 from unembed.results.interpretability import TargetLogit
-from unembed.settings.call import RESHAPING, UNFILTERED, Settings, checked, overridden
+from unembed.settings.call import SAMPLER_SETTINGS, UNFILTERED, Settings, checked, overridden
 
 log = logging.getLogger(__name__)
 MAX_CANDIDATES = 1_000_000
@@ -37,7 +36,7 @@ _EXPLAINED_CANDIDATES = 5
 
 def _sampler_settings(given: dict[str, Any]) -> dict[str, Any]:
     """Pick out the sampler's settings, in a form that JSON can hold."""
-    shown = {name: value for name, value in given.items() if name in RESHAPING}
+    shown = {name: value for name, value in given.items() if name in SAMPLER_SETTINGS}
     if "logit_bias" in shown:
         biases = shown["logit_bias"].items()
         shown["logit_bias"] = {str(token): bias if math.isfinite(bias) else "-inf" for token, bias in biases}
@@ -53,7 +52,7 @@ class Inspector:
         prompts: PromptEncoder,
         origin: Origin,
         prompt: object,
-        question: Question,
+        question: InspectRequest,
         given: dict[str, Any],
     ) -> None:
         self._backend = backend
@@ -64,7 +63,7 @@ class Inspector:
         self._sampler = _sampler_settings(given)
         self._top = min(given.get("top", 10) or backend.spec.vocab, backend.spec.vocab)
 
-        encoded = prompts.to_inspect(prompt, settings)
+        encoded = prompts.encode_for_inspection(prompt, settings)
         self._ids = encoded.ids
         self._processor = LogitsProcessor(encoded, settings, self._tokenizer)
         self._first_position = 0 if question.positions == "all" else len(self._ids) - 1
@@ -72,10 +71,10 @@ class Inspector:
         self._sites = {name: resolve_site(name, backend) for name in question.sites}
         self._attention_heads = chosen_heads(question.attention, backend, len(self._ids))
         source = question.patch_from
-        self._source_ids = None if source is None else prompts.to_inspect(source, settings).ids
+        self._source_ids = None if source is None else prompts.encode_for_inspection(source, settings).ids
 
-        asked = [(text, prompts.following(encoded, text)) for text in question.tokens]
-        versus = [(question.versus, prompts.following(encoded, question.versus))] if question.versus else []
+        asked = [(text, prompts.encode_continuation(encoded, text)) for text in question.tokens]
+        versus = [(question.versus, prompts.encode_continuation(encoded, question.versus))] if question.versus else []
         self._named = asked + versus
         self._named_ids = list(dict.fromkeys(ids[0] for _, ids in self._named))
         self._target_ids = list(dict.fromkeys(ids[0] for _, ids in asked))
@@ -168,7 +167,7 @@ class Inspector:
 
     def _position(self, index: int, by_depth: list[Distribution], before: Distribution | None) -> Position:
         output = by_depth[-1]
-        sampling = self._processor.shape(output.ranked, self._ids[: index + 1]) if self._sampler else None
+        sampling = self._processor.process(output.ranked, self._ids[: index + 1]) if self._sampler else None
         predictor = Predictor(output, sampling, before)
         actual = predictor.of(self._ids[index + 1]) if index + 1 < len(self._ids) else None
         named = [predictor.of(token) for token in self._named_ids]
@@ -235,17 +234,17 @@ class Inspector:
 
 
 def row_starter(
-    backend: Backend, prompts: PromptEncoder, origin: Origin, question: Question, given: dict[str, Any]
+    backend: Backend, prompts: PromptEncoder, origin: Origin, question: InspectRequest, given: dict[str, Any]
 ) -> Callable[[int, ParsedRow], Work[Inspection]]:
     """Return the function that makes the work for each row of a batch."""
     shared = Settings(**given)
     # A bad shared setting must fail the whole call, and not each row.
-    LogitsProcessor(prompts.stand_in(shared), shared, prompts.tokenizer)
+    LogitsProcessor(prompts.placeholder(shared), shared, prompts.tokenizer)
     edits_for(shared, backend)
     chosen_heads(question.attention, backend, positions=1)
 
     def start(index: int, row: ParsedRow) -> Work[Inspection]:
-        own = row.own
+        own = row.settings
         own_question = replace(
             question,
             tokens=own.pop("token", question.tokens),

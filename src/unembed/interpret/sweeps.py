@@ -12,7 +12,6 @@ import numpy as np
 from unembed.arrays import Floats
 from unembed.backends.base import MAX_ROWS, Backend
 from unembed.decoding.distribution import Distribution
-from unembed.engine.interventions import ablation
 from unembed.engine.requests import (
     MAX_LOGIT_ROWS,
     Emit,
@@ -23,8 +22,8 @@ from unembed.engine.requests import (
     forward_together,
     project,
 )
-from unembed.engine.sites import heads_of, resolve_site
 from unembed.errors import InputError, SettingError
+from unembed.interventions import ablation, heads_of, resolve_site
 from unembed.results.interpretability import Effect, TargetLogit
 from unembed.text.tokenizer import Tokenizer
 

@@ -8,10 +8,8 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from unembed.checkpoint.families import FAMILIES
-from unembed.checkpoint.families.family import OUTSIDE_BLOCKS, Quirk
-from unembed.checkpoint.spec import Spec
-from unembed.checkpoint.tensors import ProjectionSlot, StoredTensor, missing_tensor, regrouped
+from unembed.checkpoint.spec import OUTSIDE_BLOCKS, Quirk, Spec
+from unembed.checkpoint.tensors import ProjectionSlot, StoredTensor, deinterleave_heads, missing_tensor_error
 from unembed.errors import CheckpointError
 from unembed.model.decoder import Decoder
 from unembed.model.layers import Gain, Linear
@@ -51,7 +49,7 @@ class WeightSource:
         """Read the whole parameter. A matrix keeps its stored precision, and anything else becomes float32."""
         parts = [_read(part) for part in self.parts.values()]
         if self.interleaving:
-            parts[0] = regrouped(parts[0], *self.interleaving)
+            parts[0] = deinterleave_heads(parts[0], *self.interleaving)
         tensor = torch.cat(parts) if len(parts) > 1 else parts[0]
         if self.quirk == "transposed" and tensor.dim() == 2:
             tensor = tensor.t()
@@ -73,21 +71,21 @@ class WeightSource:
 
 def _source(decoder: Decoder, name: str, tensors: dict[str, StoredTensor]) -> WeightSource:
     """Find the stored tensors for one of the decoder's parameters, such as blocks.3.mixer.qkv.bias."""
-    family = FAMILIES[decoder.spec.family]
+    layout = decoder.spec.layout
     *path, module_name, kind = name.split(".")
     layer = decoder.get_submodule(name.removesuffix(f".{kind}"))
     shape = decoder.get_parameter(name).shape
-    quirk = family.quirks.get(module_name)
+    quirk = layout.quirks.get(module_name)
 
-    theirs = [f"{module}.{kind}" for module in family.names.get(module_name, "").split()]
-    theirs = theirs or [family.names[f"{module_name}.{kind}"]]
+    theirs = [f"{module}.{kind}" for module in layout.names.get(module_name, "").split()]
+    theirs = theirs or [layout.names[f"{module_name}.{kind}"]]
     if module_name not in OUTSIDE_BLOCKS:
-        theirs = [f"{family.blocks}.{path[1]}.{each}" for each in theirs]
+        theirs = [f"{layout.blocks}.{path[1]}.{each}" for each in theirs]
     heights = layer.outputs if isinstance(layer, Linear) and len(theirs) > 1 else shape[:1]
     parts = {}
     for their_name, height in zip(theirs, heights, strict=False):  # a block may lack keys or values of its own
         if their_name not in tensors:
-            raise missing_tensor(their_name)
+            raise missing_tensor_error(their_name)
         parts[their_name] = part = tensors[their_name]
         wanted = (height + 2 if quirk == "after_two" else height, *shape[1:])
         wanted = wanted[::-1] if quirk == "transposed" else wanted
@@ -101,16 +99,16 @@ def _source(decoder: Decoder, name: str, tensors: dict[str, StoredTensor]) -> We
 
 def _find_sources(decoder: Decoder, tensors: dict[str, StoredTensor]) -> dict[str, WeightSource]:
     """Return each parameter's source by the parameter's name, and reject a checkpoint with tensors left over."""
-    spec, family = decoder.spec, FAMILIES[decoder.spec.family]
+    spec, layout = decoder.spec, decoder.spec.layout
     names = [name for name, _ in decoder.named_parameters() if not (spec.tied and name == "head.weight")]
     sources = {name: _source(decoder, name, tensors) for name in names}
     used = {name for source in sources.values() for name in source.parts}
     # A block that shares another's KV cache may still be published with weights for keys and values.
     spare = tuple(
-        f"{family.blocks}.{block}.{module}."
+        f"{layout.blocks}.{block}.{module}."
         for block, layer in spec.attentions.items()
         if layer.source is not None
-        for module in (*family.names["qkv"].split()[1:], family.names["k_norm"])
+        for module in (*layout.names["qkv"].split()[1:], layout.names["k_norm"])
     )
     for name, tensor in tensors.items():
         if name not in used and not name.startswith(spare):
@@ -140,7 +138,7 @@ def load_decoder(
 
     `load` takes a parameter's source and the parameter itself, which has only a shape, and returns its value.
     """
-    tied = spec.tied and FAMILIES[spec.family].weight_name("head") not in tensors
+    tied = spec.tied and spec.layout.weight_name("head") not in tensors
     decoder = Decoder(replace(spec, tied=tied))
     sources = _find_sources(decoder, tensors)
     state = {name: load(source, decoder.get_parameter(name)) for name, source in sources.items()}

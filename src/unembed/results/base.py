@@ -28,7 +28,7 @@ def _json_keys(cls: Any) -> tuple[list[str], list[str]]:
     return [each.name for each in shown] + list(cls.DERIVED), [each.name for each in shown if each.metadata]
 
 
-def one_level(value: Any) -> Any:
+def to_json_shallow(value: Any) -> Any:
     """Convert a record to a dict, or bytes or an array to a list, without converting the records inside it."""
     if isinstance(value, bytes):
         return list(value)
@@ -45,7 +45,7 @@ def one_level(value: Any) -> Any:
 
 def _plain(value: Any) -> Any:
     if isinstance(value, Record | bytes) or hasattr(value, "ndim"):
-        value = one_level(value)
+        value = to_json_shallow(value)
     if isinstance(value, dict):
         return {key: _plain(part) for key, part in value.items()}
     return [_plain(part) for part in value] if isinstance(value, list | tuple) else value

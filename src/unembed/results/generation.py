@@ -62,7 +62,7 @@ class Generation(Result):
     is_answer: bool = field(default=False, repr=False)  # whether the prompt was a conversation
     is_choice: bool = field(default=False, repr=False, compare=False)  # whether `choice` constrained the text
     sampler_steps: Sequence[str] = field(default=(), repr=False, compare=False)  # the sampler's settings, in words
-    shown_prompt: str = field(default="", repr=False, compare=False)  # the prompt without a template's markup
+    display_prompt: str = field(default="", repr=False, compare=False)  # the prompt without a template's markup
 
     def _tables(self, format_token: FormatToken) -> Tables:
         rows = (token_cells(token, format_token, "logprob", "sample_logprob", "entropy") for token in self.tokens)

@@ -81,7 +81,7 @@ class Choice(Record):
     prob_before: float | None = field(default=None, metadata=OPTIONAL)
 
     @property
-    def merit(self) -> float:
+    def ranking_score(self) -> float:
         """The number that choices are ranked by."""
         return self.logprob if self.normalized is None else self.normalized
 

@@ -90,7 +90,7 @@ class Comparer:
         settings = replace(Settings(top=3), **overridden(self._given, checked(own)))
         first, second = (model.prompts for model in self._models)
         parts = [text] if is_empty(context) else [text, context]
-        is_chat = any(isinstance(first.understood(part, settings), list) for part in parts)
+        is_chat = any(isinstance(first.parse(part, settings), list) for part in parts)
         prompts = second if is_chat and not first.has_chat_template and second.has_chat_template else first
         passage = PassageEncoder(prompts).of_text(text, context, settings)
         if (token := max(passage.context + passage.ids)) >= self._vocab_size:
@@ -100,7 +100,7 @@ class Comparer:
         return _Text(passage, windowing, settings.top, shown_context(context, settings))
 
     def row(self, row: ParsedRow, context: object) -> _Text:
-        return self.text(row.prompt, row.own.pop("context", context), row.own)
+        return self.text(row.prompt, row.settings.pop("context", context), row.settings)
 
     def _run(self, windows: list[tuple[_Text, Window]]) -> None:
         requests = [ForwardRequest(ids[:-1], len(ids) - first, cacheable=False) for _, (ids, first) in windows]

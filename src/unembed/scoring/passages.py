@@ -8,7 +8,7 @@ from unembed.chat.messages import Message
 from unembed.errors import InputError
 from unembed.prompts import IdPrompt, PromptEncoder, check_text
 from unembed.settings.call import Settings
-from unembed.text.dropped_text import lost
+from unembed.text.dropped_text import find_dropped_text
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ class PassageEncoder:
         """Encode a text, token ids, or a conversation whose last message is the one to score."""
         if isinstance(text, str):
             return self._continuing([text], context, settings, "the text", self._prompts.start_ids)[0]
-        parsed = self._prompts.understood(text, settings)
+        parsed = self._prompts.parse(text, settings)
         if isinstance(parsed, IdPrompt):
             return self._of_ids(parsed.ids, context, settings)
         assert isinstance(parsed, list)
@@ -59,38 +59,38 @@ class PassageEncoder:
         """Encode texts after a context. `start` is the default BOS, with which a text's parts add up to its score."""
         if not all(map(check_text, texts)):
             raise InputError(f"There is nothing to score: {what} is empty.")
-        parsed = self._prompts.understood("" if is_empty(context) else context, settings)
+        parsed = self._prompts.parse("" if is_empty(context) else context, settings)
         if isinstance(parsed, list):
             return self._of_answers(self._prompts.chat.with_answer_turn(parsed), list(texts), settings)
         if parsed == "":
             if len(texts) > 1 and not self._bos_ids(settings):
                 raise InputError("With no BOS token, choices need a context to follow.")
             return [self._of_document(text, settings) for text in texts]
-        before, owes_space = self._context(parsed, settings)
-        before = self._prompts.started(before, settings.bos, start if isinstance(parsed, str) else [])
-        if owes_space and all(text.startswith(" ") for text in texts):
+        before, requires_space = self._context(parsed, settings)
+        before = self._prompts.with_bos(before, settings.bos, start if isinstance(parsed, str) else [])
+        if requires_space and all(text.startswith(" ") for text in texts):
             log.warning("The context ends in a space and the text starts with one, so two spaces are scored.")
         passages = []
         for text in texts:
-            spaced = f" {text}" if owes_space else text
+            spaced = f" {text}" if requires_space else text
             passage = self._passage(before, self._tokenizer.encode_continuation(spaced), spaced, settings)
             passages.append(replace(passage, text=text))
         return passages
 
     def _bos_ids(self, settings: Settings) -> list[int]:
-        return self._prompts.started([], settings.bos, self._prompts.start_ids)
+        return self._prompts.with_bos([], settings.bos, self._prompts.start_ids)
 
     def _context(self, context: str | IdPrompt, settings: Settings) -> tuple[list[int], bool]:
         """Tokenize a context apart from the text, and say whether a space that ends it must move to the text."""
         if isinstance(context, IdPrompt):
-            return self._prompts.started(context.ids, settings.bos, by_default=[]), False
-        encoded = self._prompts.plain(context, settings.bos, back_up=True)
-        _reject_dropped_text(self._prompts.lost(encoded), "context")
-        return encoded.ids, encoded.owes_space
+            return self._prompts.with_bos(context.ids, settings.bos, default=[]), False
+        encoded = self._prompts.encode_text(context, settings.bos, heal_space=True)
+        _reject_dropped_text(self._prompts.dropped_text(encoded), "context")
+        return encoded.ids, encoded.requires_space
 
     def _of_document(self, text: str, settings: Settings) -> Passage:
         ids = self._tokenizer.encode(text)
-        _reject_dropped_text(lost(self._tokenizer, text, ids), "text")
+        _reject_dropped_text(find_dropped_text(self._tokenizer, text, ids), "text")
         return self._from_the_start(ids, text, text.encode(), settings)
 
     def _of_ids(self, ids: list[int], context: object, settings: Settings) -> Passage:
@@ -98,13 +98,15 @@ class PassageEncoder:
         text = data.decode(errors="replace")
         if is_empty(context):
             return self._from_the_start(ids, text, data, settings)
-        parsed = self._prompts.understood(context, settings)
+        parsed = self._prompts.parse(context, settings)
         if isinstance(parsed, list):
-            before = self._prompts.to_inspect(context, settings).ids
+            before = self._prompts.encode_for_inspection(context, settings).ids
         else:
-            before = self._prompts.plain(parsed, settings.bos, False).ids if isinstance(parsed, str) else parsed.ids
+            before = (
+                self._prompts.encode_text(parsed, settings.bos, False).ids if isinstance(parsed, str) else parsed.ids
+            )
         start = self._prompts.start_ids if isinstance(parsed, str) else []
-        return self._build(self._prompts.started(before, settings.bos, start), ids, text, len(data), settings)
+        return self._build(self._prompts.with_bos(before, settings.bos, start), ids, text, len(data), settings)
 
     def _from_the_start(self, ids: list[int], text: str, data: bytes, settings: Settings) -> Passage:
         """Put BOS before a text with no context. Without BOS, nothing predicts the first token, so it is unscored."""
@@ -121,17 +123,19 @@ class PassageEncoder:
         return replace(self._build(ids[:unscored], ids[unscored:], text, size, settings), unscored=unscored)
 
     def _of_answers(self, messages: list[Message], texts: list[str], settings: Settings) -> list[Passage]:
-        opening, answers = self._prompts.chat.answers(messages, texts, settings)
-        _reject_dropped_text(lost(self._tokenizer, opening.text.removesuffix(" "), opening.ids), "conversation")
-        usual = self._prompts.chat_started(opening.ids, settings.bos)  # one list, however many choices there are
+        opening, answers = self._prompts.chat.encode_answers(messages, texts, settings)
+        _reject_dropped_text(
+            find_dropped_text(self._tokenizer, opening.text.removesuffix(" "), opening.ids), "conversation"
+        )
+        usual = self._prompts.chat_with_bos(opening.ids, settings.bos)  # one list, however many choices there are
         passages = []
         for given, (context, text, ids) in zip(texts, answers, strict=True):
-            context = usual if context is opening.ids else self._prompts.chat_started(context, settings.bos)
+            context = usual if context is opening.ids else self._prompts.chat_with_bos(context, settings.bos)
             passages.append(replace(self._passage(context or self._bos_ids(settings), ids, text, settings), text=given))
         return passages
 
     def _passage(self, context: list[int], ids: list[int], text: str, settings: Settings) -> Passage:
-        _reject_dropped_text(lost(self._tokenizer, text, ids), "text")
+        _reject_dropped_text(find_dropped_text(self._tokenizer, text, ids), "text")
         return self._build(context, ids, text, len(text.encode()), settings)
 
     def _build(self, context: list[int], ids: list[int], text: str, text_size: int, settings: Settings) -> Passage:
@@ -140,12 +144,12 @@ class PassageEncoder:
             raise InputError("There is nothing to score: the text has no tokens, or none before it.")
         size = max(1, min(text_size, len(self._tokenizer.token_bytes.bytes_of(ids, context[-1]))))
         tokenizer = self._tokenizer
-        known_starts = tokenizer.bos_ids + tokenizer.eos_ids + tokenizer.added_start
+        known_starts = tokenizer.bos_ids + tokenizer.eos_ids + tokenizer.added_bos_ids
         start = self._prompts.start_ids if context[0] in tokenizer.special_ids or context[0] in known_starts else []
         if not start or context[: len(start)] != start:
             return Passage(context, ids, text, size, start_token=None, window_start=[])
         name = "".join(tokenizer.inner.id_to_token(token) or "" for token in start)
-        return Passage(context, ids, text, size, name, start if settings.bos or tokenizer.added_start else [])
+        return Passage(context, ids, text, size, name, start if settings.bos or tokenizer.added_bos_ids else [])
 
 
 def is_empty(context: object) -> bool:

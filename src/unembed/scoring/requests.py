@@ -10,9 +10,9 @@ from unembed.backends.base import Backend
 from unembed.backends.edits import Edit
 from unembed.batch.rows import ParsedRow
 from unembed.batch.tables import normalize_name
-from unembed.engine.interventions import edited, edits_for
-from unembed.engine.requests import ForwardRequest, Work, forward
+from unembed.engine.requests import ForwardRequest, Work, edited, forward
 from unembed.errors import InputError, SettingError
+from unembed.interventions import edits_for
 from unembed.prompts import PromptEncoder
 from unembed.results.base import Origin
 from unembed.results.scores import Choice, Ranking, Score, ScoredToken, perplexity
@@ -69,7 +69,7 @@ def _copy_logprobs_before(after: list[ScoredToken], before: list[ScoredToken]) -
         token.logprob_before = unedited.logprob
 
 
-class ScoreRequests:
+class Scorer:
     """Makes scoring work for one model's engine. Bad input is rejected at the call, before any work runs."""
 
     def __init__(self, prompts: PromptEncoder, backend: Backend, max_positions: int, origin: Origin) -> None:
@@ -148,10 +148,10 @@ class ScoreRequests:
             for choice in choices:
                 length = len(choice.tokens) if normalize == "tokens" else len(choice.text.encode())
                 choice.normalized = choice.logprob / length
-        best = max(choices, key=lambda choice: choice.merit)
-        total = sum(math.exp(choice.merit - best.merit) for choice in choices)
+        best = max(choices, key=lambda choice: choice.ranking_score)
+        total = sum(math.exp(choice.ranking_score - best.ranking_score) for choice in choices)
         for choice in choices:
-            choice.prob = math.exp(choice.merit - best.merit) / total
+            choice.prob = math.exp(choice.ranking_score - best.ranking_score) / total
         start_token = passages[0].start_token
         return Ranking(*self._origin, best.text, choices, start_token, windowing.size, windowing.stride, normalize)
 
@@ -197,11 +197,11 @@ class ScoreRequests:
     ) -> Callable[[int, ParsedRow], Work[Score | Ranking]]:
         """Return the function that makes the work for each row of a batch."""
         shared_choices = () if choice is None else SETTINGS["choice"].check(choice)
-        self._prompts.stand_in(options.settings)  # a bad shared setting must fail the call, and not each row
+        self._prompts.placeholder(options.settings)  # a bad shared setting must fail the call, and not each row
         self._edits(options.settings)
 
         def start(index: int, row: ParsedRow) -> Work[Score | Ranking]:
-            own = row.own
+            own = row.settings
             digits_may_count = row.is_table and "choice" in own
             row_context = own.pop("context", context)
             choices = SETTINGS["choice"].check(own.pop("choice", shared_choices))

@@ -108,7 +108,7 @@ def word_spans(tokenizer: Tokenizer, text: str, ids: Sequence[int]) -> list[Word
     is_verbatim = _without_spaces(decoded) == _without_spaces(text)
     sizes = [end - start if is_verbatim else decoded_size(text[start:end]) for start, end, _ in words]
     if sum(sizes) != len(_without_spaces(decoded)):
-        raise InputError("This text's words can't be matched to tokens, since the tokenizer or template rewrites it.")
+        raise InputError("This text's words can't be matched to tokens, since the tokenizer or template edits it.")
     return list(_spans(words, sizes, pieces, decoded))
 
 

@@ -116,14 +116,14 @@ class Service:
     def _ids_of(self, body: dict[str, Any]) -> list[int]:
         prompts = self._model.prompts
         if body.get("messages") is not None:
-            return prompts.chat.opening_of_turn(conversation(parse_messages(body["messages"]), None), Settings()).ids
+            return prompts.chat.prompt_for_turn(conversation(parse_messages(body["messages"]), None), Settings()).ids
         if not isinstance(body.get("prompt"), str):
             raise ApiError("Give a `prompt` that is a string, or `messages`.", "prompt")
         ids = self._model.tokenizer.encode(body["prompt"])
         return (
             ids
             if body.get("add_special_tokens") is False
-            else prompts.started(ids, None, prompts.tokenizer.added_start)
+            else prompts.with_bos(ids, None, prompts.tokenizer.added_bos_ids)
         )
 
     async def tokenize(self, request: Request) -> Response:

@@ -38,8 +38,8 @@ def prompt_logprobs(scored: list[ScoredToken], top: int) -> list[Json | None]:
 class _ContentTokens:
     """Holds each token back until its text appears in the content, which omits stop strings and the EOS token."""
 
-    def __init__(self, hides_space: bool) -> None:
-        self._hides_space = hides_space
+    def __init__(self, strips_space: bool) -> None:
+        self._hides_space = strips_space
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._held: deque[tuple[int, Token]] = deque()  # each with the character that it starts at
         self._decoded = 0  # characters that all the tokens decode to
@@ -62,7 +62,7 @@ class ChatChoice:
     def __init__(self, index: int, parameters: Parameters, processor: LogitsProcessor) -> None:
         self._index = index
         self._wants_logprobs = parameters.logprobs is not None
-        self._content = _ContentTokens(processor.hides_space)
+        self._content = _ContentTokens(processor.strips_space)
 
     def _logprobs(self, tokens: Sequence[Token] | None) -> Json | None:
         if not self._wants_logprobs or tokens is None:
@@ -120,14 +120,14 @@ class TextChoice:
     def _locate_prompt_tokens(self) -> None:
         """Find each prompt token's offset. The tokens may start with BOS, or decode to normalized text."""
         prompt, token_bytes = self._processor.prompt, self._processor.tokenizer.token_bytes
-        owed = " " if prompt.owes_space else ""
+        owed = " " if prompt.requires_space else ""
         decoded = token_bytes.bytes_of(prompt.ids).decode(errors="replace") + owed
         if not decoded.endswith(prompt.text):
             self._prompt_text = decoded
         self._offset = len(self._prompt_text) - len(decoded)
         pairs = zip([None, *prompt.ids], prompt.ids, strict=False)
         self._prompt_offsets = [self._advance(token_bytes.bytes_after(previous, token)) for previous, token in pairs]
-        if self._processor.hides_space and not owed:
+        if self._processor.strips_space and not owed:
             self._offset -= 1
 
     def _logprobs(self, tokens: Sequence[Token | ScoredToken], offsets: list[int]) -> Json:

@@ -37,7 +37,7 @@ class Completion:
         given = overridden(defaults, parameters.settings) | {"top": parameters.logprobs or 0}
         if not parameters.is_chat:
             given["chat"] = False
-        settings = model.defaults.settings(given, sampling=parameters.n > 1, usual=UNFILTERED)  # as OpenAI does
+        settings = model.defaults.settings(given, sampling=parameters.n > 1, fallback=UNFILTERED)  # as OpenAI does
         only_scores = settings.max_tokens == 0 and not parameters.is_chat
         choice_type = ChatChoice if parameters.is_chat else TextChoice
 

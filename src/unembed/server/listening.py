@@ -47,7 +47,7 @@ def serve_until_stopped(
     """Serve until SIGTERM or Ctrl-C, and then finish the requests that are running."""
     model.generate([0], max_tokens=8, ignore_eos=True)  # so that the first request doesn't wait for the weights
     with suppress(InputError):
-        model.prompts.stand_in(model.defaults.settings({"chat": True}))
+        model.prompts.placeholder(model.defaults.settings({"chat": True}))
     logging.getLogger("unembed").setLevel(logging.ERROR)  # notices can quote a prompt
 
     on_loopback = ip_address(listener.getsockname()[0]).is_loopback

@@ -7,7 +7,7 @@ from typing import Any
 
 from unembed.errors import InputError
 from unembed.server.errors import ApiError
-from unembed.settings.call import SEEDS, SETTINGS, checked
+from unembed.settings.call import SEED_COUNT, SETTINGS, checked
 
 MAX_SEQUENCES = 128  # in one request: its prompts times n
 MAX_LOGPROBS = 20
@@ -129,8 +129,8 @@ def _parse_settings(body: dict[str, Any]) -> dict[str, Any]:
         body["think"] = False
     if body.get("top_k") == -1:
         body["top_k"] = 0
-    if type(body.get("seed")) is int and -SEEDS < body["seed"] < 0:
-        body["seed"] %= SEEDS
+    if type(body.get("seed")) is int and -SEED_COUNT < body["seed"] < 0:
+        body["seed"] %= SEED_COUNT
     if body.get("top_p") == 0:  # OpenAI then keeps only the best token
         body["top_p"] = math.ulp(0)
     if body.get("do_sample") is False:

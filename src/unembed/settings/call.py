@@ -23,8 +23,8 @@ from unembed.settings.declaring import (
 )
 
 PLAIN_MAX_TOKENS = 128
-MAX_TEXT = 8 << 20  # No text may have more characters than this.
-SEEDS = 2**64  # Seeds wrap around at this number.
+MAX_TEXT_CHARACTERS = 8 << 20  # No text may have more characters than this.
+SEED_COUNT = 2**64  # Seeds wrap around at this number.
 _PROBABILITY = number(5e-324, 1, "above 0 and at most 1")
 _SIGNED_NUMBER = number(-1e6, 1e6, "a number from -1e6 to 1e6")
 _NON_NEGATIVE = number(0, 1e6, "a number from 0 to 1e6")
@@ -139,7 +139,7 @@ class Settings:
     seed: int | None = setting(
         "seed",
         None,
-        integer(most=SEEDS - 1, wanted="a whole number from 0 to 2^64 - 1"),
+        integer(most=SEED_COUNT - 1, description="a whole number from 0 to 2^64 - 1"),
         "The random seed. The same seed gives the same text. Default: a new one each time.",
         env=True,
     )
@@ -173,7 +173,7 @@ class Settings:
     @property
     def sampler_steps(self) -> list[str]:
         """Describe, in order, the settings that make the sampling distribution differ from the model's own."""
-        neutral = {name: SETTINGS[name].default for name in RESHAPING} | UNFILTERED
+        neutral = {name: SETTINGS[name].default for name in SAMPLER_SETTINGS} | UNFILTERED
         names = [*PENALTIES, *CONSTRAINTS, *(names_in("sampling") if self.temperature else ["temperature"])]
         active = {name.replace("_", "-"): value for name in names if (value := getattr(self, name)) != neutral[name]}
         return [f"{name} {value:g}" if isinstance(value, int | float) else name for name, value in active.items()]
@@ -192,7 +192,7 @@ class Settings:
     def seed_or_random(self) -> int:
         return int.from_bytes(os.urandom(4)) if self.seed is None else self.seed
 
-    def but(self, changes: Mapping[str, Any]) -> Settings:
+    def updated(self, changes: Mapping[str, Any]) -> Settings:
         return replace(self, **checked(changes))
 
 
@@ -206,7 +206,7 @@ def names_in(*groups: str) -> list[str]:
 CONSTRAINTS = names_in("constraint")
 INTERVENTIONS = names_in("intervention")
 PENALTIES = names_in("penalty")
-RESHAPING = names_in("sampling", "penalty", "constraint")
+SAMPLER_SETTINGS = names_in("sampling", "penalty", "constraint")
 # These list the settings that apply to each kind of call. All settings apply to generating.
 SCORING = names_in("prompt", "intervention", "top")
 COMPARING = names_in("prompt", "top")

@@ -13,8 +13,8 @@ from unembed.errors import SettingError
 class ValueType(NamedTuple):
     """Describes the values that a setting accepts."""
 
-    wanted: str  # This completes the sentence "The setting must be ...".
-    tidy: Callable[[Any], Any]  # This converts a value to plain Python types, or raises ValueError.
+    description: str  # This completes the sentence "The setting must be ...".
+    convert: Callable[[Any], Any]  # This converts a value to plain Python types, or raises ValueError.
     option_type: Any  # The command line parses the option as this type.
     metavar: str | None = None
 
@@ -31,9 +31,9 @@ class Declaration(NamedTuple):
     def check(self, value: Any) -> Any:
         """Return the value in plain Python types, or raise a SettingError."""
         try:
-            return self.kind.tidy(value)
+            return self.kind.convert(value)
         except ValueError:
-            raise SettingError(f"`{self.name}` must be {self.kind.wanted}, not {repr(value)[:60]}.") from None
+            raise SettingError(f"`{self.name}` must be {self.kind.description}, not {repr(value)[:60]}.") from None
 
 
 def setting(group: str, default: Any, kind: ValueType, help: str, *flags: str, env: bool = False) -> Any:
@@ -50,31 +50,31 @@ def _require(condition: object) -> None:
         raise ValueError
 
 
-def integer(least: int = 0, most: int = 2**63 - 1, wanted: str = "") -> ValueType:
-    def tidy(value: Any) -> int:
+def integer(least: int = 0, most: int = 2**63 - 1, description: str = "") -> ValueType:
+    def convert(value: Any) -> int:
         if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:  # pandas exports 3 as 3.0.
             value = int(value)
         _require(isinstance(value, Integral) and not isinstance(value, bool) and least <= int(value) <= most)
         return int(value)
 
-    return ValueType(wanted or f"a whole number, {least} or more", tidy, int, "N")
+    return ValueType(description or f"a whole number, {least} or more", convert, int, "N")
 
 
-def number(least: float, most: float, wanted: str) -> ValueType:
-    def tidy(value: Any) -> float:
+def number(least: float, most: float, description: str) -> ValueType:
+    def convert(value: Any) -> float:
         _require(isinstance(value, Real) and not isinstance(value, bool))
         _require(least <= value <= most)
         return float(value)
 
-    return ValueType(wanted, tidy, float, "X")
+    return ValueType(description, convert, float, "X")
 
 
 def _instance(kind: Any) -> Callable[[Any], Any]:
-    def tidy(value: Any) -> Any:
+    def convert(value: Any) -> Any:
         _require(isinstance(value, kind))
         return value
 
-    return tidy
+    return convert
 
 
 def text(metavar: str) -> ValueType:
@@ -86,11 +86,11 @@ def name_or_path(metavar: str) -> ValueType:
 
 
 def one_of(*names: str) -> ValueType:
-    def tidy(value: Any) -> Any:
+    def convert(value: Any) -> Any:
         _require(isinstance(value, str) and value in names)
         return value
 
-    return ValueType(f"one of {', '.join(names)}", tidy, str, "NAME")
+    return ValueType(f"one of {', '.join(names)}", convert, str, "NAME")
 
 
 def _texts(value: Any) -> tuple[str, ...]:

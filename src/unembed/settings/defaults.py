@@ -72,10 +72,10 @@ class Defaults:
         if ignored:
             log.warning("Ignoring these fields of the model's generation_config.json: %s.", ", ".join(ignored))
 
-    def settings(self, given: Mapping[str, Any], sampling: bool = False, usual: Mapping[str, Any] = {}) -> Settings:
+    def settings(self, given: Mapping[str, Any], sampling: bool = False, fallback: Mapping[str, Any] = {}) -> Settings:
         """Complete the settings in `given`, which must have been checked.
 
-        `sampling` turns sampling on even if the model or a choice would be greedy. `usual` replaces our own defaults.
+        `sampling` turns sampling on even if the model or a choice would be greedy. `fallback` replaces our defaults.
         """
         self._warn_once()
         values = dict(self._values)
@@ -87,7 +87,7 @@ class Defaults:
             del values["temperature"]
         if self._is_greedy and not sampling:
             values["temperature"] = 0.0
-        values = {**usual, **values, **given}
+        values = {**fallback, **values, **given}
 
         penalised = any(name in given for name in PENALTIES)
         if "choice" in given and not penalised and (not sampling or given.get("temperature") == 0):

@@ -1,7 +1,7 @@
 """Find the text that a tokenizer drops or turns into its unknown token.
 
 The library drops such text silently, so a score would be for a text other than the one given. SmolLM2's tokenizer, for
-one, drops some control characters. Text that the normaliser rewrites, such as a capital letter, doesn't count as
+one, drops some control characters. Text that the normaliser edits, such as a capital letter, doesn't count as
 dropped, and nor does whitespace that still separates two words.
 """
 
@@ -57,7 +57,7 @@ def _dropped_pieces(tokenizer: Tokenizer, text: str) -> Iterator[str]:
             yield character
 
 
-def lost(tokenizer: Tokenizer, text: str, ids: list[int]) -> str | None:
+def find_dropped_text(tokenizer: Tokenizer, text: str, ids: list[int]) -> str | None:
     """Return the first few pieces of `text` that its `ids` don't encode, quoted for a message, or else None."""
     data = text.encode()
     if tokenizer.token_bytes.bytes_of(ids) in (data, b" " + data):

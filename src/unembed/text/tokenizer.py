@@ -66,7 +66,7 @@ class Tokenizer:
         return next((word for word in words if word.isalnum() and self.token_bytes.normalized(word).endswith(word)), "")
 
     @cached_property
-    def added_start(self) -> list[int]:
+    def added_bos_ids(self) -> list[int]:
         """Return the BOS ids that go before every text. An EOS that the tokenizer appends is ignored."""
         encoding = self.inner.encode(self.sample_word)
         before = encoding.ids[: [*encoding.special_tokens_mask, 0].index(0)]
@@ -97,7 +97,7 @@ class Tokenizer:
             )
         return ids
 
-    def encode_known(self, text: str) -> list[int]:
+    def encode_sample(self, text: str) -> list[int]:
         """Encode sample text without failing: drop ids beyond the model's, and use arbitrary ids if all else fails."""
         try:
             ids = self.inner.encode(text).ids

@@ -16,14 +16,14 @@ def _escaped(character: str) -> str:
     return character.encode("unicode_escape").decode()
 
 
-def inert(text: str) -> str:
+def escape_controls(text: str) -> str:
     """Escape control characters, except tabs and newlines."""
     return _CONTROL_CHARACTERS.sub(lambda match: _escaped(match[0]), text)
 
 
 def write_text(stream: TextIO, text: str) -> None:
     """Write text with its control characters escaped for a terminal, but exactly for a pipe."""
-    stream.write(inert(text) if system.is_terminal(stream) else text)
+    stream.write(escape_controls(text) if system.is_terminal(stream) else text)
     stream.flush()
 
 
@@ -55,8 +55,3 @@ def spreadsheet_cell(text: str) -> str:
     bare = text.replace("\0", "").strip()
     is_formula = bare.startswith(("=", "+", "-", "@", "＝", "＋", "－", "＠")) and not _NOT_A_FORMULA.fullmatch(bare)
     return f"'{text}" if is_formula else text
-
-
-def label(choice: str) -> str:
-    """Strip the spaces that only serve to join a choice to its prompt, as tables do."""
-    return choice.strip() or choice

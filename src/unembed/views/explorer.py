@@ -189,7 +189,7 @@ class Explorer(App[bool]):
         settings = self.walk.settings
         others = [step for step in settings.sampler_steps if not step.startswith("temperature")]
         footer = facts(width, f"temperature {settings.temperature:.1f}", *others, *settings.interventions, style="")
-        entropies = {"model": self.walk.distribution.entropy, "sampled": self.walk.shaped().entropy}
+        entropies = {"model": self.walk.distribution.entropy, "sampled": self.walk.sampling_distribution().entropy}
         footer += facts(width, *(f"{whose} entropy {bits(nats)}" for whose, nats in entropies.items()), style="")
         footer += paragraph(width, (self._notice, "bold")) if self._notice else [[]]
         footer += facts(width, *_MOVE_KEYS, *_OTHER_KEYS)
@@ -248,7 +248,7 @@ class Explorer(App[bool]):
 
     def action_temperature(self, by: float) -> None:
         temperature = max(0, round(self.walk.settings.temperature + by, 2))
-        self.walk.settings = self.walk.settings.but({"temperature": temperature})
+        self.walk.settings = self.walk.settings.updated({"temperature": temperature})
         self.candidates = self.walk.candidates(self._top)
         self.cursor = min(self.cursor, len(self.candidates) - 1)
         self._draw()

@@ -43,7 +43,7 @@ def _pieces(result: Generation) -> list[tuple[bytes, str]]:
 
 
 def generation_lines(result: Generation, width: int) -> list[Line]:
-    text = [*tinted_text(result.shown_prompt, _pieces(result), width), tint_legend()]
+    text = [*tinted_text(result.display_prompt, _pieces(result), width), tint_legend()]
     about = counted(len(result.tokens), "token"), FINISH_REASONS[result.finish_reason], f"seed {result.seed}"
     alternatives = [_alternatives(result, width)] if result.tokens else []
     footer = facts(width, *about, *result.interventions or ()) + sampler_facts(result.sampler_steps, width)

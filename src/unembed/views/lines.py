@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from rich.cells import cell_len, chop_cells, set_cell_size
 
 from unembed.views.colours import ACCENT, NEGATIVE
-from unembed.views.escape import inert
+from unembed.views.escape import escape_controls
 
 type Span = tuple[str, str]  # text and a Rich style
 type Line = list[Span]
@@ -144,7 +144,7 @@ class Flow:
         self._used = length(self.row)
 
     def add(self, text: str, style: str = "") -> None:
-        for piece in _PIECES.findall(inert(text)):
+        for piece in _PIECES.findall(escape_controls(text)):
             piece = " " * (4 - self._used % 4) if piece == "\t" else piece
             size = cell_len(piece)
             blank = piece[0] == " "

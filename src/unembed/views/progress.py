@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, ClassVar
 
 from unembed.systems import system
-from unembed.views.escape import inert
+from unembed.views.escape import escape_controls
 
 if TYPE_CHECKING:
     from unembed.views.screen import Screen
@@ -57,7 +57,7 @@ class ProgressBar:
         rest = "─" * (20 - filled)
         meter = [] if done is None else [("━" * filled, ACCENT), (f"{rest} {done:4.0%} {time_left}", "dim")]
         if screen.can_redraw:
-            screen.redraw([], [crop([*meter, (inert(label), "")], screen.size[0])])
+            screen.redraw([], [crop([*meter, (escape_controls(label), "")], screen.size[0])])
             self._due = time.monotonic() + 0.1
             self._screen = screen
             self._shown = done or 0
@@ -84,10 +84,10 @@ def write_message(message: str) -> None:
     """Write a line to stderr, in place of any progress bar."""
     if ProgressBar.showing:
         ProgressBar.showing.clear()
-    sys.stderr.write(f"{inert(message)}\n")
+    sys.stderr.write(f"{escape_controls(message)}\n")
 
 
-class Notices(logging.Handler):
+class LogHandler(logging.Handler):
     """Shows each of the package's log messages once. On a terminal, a record with a `done` fraction is a bar."""
 
     def __init__(self) -> None:

@@ -86,7 +86,7 @@ def score_lines(result: Score, width: int, with_text: bool = True) -> list[Line]
 
 
 def ranking_lines(result: Ranking, width: int) -> list[Line]:
-    choices = sorted(result.choices, key=lambda choice: -choice.merit)
+    choices = sorted(result.choices, key=lambda choice: -choice.ranking_score)
     columns = [Column("choice", [(clip(visible(choice.text), width // 2), "bold") for choice in choices], "<")]
     if result.interventions:
         columns.append(Column("before", [percent(choice.prob_before or 0) for choice in choices]))
@@ -97,12 +97,12 @@ def ranking_lines(result: Ranking, width: int) -> list[Line]:
         Column("tokens", [(str(len(choice.tokens)), "dim") for choice in choices], drop=3),
     ]
     if result.normalize:
-        columns.append(Column(f"per {result.normalize[:-1]}", [f"{choice.merit:.3f}" for choice in choices]))
+        columns.append(Column(f"per {result.normalize[:-1]}", [f"{choice.ranking_score:.3f}" for choice in choices]))
     notes = [*bos_facts(result.start_token), *(result.interventions or ())]
     return table(columns, width) + (facts(width, *notes) if notes else [])
 
 
 def ranking_fields(result: Ranking) -> list[str]:
     """Format each choice for a pipe, best first: its text, probability and log-probability, between tabs."""
-    choices = sorted(result.choices, key=lambda choice: -choice.merit)
+    choices = sorted(result.choices, key=lambda choice: -choice.ranking_score)
     return [f"{reversible(choice.text)}\t{choice.prob:.6f}\t{choice.logprob:.6f}" for choice in choices]

@@ -8,7 +8,6 @@ from unembed.backends import cache
 from unembed.backends.cpu import integrity
 from unembed.backends.cpu.backend import KernelBackend
 from unembed.backends.cpu.target import host_target, kernels_stamp
-from unembed.checkpoint.families import FAMILIES
 from unembed.checkpoint.locate import Checkpoint
 from unembed.errors import KernelsUnavailable, UnembedError
 
@@ -36,8 +35,7 @@ def open_kernels(
     """Open a checkpoint on the CPU kernels. `calibration_ids` returns the tokens to calibrate quantization on."""
     target = host_target()
     code_stamp = kernels_stamp()
-    family = FAMILIES[checkpoint.spec.family]
-    layout = checkpoint.spec, family.names, family.quirks
+    layout = checkpoint.spec
     changed_by = (checkpoint.adapter.file,) if checkpoint.adapter and checkpoint.changes else ()
     files = checkpoint.weights + changed_by
     states = [cache.file_state(path) for path in files]
@@ -71,6 +69,6 @@ def open_kernels(
     if not (kernels and prepared):
         raise UnembedError(f"The prepared copy of {checkpoint.name} changed as it was opened. Try again.")
     backend = KernelBackend(checkpoint.spec, kernels.checked_part("code"), prepared, threads)
-    if checkpoint.adapter and checkpoint.adapter.side_paths:
+    if checkpoint.adapter and checkpoint.adapter.block_lora:
         backend.add_lora(checkpoint.adapter)
     return backend

@@ -40,10 +40,10 @@ class CudaBackend(TorchBackend):
             return self._fused(self._buffer.batch(rows, self._pages.tensors | self._states.tensors))
 
     def _forward(
-        self, feeds: list[AllocatedFeed], sites: Collection[str], rewrites: dict[str, BatchedEdit], draft: bool
+        self, feeds: list[AllocatedFeed], sites: Collection[str], edits: dict[str, BatchedEdit], draft: bool
     ) -> tuple[Floats, dict[str, Floats]]:
-        if sites or rewrites or not self._are_kernels_ready():
-            return super()._forward(feeds, sites, rewrites, draft)
+        if sites or edits or not self._are_kernels_ready():
+            return super()._forward(feeds, sites, edits, draft)
         rows = sum(len(feed.tokens) for feed in feeds)
         with torch.cuda.device(self.device):
             if self._memory_units != (units := (self._pages.units, self._states.units)):

@@ -20,7 +20,7 @@ class Batch(NamedTuple):
     rows_before: Tensor  # in the same feed
     rows_left: Tensor  # in the same feed, this one included
     first_page: Tensor  # where the sequence's pages start in `page_table`
-    snapshot: Tensor  # the recurrent state that the feed goes on from
+    initial_state: Tensor  # the recurrent state that the feed goes on from
     new_state: Tensor  # where the state after this row goes, or 0 if it isn't kept
     page_table: Tensor  # the handles of every sequence's pages, one sequence after another
     memory: dict[str, Tensor]  # as in PassState
@@ -41,9 +41,9 @@ class BatchBuffer:
         """Write the feeds' metadata, padded to `rows` rows, and start copying it to the device."""
         records: list[tuple[int, ...]] = []
         page_table: list[int] = []
-        for tokens, start, handles, snapshot, new_states in feeds:
+        for tokens, start, handles, initial_state, new_states in feeds:
             records += [
-                (token, start + i, i, len(tokens) - i, len(page_table), snapshot or BLANK, new_states.get(i, 0))
+                (token, start + i, i, len(tokens) - i, len(page_table), initial_state or BLANK, new_states.get(i, 0))
                 for i, token in enumerate(tokens)
             ]
             page_table += handles

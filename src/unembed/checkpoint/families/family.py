@@ -6,9 +6,7 @@ from typing import Any
 
 from unembed.checkpoint.config import Config
 from unembed.checkpoint.rope import read_rope, rope_section
-from unembed.checkpoint.spec import OUTSIDE_BLOCKS as OUTSIDE_BLOCKS
-from unembed.checkpoint.spec import ActivationName, AttentionSpec, Spec
-from unembed.checkpoint.spec import Quirk as Quirk
+from unembed.checkpoint.spec import ActivationName, AttentionSpec, Quirk, Spec
 
 MAX_LAYERS = 1024
 _ACTIVATIONS: dict[str, ActivationName] = {
@@ -48,9 +46,6 @@ class Family:
     names: dict[str, str]
     quirks: dict[str, Quirk] = field(default_factory=dict)
     blocks: str = "layers"
-
-    def weight_name(self, module: str) -> str:
-        return f"{self.names[module]}.weight"
 
 
 def norms_minus_one(names: dict[str, str]) -> dict[str, Quirk]:

@@ -63,11 +63,11 @@ class ChoiceConstraint:
         token_bytes = tokenizer.token_bytes
         spaced = [choice.startswith(" ") for choice in choices]
         # Choices that bring a space supply the one that a template owes, but not one that the user wrote.
-        owes_space = prompt.owes_space and not (prompt.is_chat and all(spaced))
-        self.hides_space = owes_space or (not any(spaced) and (prompt.hides_space or token_bytes.implies_spaces))
+        requires_space = prompt.requires_space and not (prompt.is_chat and all(spaced))
+        self.strips_space = requires_space or (not any(spaced) and (prompt.strips_space or token_bytes.implies_spaces))
         spaces: tuple[str, ...] = ("",)
-        if self.hides_space:
-            spaces = (" ",) if owes_space else (" ", "")
+        if self.strips_space:
+            spaces = (" ",) if requires_space else (" ", "")
         previous = prompt.ids[-1] if token_bytes.marks_word_ends else None
         self._root = _build_trie(tokenizer, choices, spaces, tuple(prompt.end_ids), previous)
 

@@ -152,11 +152,11 @@ class GrammarConstraint:
         ]
 
         space = ""
-        if prompt.owes_space:
+        if prompt.requires_space:
             space = '" "'
-        elif (prompt.hides_space or tokenizer.token_bytes.implies_spaces) and not self._takes_a_space_first(lark):
+        elif (prompt.strips_space or tokenizer.token_bytes.implies_spaces) and not self._takes_a_space_first(lark):
             space = '" "?'
-        self.hides_space = bool(space)
+        self.strips_space = bool(space)
         self._first = self._start(lark, space)
         self._consumed: list[int] = []
         self._states = deque([self._first], _MAX_ROLLBACK_TOKENS)  # There is one for each recent token of `_consumed`.

@@ -106,7 +106,7 @@ class Proposer:
                 wants_draft = self._has_draft and chance < _SKIP_DRAFT_CHANCE
                 if wants_draft and costs.request_draft(chance_of_all * self._draft_rate.value):
                     logits = yield tokens[start:]
-                    sampling = self._processor.shape(TopK(logits.row, logits.best), tokens)
+                    sampling = self._processor.process(TopK(logits.row, logits.best), tokens)
                     token, _, margin = sampling.draw(self._seed, len(tokens))
                     rate = self._rates_by_margin[bisect(_MARGIN_BOUNDS, margin)]
                     chance = rate.value

@@ -20,7 +20,7 @@ def _convolve(
     memory: tl.tensor,
     out: tl.tensor,
     rows_before: tl.tensor,
-    snapshot: tl.tensor,
+    initial_state: tl.tensor,
     new_state: tl.tensor,
     X_STRIDE: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -30,7 +30,7 @@ def _convolve(
     row = tl.program_id(0)
     c = tl.program_id(1) * CONV_COLUMNS + tl.arange(0, CONV_COLUMNS)
     earlier = tl.load(rows_before + row)
-    old, new = tl.load(snapshot + row), tl.load(new_state + row)
+    old, new = tl.load(initial_state + row), tl.load(new_state + row)
     sums = tl.zeros((CONV_COLUMNS,), tl.float32) if bias is None else tl.load(bias + c, c < WIDTH)
     wait_for_inputs(PDL)
     for tap in tl.static_range(TAPS):
@@ -49,7 +49,7 @@ def convolve(module: Convolve, x: Tensor, batch: Batch) -> Tensor:
     rows, width = x.shape
     out = x.new_empty(x.shape)
     tensors = x, module.weight, module.bias, batch.memory[module.key], out
-    of_rows = batch.rows_before, batch.snapshot, batch.new_state
+    of_rows = batch.rows_before, batch.initial_state, batch.new_state
     grid = rows, triton.cdiv(width, CONV_COLUMNS.value)
     _convolve[grid](*tensors, *of_rows, x.stride(0), width, module.weight.shape[2], **launch_options(x.device))
     return out
@@ -66,7 +66,7 @@ def _delta_rule(
     out: tl.tensor,
     rows_before: tl.tensor,
     rows_left: tl.tensor,
-    snapshot: tl.tensor,
+    initial_state: tl.tensor,
     new_state: tl.tensor,
     HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -83,7 +83,7 @@ def _delta_rule(
     place = memory + (head * KEY_DIM + i) * HEAD_DIM + j
     wait_for_inputs(PDL)
     if tl.load(rows_before + first) == 0:
-        matrix = tl.load(place + tl.load(snapshot + first) * (HEADS * KEY_DIM * HEAD_DIM), in_matrix, 0.0)
+        matrix = tl.load(place + tl.load(initial_state + first) * (HEADS * KEY_DIM * HEAD_DIM), in_matrix, 0.0)
         for row in range(first, first + tl.load(rows_left + first).to(tl.int32)):
             of_key = (row * KEY_HEADS + head // (HEADS // KEY_HEADS)) * KEY_DIM + i
             of_value = (row * HEADS + head) * HEAD_DIM + j
@@ -101,7 +101,7 @@ def delta_rule(module: DeltaRule, q: Tensor, k: Tensor, v: Tensor, rates: Tensor
     layer = module.layer
     out = v.new_empty(v.shape)
     inputs = [x.contiguous() for x in (q, k, v, *module.strengths_and_fades(rates))]
-    of_rows = batch.rows_before, batch.rows_left, batch.snapshot, batch.new_state
+    of_rows = batch.rows_before, batch.rows_left, batch.initial_state, batch.new_state
     shape = layer.heads, layer.head_dim, layer.key_heads, layer.key_dim, triton.next_power_of_2(layer.key_dim)
     grid = len(v), layer.heads, triton.cdiv(layer.head_dim, VALUE_COLUMNS.value)
     _delta_rule[grid](*inputs, batch.memory[module.key], out, *of_rows, *shape, **launch_options(v.device))

@@ -18,14 +18,14 @@ def row_settings(has_sweep: bool) -> list[str]:
 
 def _as_texts(value: object, kind: ValueType, what: str) -> tuple[str, ...]:
     try:
-        texts: tuple[str, ...] = kind.tidy(value)
+        texts: tuple[str, ...] = kind.convert(value)
     except ValueError:
-        raise SettingError(f"{what} must be {kind.wanted}.") from None
+        raise SettingError(f"{what} must be {kind.description}.") from None
     return texts
 
 
 @dataclass
-class Question:
+class InspectRequest:
     """The keywords of `Model.inspect` that aren't settings, which are checked here and documented there."""
 
     tokens: Sequence[str] = ()  # the first gives the target logit, which is otherwise the top token's
@@ -58,9 +58,11 @@ class Question:
             raise SettingError("`versus` must be text that isn't empty.")
 
 
-def question_and_settings(keywords: dict[str, Any]) -> tuple[Question, dict[str, Any]]:
+def split_keywords(keywords: dict[str, Any]) -> tuple[InspectRequest, dict[str, Any]]:
     """Split the keywords of `Model.inspect` into a Question and checked settings."""
-    names = [each.name for each in fields(Question)]
-    question = Question(**{name: value for name, value in keywords.items() if name in names and value is not None})
+    names = [each.name for each in fields(InspectRequest)]
+    question = InspectRequest(
+        **{name: value for name, value in keywords.items() if name in names and value is not None}
+    )
     settings = {name: value for name, value in keywords.items() if name not in names}
     return question, checked(settings, [*names, *INSPECTING])
