@@ -126,3 +126,11 @@ def test_every_relative_link_and_anchor_resolves(path):
         if not target.exists() or (anchor and target.suffix == ".md" and anchor not in anchors_in(target)):
             broken.append(link)
     assert broken == []
+
+
+@pytest.mark.parametrize("page", ["docs/architecture.md", "CONTRIBUTING.md"])
+def test_the_source_files_that_a_page_names_exist(page):
+    named = set(re.findall(r"`([\w/]+\.(?:py|txt))`", (ROOT / page).read_text()))
+    files = [path.as_posix() for folder in ("src", "tests", "docs") for path in (ROOT / folder).rglob("*.*")]
+    assert named
+    assert [name for name in named if not any(file.endswith(f"/{name}") for file in files)] == []
