@@ -69,7 +69,7 @@ def decode(names=(SMOL, MEDIUM, GPT2), kind=None):
             _report_decoding(
                 f"{work}, the {len(fresh)} of {len(found)} that don't repeat", name, fresh, "usual", "", kind
             )
-        _report_decoding(f"{work}, no guesses", name, found, "plain", "", kind)
+        _report_decoding(f"{work}, no speculation", name, found, "plain", "", kind)
 
 
 def decode_int8():
