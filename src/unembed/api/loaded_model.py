@@ -27,7 +27,7 @@ from unembed.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from unembed.results.scores import ScoredToken
-    from unembed.scoring.requests import Scorer
+    from unembed.scoring.scorer import Scorer
 
 
 class LoadedModel:
@@ -62,7 +62,7 @@ class LoadedModel:
 
     @cached_property
     def scoring(self) -> "Scorer":
-        from unembed.scoring.requests import Scorer
+        from unembed.scoring.scorer import Scorer
 
         return Scorer(self.prompts, self.backend, self.max_positions, self.origin)
 

@@ -164,8 +164,8 @@ class Model(LoadedModel):
         from unembed.interpret.inspector import Inspector
         from unembed.interpret.request import split_keywords
 
-        question, given = split_keywords(dict(settings))
-        inspector = Inspector(self.backend, self.prompts, self.origin, prompt, question, given)
+        analyses, given = split_keywords(dict(settings))
+        inspector = Inspector(self.backend, self.prompts, self.origin, prompt, analyses, given)
         return self.engine.run_reporting(inspector.work(progress=progress is not None), progress)
 
     @expand_keywords
@@ -183,9 +183,9 @@ class Model(LoadedModel):
         from unembed.interpret.inspector import row_starter
         from unembed.interpret.request import row_settings, split_keywords
 
-        question, given = split_keywords(dict(settings))
-        batch = RowBatch(rows, RowReader(row_settings(bool(question.sweep)), column, template), ready, first_row)
-        return batch.run(self.engine, row_starter(self.backend, self.prompts, self.origin, question, given))
+        analyses, given = split_keywords(dict(settings))
+        batch = RowBatch(rows, RowReader(row_settings(bool(analyses.sweep)), column, template), ready, first_row)
+        return batch.run(self.engine, row_starter(self.backend, self.prompts, self.origin, analyses, given))
 
     def embeddings(self, kind: Literal["input", "output", "positions"] = "input") -> Floats:
         """Return a copy of an embedding matrix, with a row for each token or position."""
@@ -287,7 +287,7 @@ class Model(LoadedModel):
 
         A row may set its own `context` and `choice`, and its `answer` says which choice is right.
         """
-        from unembed.scoring.requests import ROW_SETTINGS
+        from unembed.scoring.scorer import ROW_SETTINGS
 
         batch = RowBatch(rows, RowReader(ROW_SETTINGS, column, template, choice), ready, first_row)
         options = self.scoring.options(window, stride, settings, by=by, normalize=normalize)

@@ -80,7 +80,7 @@ def _score_text(config: RunConfig, options: ScoreOptions, text: str | list[int])
 
 
 def _rank_choices(config: RunConfig, options: ScoreOptions, text: str | list[int]) -> None:
-    from unembed.scoring.requests import context_for_choices
+    from unembed.scoring.scorer import context_for_choices
     from unembed.views.scores import ranking_fields, ranking_lines
 
     keywords = options.scoring_keywords | config.settings
@@ -99,7 +99,7 @@ def _rank_choices(config: RunConfig, options: ScoreOptions, text: str | list[int
 def _score_batch(config: RunConfig, options: ScoreOptions) -> None:
     from unembed.cli.batch_output import ResultView
     from unembed.cli.batch_run import BatchRun
-    from unembed.scoring.requests import ROW_SETTINGS
+    from unembed.scoring.scorer import ROW_SETTINGS
 
     if options.by and options.format == "text":
         raise InputError("--format text has one value per row, so it can't show --by. Use csv or jsonl.")

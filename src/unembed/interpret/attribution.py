@@ -60,8 +60,8 @@ class _Readout:
 
         # The fraction of the stream that survives to the end, from after the embedding and from after each block.
         self._gains = backend.vector("stream_gains").tolist()
-        overoutputs = {edit.site for edit in edits if edit.overwrites}
-        passed_on = [0.0 if str(block) in overoutputs else gain for block, gain in enumerate(self._gains)]
+        overwritten = {edit.site for edit in edits if edit.overwrites}
+        passed_on = [0.0 if str(block) in overwritten else gain for block, gain in enumerate(self._gains)]
         self._surviving = [math.prod(passed_on[block:]) for block in range(len(passed_on) + 1)]
 
     def contribution(self, output: Floats, block: int) -> float:

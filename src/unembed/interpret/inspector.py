@@ -52,13 +52,13 @@ class Inspector:
         prompts: PromptEncoder,
         origin: Origin,
         prompt: object,
-        question: InspectRequest,
+        analyses: InspectRequest,
         given: dict[str, Any],
     ) -> None:
         self._backend = backend
         self._tokenizer = prompts.tokenizer
         self._origin = origin
-        self._question = question
+        self._analyses = analyses
         self._settings = settings = Settings(**UNFILTERED | given)
         self._sampler = _sampler_settings(given)
         self._top = min(given.get("top", 10) or backend.spec.vocab, backend.spec.vocab)
@@ -66,34 +66,34 @@ class Inspector:
         encoded = prompts.encode_for_inspection(prompt, settings)
         self._ids = encoded.ids
         self._processor = LogitsProcessor(encoded, settings, self._tokenizer)
-        self._first_position = 0 if question.positions == "all" else len(self._ids) - 1
+        self._first_position = 0 if analyses.positions == "all" else len(self._ids) - 1
         self._edits = edits_for(settings, backend, len(self._ids))
-        self._sites = {name: resolve_site(name, backend) for name in question.sites}
-        self._attention_heads = chosen_heads(question.attention, backend, len(self._ids))
-        source = question.patch_from
+        self._sites = {name: resolve_site(name, backend) for name in analyses.sites}
+        self._attention_heads = chosen_heads(analyses.attention, backend, len(self._ids))
+        source = analyses.patch_from
         self._source_ids = None if source is None else prompts.encode_for_inspection(source, settings).ids
 
-        asked = [(text, prompts.encode_continuation(encoded, text)) for text in question.tokens]
-        versus = [(question.versus, prompts.encode_continuation(encoded, question.versus))] if question.versus else []
+        asked = [(text, prompts.encode_continuation(encoded, text)) for text in analyses.tokens]
+        versus = [(analyses.versus, prompts.encode_continuation(encoded, analyses.versus))] if analyses.versus else []
         self._named = asked + versus
         self._named_ids = list(dict.fromkeys(ids[0] for _, ids in self._named))
         self._target_ids = list(dict.fromkeys(ids[0] for _, ids in asked))
         self._versus = next((ids[0] for _, ids in versus), None)
-        self._sweep = Sweep(backend, question.sweep, self._ids, self._source_ids) if question.sweep else None
+        self._sweep = Sweep(backend, analyses.sweep, self._ids, self._source_ids) if analyses.sweep else None
         self._check()
 
     def _check(self) -> None:
         spec = self._backend.spec
         if len(self._ids) + max((len(ids) for _, ids in self._named), default=1) - 1 > spec.max_positions:
             raise InputError(f"The prompt and the text to find exceed the context of {spec.max_positions} tokens.")
-        views = len(spec.layers) + 2 if self._question.layers else 1
+        views = len(spec.layers) + 2 if self._analyses.layers else 1
         count = self._top * (len(self._ids) - self._first_position) * views
         if count > MAX_CANDIDATES:
             raise SettingError(
                 f"That is {count:,} candidates, and the limit is {MAX_CANDIDATES:,}. "
                 "Lower `top`: the hidden states, saved or projected, give all the logits."
             )
-        if self._question.heads and not heads_of(self._backend):
+        if self._analyses.heads and not heads_of(self._backend):
             raise InputError("This model has no heads.")
         if self._versus is not None and self._versus in self._target_ids:
             raise SettingError(
@@ -110,8 +110,8 @@ class Inspector:
         last = result.positions[-1]
         for text, ids in self._named:
             result.named.append((yield from self._score_text(text, ids, last)))
-        question = self._question
-        if question.versus or question.explain or question.heads or question.sweep:
+        analyses = self._analyses
+        if analyses.versus or analyses.explain or analyses.heads or analyses.sweep:
             yield from self._analyse(result, progress)
         if self._attention_heads:
             work = attention_patterns(self._backend, self._ids, self._attention_heads)
@@ -120,7 +120,7 @@ class Inspector:
 
     def _distributions(self) -> Work[Inspection]:
         spec = self._backend.spec
-        stream = stream_sites(self._backend) if self._question.layers else ()
+        stream = stream_sites(self._backend) if self._analyses.layers else ()
         plain = ForwardRequest(self._ids, wanted=len(self._ids) - self._first_position)
         sites = *stream, *(place.site for place in self._sites.values())
         states = yield from forward(replace(plain, sites=sites, edits=self._edits))
@@ -136,7 +136,7 @@ class Inspector:
             interventions=self._settings.interventions or None,
             sites={name: states.sites[place.site][:, place.columns].copy() for name, place in self._sites.items()},
         )
-        if self._question.logits:
+        if self._analyses.logits:
             result.logits = np.empty((plain.wanted, spec.vocab), np.float32)
         hidden = states.hidden[:, None]
         if stream:
@@ -174,7 +174,7 @@ class Inspector:
         position = Position(index, output.entropy, predictor.top(self._top), actual, named)
         if before:
             position.displaced = predictor.displaced(self._top)
-        if self._question.layers:
+        if self._analyses.layers:
             position.layers = []
             for layer, distribution in zip([None, *range(len(by_depth) - 1)], by_depth, strict=True):
                 predictor = Predictor(distribution)
@@ -202,7 +202,7 @@ class Inspector:
     def _analyse(self, result: Inspection, progress: bool) -> Work[None]:
         """Add the analyses of the target logit, which is the top token's other than `versus` unless one was named."""
         backend = self._backend
-        question = self._question
+        analyses = self._analyses
         logits = yield from edited(next_logits(self._ids), self._edits)
         distribution = Distribution(logits, self._tokenizer)
         best = [token for token in distribution.top_ids(2) if token != self._versus]
@@ -214,15 +214,15 @@ class Inspector:
                 first = self._token_text(ids[0])
                 log.warning("%r is %d tokens, and only the first, %r, is measured.", text, len(ids), first)
         result.followed = target = targets[0]
-        if question.versus:
+        if analyses.versus:
             result.logit_difference = target.value(logits.values)
             if self._edits:
                 result.logit_difference_before = target.value((yield from next_logits(self._ids)).values)
-        if question.explain:
+        if analyses.explain:
             shown = [each.id for each in result.positions[-1].top_logprobs[:_EXPLAINED_CANDIDATES]] + self._named_ids
             work = explain(backend, self._tokenizer, self._ids, self._edits, shown, targets)
             result.explanation = yield from work
-        if question.heads:
+        if analyses.heads:
             result.heads, result.attention_shares = yield from attribute_heads(backend, self._ids, self._edits, target)
         if self._sweep:
             result.sweep = yield from edited(
@@ -234,24 +234,24 @@ class Inspector:
 
 
 def row_starter(
-    backend: Backend, prompts: PromptEncoder, origin: Origin, question: InspectRequest, given: dict[str, Any]
+    backend: Backend, prompts: PromptEncoder, origin: Origin, analyses: InspectRequest, given: dict[str, Any]
 ) -> Callable[[int, ParsedRow], Work[Inspection]]:
     """Return the function that makes the work for each row of a batch."""
     shared = Settings(**given)
     # A bad shared setting must fail the whole call, and not each row.
     LogitsProcessor(prompts.placeholder(shared), shared, prompts.tokenizer)
     edits_for(shared, backend)
-    chosen_heads(question.attention, backend, positions=1)
+    chosen_heads(analyses.attention, backend, positions=1)
 
     def start(index: int, row: ParsedRow) -> Work[Inspection]:
         own = row.settings
-        own_question = replace(
-            question,
-            tokens=own.pop("token", question.tokens),
-            versus=own.pop("versus", question.versus),
-            patch_from=own.pop("patch_from", question.patch_from),
+        own_analyses = replace(
+            analyses,
+            tokens=own.pop("token", analyses.tokens),
+            versus=own.pop("versus", analyses.versus),
+            patch_from=own.pop("patch_from", analyses.patch_from),
         )
-        inspector = Inspector(backend, prompts, origin, row.prompt, own_question, overridden(given, checked(own)))
+        inspector = Inspector(backend, prompts, origin, row.prompt, own_analyses, overridden(given, checked(own)))
         return inspector.work(progress=False)
 
     return start

@@ -59,10 +59,10 @@ class InspectRequest:
 
 
 def split_keywords(keywords: dict[str, Any]) -> tuple[InspectRequest, dict[str, Any]]:
-    """Split the keywords of `Model.inspect` into a Question and checked settings."""
+    """Split the keywords of `Model.inspect` into the analyses and the checked settings."""
     names = [each.name for each in fields(InspectRequest)]
-    question = InspectRequest(
+    analyses = InspectRequest(
         **{name: value for name, value in keywords.items() if name in names and value is not None}
     )
     settings = {name: value for name, value in keywords.items() if name not in names}
-    return question, checked(settings, [*names, *INSPECTING])
+    return analyses, checked(settings, [*names, *INSPECTING])
