@@ -18,14 +18,15 @@ type Cells = dict[str, Any]  # one row of a flat table, by column
 type FormatToken = Callable[[str, bytes], str]  # gives a token's cell, from its text and its bytes
 type Tables = dict[str, Iterable[Cells]]
 
-OPTIONAL = {"optional": True}  # the metadata of a field that JSON leaves out while it is None
+ALWAYS_IN_JSON = {"always": True}  # A field with this metadata is written as null, and not left out.
 
 
 @cache
 def _json_keys(cls: Any) -> tuple[list[str], list[str]]:
     """Return a record class's JSON keys, and the optional ones among them. A field with `repr=False` has none."""
     shown = [each for each in fields(cls) if each.repr]
-    return [each.name for each in shown] + list(cls.DERIVED), [each.name for each in shown if each.metadata]
+    optional = [each.name for each in shown if each.default is None and each.metadata != ALWAYS_IN_JSON]
+    return [each.name for each in shown] + list(cls.DERIVED), optional
 
 
 def to_json_shallow(value: Any) -> Any:
@@ -78,7 +79,10 @@ class Origin(NamedTuple):
 
 
 class Record:
-    """The base of the dataclasses that are results, or parts of one."""
+    """The base of the dataclasses that are results, or parts of one.
+
+    A field whose default is None is optional: the JSON leaves it out while it is None.
+    """
 
     __slots__ = ()
     DERIVED: ClassVar[tuple[str, ...]] = ()  # the properties that JSON includes after the fields

@@ -1,10 +1,10 @@
 """Candidates for the next token."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import ClassVar
 
-from unembed.results.base import OPTIONAL, Cells, FormatToken, Record, cells, token_cells
+from unembed.results.base import Cells, FormatToken, Record, cells, token_cells
 
 
 @dataclass(slots=True)
@@ -29,14 +29,12 @@ class Prediction(Candidate):
 
     logit: float
     rank: int
-    # The probability after the sampler's settings, if any were given:
-    sample_prob: float | None = field(default=None, metadata=OPTIONAL)
-    # The probability under the temperature alone, if there are filters too:
-    tempered_prob: float | None = field(default=None, metadata=OPTIONAL)
-    cut_by: str | None = field(default=None, metadata=OPTIONAL)  # the filter or constraint that removed the token
+    sample_prob: float | None = None  # the probability after the sampler's settings, if any were given
+    tempered_prob: float | None = None  # the probability under the temperature alone, if there are filters too
+    cut_by: str | None = None  # the filter or constraint that removed the token
     # If there are interventions, these are the unmodified model's values.
-    prob_before: float | None = field(default=None, metadata=OPTIONAL)
-    rank_before: int | None = field(default=None, metadata=OPTIONAL)
+    prob_before: float | None = None
+    rank_before: int | None = None
 
     def cells(self, format_token: FormatToken) -> Cells:
         row = {"rank": self.rank} | token_cells(self, format_token, "logit", "logprob", "prob")

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from unembed.results.base import OPTIONAL, Cells, FormatToken, Record, Result, Tables, columns, numbered, token_cells
+from unembed.results.base import Cells, FormatToken, Record, Result, Tables, columns, numbered, token_cells
 from unembed.results.candidates import Candidate
 
 
@@ -43,8 +43,8 @@ class Comparison(Result):
     start_token: str | None
     window: int
     stride: int
-    row: int | None = field(default=None, compare=False, metadata=OPTIONAL)  # its input row in a batch, from 0
-    fields: dict[str, Any] | None = field(default=None, compare=False, metadata=OPTIONAL)  # that row's other keys
+    row: int | None = field(default=None, compare=False)  # its input row in a batch, from 0
+    fields: dict[str, Any] | None = field(default=None, compare=False)  # that row's other keys
     context: str = field(default="", repr=False, compare=False)  # the text that views show before the tokens
 
     def _tables(self, format_token: FormatToken) -> Tables:

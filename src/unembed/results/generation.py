@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from unembed.results.base import OPTIONAL, FormatToken, Record, Result, Tables, columns, numbered, token_cells
+from unembed.results.base import ALWAYS_IN_JSON, FormatToken, Record, Result, Tables, columns, numbered, token_cells
 from unembed.results.candidates import Candidate
 
 type FinishReason = Literal["eos", "stop", "length", "context"]
@@ -32,7 +32,7 @@ class Timings(Record):
 
     prompt_seconds: float = 0.0  # prefill, including the first token
     decode_seconds: float = 0.0
-    tokens_per_second: float | None = None
+    tokens_per_second: float | None = field(default=None, metadata=ALWAYS_IN_JSON)
     drafted: int = 0  # the tokens that speculative decoding proposed
     accepted: int = 0
 
@@ -55,10 +55,10 @@ class Generation(Result):
     tokens: list[Token]
     usage: Usage
     timings: Timings
-    matched: bool | None = field(default=None, metadata=OPTIONAL)  # with a constraint: False if a limit cut it short
-    interventions: list[str] | None = field(default=None, metadata=OPTIONAL)
-    row: int | None = field(default=None, compare=False, metadata=OPTIONAL)  # its input row in a batch, from 0
-    fields: dict[str, Any] | None = field(default=None, compare=False, metadata=OPTIONAL)  # that row's other keys
+    matched: bool | None = None  # with a constraint: False if a limit cut it short
+    interventions: list[str] | None = None
+    row: int | None = field(default=None, compare=False)  # its input row in a batch, from 0
+    fields: dict[str, Any] | None = field(default=None, compare=False)  # that row's other keys
     is_answer: bool = field(default=False, repr=False)  # whether the prompt was a conversation
     is_choice: bool = field(default=False, repr=False, compare=False)  # whether `choice` constrained the text
     sampler_steps: Sequence[str] = field(default=(), repr=False, compare=False)  # the sampler's settings, in words

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from unembed.arrays import Floats
-from unembed.results.base import OPTIONAL, Cells, FormatToken, Record, Result, Tables, cells, columns
+from unembed.results.base import Cells, FormatToken, Record, Result, Tables, cells, columns
 from unembed.results.candidates import Prediction
 from unembed.results.interpretability import Attention, AttentionShare, Effect, Explanation, HeadShare, TargetLogit
 
@@ -18,7 +18,7 @@ class Named(Record):
     logprob: float
     prob: float
     pieces: list[Prediction]
-    prob_before: float | None = field(default=None, metadata=OPTIONAL)
+    prob_before: float | None = None
 
 
 @dataclass(slots=True)
@@ -40,9 +40,8 @@ class Position(Record):
     top_logprobs: list[Prediction]
     next: Prediction | None  # the prompt's own next token
     named: list[Prediction]
-    layers: list[LayerView] | None = field(default=None, metadata=OPTIONAL)
-    # The tokens that interventions pushed out of the top:
-    displaced: list[Prediction] | None = field(default=None, metadata=OPTIONAL)
+    layers: list[LayerView] | None = None
+    displaced: list[Prediction] | None = None  # the tokens that interventions pushed out of the top
 
     def table(self, format_token: FormatToken) -> Iterator[Cells]:
         if self.layers is None:
@@ -95,19 +94,19 @@ class Inspection(Result):
     positions: list[Position]
     named: list[Named]
     hidden: Floats = field(repr=False, compare=False)  # (positions, width)
-    explanation: Explanation | None = field(default=None, metadata=OPTIONAL)
-    sampler: dict[str, Any] | None = field(default=None, metadata=OPTIONAL)  # the settings behind `sample_prob`
-    followed: TargetLogit | None = field(default=None, metadata=OPTIONAL)
-    logit_difference: float | None = field(default=None, metadata=OPTIONAL)
-    logit_difference_before: float | None = field(default=None, metadata=OPTIONAL)
-    heads: list[HeadShare] | None = field(default=None, metadata=OPTIONAL)
-    attention_shares: list[AttentionShare] | None = field(default=None, metadata=OPTIONAL)
-    attention: list[Attention] | None = field(default=None, metadata=OPTIONAL)
-    sweep: list[Effect] | None = field(default=None, metadata=OPTIONAL)
-    patch_from: Patching | None = field(default=None, metadata=OPTIONAL)
-    interventions: list[str] | None = field(default=None, metadata=OPTIONAL)
-    row: int | None = field(default=None, compare=False, metadata=OPTIONAL)  # its input row in a batch, from 0
-    fields: dict[str, Any] | None = field(default=None, compare=False, metadata=OPTIONAL)  # that row's other keys
+    explanation: Explanation | None = None
+    sampler: dict[str, Any] | None = None  # the settings behind `sample_prob`
+    followed: TargetLogit | None = None
+    logit_difference: float | None = None
+    logit_difference_before: float | None = None
+    heads: list[HeadShare] | None = None
+    attention_shares: list[AttentionShare] | None = None
+    attention: list[Attention] | None = None
+    sweep: list[Effect] | None = None
+    patch_from: Patching | None = None
+    interventions: list[str] | None = None
+    row: int | None = field(default=None, compare=False)  # its input row in a batch, from 0
+    fields: dict[str, Any] | None = field(default=None, compare=False)  # that row's other keys
 
     # Both are (positions, layers + 1, width): the residual stream after the embedding and each block, raw and normed.
     residual: Floats | None = field(default=None, repr=False, compare=False)

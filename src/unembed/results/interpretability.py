@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import ClassVar
 
 from unembed.arrays import Floats
-from unembed.results.base import OPTIONAL, Cells, FormatToken, Record, cells, token_cells
+from unembed.results.base import Cells, FormatToken, Record, cells, token_cells
 from unembed.results.candidates import Candidate
 
 
@@ -15,8 +15,8 @@ class TargetLogit(Record):
 
     id: int
     token: str
-    versus_id: int | None = field(default=None, metadata=OPTIONAL)
-    versus: str | None = field(default=None, metadata=OPTIONAL)
+    versus_id: int | None = None
+    versus: str | None = None
 
     def value(self, logits: Floats) -> float:
         if self.versus_id is None:
@@ -42,8 +42,7 @@ class Attribution(Record):
     token: str
     logit: float
     parts: list[Part]
-    # If set, `logit` is the logit difference with this token:
-    versus: str | None = field(default=None, metadata=OPTIONAL)
+    versus: str | None = None  # If it is set, `logit` is the logit difference with this token.
 
 
 @dataclass(slots=True)
@@ -60,7 +59,7 @@ class Product(Candidate):
     cosine: float
     logit: float
     exp: float  # e ** (logit - max_logit)
-    bias: float | None = field(default=None, metadata=OPTIONAL)  # the output head's bias, which is added to the product
+    bias: float | None = None  # the output head's bias, which is added to the product
 
 
 @dataclass(slots=True)
@@ -81,8 +80,8 @@ class Explanation(Record):
     input_token: Product
     input_rank_before_blocks: int
     attributions: list[Attribution]
-    logit_scale: float | None = field(default=None, metadata=OPTIONAL)  # multiplies the product and its bias
-    logit_cap: float | None = field(default=None, metadata=OPTIONAL)  # is applied last, as cap × tanh(logit / cap)
+    logit_scale: float | None = None  # multiplies the product and its bias
+    logit_cap: float | None = None  # is applied last, as cap × tanh(logit / cap)
 
     def table(self, format_token: FormatToken) -> Iterator[Cells]:
         tokens = {product.id: token_cells(product, format_token) for product in self.products}

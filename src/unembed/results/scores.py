@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from unembed.results.base import OPTIONAL, FormatToken, Record, Result, Tables, cells, columns, numbered, token_cells
+from unembed.results.base import FormatToken, Record, Result, Tables, cells, columns, numbered, token_cells
 from unembed.results.candidates import Candidate
 
 
@@ -14,7 +14,7 @@ class ScoredToken(Candidate):
 
     rank: int
     top_logprobs: list[Candidate]
-    logprob_before: float | None = field(default=None, metadata=OPTIONAL)
+    logprob_before: float | None = None
 
 
 @dataclass(slots=True)
@@ -27,7 +27,7 @@ class Word(Record):
     logprob: float | None  # None if it starts with a token that nothing predicts
     surprisal: float | None  # in bits, and like `logprob` corrected for the space that ends the word
     token_surprisal: float | None  # the plain sum over its tokens
-    surprisal_before: float | None = field(default=None, metadata=OPTIONAL)
+    surprisal_before: float | None = None
 
 
 @dataclass(slots=True, repr=False)
@@ -48,12 +48,12 @@ class Score(Result):
     start_token: str | None
     window: int
     stride: int
-    words: list[Word] | None = field(default=None, metadata=OPTIONAL)
-    interventions: list[str] | None = field(default=None, metadata=OPTIONAL)
-    logprob_before: float | None = field(default=None, metadata=OPTIONAL)
-    perplexity_before: float | None = field(default=None, metadata=OPTIONAL)
-    row: int | None = field(default=None, compare=False, metadata=OPTIONAL)  # its input row in a batch, from 0
-    fields: dict[str, Any] | None = field(default=None, compare=False, metadata=OPTIONAL)  # that row's other keys
+    words: list[Word] | None = None
+    interventions: list[str] | None = None
+    logprob_before: float | None = None
+    perplexity_before: float | None = None
+    row: int | None = field(default=None, compare=False)  # its input row in a batch, from 0
+    fields: dict[str, Any] | None = field(default=None, compare=False)  # that row's other keys
     context: str = field(default="", repr=False, compare=False)  # the text that views show before the tokens
 
     def _tables(self, format_token: FormatToken) -> Tables:
@@ -76,9 +76,9 @@ class Choice(Record):
     logprob: float
     prob: float  # normalized so that the choices' add up to 1
     tokens: list[ScoredToken]
-    normalized: float | None = field(default=None, metadata=OPTIONAL)  # the log-probability per token or per byte
-    logprob_before: float | None = field(default=None, metadata=OPTIONAL)
-    prob_before: float | None = field(default=None, metadata=OPTIONAL)
+    normalized: float | None = None  # the log-probability per token or per byte
+    logprob_before: float | None = None
+    prob_before: float | None = None
 
     @property
     def ranking_score(self) -> float:
@@ -101,13 +101,13 @@ class Ranking(Result):
     start_token: str | None
     window: int
     stride: int
-    normalize: str | None = field(default=None, metadata=OPTIONAL)
-    answer: str | None = field(default=None, metadata=OPTIONAL)  # the choice that is right, if that was given
-    correct: bool | None = field(default=None, metadata=OPTIONAL)
-    interventions: list[str] | None = field(default=None, metadata=OPTIONAL)
-    best_before: str | None = field(default=None, metadata=OPTIONAL)
-    row: int | None = field(default=None, compare=False, metadata=OPTIONAL)  # its input row in a batch, from 0
-    fields: dict[str, Any] | None = field(default=None, compare=False, metadata=OPTIONAL)  # that row's other keys
+    normalize: str | None = None
+    answer: str | None = None  # the choice that is right, if that was given
+    correct: bool | None = None
+    interventions: list[str] | None = None
+    best_before: str | None = None
+    row: int | None = field(default=None, compare=False)  # its input row in a batch, from 0
+    fields: dict[str, Any] | None = field(default=None, compare=False)  # that row's other keys
 
     def _tables(self, format_token: FormatToken) -> Tables:
         labels = [choice_label(choice.text) for choice in self.choices]

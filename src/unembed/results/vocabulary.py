@@ -4,7 +4,7 @@ from array import array
 from dataclasses import dataclass, field
 from typing import Any
 
-from unembed.results.base import OPTIONAL, FormatToken, Record, Result, Tables, columns, numbered, token_cells
+from unembed.results.base import FormatToken, Record, Result, Tables, columns, numbered, token_cells
 
 
 @dataclass(slots=True)
@@ -17,9 +17,9 @@ class Neighbor(Record):
     cosine: float
     rise: float  # its logit's gain when the hidden state moves along the query token's row to raise that logit by 1
     # If a context was given, these say how likely the token is after it.
-    logit: float | None = field(default=None, metadata=OPTIONAL)
-    rank: int | None = field(default=None, metadata=OPTIONAL)
-    prob: float | None = field(default=None, metadata=OPTIONAL)
+    logit: float | None = None
+    rank: int | None = None
+    prob: float | None = None
 
 
 @dataclass(slots=True, repr=False)
@@ -35,7 +35,7 @@ class Similarity(Result):
     neighbors: list[Neighbor]
     mean_cosine: float  # over all tokens, and far from 0 if the rows share a direction
     tied: bool
-    context: str | None = field(default=None, metadata=OPTIONAL)
+    context: str | None = None
 
     def _tables(self, format_token: FormatToken) -> Tables:
         names = "cosine", "rise", "logit", "rank", "prob"
