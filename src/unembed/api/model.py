@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Unpack
 
@@ -17,20 +18,18 @@ from unembed.api.keywords import (
     ScoreKeywords,
     expand_keywords,
 )
-from unembed.api.loaded_model import LoadedModel
 from unembed.arrays import Floats
-from unembed.batch.rows import ParsedRow, Row, RowBatch, RowReader
+from unembed.batch.rows import ParsedRow, Row, RowReader, run_rows
 from unembed.decoding.context_shift import ContextShift
 from unembed.decoding.distribution import Distribution
-from unembed.decoding.logits_processor import LogitsProcessor
 from unembed.decoding.stream import Stream
 from unembed.engine.batch import run_in_order
 from unembed.engine.requests import Work, next_logits, project
 from unembed.errors import InputError, UnembedError
-from unembed.interventions import edits_for
+from unembed.loaded_model import LoadedModel
 from unembed.prompts import Prompt
 from unembed.results.generation import Generation
-from unembed.settings.call import EXPLORING, SEED_COUNT, SETTINGS, Settings, checked, overridden
+from unembed.settings.call import EXPLORING, SETTINGS, Settings, checked, overridden
 from unembed.settings.runtime import RUNTIME, Runtime
 
 if TYPE_CHECKING:
@@ -40,7 +39,7 @@ if TYPE_CHECKING:
     from unembed.results.inspection import Inspection
     from unembed.results.scores import Ranking, Score
     from unembed.results.vocabulary import Similarity, Tokenization
-    from unembed.scoring.comparer import Comparer
+    from unembed.scoring.scorer import Scorer
 
 type ProgressCallback = Callable[[int, int], None]  # is given the amount done and the total
 
@@ -50,6 +49,12 @@ class Model(LoadedModel):
 
     A prompt, a context or a text is a string, a list of token ids, or a list of {"role", "content"} messages.
     """
+
+    @cached_property
+    def scoring(self) -> "Scorer":
+        from unembed.scoring.scorer import Scorer
+
+        return Scorer(self)
 
     @expand_keywords
     def generate(self, prompt: Prompt, *, sampling: bool = False, **settings: Unpack[GenerateKeywords]) -> Generation:
@@ -105,23 +110,19 @@ class Model(LoadedModel):
             first_row: The number of the first row, when continuing an earlier batch.
             ready: Says whether the next row has arrived, so that slow input doesn't hold back finished results.
         """
-        batch = RowBatch(rows, RowReader(SETTINGS, column, template, settings.get("choice")), ready, first_row)
+        reader = RowReader(SETTINGS, column, template, settings.get("choice"))
         given = checked(settings)
         shared = self.defaults.settings(given)
         first_seed = shared.seed_or_random()
-        # A bad shared setting is rejected here, once, and not in every row.
-        LogitsProcessor(self.prompts.placeholder(shared), shared, self.tokenizer)
-        edits_for(shared, self.backend)
+        self.check_shared_settings(shared)
 
         def start(index: int, row: ParsedRow) -> Work[Generation]:
             own = checked(row.settings)
             chosen = self.defaults.settings(overridden(given, own)) if own else shared
-            [request] = self.generation_requests(
-                row.prompt, chosen, seed=own.get("seed", (first_seed + index) % SEED_COUNT)
-            )
+            [request] = self.generation_requests(row.prompt, chosen, seed=own.get("seed", first_seed + index))
             return request.generate()
 
-        return batch.run(self.engine, start)
+        return run_rows(rows, reader, start, partial(run_in_order, self.engine), first_row, ready)
 
     @expand_keywords
     def chat(
@@ -164,8 +165,7 @@ class Model(LoadedModel):
         from unembed.interpret.inspector import Inspector
         from unembed.interpret.request import split_keywords
 
-        analyses, given = split_keywords(dict(settings))
-        inspector = Inspector(self.backend, self.prompts, self.origin, prompt, analyses, given)
+        inspector = Inspector(self, prompt, *split_keywords(settings))
         return self.engine.run_reporting(inspector.work(progress=progress is not None), progress)
 
     @expand_keywords
@@ -183,9 +183,10 @@ class Model(LoadedModel):
         from unembed.interpret.inspector import row_starter
         from unembed.interpret.request import row_settings, split_keywords
 
-        analyses, given = split_keywords(dict(settings))
-        batch = RowBatch(rows, RowReader(row_settings(bool(analyses.sweep)), column, template), ready, first_row)
-        return batch.run(self.engine, row_starter(self.backend, self.prompts, self.origin, analyses, given))
+        analyses, given = split_keywords(settings)
+        reader = RowReader(row_settings(bool(analyses.sweep)), column, template)
+        start = row_starter(self, analyses, given)
+        return run_rows(rows, reader, start, partial(run_in_order, self.engine), first_row, ready)
 
     def embeddings(self, kind: Literal["input", "output", "positions"] = "input") -> Floats:
         """Return a copy of an embedding matrix, with a row for each token or position."""
@@ -200,7 +201,7 @@ class Model(LoadedModel):
         count = SETTINGS["top"].check(top)
         token_id = single_token_id(token, self.tokenizer)
         encoded = None if context is None else self.prompts.encode_for_inspection(context, Settings())
-        return self.engine.run(similar(self.backend, self.tokenizer, self.origin, token_id, count, encoded))
+        return self.engine.run(similar(self, token_id, count, encoded))
 
     @expand_keywords
     def tokenize(self, prompt: Prompt, **settings: Unpack[PromptKeywords]) -> "Tokenization":
@@ -289,16 +290,10 @@ class Model(LoadedModel):
         """
         from unembed.scoring.scorer import ROW_SETTINGS
 
-        batch = RowBatch(rows, RowReader(ROW_SETTINGS, column, template, choice), ready, first_row)
+        reader = RowReader(ROW_SETTINGS, column, template, choice)
         options = self.scoring.options(window, stride, settings, by=by, normalize=normalize)
-        return batch.run(self.engine, self.scoring.row_starter(context, choice, options))
-
-    def _comparer(self, other: "Model", window: int | None, stride: int | None, settings: Any) -> "Comparer":
-        from unembed.scoring.comparer import Comparer
-
-        if not isinstance(other, Model):
-            raise InputError(f"The model to compare with must come from unembed.load, not be a {type(other).__name__}.")
-        return Comparer(self, other, window, stride, settings)
+        start = self.scoring.row_starter(context, choice, options)
+        return run_rows(rows, reader, start, partial(run_in_order, self.engine), first_row, ready)
 
     @expand_keywords
     def compare(
@@ -313,7 +308,9 @@ class Model(LoadedModel):
         **settings: Unpack[CompareKeywords],
     ) -> "Comparison":
         """Score a text as `score` does, here and on an `other` model with the same vocabulary, and compare the two."""
-        comparer = self._comparer(other, window, stride, settings)
+        from unembed.scoring.comparer import Comparer
+
+        comparer = Comparer(self, other, window, stride, settings)
         return comparer.compare(comparer.text(text, context, {}), progress)
 
     @expand_keywords
@@ -332,11 +329,13 @@ class Model(LoadedModel):
         **settings: Unpack[CompareKeywords],
     ) -> Iterator["Comparison | UnembedError"]:
         """Run `compare` on rows as `generate_batch` takes them."""
-        from unembed.scoring.comparer import ROW_SETTINGS
+        from unembed.scoring.comparer import ROW_SETTINGS, Comparer
 
-        batch = RowBatch(rows, RowReader(ROW_SETTINGS, column, template), ready, first_row)
-        comparer = self._comparer(other, window, stride, settings)
-        return batch.run_with(lambda _, row: comparer.row(row, context), comparer.compare_rows)
+        reader = RowReader(ROW_SETTINGS, column, template)
+        comparer = Comparer(self, other, window, stride, settings)
+        return run_rows(
+            rows, reader, lambda _, row: comparer.row(row, context), comparer.compare_rows, first_row, ready
+        )
 
 
 @expand_keywords

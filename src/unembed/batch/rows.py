@@ -8,14 +8,11 @@ import re
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from unembed.batch.tables import TEXT_COLUMNS, TableRow, normalize_name
 from unembed.batch.template import RowTemplate, has_placeholders
-from unembed.engine.batch import run_in_order
-from unembed.engine.engine import Engine
-from unembed.engine.requests import Work
 from unembed.errors import InputError, SettingError, UnembedError
 from unembed.prompts import Prompt
 from unembed.settings.call import SETTINGS
@@ -54,9 +51,8 @@ def _bare(name: str) -> str:
 @lru_cache(1024)
 def _misspelled_setting(key: str, settings: tuple[str, ...]) -> str | None:
     """Return the setting that a key seems to misspell. Short names must match exactly, or speed would be seed."""
-    by_bare_name = {_bare(name): name for name in settings} | {
-        k: v for k, v in _SETTING_SYNONYMS.items() if v in settings
-    }
+    by_bare_name = {_bare(name): name for name in settings}
+    by_bare_name |= {synonym: name for synonym, name in _SETTING_SYNONYMS.items() if name in settings}
     long_names = [name for name in by_bare_name if len(name) > 5 and name != "context"]
     close = [_bare(key)] if _bare(key) in by_bare_name else difflib.get_close_matches(_bare(key), long_names, 1, 0.85)
     return by_bare_name[close[0]] if close else None
@@ -231,50 +227,44 @@ class RowReader:
         return prompt
 
 
-class RowBatch:
-    """Runs rows in order, numbering them from `first_row`. `ready` says whether the next row has arrived."""
+def run_rows[Task, T](
+    rows: Iterable[Row],
+    reader: RowReader,
+    start: Callable[[int, ParsedRow], Task],
+    runner: Runner[Task, T],
+    first_row: int,
+    ready: Callable[[], bool],
+) -> Iterator[T | UnembedError]:
+    """Make a task of each row with `start`, and yield the runner's results with their `row` and `fields` set.
 
-    def __init__(self, rows: Iterable[Row], reader: RowReader, ready: Callable[[], bool], first_row: int) -> None:
-        # Iterating over a string, a mapping or a data frame would give letters, keys or column names.
-        if isinstance(rows, str | bytes):
-            raise InputError("A batch is a list of rows, not one string.")
-        if (
-            isinstance(rows, Mapping)
-            or hasattr(rows, "columns")
-            or not isinstance(rows, Iterable)
-            or getattr(rows, "ndim", 1) == 0
-        ):
-            raise InputError(f"A batch is a list of rows, not a {type(rows).__name__}.")
-        if not isinstance(first_row, int) or first_row < 0:
-            raise InputError(f"first_row must be a whole number, 0 or more, not {first_row!r}.")
-        if not callable(ready):
-            raise InputError("ready must be a function.")
-        self._rows = rows
-        self._reader = reader
-        self._ready = ready
-        self._first_row = first_row
+    Rows are numbered from `first_row`, and `ready` says whether the next has arrived. Bad arguments raise at once.
+    """
+    # Iterating over a string, a mapping or a data frame would give letters, keys or column names.
+    if isinstance(rows, str | bytes):
+        raise InputError("A batch is a list of rows, not one string.")
+    is_keyed = isinstance(rows, Mapping) or hasattr(rows, "columns")
+    if is_keyed or not isinstance(rows, Iterable) or getattr(rows, "ndim", 1) == 0:
+        raise InputError(f"A batch is a list of rows, not a {type(rows).__name__}.")
+    if not isinstance(first_row, int) or first_row < 0:
+        raise InputError(f"first_row must be a whole number, 0 or more, not {first_row!r}.")
+    if not callable(ready):
+        raise InputError("ready must be a function.")
+    pending_fields: deque[dict[str, Any]] = deque()
 
-    def run[T](self, engine: Engine, start: Callable[[int, ParsedRow], Work[T]]) -> Iterator[T | UnembedError]:
-        """Run the work that `start` makes from each row's number and row, and yield each result or error."""
-        return self.run_with(start, partial(run_in_order, engine))
+    def tasks() -> Iterator[Task | UnembedError]:
+        for index, row in enumerate(rows, first_row):
+            pending_fields.append(reader.fields(row))
+            try:
+                task: Task | UnembedError = start(index, reader.split(row))
+            except UnembedError as error:
+                task = error
+            yield task
 
-    def run_with[Task, T](
-        self, start: Callable[[int, ParsedRow], Task], runner: Runner[Task, T]
-    ) -> Iterator[T | UnembedError]:
-        """Make a task of each row with `start`, and yield the runner's results with their `row` and `fields` set."""
-        pending_fields: deque[dict[str, Any]] = deque()
-
-        def tasks() -> Iterator[Task | UnembedError]:
-            for index, row in enumerate(self._rows, self._first_row):
-                pending_fields.append(self._reader.fields(row))
-                try:
-                    task: Task | UnembedError = start(index, self._reader.split(row))
-                except UnembedError as error:
-                    task = error
-                yield task
-
+    def results() -> Iterator[T | UnembedError]:
         outcome: Any
-        for index, outcome in enumerate(runner(tasks(), self._ready), self._first_row):
+        for index, outcome in enumerate(runner(tasks(), ready), first_row):
             outcome.row = index
             outcome.fields = pending_fields.popleft() or None
             yield outcome
+
+    return results()

@@ -169,8 +169,7 @@ def table_rows(
 def _spooled(lines: Iterable[str]) -> IO[str]:
     """Copy lines to a temporary file, so that even a pipe's can be read twice."""
     copy = tempfile.SpooledTemporaryFile(1 << 24, "w+", encoding="utf-8", errors="surrogateescape", newline="")  # noqa: SIM115
-    for line in lines:
-        copy.write(line)
+    copy.writelines(lines)
     copy.seek(0)
     return copy
 

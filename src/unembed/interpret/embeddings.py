@@ -10,8 +10,8 @@ from unembed.decoding.distribution import Distribution
 from unembed.decoding.top_k import TopK
 from unembed.engine.requests import Work, next_logits
 from unembed.errors import InputError
+from unembed.loaded_model import LoadedModel
 from unembed.prompts import EncodedPrompt, check_text
-from unembed.results.base import Origin
 from unembed.results.vocabulary import Neighbor, Similarity
 from unembed.text.tokenizer import Tokenizer
 
@@ -36,10 +36,9 @@ def single_token_id(token: object, tokenizer: Tokenizer) -> int:
     raise InputError(f"{text[:40]!r} is {len(ids)} tokens ({pieces}); {remedy}.")
 
 
-def similar(
-    backend: Backend, tokenizer: Tokenizer, origin: Origin, token: int, top: int, context: EncodedPrompt | None
-) -> Work[Similarity]:
+def similar(model: LoadedModel, token: int, top: int, context: EncodedPrompt | None) -> Work[Similarity]:
     """Find the `top` tokens (0 for all) nearest to `token` by cosine, and how likely each is after any `context`."""
+    backend, tokenizer = model.backend, model.tokenizer
     own = backend.rows("head", [token])[0]
     dots = np.empty(tokenizer.size, np.float32)
     squares = np.empty(tokenizer.size, np.float32)
@@ -64,7 +63,7 @@ def similar(
     count = top or tokenizer.size
     nearest = [other for other in TopK(cosines).best_first(count + 1).tolist() if other != token][:count]
     return Similarity(
-        *origin,
+        *model.origin,
         itself=neighbor(token),
         neighbors=[neighbor(other) for other in nearest],
         mean_cosine=float(cosines.mean()),

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from unembed.arrays import Floats
-from unembed.backends.base import Backend
 from unembed.batch.rows import ParsedRow
 from unembed.decoding.distribution import Distribution
 from unembed.decoding.logits_processor import LogitsProcessor
@@ -23,8 +22,7 @@ from unembed.interpret.explanation import explain
 from unembed.interpret.request import InspectRequest
 from unembed.interpret.sweeps import Sweep
 from unembed.interventions import edits_for, heads_of, resolve_site
-from unembed.prompts import PromptEncoder
-from unembed.results.base import Origin
+from unembed.loaded_model import LoadedModel
 from unembed.results.inspection import Inspection, LayerView, Named, Patching, Position
 from unembed.results.interpretability import TargetLogit
 from unembed.settings.call import SAMPLER_SETTINGS, UNFILTERED, Settings, checked, overridden
@@ -46,18 +44,11 @@ def _sampler_settings(given: dict[str, Any]) -> dict[str, Any]:
 class Inspector:
     """Inspects one prompt. The constructor rejects bad input. Only the settings in `given` apply, and no defaults."""
 
-    def __init__(
-        self,
-        backend: Backend,
-        prompts: PromptEncoder,
-        origin: Origin,
-        prompt: object,
-        analyses: InspectRequest,
-        given: dict[str, Any],
-    ) -> None:
+    def __init__(self, model: LoadedModel, prompt: object, analyses: InspectRequest, given: dict[str, Any]) -> None:
+        backend, prompts = model.backend, model.prompts
         self._backend = backend
-        self._tokenizer = prompts.tokenizer
-        self._origin = origin
+        self._tokenizer = model.tokenizer
+        self._origin = model.origin
         self._analyses = analyses
         self._settings = settings = Settings(**UNFILTERED | given)
         self._sampler = _sampler_settings(given)
@@ -225,23 +216,19 @@ class Inspector:
         if analyses.heads:
             result.heads, result.attention_shares = yield from attribute_heads(backend, self._ids, self._edits, target)
         if self._sweep:
-            result.sweep = yield from edited(
-                self._sweep.run(self._tokenizer, target, distribution, progress), self._edits
-            )
+            sweeping = self._sweep.run(self._tokenizer, target, distribution, progress)
+            result.sweep = yield from edited(sweeping, self._edits)
         if source := self._source_ids:
             logits = yield from edited(next_logits(source), self._edits)
             result.patch_from = Patching(source, list(map(self._token_text, source)), target.value(logits.values))
 
 
 def row_starter(
-    backend: Backend, prompts: PromptEncoder, origin: Origin, analyses: InspectRequest, given: dict[str, Any]
+    model: LoadedModel, analyses: InspectRequest, given: dict[str, Any]
 ) -> Callable[[int, ParsedRow], Work[Inspection]]:
-    """Return the function that makes the work for each row of a batch."""
-    shared = Settings(**given)
-    # A bad shared setting must fail the whole call, and not each row.
-    LogitsProcessor(prompts.placeholder(shared), shared, prompts.tokenizer)
-    edits_for(shared, backend)
-    chosen_heads(analyses.attention, backend, positions=1)
+    """Check what the rows of a batch share, and return the function that makes the work for each."""
+    model.check_shared_settings(Settings(**given))
+    chosen_heads(analyses.attention, model.backend, positions=1)
 
     def start(index: int, row: ParsedRow) -> Work[Inspection]:
         own = row.settings
@@ -251,7 +238,6 @@ def row_starter(
             versus=own.pop("versus", analyses.versus),
             patch_from=own.pop("patch_from", analyses.patch_from),
         )
-        inspector = Inspector(backend, prompts, origin, row.prompt, own_analyses, overridden(given, checked(own)))
-        return inspector.work(progress=False)
+        return Inspector(model, row.prompt, own_analyses, overridden(given, checked(own))).work(progress=False)
 
     return start

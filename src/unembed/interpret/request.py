@@ -1,6 +1,6 @@
 """The analyses that a call to `inspect` asks for."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Literal
 
@@ -58,11 +58,9 @@ class InspectRequest:
             raise SettingError("`versus` must be text that isn't empty.")
 
 
-def split_keywords(keywords: dict[str, Any]) -> tuple[InspectRequest, dict[str, Any]]:
+def split_keywords(keywords: Mapping[str, Any]) -> tuple[InspectRequest, dict[str, Any]]:
     """Split the keywords of `Model.inspect` into the analyses and the checked settings."""
     names = [each.name for each in fields(InspectRequest)]
-    analyses = InspectRequest(
-        **{name: value for name, value in keywords.items() if name in names and value is not None}
-    )
+    analyses = {name: value for name, value in keywords.items() if name in names and value is not None}
     settings = {name: value for name, value in keywords.items() if name not in names}
-    return analyses, checked(settings, [*names, *INSPECTING])
+    return InspectRequest(**analyses), checked(settings, [*names, *INSPECTING])

@@ -3,19 +3,17 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from unembed.backends.base import MAX_ROWS
 from unembed.batch.rows import ParsedRow
-from unembed.checkpoint.locate import Checkpoint
 from unembed.decoding.distribution import Distribution
-from unembed.engine.engine import Engine
 from unembed.engine.requests import MAX_LOGIT_ROWS, ForwardRequest, forward_together, project
 from unembed.errors import InputError, UnembedError
-from unembed.prompts import PromptEncoder
-from unembed.results.base import Origin
+from unembed.loaded_model import LoadedModel
 from unembed.results.comparison import ComparedToken, Comparison
 from unembed.results.scores import perplexity
 from unembed.scoring.passages import Passage, PassageEncoder, is_empty, shown_context
@@ -24,18 +22,6 @@ from unembed.settings.call import COMPARING, Settings, checked, overridden
 
 ROW_SETTINGS = [*COMPARING, "context"]
 _MAX_GROUP_TEXTS = 72
-
-
-class ComparedModel(Protocol):
-    """The parts of a Model that a comparison needs."""
-
-    checkpoint: Checkpoint
-    origin: Origin
-    prompts: PromptEncoder
-    max_positions: int
-
-    @property
-    def engine(self) -> Engine: ...
 
 
 @dataclass
@@ -53,36 +39,40 @@ class _Text:
         return self.windowing.holds(self.passage)
 
 
-def _shared_vocab_size(first: ComparedModel, second: ComparedModel) -> int:
+def _shared_vocab_size(first: LoadedModel, second: LoadedModel) -> int:
     """Count the ids that both models have. One may have added tokens, or rows that only pad its embedding."""
-    one, other = first.prompts.tokenizer, second.prompts.tokenizer
+    one, other = first.tokenizer, second.tokenizer
     size = min(one.size, other.size)
     token = next((i for i in range(size) if one.inner.id_to_token(i) != other.inner.id_to_token(i)), None)
     if token is None:
         return size if one.size != other.size else min(model.checkpoint.spec.vocab for model in (first, second))
     why = f"token {token} is {one.piece(token).text!r} in one and {other.piece(token).text!r} in the other"
     raise InputError(
-        f"{first.origin.model} and {second.origin.model} have different vocabularies ({why}), so their tokens can't "
+        f"{first.name} and {second.name} have different vocabularies ({why}), so their tokens can't "
         "be compared. Score the text with each, and compare bits per byte."
     )
 
 
 class Comparer:
+    """Compares texts on two models, which must share a vocabulary."""
+
     def __init__(
         self,
-        first: ComparedModel,
-        second: ComparedModel,
+        first: LoadedModel,
+        second: LoadedModel,
         window: int | None,
         stride: int | None,
         settings: Mapping[str, Any],
     ) -> None:
+        if not isinstance(second, LoadedModel):
+            raise InputError(
+                f"The model to compare with must come from unembed.load, not be a {type(second).__name__}."
+            )
         self._vocab_size = _shared_vocab_size(first, second)
         self._models = first, second
-        self._tokenizer = first.prompts.tokenizer
-        self._max_positions = min(first.max_positions, second.max_positions)
-        Windowing.choose(window, stride, self._max_positions)
-        self._window = window
-        self._stride = stride
+        self._tokenizer = first.tokenizer
+        self._windowing_for = partial(Windowing.choose, window, stride, min(first.max_positions, second.max_positions))
+        self._windowing_for([])  # This rejects a bad window or stride before any text is read.
         self._given = checked(settings, COMPARING)
 
     def text(self, text: object, context: object, own: Mapping[str, Any]) -> _Text:
@@ -92,12 +82,11 @@ class Comparer:
         parts = [text] if is_empty(context) else [text, context]
         is_chat = any(isinstance(first.parse(part, settings), list) for part in parts)
         prompts = second if is_chat and not first.has_chat_template and second.has_chat_template else first
-        passage = PassageEncoder(prompts).of_text(text, context, settings)
+        passage = PassageEncoder(prompts, settings).of_text(text, context)
         if (token := max(passage.context + passage.ids)) >= self._vocab_size:
             name = prompts.tokenizer.piece(token).text
             raise InputError(f"Only one of the models has the token {name!r}, so they can't both read this text.")
-        windowing = Windowing.choose(self._window, self._stride, self._max_positions, [passage])
-        return _Text(passage, windowing, settings.top, shown_context(context, settings))
+        return _Text(passage, self._windowing_for([passage]), settings.top, shown_context(context, settings))
 
     def row(self, row: ParsedRow, context: object) -> _Text:
         return self.text(row.prompt, row.settings.pop("context", context), row.settings)
@@ -106,7 +95,7 @@ class Comparer:
         requests = [ForwardRequest(ids[:-1], len(ids) - first, cacheable=False) for _, (ids, first) in windows]
         targets = [(text, ids[i - 1], ids[i]) for text, (ids, first) in windows for i in range(first, len(ids))]
         engines = [model.engine for model in self._models]
-        tokenizers = [model.prompts.tokenizer for model in self._models]
+        tokenizers = [model.tokenizer for model in self._models]
         hidden = [np.concatenate([one.hidden for one in engine.run(forward_together(requests))]) for engine in engines]
         for start in range(0, len(targets), MAX_LOGIT_ROWS):
             rows = slice(start, start + MAX_LOGIT_ROWS)
@@ -128,7 +117,7 @@ class Comparer:
         tokens = text.tokens
         logprobs = [math.fsum(token.logprobs[side] for token in tokens) for side in (0, 1)]
         return Comparison(
-            models=[model.origin.model for model in self._models],
+            models=[model.name for model in self._models],
             quantize=[model.origin.quantize for model in self._models],
             mean_kl=math.fsum(token.kl for token in tokens) / len(tokens),
             agreement=sum(token.agree for token in tokens) / len(tokens),

@@ -31,114 +31,117 @@ class Passage:
 
 
 class PassageEncoder:
-    def __init__(self, prompts: PromptEncoder) -> None:
+    """Encodes texts to score, with the chat template and the BOS token that the `settings` ask for."""
+
+    def __init__(self, prompts: PromptEncoder, settings: Settings) -> None:
+        self._settings = settings
         self._prompts = prompts
         self._tokenizer = prompts.tokenizer
 
-    def of_text(self, text: object, context: object, settings: Settings) -> Passage:
+    def of_text(self, text: object, context: object) -> Passage:
         """Encode a text, token ids, or a conversation whose last message is the one to score."""
         if isinstance(text, str):
-            return self._continuing([text], context, settings, "the text", self._prompts.start_ids)[0]
-        parsed = self._prompts.parse(text, settings)
+            return self._continuing([text], context, "the text", self._prompts.start_ids)[0]
+        parsed = self._prompts.parse(text, self._settings)
         if isinstance(parsed, IdPrompt):
-            return self._of_ids(parsed.ids, context, settings)
+            return self._of_ids(parsed.ids, context)
         assert isinstance(parsed, list)
         if not is_empty(context):
             raise InputError("A conversation is its own context, so it can't be given another.")
         if len(parsed) < 2:
             raise InputError("To score `messages`, end them with the answer to score, or give choices.")
-        return self._of_answers([*parsed[:-1], parsed[-1] | {"content": ""}], [parsed[-1]["content"]], settings)[0]
+        return self._of_answers([*parsed[:-1], parsed[-1] | {"content": ""}], [parsed[-1]["content"]])[0]
 
-    def of_choices(self, texts: Sequence[str], context: object, settings: Settings) -> list[Passage]:
+    def of_choices(self, texts: Sequence[str], context: object) -> list[Passage]:
         """Encode choices. Their context is encoded like a prompt, so that they rank as they do in generation."""
-        return self._continuing(texts, context, settings, "a choice", start=[])
+        return self._continuing(texts, context, "a choice", start=[])
 
-    def _continuing(
-        self, texts: Sequence[str], context: object, settings: Settings, what: str, start: list[int]
-    ) -> list[Passage]:
+    def _continuing(self, texts: Sequence[str], context: object, what: str, start: list[int]) -> list[Passage]:
         """Encode texts after a context. `start` is the default BOS, with which a text's parts add up to its score."""
         if not all(map(check_text, texts)):
             raise InputError(f"There is nothing to score: {what} is empty.")
-        parsed = self._prompts.parse("" if is_empty(context) else context, settings)
+        parsed = self._prompts.parse("" if is_empty(context) else context, self._settings)
         if isinstance(parsed, list):
-            return self._of_answers(self._prompts.chat.with_answer_turn(parsed), list(texts), settings)
+            return self._of_answers(self._prompts.chat.with_answer_turn(parsed), list(texts))
         if parsed == "":
-            if len(texts) > 1 and not self._bos_ids(settings):
+            if len(texts) > 1 and not self._bos_ids:
                 raise InputError("With no BOS token, choices need a context to follow.")
-            return [self._of_document(text, settings) for text in texts]
-        before, requires_space = self._context(parsed, settings)
-        before = self._prompts.with_bos(before, settings.bos, start if isinstance(parsed, str) else [])
+            return [self._of_document(text) for text in texts]
+        before, requires_space = self._context(parsed)
+        before = self._prompts.with_bos(before, self._settings.bos, start if isinstance(parsed, str) else [])
         if requires_space and all(text.startswith(" ") for text in texts):
             log.warning("The context ends in a space and the text starts with one, so two spaces are scored.")
         passages = []
         for text in texts:
             spaced = f" {text}" if requires_space else text
-            passage = self._passage(before, self._tokenizer.encode_continuation(spaced), spaced, settings)
+            passage = self._passage(before, self._tokenizer.encode_continuation(spaced), spaced)
             passages.append(replace(passage, text=text))
         return passages
 
-    def _bos_ids(self, settings: Settings) -> list[int]:
-        return self._prompts.with_bos([], settings.bos, self._prompts.start_ids)
+    @property
+    def _bos_ids(self) -> list[int]:
+        return self._prompts.with_bos([], self._settings.bos, self._prompts.start_ids)
 
-    def _context(self, context: str | IdPrompt, settings: Settings) -> tuple[list[int], bool]:
+    def _context(self, context: str | IdPrompt) -> tuple[list[int], bool]:
         """Tokenize a context apart from the text, and say whether a space that ends it must move to the text."""
         if isinstance(context, IdPrompt):
-            return self._prompts.with_bos(context.ids, settings.bos, default=[]), False
-        encoded = self._prompts.encode_text(context, settings.bos, heal_space=True)
+            return self._prompts.with_bos(context.ids, self._settings.bos, default=[]), False
+        encoded = self._prompts.encode_text(context, self._settings.bos, heal_space=True)
         _reject_dropped_text(self._prompts.dropped_text(encoded), "context")
         return encoded.ids, encoded.requires_space
 
-    def _of_document(self, text: str, settings: Settings) -> Passage:
+    def _of_document(self, text: str) -> Passage:
         ids = self._tokenizer.encode(text)
         _reject_dropped_text(find_dropped_text(self._tokenizer, text, ids), "text")
-        return self._from_the_start(ids, text, text.encode(), settings)
+        return self._from_the_start(ids, text, text.encode())
 
-    def _of_ids(self, ids: list[int], context: object, settings: Settings) -> Passage:
+    def _of_ids(self, ids: list[int], context: object) -> Passage:
         data = self._tokenizer.token_bytes.bytes_of(ids)
         text = data.decode(errors="replace")
         if is_empty(context):
-            return self._from_the_start(ids, text, data, settings)
-        parsed = self._prompts.parse(context, settings)
+            return self._from_the_start(ids, text, data)
+        parsed = self._prompts.parse(context, self._settings)
+        start = []
         if isinstance(parsed, list):
-            before = self._prompts.encode_for_inspection(context, settings).ids
+            before = self._prompts.encode_for_inspection(context, self._settings).ids
+        elif isinstance(parsed, str):
+            before = self._prompts.encode_text(parsed, self._settings.bos, heal_space=False).ids
+            start = self._prompts.start_ids
         else:
-            before = (
-                self._prompts.encode_text(parsed, settings.bos, False).ids if isinstance(parsed, str) else parsed.ids
-            )
-        start = self._prompts.start_ids if isinstance(parsed, str) else []
-        return self._build(self._prompts.with_bos(before, settings.bos, start), ids, text, len(data), settings)
+            before = parsed.ids
+        return self._build(self._prompts.with_bos(before, self._settings.bos, start), ids, text, len(data))
 
-    def _from_the_start(self, ids: list[int], text: str, data: bytes, settings: Settings) -> Passage:
+    def _from_the_start(self, ids: list[int], text: str, data: bytes) -> Passage:
         """Put BOS before a text with no context. Without BOS, nothing predicts the first token, so it is unscored."""
-        start = self._bos_ids(settings)
+        start = self._bos_ids
         unscored = len(start) if ids[: len(start)] == start and len(ids) > len(start) else 0
         if not start:
             unscored = 1
             if len(ids) == 1:
                 raise InputError("There is nothing to score: with no BOS token, the first token is only context.")
         if not unscored:
-            return self._build(start, ids, text, len(data), settings)
+            return self._build(start, ids, text, len(data))
         skipped = self._tokenizer.token_bytes.bytes_of(ids[:unscored])
         size = len(data) - len(skipped if data.startswith(b" ") else skipped.removeprefix(b" "))
-        return replace(self._build(ids[:unscored], ids[unscored:], text, size, settings), unscored=unscored)
+        return replace(self._build(ids[:unscored], ids[unscored:], text, size), unscored=unscored)
 
-    def _of_answers(self, messages: list[Message], texts: list[str], settings: Settings) -> list[Passage]:
-        opening, answers = self._prompts.chat.encode_answers(messages, texts, settings)
+    def _of_answers(self, messages: list[Message], texts: list[str]) -> list[Passage]:
+        opening, answers = self._prompts.chat.encode_answers(messages, texts, self._settings)
         _reject_dropped_text(
             find_dropped_text(self._tokenizer, opening.text.removesuffix(" "), opening.ids), "conversation"
         )
-        usual = self._prompts.chat_with_bos(opening.ids, settings.bos)  # one list, however many choices there are
+        usual = self._prompts.chat_with_bos(opening.ids, self._settings.bos)  # one list, however many choices there are
         passages = []
         for given, (context, text, ids) in zip(texts, answers, strict=True):
-            context = usual if context is opening.ids else self._prompts.chat_with_bos(context, settings.bos)
-            passages.append(replace(self._passage(context or self._bos_ids(settings), ids, text, settings), text=given))
+            context = usual if context is opening.ids else self._prompts.chat_with_bos(context, self._settings.bos)
+            passages.append(replace(self._passage(context or self._bos_ids, ids, text), text=given))
         return passages
 
-    def _passage(self, context: list[int], ids: list[int], text: str, settings: Settings) -> Passage:
+    def _passage(self, context: list[int], ids: list[int], text: str) -> Passage:
         _reject_dropped_text(find_dropped_text(self._tokenizer, text, ids), "text")
-        return self._build(context, ids, text, len(text.encode()), settings)
+        return self._build(context, ids, text, len(text.encode()))
 
-    def _build(self, context: list[int], ids: list[int], text: str, text_size: int, settings: Settings) -> Passage:
+    def _build(self, context: list[int], ids: list[int], text: str, text_size: int) -> Passage:
         """Build a Passage. Bytes that a normaliser drops, or that a tokenizer adds, don't count in bits per byte."""
         if not ids or not context:
             raise InputError("There is nothing to score: the text has no tokens, or none before it.")
@@ -149,7 +152,7 @@ class PassageEncoder:
         if not start or context[: len(start)] != start:
             return Passage(context, ids, text, size, start_token=None, window_start=[])
         name = "".join(tokenizer.inner.id_to_token(token) or "" for token in start)
-        return Passage(context, ids, text, size, name, start if settings.bos or tokenizer.added_bos_ids else [])
+        return Passage(context, ids, text, size, name, start if self._settings.bos or tokenizer.added_bos_ids else [])
 
 
 def is_empty(context: object) -> bool:

@@ -8,9 +8,9 @@ from typing import Any
 
 from starlette.requests import ClientDisconnect
 
-from unembed.api.loaded_model import GenerationRequest
 from unembed.api.model import Model
-from unembed.engine.requests import Emit, Work
+from unembed.engine.requests import Emit, Work, edited
+from unembed.loaded_model import GenerationRequest
 from unembed.results.generation import Generation
 from unembed.server.choices import ChatChoice, Json, ScoredPrompt, TextChoice, prompt_logprobs
 from unembed.server.engine_thread import TokenOutput
@@ -49,7 +49,7 @@ class Completion:
             for request in model.generation_requests(prompt, settings, parameters.n, verbatim=only_scores):
                 _check_connected(client_gone)
                 self._choices.append(choice_type(len(self.works), parameters, request.processor))
-                self.works.append(self._work(request))
+                self.works.append(self._work(model, request))
             self._prompt_tokens += len(request.processor.prompt.ids)
         self._prompts: dict[int, ScoredPrompt] = {}
         self._results: dict[int, Generation] = {}
@@ -60,12 +60,13 @@ class Completion:
         self._envelope = {"id": f"{prefix}-{os.urandom(12).hex()}", "object": kind, "created": int(time.time())}
         self._envelope["model"] = model.name
 
-    def _work(self, request: GenerationRequest) -> Work[Generation]:
+    def _work(self, model: Model, request: GenerationRequest) -> Work[Generation]:
         parameters = self._parameters
         counts = [parameters.prompt_logprobs, parameters.logprobs if parameters.echo else None]
         scored = []
         if wanted := [count for count in counts if count is not None]:
-            scored = yield from request.score_prompt(max(wanted))
+            scoring = model.scoring.prompt_tokens(request.processor.prompt.ids, max(wanted))
+            scored = yield from edited(scoring, request.edits)
         yield Emit(ScoredPrompt(scored))
         return (yield from request.generate(parameters.stream))
 

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterator
 from functools import cached_property
 from itertools import chain
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from unembed.backends.base import Backend
 from unembed.backends.choose import open_backend
@@ -24,10 +24,6 @@ from unembed.settings.call import SEED_COUNT, Settings
 from unembed.settings.defaults import Defaults
 from unembed.settings.runtime import Runtime
 from unembed.text.tokenizer import Tokenizer
-
-if TYPE_CHECKING:
-    from unembed.results.scores import ScoredToken
-    from unembed.scoring.scorer import Scorer
 
 
 class LoadedModel:
@@ -60,27 +56,25 @@ class LoadedModel:
     def backend(self) -> Backend:
         return self.engine.backend
 
-    @cached_property
-    def scoring(self) -> "Scorer":
-        from unembed.scoring.scorer import Scorer
-
-        return Scorer(self.prompts, self.backend, self.max_positions, self.origin)
-
     def logits_processor(self, prompt: object, settings: Settings) -> LogitsProcessor:
         """Tokenize a prompt, and return what applies the sampling settings and any constraint after it."""
         return LogitsProcessor(self.prompts.encode_for_generation(prompt, settings), settings, self.tokenizer)
 
+    def check_shared_settings(self, settings: Settings) -> None:
+        """Reject a bad setting that all rows of a batch share, so that it fails the call once, and not every row."""
+        LogitsProcessor(self.prompts.placeholder(settings), settings, self.tokenizer)
+        edits_for(settings, self.backend)
+
     def generation_requests(
         self, prompt: object, settings: Settings, count: int = 1, *, seed: int | None = None, verbatim: bool = False
-    ) -> Iterator["GenerationRequest"]:
+    ) -> Iterator[GenerationRequest]:
         """Check a prompt now, and yield `count` requests to continue it, whose seeds count up from `seed`.
 
         Every call that generates starts here, and so does the server, which submits the requests' work to the engine
         itself. With `verbatim`, a final space stays in the prompt and isn't moved into the first generated token.
         """
-        encoded = (self.prompts.encode_for_inspection if verbatim else self.prompts.encode_for_generation)(
-            prompt, settings
-        )
+        encode = self.prompts.encode_for_inspection if verbatim else self.prompts.encode_for_generation
+        encoded = encode(prompt, settings)
         processors = (LogitsProcessor(encoded, settings, self.tokenizer) for _ in range(count))
         first = next(processors)  # which rejects a bad constraint before the weights are loaded
         edits = edits_for(settings, self.backend, len(encoded.ids))
@@ -104,7 +98,3 @@ class GenerationRequest(NamedTuple):
         model = self.model
         generator = TextGenerator(self.processor, self.seed, model.max_positions, model.origin)
         return edited(generator.work(model.engine.clock, model.backend, streaming), self.edits)
-
-    def score_prompt(self, top: int) -> Work[list["ScoredToken"]]:
-        """Return the work that scores each prompt token after the first, with `top` candidates for each."""
-        return edited(self.model.scoring.prompt_tokens(self.processor.prompt.ids, top), self.edits)
