@@ -98,8 +98,7 @@ def _configs(options: CompareOptions) -> list[RunConfig]:
 
 
 def _compare_batch(first: RunConfig, second: RunConfig, options: CompareOptions) -> None:
-    from unembed.cli.batch_output import ResultView
-    from unembed.cli.batch_run import BatchRun
+    from unembed.cli.batch import BatchRun, ResultView
     from unembed.views.formats import csv_rows
 
     other = second.open_model()

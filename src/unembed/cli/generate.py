@@ -210,8 +210,7 @@ def _generate_samples(config: RunConfig, options: GenerateOptions, count: int) -
 
 
 def _generate_batch(config: RunConfig, options: GenerateOptions) -> None:
-    from unembed.cli.batch_output import ResultView
-    from unembed.cli.batch_run import BatchRun
+    from unembed.cli.batch import BatchRun, ResultView
     from unembed.results.scores import choice_label
 
     def text(result: Generation) -> str:

@@ -111,8 +111,7 @@ def _analyses(options: InspectOptions) -> dict[str, Any]:
 
 
 def _inspect_batch(config: RunConfig, options: InspectOptions) -> None:
-    from unembed.cli.batch_output import ResultView
-    from unembed.cli.batch_run import BatchRun
+    from unembed.cli.batch import BatchRun, ResultView
     from unembed.interpret.request import row_settings
     from unembed.views.formats import csv_rows
 

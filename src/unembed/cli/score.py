@@ -97,8 +97,7 @@ def _rank_choices(config: RunConfig, options: ScoreOptions, text: str | list[int
 
 
 def _score_batch(config: RunConfig, options: ScoreOptions) -> None:
-    from unembed.cli.batch_output import ResultView
-    from unembed.cli.batch_run import BatchRun
+    from unembed.cli.batch import BatchRun, ResultView
     from unembed.scoring.scorer import ROW_SETTINGS
 
     if options.by and options.format == "text":
