@@ -91,8 +91,6 @@ class Service:
         try:
             arguments = self._model, parameters, self._defaults, is_gone
             return await asyncio.get_running_loop().run_in_executor(threads, Completion, *arguments)
-        except ClientDisconnect as error:
-            raise ApiError("The client has gone.") from error
         finally:
             watching.cancel()
 
@@ -120,11 +118,9 @@ class Service:
         if not isinstance(body.get("prompt"), str):
             raise ApiError("Give a `prompt` that is a string, or `messages`.", "prompt")
         ids = self._model.tokenizer.encode(body["prompt"])
-        return (
-            ids
-            if body.get("add_special_tokens") is False
-            else prompts.with_bos(ids, None, prompts.tokenizer.added_bos_ids)
-        )
+        if body.get("add_special_tokens") is False:
+            return ids
+        return prompts.with_bos(ids, None, prompts.tokenizer.added_bos_ids)
 
     async def tokenize(self, request: Request) -> Response:
         body = await self._body(request)

@@ -6,14 +6,13 @@ import threading
 import time
 from typing import Any
 
-from starlette.requests import ClientDisconnect
-
 from unembed.api.model import Model
 from unembed.engine.requests import Emit, Work, edited
 from unembed.loaded_model import GenerationRequest
 from unembed.results.generation import Generation
 from unembed.server.choices import ChatChoice, Json, ScoredPrompt, TextChoice, prompt_logprobs
 from unembed.server.engine_thread import TokenOutput
+from unembed.server.errors import ApiError
 from unembed.server.parameters import Parameters
 from unembed.settings.call import UNFILTERED, overridden
 
@@ -24,7 +23,7 @@ def sse_event(data: Json) -> str:
 
 def _check_connected(client_gone: threading.Event) -> None:
     if client_gone.is_set():
-        raise ClientDisconnect
+        raise ApiError("The client has gone.")
 
 
 class Completion:
@@ -53,9 +52,9 @@ class Completion:
             self._prompt_tokens += len(request.processor.prompt.ids)
         self._prompts: dict[int, ScoredPrompt] = {}
         self._results: dict[int, Generation] = {}
-        prefix = "chatcmpl" if parameters.is_chat else "cmpl"
-        kind = "text_completion"
+        prefix, kind = "cmpl", "text_completion"
         if parameters.is_chat:
+            prefix = "chatcmpl"
             kind = "chat.completion.chunk" if parameters.stream else "chat.completion"
         self._envelope = {"id": f"{prefix}-{os.urandom(12).hex()}", "object": kind, "created": int(time.time())}
         self._envelope["model"] = model.name

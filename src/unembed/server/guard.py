@@ -21,11 +21,12 @@ class Access(NamedTuple):
     hosts: list[str]  # names, besides localhost
 
 
-def _is_an_address(name: str) -> bool:
+def _is_own_address(name: str) -> bool:
     try:
-        return bool(ip_address(name))
+        address = ip_address(name)
     except ValueError:
         return False
+    return address.is_loopback or address.is_unspecified
 
 
 class Guard:
@@ -41,8 +42,7 @@ class Guard:
             name = urlsplit(f"//{host}").hostname or ""
         except ValueError:
             return False
-        is_own_address = _is_an_address(name) and (ip_address(name).is_loopback or ip_address(name).is_unspecified)
-        return name in self._names or is_own_address or not self._on_loopback
+        return name in self._names or _is_own_address(name) or not self._on_loopback
 
     def _rejection(self, scope: Scope) -> ApiError | None:
         headers = Headers(scope=scope)
@@ -54,9 +54,8 @@ class Guard:
         is_preflight = scope["method"] == "OPTIONS" and origin is not None  # which a browser sends with no key
         if self._access.api_key and scope["path"] != "/health" and not is_preflight:
             scheme, _, key = headers.get("authorization", "").partition(" ")
-            if scheme.lower() != "bearer" or not hmac.compare_digest(
-                key.encode("latin-1"), self._access.api_key.encode()
-            ):
+            is_right = hmac.compare_digest(key.encode("latin-1"), self._access.api_key.encode())
+            if scheme.lower() != "bearer" or not is_right:
                 return ApiError("The API key is missing or wrong.", status=401, code="invalid_api_key")
         return None
 
