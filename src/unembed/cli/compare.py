@@ -12,6 +12,7 @@ from unembed.cli.setting_options import RunConfig, setting_options
 from unembed.errors import InputError
 from unembed.settings.call import COMPARING
 from unembed.settings.runtime import RUNTIME
+from unembed.views.formats import csv_rows
 from unembed.views.progress import ProgressBar
 
 if TYPE_CHECKING:
@@ -99,7 +100,6 @@ def _configs(options: CompareOptions) -> list[RunConfig]:
 
 def _compare_batch(first: RunConfig, second: RunConfig, options: CompareOptions) -> None:
     from unembed.cli.batch import BatchRun, ResultView
-    from unembed.views.formats import csv_rows
 
     other = second.open_model()
     run = BatchRun(first, options, options.scoring_keywords | {"command": "compare", "by": options.by}, other)

@@ -14,6 +14,7 @@ from unembed.errors import InputError
 from unembed.settings.call import INSPECTING, INTERVENTIONS, SAMPLER_SETTINGS
 from unembed.settings.runtime import RUNTIME
 from unembed.systems import system
+from unembed.views.formats import csv_rows
 from unembed.views.progress import ProgressBar, write_message
 
 if TYPE_CHECKING:
@@ -113,7 +114,6 @@ def _analyses(options: InspectOptions) -> dict[str, Any]:
 def _inspect_batch(config: RunConfig, options: InspectOptions) -> None:
     from unembed.cli.batch import BatchRun, ResultView
     from unembed.interpret.request import row_settings
-    from unembed.views.formats import csv_rows
 
     analyses = _analyses(options)
     if options.format == "text" and (asked := [name for name in (*_COLUMNS, "layers") if name in analyses]):

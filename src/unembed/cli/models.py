@@ -9,6 +9,7 @@ import typer
 
 from unembed.cli.command import command
 from unembed.cli.options import Options, argument, model_names, option, switch
+from unembed.views.formats import write_csv, write_json
 from unembed.views.progress import write_message
 
 
@@ -66,15 +67,14 @@ def list_models(options: FormatOptions) -> None:
 
 def _show_list(format: str) -> None:
     from unembed.api import inventory
-    from unembed.views import formats
     from unembed.views.models import cache_lines, list_lines
     from unembed.views.screen import Screen
 
     listed = inventory.list_models()
     if format == "json":
-        formats.write_json(sys.stdout, listed)
+        write_json(sys.stdout, listed)
     elif format == "csv":
-        formats.write_csv(sys.stdout, (each.to_dict() for each in listed))
+        write_csv(sys.stdout, (each.to_dict() for each in listed))
     elif listed:
         screen = Screen(sys.stdout)
         width = screen.size[0]
@@ -87,15 +87,14 @@ def _show_list(format: str) -> None:
 def show(options: ShowOptions) -> None:
     """Show a model's architecture and parameter counts, and what weight tying saves."""
     from unembed.api import inventory
-    from unembed.views import formats
     from unembed.views.models import description_lines
     from unembed.views.screen import Screen
 
     description = inventory.describe(options.model)
     if options.format == "json":
-        formats.write_json(sys.stdout, description)
+        write_json(sys.stdout, description)
     elif options.format == "csv":
-        formats.write_csv(sys.stdout, [description.to_dict()])
+        write_csv(sys.stdout, [description.to_dict()])
     else:
         Screen(sys.stdout).show(description_lines(description))
 

@@ -11,7 +11,7 @@ from unembed.batch.files import naming_in_errors, open_new
 from unembed.cli.options import ResultOptions
 from unembed.errors import InputError
 from unembed.results.base import Result
-from unembed.views.formats import write_json, write_json_lines
+from unembed.views.formats import csv_rows, json_line, without, write_csv, write_json
 
 if TYPE_CHECKING:
     from unembed.views.screen import Screen
@@ -69,16 +69,16 @@ def result_output(options: ResultOptions, allow_markup: bool = False) -> Iterato
 def show(result: Result, options: ResultOptions, items: str, as_text: Callable[[Screen], None]) -> None:
     """Write a result to stdout, and to --save even if stdout fails.
 
-    `items` names the result's list that JSONL writes one line at a time. `as_text` writes the default format.
+    `items` names the result's list that JSONL writes a line at a time, before a line for the rest.
+    `as_text` writes the default format.
     """
-    from unembed.views.formats import csv_rows, write_csv
     from unembed.views.screen import Screen
 
     try:
         if options.format == "json":
             write_json(sys.stdout, result)
         elif options.format == "jsonl":
-            write_json_lines(sys.stdout, result, items)
+            sys.stdout.writelines(map(json_line, [*getattr(result, items), without(result, items)]))
         elif options.format in ("csv", "tsv"):
             write_csv(sys.stdout, csv_rows(result), options.format)
         else:

@@ -9,6 +9,7 @@ from unembed.cli.prompt_input import read_prompt
 from unembed.cli.setting_options import RunConfig, setting_options
 from unembed.settings.call import TOKENIZING
 from unembed.views.escape import write_text
+from unembed.views.formats import csv_rows
 
 
 @dataclass
@@ -34,7 +35,6 @@ def tokenize(options: TokenizeOptions) -> None:
     Only the tokenizer is needed, so no weights are downloaded.
     """
     from unembed.api import tokenization
-    from unembed.views.formats import csv_rows
     from unembed.views.screen import Screen
     from unembed.views.vocabulary import tokenization_lines
 

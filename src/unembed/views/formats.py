@@ -25,12 +25,6 @@ def write_json(stream: TextIO, value: object) -> None:
     stream.flush()
 
 
-def write_json_lines(stream: TextIO, result: Record, items: str) -> None:
-    """Write a line for each element of the field named by `items`, and then one for the rest of the result."""
-    stream.writelines(map(json_line, getattr(result, items)))
-    write_json(stream, without(result, items))
-
-
 def write_csv(stream: TextIO, rows: Iterable[Cells], format: str = "csv") -> None:
     writer = csv.writer(stream, delimiter="\t" if format == "tsv" else ",", lineterminator="\n")
     for i, row in enumerate(rows):
