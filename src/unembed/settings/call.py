@@ -175,8 +175,7 @@ class Settings:
         """Describe, in order, the settings that make the sampling distribution differ from the model's own."""
         neutral = {name: SETTINGS[name].default for name in SAMPLER_SETTINGS} | UNFILTERED
         names = [*PENALTIES, *CONSTRAINTS, *(names_in("sampling") if self.temperature else ["temperature"])]
-        active = {name.replace("_", "-"): value for name in names if (value := getattr(self, name)) != neutral[name]}
-        return [f"{name} {value:g}" if isinstance(value, int | float) else name for name, value in active.items()]
+        return described({name: value for name in names if (value := getattr(self, name)) != neutral[name]})
 
     @property
     def is_chat(self) -> bool:
@@ -214,6 +213,12 @@ TOKENIZING = names_in("prompt")
 ALL_BUT_CHAT = [name for name in SETTINGS if name != "chat"]  # A chat command or route sets `chat` itself.
 INSPECTING = EXPLORING = names_in("prompt", "intervention", "constraint", "sampling", "penalty", "seed", "top")
 UNFILTERED: dict[str, Any] = {"temperature": 1.0, "top_k": 0, "top_p": 1.0}  # These give the model's own distribution.
+
+
+def described(settings: Mapping[str, Any]) -> list[str]:
+    """Describe each setting as views list it: by its name, and its value if that is a number, as in `top-k 40`."""
+    dashed = {name.replace("_", "-"): value for name, value in settings.items()}
+    return [f"{name} {value:g}" if isinstance(value, int | float) else name for name, value in dashed.items()]
 
 
 def checked(given: Mapping[str, Any], allowed: Collection[str] = SETTINGS) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from itertools import accumulate
 
 from unembed.results.inspection import Inspection, Named
+from unembed.settings.call import described
 from unembed.views.attention import attention_lines
 from unembed.views.circuits import head_lines, sweep_lines, target_label
 from unembed.views.colours import tint, tint_legend
@@ -50,11 +51,7 @@ def _next_token(result: Inspection, width: int) -> list[Line]:
 def _sampler(result: Inspection, width: int) -> list[Line]:
     if not result.sampler:
         return []
-    settings = [
-        f"{name.replace('_', '-')} {value:g}" if isinstance(value, int | float) else name.replace("_", "-")
-        for name, value in result.sampler.items()
-    ]
-    return paragraph(width, (f"sampled with {', '.join(settings)}, and nothing else", "dim"))
+    return paragraph(width, (f"sampled with {', '.join(described(result.sampler))}, and nothing else", "dim"))
 
 
 def _named(named: Named, width: int) -> list[Line]:

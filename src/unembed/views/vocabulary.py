@@ -1,16 +1,13 @@
 """Views of a text's tokens, and of a token's nearest neighbours."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from rich.cells import cell_len
 
+from unembed.results.vocabulary import Similarity, Tokenization
 from unembed.views.escape import visible
 from unembed.views.lines import MAX_WIDTH, Column, Line, clip, counted, facts, heading, paragraph, percent, table
 from unembed.views.tokens import relative_bars, token_label
-
-if TYPE_CHECKING:
-    from unembed.results.vocabulary import Similarity, Tokenization
 
 
 def token_chips(tokens: Sequence[str], ids: Sequence[int], width: int) -> list[Line]:
