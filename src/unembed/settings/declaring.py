@@ -116,9 +116,8 @@ def _named_values(value: Any) -> dict[str, Any]:
 
 
 def _site_name(value: Any) -> str:
-    _require(
-        isinstance(value, str | Integral) and not isinstance(value, bool)
-    )  # As floats, 9.1 and 9.10 would be equal.
+    # Floats are rejected, since the heads 9.1 and 9.10 would be equal.
+    _require(isinstance(value, str | Integral) and not isinstance(value, bool))
     return str(value)
 
 
@@ -138,9 +137,8 @@ def _site_values(value: Any) -> dict[str, Any]:
         array = np.asarray(given.tolist() if hasattr(given, "detach") else given)
         while array.ndim > 2 and len(array) == 1:
             array = array[0]
-        _require(
-            array.ndim in (1, 2) and array.size and array.dtype.kind in "fiu" and np.abs(array).max() < np.float64(1e30)
-        )
+        _require(array.ndim in (1, 2) and array.size and array.dtype.kind in "fiu")
+        _require(np.abs(array).max() < np.float64(1e30))
         arrays[_site_name(site)] = array.astype(np.float32)
     return arrays
 
