@@ -8,6 +8,7 @@ from support.checkpoints import edit_json
 from support.running import run, run_json
 
 import unembed
+from unembed.settings.call import Settings, checked
 from unembed.settings.defaults import IGNORED, OBEYED
 
 
@@ -69,3 +70,9 @@ def test_each_command_takes_what_applies_to_it_from_a_preset_that_has_everything
     )
     done = run("unembed", name, "The", "--config", tmp_path / "all.toml", status=2 if name == "explore" else 0)
     assert done.out or "must be a terminal" in done.err
+
+
+def test_slide_rejects_a_steering_matrix_even_if_the_same_site_is_replaced():
+    given = {"slide": True, "steer": {"1": [[1.0], [2.0]]}, "replace": {"1": [0.0]}}
+    with pytest.raises(unembed.InputError, match="one vector"):
+        Settings(**checked(given))

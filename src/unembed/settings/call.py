@@ -153,12 +153,10 @@ class Settings:
             raise SettingError(f"Give only one of `{self.constraints[0]}` and `{self.constraints[1]}`.")
         if self.constraints and (self.stop or self.ignore_eos):
             raise SettingError(f"`{self.constraints[0]}` can't be combined with `stop` or `ignore_eos`.")
-
         if self.slide and self.choice:
             raise SettingError("`choice` can't be combined with `slide`.")
-        if self.slide and any(
-            len(values) > 1 and values.ndim > 1 for values in {**self.steer, **self.replace}.values()
-        ):
+        activations = [*self.steer.values(), *self.replace.values()]
+        if self.slide and any(len(values) > 1 and values.ndim > 1 for values in activations):
             raise SettingError("With `slide`, `replace` and `steer` take one vector, not a row for each position.")
 
     @property
