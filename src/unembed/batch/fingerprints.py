@@ -8,8 +8,7 @@ from typing import Any
 
 from unembed.checkpoint.config import read_json
 from unembed.checkpoint.files import ADAPTER_CONFIG, TEMPLATES
-from unembed.checkpoint.locate import Checkpoint
-from unembed.settings.runtime import Runtime
+from unembed.loaded_model import LoadedModel
 
 _TOKENIZER_FILES = "tokenizer.json", "vocab.json", "merges.txt", "added_tokens.json"
 # These keys only say where and by what a model was saved.
@@ -30,17 +29,16 @@ def _hash_config(config: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(relevant, sort_keys=True).encode()).hexdigest()
 
 
-def fingerprints(
-    checkpoint: Checkpoint, tokenizer_config: dict[str, Any], runtime: Runtime
-) -> dict[int, dict[str, Any]]:
+def fingerprints(model: LoadedModel) -> dict[int, dict[str, Any]]:
     """Return a model's fingerprint for each version of the journal. Errors name a part that changed by its key."""
+    checkpoint, runtime = model.checkpoint, model.runtime
     folder, adapter = checkpoint.tokenizer.folder, checkpoint.adapter
     hashes = {
         "model": _hash_files(checkpoint.weights),
         "model config": _hash_config(checkpoint.config),
         "generation config": _hash_config(checkpoint.generation_config),
         "tokenizer": _hash_files(folder / name for name in _TOKENIZER_FILES),
-        "tokenizer config": _hash_config(tokenizer_config),
+        "tokenizer config": _hash_config(model.tokenizer.config),
         "chat template": _hash_files(folder / name for name in TEMPLATES),
     }
     if adapter:

@@ -165,10 +165,8 @@ class BatchRun:
         for name in {"replace", "steer"} & shared.keys():
             shared[name] = {site: zlib.crc32(values.tobytes()) for site, values in shared[name].items()}
         shared["format"] = self._format if self._format in ("text", "csv", "tsv") else "json"
-        first, second = (
-            fingerprints(model.checkpoint, model.tokenizer.config, model.runtime) if model else {}
-            for model in (self.model, second_model)
-        )
+        first = fingerprints(self.model)
+        second = fingerprints(second_model) if second_model else {}
         return {version: shared | first[version] | {"second model": second.get(version)} for version in first}
 
     def rows(self) -> Iterator[Any]:

@@ -4,24 +4,19 @@ import math
 
 import numpy as np
 
-from unembed.backends.base import Backend
 from unembed.backends.edits import Edit
 from unembed.decoding.distribution import Distribution
 from unembed.engine.requests import ForwardRequest, Work, forward, project
 from unembed.interpret.attribution import attribute_blocks, component_sites, stream_sites
+from unembed.loaded_model import LoadedModel
 from unembed.results.interpretability import Explanation, Product, TargetLogit
-from unembed.text.tokenizer import Tokenizer
 
 
 def explain(
-    backend: Backend,
-    tokenizer: Tokenizer,
-    ids: list[int],
-    edits: tuple[Edit, ...],
-    shown: list[int],
-    targets: list[TargetLogit],
+    model: LoadedModel, ids: list[int], edits: tuple[Edit, ...], shown: list[int], targets: list[TargetLogit]
 ) -> Work[Explanation]:
     """Explain the last position. Tokens in `shown` get a dot product, and `targets` get an attribution too."""
+    backend, tokenizer = model.backend, model.tokenizer
     sites = *stream_sites(backend), *component_sites(backend)
     states = yield from forward(ForwardRequest(ids, sites=sites, edits=edits))
     values = {site: rows[0] for site, rows in states.sites.items()}

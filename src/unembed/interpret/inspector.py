@@ -48,7 +48,7 @@ class Inspector:
         backend, prompts = model.backend, model.prompts
         self._backend = backend
         self._tokenizer = model.tokenizer
-        self._origin = model.origin
+        self._model = model
         self._analyses = analyses
         self._settings = settings = Settings(**UNFILTERED | given)
         self._sampler = _sampler_settings(given)
@@ -116,7 +116,7 @@ class Inspector:
         sites = *stream, *(place.site for place in self._sites.values())
         states = yield from forward(replace(plain, sites=sites, edits=self._edits))
         result = Inspection(
-            *self._origin,
+            *self._model.origin,
             prompt_ids=self._ids,
             prompt_tokens=[self._token_text(token) for token in self._ids],
             vocab_size=spec.vocab,
@@ -211,8 +211,7 @@ class Inspector:
                 result.logit_difference_before = target.value((yield from next_logits(self._ids)).values)
         if analyses.explain:
             shown = [each.id for each in result.positions[-1].top_logprobs[:_EXPLAINED_CANDIDATES]] + self._named_ids
-            work = explain(backend, self._tokenizer, self._ids, self._edits, shown, targets)
-            result.explanation = yield from work
+            result.explanation = yield from explain(self._model, self._ids, self._edits, shown, targets)
         if analyses.heads:
             result.heads, result.attention_shares = yield from attribute_heads(backend, self._ids, self._edits, target)
         if self._sweep:
