@@ -22,7 +22,7 @@ _MAX_FOLDER_DEPTH = 4  # under checkpoints/
 
 
 @dataclass(frozen=True)
-class Listed(Record):
+class ListedModel(Record):
     name: str
     alias: str
     family: str
@@ -73,7 +73,7 @@ def _prepared_from(checkpoint: Checkpoint) -> list[Path]:
     return [entry.path for entry in cache.readable_entries() if own in entry.weights]
 
 
-def list_models() -> list[Listed]:
+def list_models() -> list[ListedModel]:
     """List the runnable models under checkpoints/, in the Hub's cache, and wherever else one has been prepared from."""
     cache.remove_obsolete()
     prepared_bytes = Counter[Path]()
@@ -82,7 +82,7 @@ def list_models() -> list[Listed]:
             is_adapted = entry.weights[-1].name == ADAPTER_WEIGHTS
             prepared_bytes[entry.weights[-1 if is_adapted else 0]] += len(entry.data)
     alias_of = {repo: alias for alias, repo in aliases().items()}
-    listed: dict[Path, Listed] = {}
+    listed: dict[Path, ListedModel] = {}
 
     def add(name: str) -> None:
         with suppress(UnembedError, OSError):
@@ -92,7 +92,7 @@ def list_models() -> list[Listed]:
             size = first.stat().st_size if adapter else model.size
             base = model.name.removesuffix(f" + {adapter.name}") if adapter else ""
             about = model.spec.family, size, prepared_bytes[first], str(first.parent), base
-            listed[first] = Listed(name, alias_of.get(name, ""), *about)
+            listed[first] = ListedModel(name, alias_of.get(name, ""), *about)
 
     for name in [*map(Path.as_posix, _saved_under(CHECKPOINTS)), *hub_cache.repos()]:
         add(name)

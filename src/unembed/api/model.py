@@ -108,7 +108,7 @@ class Model(LoadedModel):
             column: The key that holds each row's prompt.
             template: A prompt to fill in from each row, such as "Ticket: {body}".
             first_row: The number of the first row, when continuing an earlier batch.
-            ready: Says whether the next row has arrived, so that slow input doesn't hold back finished results.
+            ready: A function that says whether the next row has arrived, so that slow input delays no finished result.
         """
         reader = RowReader(SETTINGS, column, template, settings.get("choice"))
         given = checked(settings)
@@ -160,7 +160,7 @@ class Model(LoadedModel):
             patch_from: Make the sweep patch in the activations of this other prompt.
             sites: Return the activations at these sites, such as "9.mlp".
             logits: Return the logits of the whole vocabulary.
-            progress: Is called with the amount done and the total.
+            progress: A function that is called with the amount done and the total.
         """
         from unembed.interpret.inspector import Inspector
         from unembed.interpret.request import split_keywords
@@ -240,7 +240,7 @@ class Model(LoadedModel):
             window: The most tokens that the model reads at once. A longer text is scored in a sliding window.
             stride: How many tokens the window moves at a time.
             by: "word" adds each word's surprisal.
-            progress: Is called with the number of tokens done and the total.
+            progress: A function that is called with the number of tokens done and the total.
         """
         options = self.scoring.options(window, stride, settings, by=by)
         work = self.scoring.score(text, context, options, progress=progress is not None)

@@ -29,7 +29,10 @@ def component_sites(backend: Backend) -> dict[str, tuple[int, str]]:
 
 
 def _logit_direction(target: TargetLogit, backend: Backend) -> Floats:
-    """Softmax ignores what is added to every logit, so a lone token is measured against the average one."""
+    """Return the target token's row of the output head, minus the row of `versus` or else the average row.
+
+    Softmax ignores what is added to every logit, so a lone token is measured against the average one.
+    """
     row = backend.rows("head", [target.id])[0].astype(np.float64)
     baseline = (
         backend.vector("mean_head_row") if target.versus_id is None else backend.rows("head", [target.versus_id])[0]

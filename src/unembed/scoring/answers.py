@@ -16,16 +16,16 @@ def _index(label: str) -> int | None:
     return ord(label) - ord("A") if re.fullmatch("[A-Z]", label) else None
 
 
-def right_choice(answer: object, choices: Sequence[str], digits_may_count: bool = False) -> str:
+def right_choice(answer: object, choices: Sequence[str], digits_may_be_index: bool = False) -> str:
     """Return the choice that `answer` names: by its text, or else by its index from 0 or its letter from A.
 
     A number is an error if it is one choice's text and another's index. A string of digits is taken as text, unless
-    `digits_may_count` says that it came from a table, which can't tell strings from numbers.
+    `digits_may_be_index` says that it came from a table, which can't tell strings from numbers.
     """
     if len(choices) < 2:
         raise InputError(f"An answer needs at least two choices, and there is only {choices[0][:60]!r}.")
     label = str(answer).removesuffix(".0") if isinstance(answer, float) else str(answer)
-    may_be_index = label.strip().isdigit() and (digits_may_count or not isinstance(answer, str))
+    may_be_index = label.strip().isdigit() and (digits_may_be_index or not isinstance(answer, str))
     if label in choices and not may_be_index:
         return label
     index = _index(label.strip())

@@ -160,14 +160,14 @@ class Scorer:
         choices: object,
         options: ScoringConfig,
         answer: object = None,
-        digits_may_count: bool = False,
+        digits_may_be_index: bool = False,
     ) -> Work[Ranking]:
         if options.by == "word":
             raise SettingError("`by` word splits a text's score, so it can't be combined with `choice`.")
         texts = () if isinstance(choices, str) else SETTINGS["choice"].check(choices)
         if not texts:
             raise InputError("The choices must be a list of strings.")
-        right = None if answer is None else right_choice(answer, texts, digits_may_count)
+        right = None if answer is None else right_choice(answer, texts, digits_may_be_index)
         settings = options.settings
         passages = PassageEncoder(self._prompts, settings).of_choices(texts, context)
         windowing = Windowing.choose(options.window, options.stride, self._max_positions, passages)
@@ -196,13 +196,13 @@ class Scorer:
 
         def start(index: int, row: ParsedRow) -> Work[Score | Ranking]:
             own = row.settings
-            digits_may_count = row.is_table and "choice" in own
+            digits_may_be_index = row.is_table and "choice" in own
             row_context = own.pop("context", context)
             choices = SETTINGS["choice"].check(own.pop("choice", shared_choices))
             row_options = replace(options, given=overridden(options.given, checked(own)))
             if choices:
                 whole_context = context_for_choices(row_context, row.prompt)
-                return self.rank(whole_context, choices, row_options, _answer_in(row.fields), digits_may_count)
+                return self.rank(whole_context, choices, row_options, _answer_in(row.fields), digits_may_be_index)
             return self.score(row.prompt, row_context, row_options)
 
         return start

@@ -47,20 +47,20 @@ class WordSpan(NamedTuple):
     needs_space: bool  # whether it takes white space to show that the word is over
 
 
-class _Word(NamedTuple):
+class _WordRange(NamedTuple):
     start: int
     end: int
     needs_space: bool
 
 
-def _words(text: str) -> list[_Word]:
-    words: list[_Word] = []
+def _words(text: str) -> list[_WordRange]:
+    words: list[_WordRange] = []
     for match in _WORD.finditer(text):
         is_mark = unicodedata.category(match[0][0]).startswith("M")
         if is_mark and words and words[-1].end == match.start():  # a vowel sign or an accent, on the character before
             words[-1] = words[-1]._replace(end=match.end())
         else:
-            words.append(_Word(match.start(), match.end(), needs_space=not match[1]))
+            words.append(_WordRange(match.start(), match.end(), needs_space=not match[1]))
     return words
 
 
@@ -68,7 +68,7 @@ def _without_spaces(text: str) -> str:
     return "".join(text.split())
 
 
-def _spans(words: list[_Word], sizes: list[int], pieces: list[bytes], decoded: str) -> Iterator[WordSpan]:
+def _spans(words: list[_WordRange], sizes: list[int], pieces: list[bytes], decoded: str) -> Iterator[WordSpan]:
     """Locate each word in `pieces`, whose text is `decoded`. `sizes` count each word's characters in that text."""
     widths = [len(character.encode(errors="surrogateescape")) for character in decoded]
     ends = zip(decoded, widths, accumulate(widths), strict=True)

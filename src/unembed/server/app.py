@@ -52,6 +52,8 @@ async def _json_body(request: Request) -> dict[str, Any]:
 
 
 class Service:
+    """Handles the routes for one model. `alias` is another name for it, and requests override the `defaults`."""
+
     def __init__(self, model: Model, alias: str, defaults: dict[str, Any]) -> None:
         self._model = model
         self._names = (model.name, alias)

@@ -120,14 +120,14 @@ class TextChoice:
     def _locate_prompt_tokens(self) -> None:
         """Find each prompt token's offset. The tokens may start with BOS, or decode to normalized text."""
         prompt, token_bytes = self._processor.prompt, self._processor.tokenizer.token_bytes
-        owed = " " if prompt.requires_space else ""
-        decoded = token_bytes.bytes_of(prompt.ids).decode(errors="replace") + owed
+        moved_space = " " if prompt.requires_space else ""
+        decoded = token_bytes.bytes_of(prompt.ids).decode(errors="replace") + moved_space
         if not decoded.endswith(prompt.text):
             self._prompt_text = decoded
         self._offset = len(self._prompt_text) - len(decoded)
         pairs = zip([None, *prompt.ids], prompt.ids, strict=False)
         self._prompt_offsets = [self._advance(token_bytes.bytes_after(previous, token)) for previous, token in pairs]
-        if self._processor.strips_space and not owed:
+        if self._processor.strips_space and not moved_space:
             self._offset -= 1
 
     def _logprobs(self, tokens: Sequence[Token | ScoredToken], offsets: list[int]) -> Json:

@@ -27,7 +27,7 @@ def _check_connected(client_gone: threading.Event) -> None:
 
 
 class Completion:
-    """One request. Constructing it tokenizes the prompts and compiles any constraint, which can be slow."""
+    """Holds one request's work. Creating one tokenizes the prompts and compiles any constraint, which can be slow."""
 
     def __init__(
         self, model: Model, parameters: Parameters, defaults: dict[str, Any], client_gone: threading.Event

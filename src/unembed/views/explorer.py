@@ -155,12 +155,12 @@ class Explorer(App[bool]):
 
     def _text(self, width: int, height: int) -> list[Line]:
         flow = Flow(width)
-        stream = Detokenizer()
+        detokenizer = Detokenizer()
         tokens = self.walk.tokens[-width * height // 2 :]
         if len(tokens) == len(self.walk.tokens):
             flow.add(self._prompt[-width * height :], "dim")
         for token in tokens:
-            flow.add(stream.push(token.bytes), tint(token.prob))
+            flow.add(detokenizer.push(token.bytes), tint(token.prob))
         flow.add(visible(self.candidates[self.cursor].token), "reverse")
         return [*flow.done, flow.row][-height:]
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from unembed.api.inventory import Description, Listed
+from unembed.api.inventory import Description, ListedModel
 from unembed.systems.resources import format_bytes
 from unembed.views.escape import one_line
 from unembed.views.lines import Column, Line, length, paragraph, table
@@ -12,7 +12,7 @@ def _tail(name: str, width: int) -> str:
     return name if len(name) <= width else f"…{name[1 - width :]}"
 
 
-def list_lines(models: list[Listed], width: int) -> list[Line]:
+def list_lines(models: list[ListedModel], width: int) -> list[Line]:
     prepared = [format_bytes(model.prepared_bytes) if model.prepared_bytes else "" for model in models]
     columns = [
         Column("model", [(_tail(one_line(model.name), width - 9), "bold") for model in models], "<"),

@@ -67,11 +67,11 @@ def prediction_columns(views: Sequence[Position | LayerView], width: int) -> lis
 def tinted_text(before: str, pieces: Iterable[tuple[bytes, str]], width: int) -> list[Line]:
     """Wrap tokens, each given as its bytes and a style, after the dim text `before`. A shared space shows once."""
     flow = Flow(width)
-    stream = Detokenizer()
+    detokenizer = Detokenizer()
     for data, style in pieces:
         if before:
             flow.add(before.removesuffix(" ") if data.startswith(b" ") else before, "dim")
             before = ""
-        flow.add(stream.push(data), style)
+        flow.add(detokenizer.push(data), style)
     flow.add(before, "dim")
     return [*flow.done, flow.row]
