@@ -230,7 +230,7 @@ def test_heads_of_a_model_with_fewer_positions_than_heads(tmp_path):
 @pytest.mark.parametrize(
     ("keywords", "message"),
     [
-        ({"ablate": "2.0"}, "blocks are 0 to 1, and their heads 0 to 5"),
+        ({"ablate": "2.0"}, "layers are 0 to 1, and their heads 0 to 5"),
         ({"ablate": 1.1}, "in a string"),
         ({"sites": ["0.nope"]}, "no site '0.nope'"),
         ({"steer": {"0.1": [1.0] * 72}}, "12 wide"),
