@@ -14,7 +14,7 @@ from unembed.backends.cpu.kernels.rowwise import exp_nonpositive, mask_tail, row
 from unembed.backends.cpu.kernels.vector import (
     LANES,
     Pointer,
-    Record,
+    Struct,
     atomic_add,
     floats,
     kernel,
@@ -41,7 +41,7 @@ type Segment = tuple[int, int]  # the first position, and the one after the last
 
 
 @kernel
-def _head_pages(op: Record, call: Record, token: Record, kv_head: int) -> HeadPages:
+def _head_pages(op: Struct, call: Struct, token: Struct, kv_head: int) -> HeadPages:
     offset = op.cache_offset + kv_head * head_floats(op.head_dim, LANES) * PAGE_TOKENS
     return longs(call.page_table) + token.first_page, offset
 
@@ -54,7 +54,7 @@ def _keys(pages: HeadPages, position: int) -> Pointer:
 
 
 @kernel
-def store_kv(op: Record, call: Record, row: int) -> None:
+def store_kv(op: Struct, call: Struct, row: int) -> None:
     token = token_at(call.tokens, row)
     head_dim = op.head_dim
     slot = token.position % PAGE_TOKENS
@@ -139,7 +139,7 @@ def _pv_product(
 
 
 @kernel
-def attend(op: Record, call: Record, task: int, thread: int) -> None:
+def attend(op: Struct, call: Struct, task: int, thread: int) -> None:
     """Attend for one tile of a sequence's rows, and for the group of query heads that share one KV head.
 
     If the call has several splits, a task does only one segment, and the last task to finish merges them.

@@ -16,7 +16,7 @@ from unembed.backends.cpu.kernels.summary import summarize
 from unembed.backends.cpu.kernels.vector import (
     LANES,
     Pointer,
-    Record,
+    Struct,
     atomic_add,
     atomic_read,
     atomic_write,
@@ -52,12 +52,12 @@ def _unpack_queue(queue: int) -> tuple[int, int, int]:
 
 
 @kernel
-def _is_row_wise(op: Record) -> bool:
+def _is_row_wise(op: Struct) -> bool:
     return bool(op.opcode < OpCode.LINEAR)
 
 
 @kernel
-def _task_count(op: Record, call: Record) -> int:
+def _task_count(op: Struct, call: Struct) -> int:
     if op.opcode == OpCode.LINEAR:
         return int(-(-op.outputs // LANES))
     if op.opcode == OpCode.ATTENTION:
@@ -72,7 +72,7 @@ def _task_count(op: Record, call: Record) -> int:
 
 
 @kernel
-def _run_row(op: Record, call: Record, row: int) -> None:
+def _run_row(op: Struct, call: Struct, row: int) -> None:
     if op.opcode == OpCode.SITE:
         if call.hooks:
             rowwise.run_hook(op, call, row)
@@ -97,7 +97,7 @@ def _run_row(op: Record, call: Record, row: int) -> None:
 
 
 @kernel
-def _stage_end(call: Record, index: int) -> int:
+def _stage_end(call: Struct, index: int) -> int:
     """Return the index after a stage. Consecutive row-wise operations are one stage, since rows are independent."""
     end = index + 1
     if _is_row_wise(op_at(call.ops, index)):
@@ -107,7 +107,7 @@ def _stage_end(call: Record, index: int) -> int:
 
 
 @kernel
-def _run_task(call: Record, index: int, task: int, thread: int) -> None:
+def _run_task(call: Struct, index: int, task: int, thread: int) -> None:
     op = op_at(call.ops, index)
     if op.opcode == OpCode.LINEAR:
         linear(op, call.row_count, task)
@@ -134,12 +134,12 @@ def _has_tasks(queue: int) -> bool:
 
 
 @kernel
-def _queue_of(call: Record, thread: int) -> Pointer:
+def _queue_of(call: Struct, thread: int) -> Pointer:
     return longs(call.counters) + (TASK_QUEUES + thread * COUNTER_STRIDE)
 
 
 @kernel
-def _drain_queues(call: Record, thread: int) -> None:
+def _drain_queues(call: Struct, thread: int) -> None:
     """Run the tasks in this thread's queue, and then steal from the others until none is left."""
     done = 0
     for distance in range(call.threads):
@@ -155,7 +155,7 @@ def _drain_queues(call: Record, thread: int) -> None:
 
 
 @kernel
-def _spin(call: Record, spins: int) -> int:
+def _spin(call: Struct, spins: int) -> int:
     if spins % SPINS_PER_YIELD == SPINS_PER_YIELD - 1:
         call_address(call.os_yield)
     else:
@@ -164,7 +164,7 @@ def _spin(call: Record, spins: int) -> int:
 
 
 @kernel
-def _run_program(call: Record, thread: int) -> None:
+def _run_program(call: Struct, thread: int) -> None:
     counters = longs(call.counters)
     atomic_write(counters + IS_RUNNING, np.int64(1))
     tasks_issued = atomic_read(counters + TASKS_DONE)
@@ -190,7 +190,7 @@ def _run_program(call: Record, thread: int) -> None:
 
 
 @kernel
-def _run_worker(call: Record, thread: int) -> None:
+def _run_worker(call: Struct, thread: int) -> None:
     spins = np.int64(0)
     while spins < SPINS_BEFORE_SLEEP or atomic_read(longs(call.counters) + IS_RUNNING):
         if _has_tasks(atomic_read(_queue_of(call, thread))):

@@ -13,7 +13,7 @@ from unembed.backends.cpu.kernels.vector import (
     LANES,
     TARGET,
     Pointer,
-    Record,
+    Struct,
     Tile,
     bfloats,
     broadcast,
@@ -146,14 +146,14 @@ _product8 = _product(_integer_tile(8), TARGET.integer_heights)
 
 
 @kernel
-def panel_bytes(op: Record) -> int:
+def panel_bytes(op: Struct) -> int:
     if op.format == WeightFormat.INTEGER:
         return int(-(-op.inputs // GROUP_SIZE) * (4 * op.bits + 2) * LANES)
     return int(op.inputs * LANES * (4 if op.format == WeightFormat.FLOAT32 else 2))
 
 
 @kernel
-def _add_lora(op: Record, rows: int, panel: int, out: Matrix) -> None:
+def _add_lora(op: Struct, rows: int, panel: int, out: Matrix) -> None:
     first, depth = np.int64(words(op.lora_spans)[2 * panel]), np.int64(words(op.lora_spans)[2 * panel + 1])
     y = floats(op.y.address) + first, op.y.stride
     start = (panel * op.lora_rank + first) * LANES
@@ -167,7 +167,7 @@ def _add_lora(op: Record, rows: int, panel: int, out: Matrix) -> None:
 
 
 @kernel
-def linear(op: Record, rows: int, panel: int) -> None:
+def linear(op: Struct, rows: int, panel: int) -> None:
     """Compute one panel of out = x · w + bias, with any LoRA term."""
     size = panel_bytes(op)
     groups = -(-op.inputs // GROUP_SIZE)

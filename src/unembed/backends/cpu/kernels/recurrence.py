@@ -10,7 +10,7 @@ from unembed.backends.cpu.kernels.rowwise import exp_nonpositive, row_of, sigmoi
 from unembed.backends.cpu.kernels.vector import (
     LANES,
     Pointer,
-    Record,
+    Struct,
     Tile,
     absolute,
     floats,
@@ -28,7 +28,7 @@ _ATANH_SERIES = tuple(1 / n for n in range(13, 0, -2))
 
 
 @kernel
-def _input_at(op: Record, row_state: Record, row: int, padded: int) -> Pointer:
+def _input_at(op: Struct, row_state: Struct, row: int, padded: int) -> Pointer:
     """Return a row of the input. Rows from before this forward pass are in the recurrent state."""
     if row >= row_state.row_start:
         return row_of(op.x, row)
@@ -36,7 +36,7 @@ def _input_at(op: Record, row_state: Record, row: int, padded: int) -> Pointer:
 
 
 @kernel
-def convolve(op: Record, call: Record, row: int) -> None:
+def convolve(op: Struct, call: Struct, row: int) -> None:
     """Convolve one row. The weights have a row for each tap, and the state a row for each input but the newest."""
     row_state = row_state_at(call.row_states, row)
     width = op.outputs
@@ -78,7 +78,7 @@ def _matvec(matrix: Pointer, key: Pointer, depth: int) -> Tile:
 
 
 @kernel
-def delta_rule(op: Record, call: Record, task: int, thread: int) -> None:
+def delta_rule(op: Struct, call: Struct, task: int, thread: int) -> None:
     """Run the delta rule for one head of one sequence. The state is in panels: [head_dim / LANES][key_dim][LANES]."""
     heads = op.outputs // op.head_dim
     head, feed = task % heads, task // heads

@@ -6,7 +6,7 @@ from unembed.backends.cpu.kernels.rowwise import mask_tail, row_of
 from unembed.backends.cpu.kernels.vector import (
     LANES,
     Pointer,
-    Record,
+    Struct,
     floats,
     fma,
     int8s,
@@ -53,7 +53,7 @@ def _threshold(estimates: Pointer, size: int) -> float:
 
 
 @kernel
-def _logit(op: Record, x: Pointer, codes: Pointer, groups: int) -> float:
+def _logit(op: Struct, x: Pointer, codes: Pointer, groups: int) -> float:
     scales, means, smoothing = floats(codes + groups * GROUP_SIZE), floats(op.means), floats(op.smoothing)
     sums = zeros()
     for i in range(0, op.inputs, LANES):
@@ -65,7 +65,7 @@ def _logit(op: Record, x: Pointer, codes: Pointer, groups: int) -> float:
 
 
 @kernel
-def refine(op: Record, call: Record, task: int, thread: int) -> None:
+def refine(op: Struct, call: Struct, task: int, thread: int) -> None:
     """Refine a part of one row. A row has a task for each thread, and its blocks of tokens are dealt round-robin."""
     row, part = task // call.threads, task % call.threads
     x, estimates, out = row_of(op.x, row), row_of(op.y, row), row_of(op.out, row)

@@ -12,7 +12,7 @@ from unembed.backends.cpu.kernels.vector import (
     BYTE_BIAS,
     LANES,
     Pointer,
-    Record,
+    Struct,
     Tile,
     absolute,
     bfloats,
@@ -47,7 +47,7 @@ _TANH_GELU = 2 * math.sqrt(2 / math.pi)
 
 
 @kernel
-def row_of(operand: Record, row: int) -> Pointer:
+def row_of(operand: Struct, row: int) -> Pointer:
     return floats(operand.address) + row * operand.stride
 
 
@@ -99,7 +99,7 @@ def _activation(x: Tile, function: int) -> Tile:
 
 
 @kernel
-def activate(op: Record, row: int) -> None:
+def activate(op: Struct, row: int) -> None:
     x, out = row_of(op.x, row), row_of(op.out, row)
     size = op.outputs
     function = op.function
@@ -110,21 +110,21 @@ def activate(op: Record, row: int) -> None:
 
 
 @kernel
-def add(op: Record, row: int) -> None:
+def add(op: Struct, row: int) -> None:
     x, y, out = row_of(op.x, row), row_of(op.y, row), row_of(op.out, row)
     for i in range(0, op.outputs, LANES):
         store(out + i, load(x + i) + load(y + i))
 
 
 @kernel
-def multiply(op: Record, row: int) -> None:
+def multiply(op: Struct, row: int) -> None:
     x, y, out = row_of(op.x, row), row_of(op.y, row), row_of(op.out, row)
     for i in range(0, op.outputs, LANES):
         store(out + i, load(x + i) * load(y + i))
 
 
 @kernel
-def scale_row(op: Record, row: int) -> None:
+def scale_row(op: Struct, row: int) -> None:
     x, out = row_of(op.x, row), row_of(op.out, row)
     for i in range(0, op.outputs, LANES):
         scaled = load(x + i) * op.factor
@@ -132,7 +132,7 @@ def scale_row(op: Record, row: int) -> None:
 
 
 @kernel
-def norm(op: Record, row: int) -> None:
+def norm(op: Struct, row: int) -> None:
     size = np.int64(op.norm_size)
     weight, bias = floats(op.weight), floats(op.bias)
     for group in range(op.inputs // size):
@@ -154,7 +154,7 @@ def norm(op: Record, row: int) -> None:
 
 
 @kernel
-def embed(op: Record, call: Record, row: int) -> None:
+def embed(op: Struct, call: Struct, row: int) -> None:
     """Look a row up in a matrix packed in panels, so that a tied head and its embedding are one copy."""
     token = token_at(call.tokens, row)
     index = token.position if op.by_position else token.id
@@ -171,7 +171,7 @@ def embed(op: Record, call: Record, row: int) -> None:
 
 
 @kernel
-def rope(op: Record, call: Record, row: int) -> None:
+def rope(op: Struct, call: Struct, row: int) -> None:
     half = np.int64(op.rope_pairs)
     size = op.head_dim
     cos = row_of(call.rope_table, token_at(call.tokens, row).position) + np.int64(op.rope_column)
@@ -187,7 +187,7 @@ def rope(op: Record, call: Record, row: int) -> None:
 
 
 @kernel
-def quantize(op: Record, row: int) -> None:
+def quantize(op: Struct, row: int) -> None:
     """Quantize (x - means) × smoothing to int8, with a scale for each group."""
     x = row_of(op.x, row)
     size = op.inputs
@@ -215,7 +215,7 @@ def quantize(op: Record, row: int) -> None:
 
 
 @kernel
-def run_hook(op: Record, call: Record, row: int) -> None:
+def run_hook(op: Struct, call: Struct, row: int) -> None:
     hook = hook_at(call.hooks, np.int64(op.site))
     x = row_of(op.x, row)
     start = row * op.inputs

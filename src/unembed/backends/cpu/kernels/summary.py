@@ -6,7 +6,7 @@ from unembed.backends.cpu.kernels.rowwise import exp_nonpositive, row_of
 from unembed.backends.cpu.kernels.vector import (
     LANES,
     Pointer,
-    Record,
+    Struct,
     Tile,
     fma,
     kernel,
@@ -49,7 +49,7 @@ def _top_k(x: Pointer, size: int, values: Pointer, ids: Pointer) -> None:
 
 
 @kernel
-def summarize(op: Record, row: int) -> None:
+def summarize(op: Struct, row: int) -> None:
     x, out = row_of(op.x, row), row_of(op.out, row)
     size = op.inputs
     _top_k(x, size, out + SUMMARY_VALUES, longs(out + SUMMARY_IDS))

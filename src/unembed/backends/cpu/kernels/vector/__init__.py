@@ -26,8 +26,8 @@ _ELEMENTS = {types.float32: F32, types.int32: I32, types.boolean: I1}
 # These only document what kernels pass around, since Numba infers the real types.
 type Tile = Any
 type Pointer = Any
-type Record = Any
-type Emit = Callable[..., Any]
+type Struct = Any
+type Codegen = Callable[..., Any]
 
 
 def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -56,7 +56,7 @@ def _splat(builder: Any, scalar: Any) -> Any:
     return shuffle(builder, single, single, [0] * LANES)
 
 
-def _primitive(define: Callable[..., tuple[Any, Emit]]) -> Any:
+def _primitive(define: Callable[..., tuple[Any, Codegen]]) -> Any:
     """Make a Numba intrinsic from a function that maps argument types to the result's type and its IR builder."""
 
     def typer(context: Any, *kinds: Any) -> Any:
@@ -78,7 +78,7 @@ def _primitive(define: Callable[..., tuple[Any, Emit]]) -> Any:
     return intrinsic(prefer_literal=True)(by_arity[define.__code__.co_argcount])
 
 
-def _lanewise(emit: Emit, *kinds: Any, result: Any = None) -> tuple[Any, Emit]:
+def _lanewise(emit: Codegen, *kinds: Any, result: Any = None) -> tuple[Any, Codegen]:
     tiles = [kind for kind in kinds if isinstance(kind, TileType)]
     element = tiles[-1].element
     height = max(tile.height for tile in tiles)
@@ -95,7 +95,7 @@ def _lanewise(emit: Emit, *kinds: Any, result: Any = None) -> tuple[Any, Emit]:
     return TileType(result or element, height), each_row
 
 
-def _operator(symbol: Any, emit: Emit, result: Any = None) -> None:
+def _operator(symbol: Any, emit: Codegen, result: Any = None) -> None:
     primitive = _primitive(lambda a, b: _lanewise(emit, a, b, result=result))
     overload(symbol)(lambda a, b: (lambda a, b: primitive(a, b)) if TileType in (type(a), type(b)) else None)
 
@@ -106,7 +106,7 @@ for _symbol, _name in (_FLOAT_OPERATORS | {"and_": "and_", "or_": "or_", "lshift
 _operator(operator.lt, lambda builder, a, b: builder.fcmp_ordered("<", a, b), types.boolean)
 
 
-def _math(name: str) -> Emit:
+def _math(name: str) -> Codegen:
     return lambda builder, *args: call(builder, f"llvm.{name}.v{LANES}f32", args[0].type, *args)
 
 
@@ -119,7 +119,7 @@ def _convert(method: str, element: Any) -> Any:
     return _primitive(lambda a: _lanewise(lambda builder, x: getattr(builder, method)(x, wide), a, result=element))
 
 
-def _reduction(combine: Emit) -> Any:
+def _reduction(combine: Codegen) -> Any:
     def emit(builder: Any, tile: Any) -> Any:
         vector = builder.extract_value(tile, 0)
         while half := vector.type.count // 2:
@@ -151,7 +151,7 @@ lane_numbers = _constant([float(i) for i in range(LANES)])
 
 
 @_primitive
-def lane(vector: Any, index: Any) -> tuple[Any, Emit]:
+def lane(vector: Any, index: Any) -> tuple[Any, Codegen]:
     return types.float32, lambda builder, tile, i: builder.extract_element(builder.extract_value(tile, 0), i)
 
 
@@ -200,7 +200,7 @@ def _row_starts(builder: Any, pointer: Any, stride: Any, height: int) -> list[An
 
 
 @_primitive
-def load(pointer: Any) -> tuple[Any, Emit]:
+def load(pointer: Any) -> tuple[Any, Codegen]:
     """Load a vector, and widen it to float32 if it is stored in 8 or 16 bits."""
 
     def emit(builder: Any, p: Any) -> Any:
@@ -219,7 +219,7 @@ def load(pointer: Any) -> tuple[Any, Emit]:
 
 
 @_primitive
-def store(pointer: Any, vector: Any) -> tuple[Any, Emit]:
+def store(pointer: Any, vector: Any) -> tuple[Any, Codegen]:
     """Store a vector. Through a pointer to bytes, only each lane's low byte is stored."""
 
     def emit(builder: Any, p: Any, tile: Any) -> None:
@@ -230,7 +230,7 @@ def store(pointer: Any, vector: Any) -> tuple[Any, Emit]:
 
 
 @_primitive
-def load_rows(pointer: Any, stride: Any, height: Any) -> tuple[Any, Emit]:
+def load_rows(pointer: Any, stride: Any, height: Any) -> tuple[Any, Codegen]:
     def emit(builder: Any, p: Any, step: Any, _: Any) -> Any:
         starts = _row_starts(builder, p, step, height.literal_value)
         return pack_array(builder, [_read(builder, start, lanes_of(F32)) for start in starts])
@@ -239,7 +239,7 @@ def load_rows(pointer: Any, stride: Any, height: Any) -> tuple[Any, Emit]:
 
 
 @_primitive
-def store_rows(pointer: Any, stride: Any, tile: Any) -> tuple[Any, Emit]:
+def store_rows(pointer: Any, stride: Any, tile: Any) -> tuple[Any, Codegen]:
     def emit(builder: Any, p: Any, step: Any, rows: Any) -> None:
         for i, start in enumerate(_row_starts(builder, p, step, tile.height)):
             _write(builder, start, builder.extract_value(rows, i))
@@ -248,7 +248,7 @@ def store_rows(pointer: Any, stride: Any, tile: Any) -> tuple[Any, Emit]:
 
 
 @_primitive
-def broadcast(pointer: Any, stride: Any, height: Any) -> tuple[Any, Emit]:
+def broadcast(pointer: Any, stride: Any, height: Any) -> tuple[Any, Codegen]:
     """Make a tile whose row i has `pointer[i * stride]` in every lane."""
 
     def emit(builder: Any, p: Any, step: Any, _: Any) -> Any:
@@ -259,7 +259,7 @@ def broadcast(pointer: Any, stride: Any, height: Any) -> tuple[Any, Emit]:
 
 
 @_primitive
-def prefetch(pointer: Any) -> tuple[Any, Emit]:
+def prefetch(pointer: Any) -> tuple[Any, Codegen]:
     """Prefetch a vector with a non-temporal hint, so that it evicts little. A bad address does no harm."""
 
     def emit(builder: Any, p: Any) -> None:

@@ -28,7 +28,7 @@ def shuffle(builder: Any, first: Any, second: Any, order: Any) -> Any:
 
 
 def _x86_dot(builder: Any, sums: Any, w: Any, x: Any, small: bool) -> Any:
-    """Emit a dot product of bytes for x86, whose instructions take one unsigned operand and one signed."""
+    """Codegen a dot product of bytes for x86, whose instructions take one unsigned operand and one signed."""
     count = sums.type.count
     as_shorts = lanes_of(I16, 2 * count)
     if TARGET.has("avx512vnni" if TARGET.isa == "avx512" else "avxvnni"):
@@ -43,7 +43,7 @@ def _x86_dot(builder: Any, sums: Any, w: Any, x: Any, small: bool) -> Any:
 
 
 def _arm_dot(builder: Any, sums: Any, w: Any, x: Any, small: bool) -> Any:
-    """Emit a dot product of bytes for Arm, whose operands are both signed, so 8-bit weights have 128 taken off."""
+    """Codegen a dot product of bytes for Arm, whose operands are both signed, so 8-bit weights have 128 taken off."""
     if not small:
         w = builder.xor(w, w.type(-128))
     if TARGET.has("dotprod"):
