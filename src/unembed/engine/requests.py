@@ -4,27 +4,19 @@ Work is a generator. It yields a request, is resumed with the reply, and returns
 are the typed way to make a request, as in `logits = yield from project(hidden)`.
 """
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from unembed.arrays import Floats
-from unembed.backends.base import Backend
 from unembed.backends.edits import Edit
 from unembed.backends.logits import Logits
-from unembed.backends.pages import KVSequence
+from unembed.engine.cost_model import SpeculationCostModel
 
 MAX_LOGIT_ROWS = 36  # Work should ask for no more rows at once, since each is as long as the vocabulary.
-
-
-class DecodeHook(Protocol):
-    """The engine calls these methods around a decode step: a forward pass in which no sequence is in prefill."""
-
-    def before_decode(self, backend: Backend, batch: list[tuple[ForwardRequest, KVSequence]]) -> list[list[int]]:
-        """Return more ids to run after each request's own, leaving every KV sequence as it was."""
-
-    def after_decode(self, seconds: float) -> None:
-        """Receive the time that the forward pass and its logits took."""
+# A proposer is a generator. To get the draft model's logits, it yields the tokens that it has proposed so far, and in
+# the end it returns them all. The engine may settle for the tokens that it has yielded.
+type Proposals = Generator[list[int], Logits, list[int]]
 
 
 @dataclass(slots=True)
@@ -36,15 +28,15 @@ class ForwardRequest:
     sites: tuple[str, ...] = ()  # The backend's sites whose activations are wanted too, at the same positions.
     edits: tuple[Edit, ...] = ()
     cacheable: bool = True  # Set this to False if no later request is likely to start with these ids.
-    hook: DecodeHook | None = None  # All of one engine's requests that have a hook must have the same one.
+    propose: Callable[[SpeculationCostModel], Proposals] | None = None  # A decode step may run these after `ids`.
 
 
 class ForwardResult(NamedTuple):
-    """The reply to a ForwardRequest. Each array has a row for every wanted position and every appended id."""
+    """The reply to a ForwardRequest. Each array has a row for every wanted position and every proposed token."""
 
     hidden: Floats
     sites: dict[str, Floats]
-    appended_ids: list[int]  # The ids that the request's hook added.
+    proposals: list[int]
 
 
 class LogitsRequest(NamedTuple):
@@ -97,16 +89,12 @@ def edited[T](work: Work[T], edits: tuple[Edit, ...]) -> Work[T]:
     """Run the work with these edits added to each of its forward requests."""
     if not edits:
         return (yield from work)
-
-    def changed(request: Any) -> Any:
-        if isinstance(request, list):
-            return [replace(each, edits=edits + each.edits) for each in request]
-        return request
-
     try:
         request = next(work)
         while True:
-            request = work.send((yield changed(request)))
+            if isinstance(request, list):
+                request = [replace(each, edits=edits + each.edits) for each in request]
+            request = work.send((yield request))
     except StopIteration as end:
         result: T = end.value
         return result
