@@ -9,7 +9,7 @@ import numpy as np
 from unembed.arrays import Floats
 from unembed.backends.edits import BatchedEdit
 from unembed.backends.logits import Logits
-from unembed.backends.pages import KVSequence, PagePool, StatePool
+from unembed.backends.pages import Allocator, KVSequence, Memory
 from unembed.checkpoint.spec import Spec
 from unembed.systems import resources
 
@@ -44,13 +44,12 @@ class Backend(ABC):
     is_batch_invariant = False  # whether a row's result is the same whatever else is in its batch
     is_quantized = False
 
-    def __init__(self, spec: Spec, sites: dict[str, int], pool: PagePool, states: StatePool) -> None:
+    def __init__(self, spec: Spec, sites: dict[str, int], pages: Memory, states: Memory) -> None:
         self.spec = spec
         self.sites = sites  # each site's width, in the order that a forward pass reaches them
         self.bytes_per_token = spec.kv_bytes_per_token + 4 * spec.width  # in a page
         self.state_bytes = states.bytes_each  # 0 unless the model has recurrent layers
-        self._pool = pool
-        self._state_pool = states
+        self._allocator = Allocator(pages, states, spec.width)
 
     def forward(self, feeds: list[Feed], sites: Collection[str] = (), draft: bool = False) -> dict[str, Floats]:
         """Run one forward pass over at most MAX_ROWS tokens, and store their hidden states in their sequences.
@@ -79,13 +78,13 @@ class Backend(ABC):
     def _allocate(self, feed: Feed) -> AllocatedFeed:
         """Append the tokens to their sequence, with pages for them and room for any recurrent states."""
         sequence, start = feed.sequence, len(feed.sequence)
-        self._pool.extend(sequence, feed.tokens)
+        self._allocator.extend(sequence, feed.tokens)
         handles = [page.handle for page in sequence.pages]
         if not self.state_bytes:
             return AllocatedFeed(feed.tokens, start, handles)
         held = sequence.states or {}
         lengths = sorted({*(length for length in feed.save_states_at if start < length < len(sequence)), len(sequence)})
-        new = {length: self._state_pool.allocate() for length in lengths}
+        new = {length: self._allocator.new_state() for length in lengths}
         sequence.states = held | new
         new_handles = {length - start - 1: state.handle for length, state in new.items()}
         return AllocatedFeed(feed.tokens, start, handles, held[start].handle if start else None, new_handles)

@@ -1,7 +1,6 @@
 """The paged KV cache, which grows with the tokens used and lets sequences share a common prefix."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -13,14 +12,22 @@ from unembed.backends.edits import Edit
 PAGE_TOKENS = 32
 
 
-class Page:
-    """A page holds the keys, values and hidden states of PAGE_TOKENS positions, and is freed with its last user."""
+class Allocation:
+    """A page's or a recurrent state's share of a backend's memory, which is freed with its last user."""
 
-    __slots__ = ("_free", "frozen", "handle", "hidden", "writer")
+    def __init__(self, free: list[int]) -> None:
+        self._free = free
+        self.handle = free.pop()  # the backend's name for where it is
+
+    def __del__(self) -> None:
+        self._free.append(self.handle)
+
+
+class Page(Allocation):
+    """A page holds the keys, values and hidden states of PAGE_TOKENS positions."""
 
     def __init__(self, free: list[int], width: int) -> None:
-        self._free = free
-        self.handle = free.pop()  # the backend's name for where the keys and values are
+        super().__init__(free)
         self.hidden: Floats = np.empty((PAGE_TOKENS, width), np.float32)
         self.frozen = 0  # how many positions other sequences may read, which must stay as they are
         self.writer: int | None = None  # the id of the one sequence that may use the positions after those
@@ -41,21 +48,9 @@ class Page:
         self.writer = id(sequence)
         return True
 
-    def __del__(self) -> None:
-        self._free.append(self.handle)
 
-
-class RecurrentState:
+class RecurrentState(Allocation):
     """The state of all recurrent layers after some token. Once written, it never changes."""
-
-    __slots__ = ("_free", "handle")
-
-    def __init__(self, free: list[int]) -> None:
-        self._free = free
-        self.handle = free.pop()
-
-    def __del__(self) -> None:
-        self._free.append(self.handle)
 
 
 @dataclass(eq=False)
@@ -103,11 +98,13 @@ class KVSequence:
         self.pages[page].hidden[offset : offset + len(rows)] = rows
 
 
-class PageMemory(Protocol):
-    """The memory in which a backend keeps keys and values."""
+class Memory(Protocol):
+    """The memory in which a backend keeps either its pages' keys and values, or its recurrent states."""
+
+    bytes_each: int
 
     def grow(self) -> range:
-        """Allocate some more pages, and return their handles."""
+        """Make room for some more, and return their handles."""
 
     def copy(self, source: int, target: int) -> None: ...
 
@@ -115,33 +112,26 @@ class PageMemory(Protocol):
         """Keep what a page held before from affecting its next use."""
 
 
-class StatePool:
-    """An allocator of recurrent states. `grow` returns the handles of some more of them."""
+class Allocator:
+    """An allocator of pages and recurrent states, which copies a shared page before it is written."""
 
-    def __init__(self, grow: Callable[[], range], bytes_each: int) -> None:
-        self.bytes_each = bytes_each
-        self._grow = grow
-        self._free: list[int] = []
-
-    def allocate(self) -> RecurrentState:
-        if not self._free:
-            self._free.extend(reversed(self._grow()))
-        return RecurrentState(self._free)
-
-
-class PagePool:
-    """An allocator of pages, which copies a shared page before it is written."""
-
-    def __init__(self, memory: PageMemory, width: int) -> None:
-        self._memory = memory
+    def __init__(self, pages: Memory, states: Memory, width: int) -> None:
+        self._pages = pages
+        self._states = states
         self._width = width
-        self._free: list[int] = []
+        self._free_pages: list[int] = []
+        self._free_states: list[int] = []
 
-    def _allocate(self) -> Page:
-        if not self._free:
-            self._free.extend(reversed(self._memory.grow()))
-        page = Page(self._free, self._width)
-        self._memory.wipe(page.handle)
+    def new_state(self) -> RecurrentState:
+        if not self._free_states:
+            self._free_states.extend(reversed(self._states.grow()))
+        return RecurrentState(self._free_states)
+
+    def _new_page(self) -> Page:
+        if not self._free_pages:
+            self._free_pages.extend(reversed(self._pages.grow()))
+        page = Page(self._free_pages, self._width)
+        self._pages.wipe(page.handle)
         return page
 
     def extend(self, sequence: KVSequence, tokens: list[int]) -> None:
@@ -149,10 +139,10 @@ class PagePool:
         pages = sequence.pages
         offset = len(sequence) % PAGE_TOKENS
         if offset and not pages[-1].claim(sequence, offset):
-            own = self._allocate()
-            self._memory.copy(pages[-1].handle, own.handle)
+            own = self._new_page()
+            self._pages.copy(pages[-1].handle, own.handle)
             own.hidden[:offset] = pages[-1].hidden[:offset]
             pages[-1] = own
         while len(pages) * PAGE_TOKENS < len(sequence) + len(tokens):
-            pages.append(self._allocate())
+            pages.append(self._new_page())
         sequence.tokens += tokens

@@ -16,7 +16,7 @@ from unembed.backends.base import AllocatedFeed, Backend, MatrixName, VectorName
 from unembed.backends.edits import BatchedEdit
 from unembed.backends.logits import Logits
 from unembed.backends.lora import lora_matrices
-from unembed.backends.pages import PAGE_TOKENS, PagePool, StatePool
+from unembed.backends.pages import PAGE_TOKENS
 from unembed.checkpoint.locate import Checkpoint
 from unembed.checkpoint.tensors import stored_tensors
 from unembed.errors import InputError, UnembedError
@@ -143,8 +143,7 @@ class TorchBackend(Backend):
             self._states = _Memory(memory_shapes(decoder, Convolve, DeltaRule), 1, self.first_states, device, threads)
         self._unembed = decoder.unembed()
         sites = {site.name: site.width for site in decoder.modules() if isinstance(site, Site)}
-        pool = PagePool(self._pages, decoder.spec.width)
-        super().__init__(decoder.spec, sites, pool, StatePool(self._states.grow, self._states.bytes_each))
+        super().__init__(decoder.spec, sites, self._pages, self._states)
 
     def _forward(
         self, feeds: list[AllocatedFeed], sites: Collection[str], edits: dict[str, BatchedEdit], draft: bool

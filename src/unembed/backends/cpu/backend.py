@@ -17,7 +17,6 @@ from unembed.backends.cpu import integrity, layout
 from unembed.backends.cpu.runtime import ThreadPool, address, allocate
 from unembed.backends.edits import BatchedEdit
 from unembed.backends.logits import Logits
-from unembed.backends.pages import PagePool, StatePool
 from unembed.checkpoint.adapters import Adapter
 from unembed.checkpoint.spec import AttentionSpec, DeltaNet, Mixer, Spec
 from unembed.checkpoint.tensors import ProjectionSlot
@@ -33,20 +32,21 @@ _PROGRAMS = ("decoder", "norm", "head", "embed_rows", "positions_rows", "head_ro
 class _Slabs:
     """Memory for pages of the KV cache or for recurrent states, allocated in slabs. A handle is an address."""
 
-    def __init__(self, page_bytes: int) -> None:
-        self._page_bytes = max(page_bytes, 4096)  # a model with no attention still has pages, for its hidden states
+    def __init__(self, bytes_each: int) -> None:
+        self.bytes_each = bytes_each
+        self._stride = max(bytes_each, 4096)  # a model with no attention still has pages, for its hidden states
         self._slabs: list[Array] = []
 
     def grow(self) -> range:
-        size = layout.round_up(_SLAB_BYTES, self._page_bytes)
+        size = layout.round_up(_SLAB_BYTES, self._stride)
         if len(self._slabs) >= 8:  # a small cache isn't worth the time that the check takes
             require_memory(4 * size, "Growing the KV cache further")
         slab = allocate(size, huge_pages=True)
         self._slabs.append(slab)
-        return range(address(slab), address(slab) + size, self._page_bytes)
+        return range(address(slab), address(slab) + size, self._stride)
 
     def copy(self, source: int, target: int) -> None:
-        ctypes.memmove(target, source, self._page_bytes)
+        ctypes.memmove(target, source, self._stride)
 
     def wipe(self, handle: int) -> None:
         """Do nothing, since the kernels never read a position that hasn't been written."""
@@ -78,8 +78,7 @@ class KernelBackend(Backend):
         manifest = prepared.manifest
         self._prepared = prepared
         self._lanes = manifest["lanes"]
-        pages = PagePool(_Slabs(manifest["page_bytes"]), spec.width)
-        states = StatePool(_Slabs(manifest["state_bytes"]).grow, manifest["state_bytes"])
+        pages, states = _Slabs(manifest["page_bytes"]), _Slabs(manifest["state_bytes"])
         super().__init__(replace(spec, tied=manifest["tied"]), manifest["sites"], pages, states)
         self._zero_state = allocate(max(1, self.state_bytes))
 
