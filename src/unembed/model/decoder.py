@@ -1,4 +1,4 @@
-"""The forward pass, output once: p(next token) = softmax(E · h), with h from `forward` and E in `head`."""
+"""The forward pass of every family: p(next token) = softmax(E · h), with h from `forward` and E in `head`."""
 
 from torch import Tensor, nn
 
@@ -37,21 +37,18 @@ class Block(nn.Module):
 
     def mix(self, x: Tensor, positions: Tensor, state: PassState) -> Tensor:
         mixed = self.out_site(self.mixer(self.attn_norm(x), positions, state), state)
-        output: Tensor = self.attn_site(self.scale(self.attn_post_norm(mixed)), state)
-        return output
+        return self.attn_site(self.scale(self.attn_post_norm(mixed)), state)
 
     def mlp(self, x: Tensor, state: PassState) -> Tensor:
         transformed = self.down(self.activation(self.up(self.mlp_norm(x))))
-        output: Tensor = self.mlp_site(self.scale(self.mlp_post_norm(transformed)), state)
-        return output
+        return self.mlp_site(self.scale(self.mlp_post_norm(transformed)), state)
 
     def forward(self, x: Tensor, layer_inputs: Tensor | None, positions: Tensor, state: PassState) -> Tensor:
         mixed = x + self.mix(x, positions, state)
         transformed = mixed + self.mlp(x if self.parallel else mixed, state)
         if self.per_layer_projection:
             transformed = transformed + self.per_layer_projection(transformed, layer_inputs, state)
-        output: Tensor = self.residual_site(self.gain(transformed), state)
-        return output
+        return self.residual_site(self.gain(transformed), state)
 
 
 class Decoder(nn.Module):
@@ -78,8 +75,7 @@ class Decoder(nn.Module):
         layer_inputs = self.layer_inputs(tokens, x) if self.layer_inputs else None
         for block in self.blocks:
             x = block(x, layer_inputs, positions, state)
-        hidden: Tensor = self.norm(x)
-        return hidden
+        return self.norm(x)
 
     def unembed(self) -> nn.Module:
         """Return the module that turns final hidden states into logits."""

@@ -36,6 +36,8 @@ class PassState:
 class LeafModule(nn.Module):
     """A layer that torch.fx doesn't trace into, because the kernels implement it as one operation."""
 
+    __call__: Callable[..., Tensor]  # torch's own annotation returns Any
+
 
 def parameter(*shape: int) -> nn.Parameter:
     """Make a parameter that takes no memory until its value is loaded."""

@@ -39,8 +39,7 @@ class AttentionMixer(nn.Module):
         self.out = Linear(q_width, spec.width, bias=spec.out_bias)
 
     def _rotate(self, x: Tensor, positions: Tensor) -> Tensor:
-        rotated: Tensor = self.rotary(x, positions) if self.rotary else x
-        return rotated
+        return self.rotary(x, positions) if self.rotary else x
 
     def forward(self, x: Tensor, positions: Tensor, state: PassState) -> Tensor:
         q, gate, *kv = _split(self.qkv(x), self.widths)
@@ -52,8 +51,7 @@ class AttentionMixer(nn.Module):
         heads = self.attend(q, k, v, positions, state)
         if self.gate:
             heads = heads * self.gate(gate)
-        mixed: Tensor = self.out(self.heads_site(heads, state))
-        return mixed
+        return self.out(self.heads_site(heads, state))
 
 
 class ConvMixer(nn.Module):
@@ -68,8 +66,7 @@ class ConvMixer(nn.Module):
 
     def forward(self, x: Tensor, positions: Tensor, state: PassState) -> Tensor:
         gate_in, gate_out, value = _split(self.conv_in(x), self.widths)
-        mixed: Tensor = self.conv_out(gate_out * self.conv(gate_in * value, state))
-        return mixed
+        return self.conv_out(gate_out * self.conv(gate_in * value, state))
 
 
 class DeltaMixer(nn.Module):
@@ -96,8 +93,7 @@ class DeltaMixer(nn.Module):
         qkv, gate, rates = _split(self.delta_in(x), self.widths)
         q, k, v = _split(self.silu(self.conv(qkv, state)), self.qkv_widths)
         heads = self.delta(self.q_l2_norm(q), self.k_l2_norm(k), v, rates, state)
-        mixed: Tensor = self.delta_out(self.heads_site(self.delta_norm(heads) * self.silu(gate), state))
-        return mixed
+        return self.delta_out(self.heads_site(self.delta_norm(heads) * self.silu(gate), state))
 
 
 def mixer_for(spec: Spec, index: int) -> nn.Module:

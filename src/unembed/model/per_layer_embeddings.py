@@ -20,8 +20,7 @@ class PerLayerEmbeddings(nn.Module):
 
     def forward(self, tokens: Tensor, embedded: Tensor) -> Tensor:
         projected = self.layer_norm(self.projection_scale(self.layer_project(embedded)))
-        inputs: Tensor = self.sum_scale(projected + self.layer_embed(tokens))
-        return inputs
+        return self.sum_scale(projected + self.layer_embed(tokens))
 
 
 class PerLayerProjection(nn.Module):
@@ -39,5 +38,4 @@ class PerLayerProjection(nn.Module):
 
     def forward(self, x: Tensor, layer_inputs: Tensor, state: PassState) -> Tensor:
         gated = self.activation(self.input_gate(x)) * layer_inputs[:, self.columns]
-        output: Tensor = self.site(self.input_post_norm(self.input_out(gated)), state)
-        return output
+        return self.site(self.input_post_norm(self.input_out(gated)), state)

@@ -63,5 +63,4 @@ class DraftHead(nn.Module):
         self.statistics = {self.reduce: head_inputs, self.expand: ActivationStatistics.of(self.reduce(hidden))}
 
     def forward(self, hidden: Tensor) -> Tensor:
-        logits: Tensor = self.logit_scale(self.refine(self.expand(self.reduce(hidden)), hidden))
-        return logits
+        return self.logit_scale(self.refine(self.expand(self.reduce(hidden)), hidden))
