@@ -23,8 +23,7 @@ from unembed.backends import cache
 from unembed.backends.cpu import integrity
 from unembed.backends.cpu.target import Target
 from unembed.checkpoint.locate import Checkpoint
-from unembed.checkpoint.spec import Spec
-from unembed.checkpoint.tensors import AdapterChanges, stored_tensors
+from unembed.checkpoint.tensors import stored_tensors
 from unembed.errors import CheckpointError, KernelsUnavailable
 from unembed.systems import resources, system
 from unembed.systems.resources import format_bytes
@@ -65,9 +64,7 @@ class KernelsBuildJob(BuildJob):
 
 @dataclass(frozen=True)
 class ModelBuildJob(BuildJob):
-    spec: Spec
-    weights: tuple[Path, ...]
-    changes: AdapterChanges
+    checkpoint: Checkpoint
     files: tuple[Path, ...]  # the weights, and the adapter's file if it changes any of them
     lanes: int
     int8: bool
@@ -76,8 +73,7 @@ class ModelBuildJob(BuildJob):
     def _write(self, writer: cache.EntryWriter, report: Report) -> None:
         from unembed.backends.cpu.convert import convert
 
-        tensors = stored_tensors(self.spec, self.weights, self.changes)
-        convert(writer, self.spec, tensors, self.calibration_ids, self.lanes, self.int8, report)
+        convert(writer, self.checkpoint, self.calibration_ids, self.lanes, self.int8, report)
         writer.manifest["weights"] = [str(path) for path in self.files]
 
 

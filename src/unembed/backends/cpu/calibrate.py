@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from unembed.model.cached_layers import Attend, Convolve, DeltaRule, memory_shapes
 from unembed.model.decoder import Decoder
 from unembed.model.layers import Embedding, Linear, PassState
-from unembed.model.load import WeightSource
+from unembed.model.load import CHUNK_ROWS, WeightSource
 
 # The first position's activations are huge and unlike the rest. They would spoil the means, but need precision too.
 _FIRST_POSITION_WEIGHT = 0.1
@@ -35,8 +35,9 @@ class WeightReader:
         return matrix
 
     def chunks(self, weight: Tensor) -> Iterator[Tensor]:
+        """Yield a matrix CHUNK_ROWS rows at a time."""
         if weight not in self._sources:
-            yield weight
+            yield from weight.split(CHUNK_ROWS)
             return
         for chunk in self._sources[weight].chunks():
             yield chunk
@@ -58,14 +59,12 @@ class ActivationStatistics:
         return cls(means.nan_to_num(0, 0, 0), stds.nan_to_num(0, 0, 0))
 
 
-def _gather_rows(chunks: Iterator[Tensor], ids: Tensor) -> Tensor:
-    rows = {}
-    row_start = 0
-    for chunk in chunks:
-        for token in ids[(ids >= row_start) & (ids < row_start + len(chunk))].tolist():
-            rows[token] = chunk[token - row_start].clone()
-        row_start += len(chunk)
-    return torch.stack([rows[token] for token in ids.tolist()])
+def _gather_rows(reader: WeightReader, weight: Tensor, ids: Tensor) -> Tensor:
+    rows = torch.empty(len(ids), weight.shape[1], dtype=weight.dtype)
+    for i, chunk in enumerate(reader.chunks(weight)):
+        is_inside = ids // CHUNK_ROWS == i
+        rows[is_inside] = chunk[ids[is_inside] % CHUNK_ROWS]
+    return rows
 
 
 def run_uncached(decoder: Decoder, tokens: Tensor) -> Tensor:
@@ -95,7 +94,7 @@ def calibrate(
     def load(layer: Linear | Embedding, arguments: tuple[Tensor]) -> Tensor:
         [x] = arguments
         if isinstance(layer, Embedding):
-            layer.weight = nn.Parameter(_gather_rows(reader.chunks(layer.weight), x), requires_grad=False)
+            layer.weight = nn.Parameter(_gather_rows(reader, layer.weight, x), requires_grad=False)
             return torch.arange(len(x))
         layer.weight = nn.Parameter(reader.whole(layer.weight), requires_grad=False)
         statistics[layer] = ActivationStatistics.of(x)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from unembed.backends import cache
 from unembed.backends.cpu.calibrate import CALIBRATION_COST, WeightReader, calibrate
@@ -13,40 +13,27 @@ from unembed.backends.cpu.draft_head import DraftHead
 from unembed.backends.cpu.lower import Lowering
 from unembed.backends.cpu.quantize import Quantized, quantize
 from unembed.backends.cpu.storing import WeightWriter
-from unembed.checkpoint.spec import Spec
-from unembed.checkpoint.tensors import StoredTensor
+from unembed.checkpoint.locate import Checkpoint
+from unembed.checkpoint.tensors import stored_tensors
 from unembed.model.decoder import Decoder
-from unembed.model.layers import Embedding, Linear
+from unembed.model.layers import Linear
 from unembed.model.load import load_decoder, projections, readout_vectors
-
-
-class _Lookup(nn.Module):
-    """Look up rows of a matrix, with no scaling."""
-
-    def __init__(self, weight: nn.Parameter) -> None:
-        super().__init__()
-        self.lookup = Embedding(*weight.shape)
-        self.lookup.weight = weight
-
-    def forward(self, tokens: Tensor) -> Tensor:
-        rows: Tensor = self.lookup(tokens)
-        return rows
 
 
 def convert(
     writer: cache.EntryWriter,
-    spec: Spec,
-    tensors: dict[str, StoredTensor],
-    calibration_ids: list[int],
+    checkpoint: Checkpoint,
+    ids: list[int],
     lanes: int,
     int8: bool,
     report: Callable[[float], None],
 ) -> None:
-    """Write a model's prepared copy, and `report` the fraction that is done as it goes."""
+    """Write a model's prepared copy, calibrated on `ids`, and `report` the fraction that is done as it goes."""
+    tensors = stored_tensors(checkpoint.spec, checkpoint.weights, checkpoint.changes)
     with torch.no_grad(), torch.device("cpu"), torch.autocast("cpu", enabled=False):  # whatever the caller has set
         # Matrices get only their shapes and dtypes, and are read from disk one at a time.
         decoder, sources = load_decoder(
-            spec, tensors, lambda source, meta: meta.to(source.dtype) if meta.dim() == 2 else source.read()
+            checkpoint.spec, tensors, lambda source, meta: meta.to(source.dtype) if meta.dim() == 2 else source.read()
         )
         # Progress counts the weights read. Quantizing reads a matrix twice, packing once, and a draft head twice more.
         weights, head = sum(weight.numel() for weight in decoder.parameters()), decoder.head.weight.numel()
@@ -59,7 +46,7 @@ def convert(
             report(min(0.99, done / total))
 
         reader = WeightReader({decoder.get_parameter(name): source for name, source in sources.items()}, on_read)
-        linears = write_programs(writer, decoder, reader, calibration_ids, lanes, int8)
+        linears = write_programs(writer, decoder, reader, ids, lanes, int8)
     lora = {"projections": projections(decoder, sources), "linears": linears}
     writer.write_checked("lora", json.dumps(lora).encode())
 
@@ -79,7 +66,7 @@ def write_programs(
     lower = partial(lowering.program, width=decoder.spec.width)
     for name, matrix in {"embed": decoder.embed, "positions": decoder.positions, "head": decoder.head}.items():
         if matrix:
-            writer.write_checked(f"{name}_rows", lower(_Lookup(matrix.weight)))
+            writer.write_checked(f"{name}_rows", lowering.lookup(matrix.weight))
     writer.write_checked("norm", lower(nn.Sequential(decoder.norm)))
     writer.write_checked("decoder", lower(decoder, quantizer=quantizer if int8 else None))
     linears = {"decoder": lowering.linears}

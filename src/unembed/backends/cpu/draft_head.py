@@ -8,6 +8,7 @@ from unembed.backends.cpu.layout import GROUP_SIZE, round_up
 from unembed.backends.cpu.quantize import sample_rows
 from unembed.model.decoder import Decoder
 from unembed.model.layers import LeafModule, Linear
+from unembed.model.load import CHUNK_ROWS
 
 _ROWS_TO_FIT = 8192
 
@@ -50,12 +51,10 @@ class DraftHead(nn.Module):
             sample_rows(reader, decoder.head.weight, _ROWS_TO_FIT), hidden - head_inputs.means, rank
         )
         weight, bias = torch.empty(vocab, rank, dtype=torch.float32), torch.empty(vocab, dtype=torch.float32)
-        row_start = 0
-        for chunk in reader.chunks(decoder.head.weight):
-            rows = chunk.float()
-            weight[row_start : row_start + len(rows)] = rows @ up
-            bias[row_start : row_start + len(rows)] = rows @ head_inputs.means
-            row_start += len(rows)
+        for i, chunk in enumerate(reader.chunks(decoder.head.weight)):
+            rows, place = chunk.float(), slice(i * CHUNK_ROWS, (i + 1) * CHUNK_ROWS)
+            weight[place] = rows @ up
+            bias[place] = rows @ head_inputs.means
         self.reduce = _linear(down, -down @ head_inputs.means)
         self.expand = _linear(weight, bias if decoder.head.bias is None else bias + decoder.head.bias)
         self.refine = Refine(decoder.head)

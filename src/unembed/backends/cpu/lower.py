@@ -107,6 +107,15 @@ class Lowering:
             else:
                 self._live[node] = self._lower(module, node)
             self._live = {key: value for key, value in self._live.items() if last_use.get(key, node) is not node}
+        return self._records()
+
+    def lookup(self, weight: Tensor) -> memoryview:
+        """Make a program that looks up each token's row of a matrix."""
+        self._ops = []
+        self._embedding(weight, scale=1.0, by_position=False)
+        return self._records()
+
+    def _records(self) -> memoryview:
         records = np.zeros(len(self._ops), layout.OP)
         for record, fields in zip(records, self._ops, strict=True):
             for name, value in fields.items():
@@ -136,7 +145,7 @@ class Lowering:
             case layers.Gain() as layer, [Value() as x]:
                 return self._emit(OpCode.SCALE, x, x.width, factor=layer.weight.item())
             case layers.Embedding() as layer, ["tokens" | "positions" as index]:
-                return self._embedding(layer, by_position=index == "positions")
+                return self._embedding(layer.weight, layer.scale, by_position=index == "positions")
             case layers.Linear() as layer, [Value() as x]:
                 result = self._linear(layer, x)
                 self.linears[str(node.target)] = len(self._ops) - 1
@@ -187,11 +196,11 @@ class Lowering:
         self._ops.append({"opcode": opcode, "x": x, "inputs": x.width, "out": out, "outputs": outputs, **fields})
         return out
 
-    def _embedding(self, layer: layers.Embedding, by_position: bool) -> Value:
-        width = layer.weight.shape[1]
-        table = {"weight": self._writer.matrix(layer.weight), "format": FORMATS[layer.weight.dtype]}
+    def _embedding(self, weight: Tensor, scale: float, by_position: bool) -> Value:
+        width = weight.shape[1]
+        table = {"weight": self._writer.matrix(weight), "format": FORMATS[weight.dtype]}
         no_input = Value(buffer=-1, stride=0, width=width)
-        return self._emit(OpCode.EMBED, no_input, width, by_position=by_position, factor=layer.scale, **table)
+        return self._emit(OpCode.EMBED, no_input, width, by_position=by_position, factor=scale, **table)
 
     def _rotary(self, layer: layers.Rotary, x: Value) -> Value:
         columns_used = sum(rope.dims for rope in self.ropes)

@@ -35,12 +35,11 @@ def open_kernels(
     """Open a checkpoint on the CPU kernels. `calibration_ids` returns the tokens to calibrate quantization on."""
     target = host_target()
     code_stamp = kernels_stamp()
-    layout = checkpoint.spec
     changed_by = (checkpoint.adapter.file,) if checkpoint.adapter and checkpoint.changes else ()
     files = checkpoint.weights + changed_by
     states = [cache.file_state(path) for path in files]
     # Only an int8 copy's results depend on the calibration text, and so on the tokenizer.
-    model_stamp = cache.digest(layout, checkpoint.changes, states, calibration_ids() if int8 else None)
+    model_stamp = cache.digest(checkpoint.spec, checkpoint.changes, states, calibration_ids() if int8 else None)
     with cache.writing():
         folder = cache.private_folder()
         cache.remove_leftovers()
@@ -60,8 +59,8 @@ def open_kernels(
                 jobs.append(building.KernelsBuildJob(kernels_path, code_stamp, target))
             if not prepared:
                 building.check_room(checkpoint, size, folder)
-                inputs = checkpoint.spec, checkpoint.weights, checkpoint.changes, files, target.lanes, int8
-                jobs.append(building.ModelBuildJob(model_path, model_stamp, *inputs, calibration_ids()))
+                inputs = checkpoint, files, target.lanes, int8, calibration_ids()
+                jobs.append(building.ModelBuildJob(model_path, model_stamp, *inputs))
             building.build(jobs, checkpoint.name, size)
             kernels = cache.read(kernels_path, code_stamp)
             _reject_if_faulty(kernels)

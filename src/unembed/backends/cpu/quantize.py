@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from unembed.backends.cpu.calibrate import ActivationStatistics, WeightReader
 from unembed.backends.cpu.layout import GROUP_SIZE
+from unembed.model.load import CHUNK_ROWS
 
 _SMOOTHING_STRENGTH = 0.5  # how far to even out the inputs' sizes at the weights' expense
 _ROWS_AT_ONCE = 256
@@ -38,12 +39,8 @@ def _relative(sizes: Tensor) -> Tensor:
 def sample_rows(reader: WeightReader, weight: Tensor, count: int) -> Tensor:
     """Return about `count` evenly spaced rows of a matrix."""
     step = max(1, len(weight) // count)
-    rows = []
-    row_start = 0
-    for chunk in reader.chunks(weight):
-        rows.append(chunk[-row_start % step :: step].to(torch.float32, copy=True))
-        row_start += len(chunk)
-    return torch.cat(rows)
+    samples = (chunk[-i * CHUNK_ROWS % step :: step] for i, chunk in enumerate(reader.chunks(weight)))
+    return torch.cat([rows.to(torch.float32, copy=True) for rows in samples])
 
 
 def _round(rows: Tensor, means: Tensor, smoothing: Tensor, bits: int) -> QuantizedRows:
