@@ -119,6 +119,19 @@ def check_adapter(where: str, names: Collection[str]) -> None:
             raise CheckpointError(f"{where} is an adapter without its {name}. Save it with PEFT's save_pretrained().")
 
 
+def needed_files(repo: str, names: Collection[str], parts: Parts) -> list[str]:
+    """List a Hub repository's files that `parts` needs. Weights come last, so a snapshot that has them is complete."""
+    tokenizer = tokenizer_files(names)
+    configs = [name for name in CONFIG_FILES if name in names]
+    if parts != Parts.TOKENIZER and is_adapter(repo, names, from_hub=True):
+        check_adapter(repo, names)
+        return [*configs, *tokenizer, ADAPTER_CONFIG, ADAPTER_WEIGHTS]
+    weights = [main_weights_file(repo, names, from_hub=True)] if Parts.WEIGHTS in parts else []
+    if Parts.TOKENIZER in parts and not tokenizer:
+        raise no_tokenizer_error(repo)
+    return [*configs, *tokenizer, *weights]
+
+
 def shard_names(index: Path) -> list[str]:
     table = read_json(index).get("weight_map")
     if not isinstance(table, dict) or not all(isinstance(n, str) and n == Path(n).name for n in table.values()):

@@ -109,19 +109,6 @@ def _find_conversion(repo: str, commit: str) -> str | None:
     return None
 
 
-def _files_to_fetch(repo: str, names: list[str], parts: Parts) -> list[str]:
-    """List the files that `parts` needs. Weights come last, so a snapshot that has them is complete."""
-    tokenizer = files.tokenizer_files(names)
-    configs = [name for name in files.CONFIG_FILES if name in names]
-    if parts != Parts.TOKENIZER and files.is_adapter(repo, names, from_hub=True):
-        files.check_adapter(repo, names)
-        return [*configs, *tokenizer, files.ADAPTER_CONFIG, files.ADAPTER_WEIGHTS]
-    weights = [files.main_weights_file(repo, names, from_hub=True)] if Parts.WEIGHTS in parts else []
-    if Parts.TOKENIZER in parts and not tokenizer:
-        raise files.no_tokenizer_error(repo)
-    return [*configs, *tokenizer, *weights]
-
-
 def download(repo: str, revision: str = "main", into: Path | None = None, parts: Parts = Parts.ALL) -> Path:
     """Download the `parts` of a model to the Hub's cache, or to the folder `into`, and return their folder."""
     if offline():
@@ -142,7 +129,7 @@ def download(repo: str, revision: str = "main", into: Path | None = None, parts:
             log.info("%s has only pickles, so the Hub's own conversion to safetensors is used.", repo)
             commit, names = _list_files(repo, converted, _TIMEOUT_SECONDS)
             ref = hub_cache.conversion_ref(revision)
-        wanted = _files_to_fetch(repo, names, parts)
+        wanted = files.needed_files(repo, names, parts)
         log.info("Downloading %s", repo if Parts.WEIGHTS in parts else f"the tokenizer of {repo}")
         folder = [fetch(name) for name in wanted][-1].parent
         if files.INDEX in wanted:

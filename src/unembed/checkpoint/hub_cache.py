@@ -26,16 +26,12 @@ def conversion_ref(revision: str) -> str:
 
 def _has_parts(folder: Path, parts: Parts) -> bool:
     try:
-        names = files.file_names(folder)
-        if parts != Parts.TOKENIZER and files.is_adapter(str(folder), names, from_hub=True):
-            files.check_adapter(str(folder), names)
-            return True
-        if Parts.WEIGHTS in parts:
-            files.weight_files(folder, from_hub=True)
+        needed = files.needed_files(str(folder), files.file_names(folder), parts)
+        if files.INDEX in needed:
+            files.weight_files(folder, from_hub=True)  # This checks that every shard is there.
     except CheckpointError, FileNotFoundError:
         return False
-    lacks_config = Parts.CONFIG in parts and "config.json" not in names
-    return not (lacks_config or (Parts.TOKENIZER in parts and not files.tokenizer_files(names)))
+    return Parts.CONFIG not in parts or "config.json" in needed or files.ADAPTER_CONFIG in needed
 
 
 def snapshot(repo: str, revision: str = "main", parts: Parts = Parts.ALL) -> Path | None:
