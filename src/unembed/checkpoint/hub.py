@@ -73,7 +73,7 @@ def _translate_errors(repo: str, revision: str) -> Iterator[None]:
             if isinstance(cause, errors.HfHubHTTPError):
                 raise _http_error(repo, cause.response.status_code) from error
         raise UnembedError(
-            f"Could not download {repo} ({error or type(error).__name__}). "
+            f"Could not download {repo} ({str(error) or type(error).__name__}). "
             "Check the network and the disk, or name a folder that holds the model."
         ) from error
 
