@@ -51,8 +51,9 @@ class Tree:
 
     @settings.setter
     def settings(self, settings: Settings) -> None:
+        processor = LogitsProcessor(self.prompt, settings, self._processor.tokenizer)
         self._edits = edits_for(settings, self._engine.backend, len(self.prompt.ids))
-        self._processor = LogitsProcessor(self.prompt, settings, self._processor.tokenizer)
+        self._processor = processor  # This comes last, so that settings that are rejected change nothing.
 
     @property
     def prompt_text(self) -> str:
