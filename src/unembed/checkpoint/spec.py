@@ -68,10 +68,6 @@ class AttentionSpec:
     source: int | None = None  # If set, this block reads that earlier block's KV cache and has none of its own.
     keys_as_values: bool = False  # One projection makes both keys and values.
 
-    @property
-    def kv_floats_per_token(self) -> int:
-        return 2 * self.kv_heads * self.head_dim if self.source is None else 0
-
 
 @dataclass(frozen=True)
 class ShortConv:
@@ -138,4 +134,5 @@ class Spec:
 
     @property
     def kv_bytes_per_token(self) -> int:
-        return 4 * sum(layer.kv_floats_per_token for layer in self.attentions.values())
+        """Return the size of a token's keys and values in float32."""
+        return sum(2 * 4 * each.kv_heads * each.head_dim for each in self.attentions.values() if each.source is None)

@@ -1,6 +1,7 @@
 """Top-k selection from a row of scores, without sorting the whole vocabulary."""
 
 import math
+from functools import cached_property
 
 import numpy as np
 
@@ -16,17 +17,15 @@ class TopK:
         self.scores = scores
         self._best: Ints = np.zeros(0, int) if known is None else known
         self._is_complete = False
-        self._column_peaks: Floats | None = None
-        self.peak = scores.item(self._best[0]) if len(self._best) else float(self._peaks().max())
+        self.peak = scores.item(self._best[0]) if len(self._best) else float(self._peaks.max())
 
+    @cached_property
     def _peaks(self) -> Floats:
-        """Return the maximum of each column, followed by the scores that don't fill a row of the matrix."""
-        if self._column_peaks is None:
-            scores = np.asarray(self.scores)
-            whole = len(scores) // _COLUMNS * _COLUMNS
-            peaks = scores[:whole].reshape(-1, _COLUMNS).max(axis=0) if whole else scores[:0]
-            self._column_peaks = np.concatenate([peaks, scores[whole:]])
-        return self._column_peaks
+        """The maximum of each column, followed by the scores that don't fill a row of the matrix."""
+        scores = np.asarray(self.scores)
+        whole = len(scores) // _COLUMNS * _COLUMNS
+        peaks = scores[:whole].reshape(-1, _COLUMNS).max(axis=0) if whole else scores[:0]
+        return np.concatenate([peaks, scores[whole:]])
 
     def first(self, count: int) -> TopK:
         """Return the scores of the ids below `count`."""
@@ -45,7 +44,7 @@ class TopK:
     def best_first(self, count: int) -> Ints:
         """Return the ids of at least the `count` highest finite scores and all that tie with them, best first."""
         if count and not self._has_ranked(count):
-            peaks = self._peaks()
+            peaks = self._peaks
             floor = -math.inf
             if (count + 1) * 4 <= len(peaks):
                 peaks.partition(-count - 1)  # More than `count` columns reach this floor, so no lower score is needed.

@@ -12,7 +12,7 @@ def start_python(*arguments: str, env: dict[str, str] | None = None, **options: 
     return subprocess.Popen([sys.executable, "-P", *arguments], env=env, **options)
 
 
-def line_to_parent() -> TextIO:
+def pipe_to_parent() -> TextIO:
     """In a child, reserve stdout for messages to the parent, and send whatever libraries print to stderr."""
     messages = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)

@@ -27,7 +27,7 @@ from unembed.checkpoint.tensors import stored_tensors
 from unembed.errors import CheckpointError, KernelsUnavailable
 from unembed.systems import resources, system
 from unembed.systems.resources import format_bytes
-from unembed.systems.subprocesses import line_to_parent, start_python
+from unembed.systems.subprocesses import pipe_to_parent, start_python
 
 log = logging.getLogger(__name__)
 _SCALE_BITS = 0.5  # a weight's share of its quantization group's scale
@@ -144,7 +144,7 @@ def build(jobs: list[BuildJob], model_name: str, model_bytes: int) -> None:
 
 
 def _main() -> None:
-    messages = line_to_parent()
+    messages = pipe_to_parent()
 
     def send(kind: str, value: object) -> None:
         messages.write(json.dumps([kind, value]) + "\n")

@@ -9,7 +9,7 @@ import sys
 import threading
 from collections.abc import Callable
 
-from unembed.systems.subprocesses import line_to_parent, start_python
+from unembed.systems.subprocesses import pipe_to_parent, start_python
 
 _TIMEOUT_SECONDS = 300  # the check takes under a second, but the machine may be busy or emulated
 _READY = "ready"
@@ -42,7 +42,7 @@ def _main() -> None:
 
     from unembed.backends.cpu.self_test_model import SelfTestModel
 
-    messages = line_to_parent()
+    messages = pipe_to_parent()
 
     def exit_with(fault: str | None) -> None:
         messages.write(f"{fault or ''}\n")
