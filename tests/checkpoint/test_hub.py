@@ -13,6 +13,9 @@ import pytest
 from safetensors.numpy import save
 from support.running import error_message, run, run_json
 
+from unembed.checkpoint.hub import _translate_errors
+from unembed.errors import UnembedError
+
 CONVERTED, WHEN = "e" * 40, "2024-01-01T00:00:00.000Z"
 
 
@@ -231,3 +234,8 @@ def test_an_adapter_comes_from_the_hub(hub, tiny):
     hub.requests.clear()
     run("unembed", "score", "hi", "-m", tiny, "--adapter", "own/lora", env=hub.env)
     assert hub.requests == []
+
+
+def test_an_error_without_a_message_is_named_by_its_type():
+    with pytest.raises(UnembedError, match=r"\(TimeoutError\)"), _translate_errors("owner/name", "main"):
+        raise TimeoutError

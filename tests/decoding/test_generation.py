@@ -165,3 +165,11 @@ def test_a_prompt_that_ends_in_a_space_continues_naturally(smollm):
     spaced = smollm.generate("The capital of France is ", temperature=0, max_tokens=8)
     assert f" {spaced.text}" == smollm.generate("The capital of France is", temperature=0, max_tokens=8).text
     assert smollm.generate("Hello ", logit_bias={",": 50}, max_tokens=1).tokens[0].token.startswith(" ")
+
+
+def test_settings_that_a_tree_rejects_change_nothing(model):
+    tree = model.explore("The cat")
+    before = tree.candidates(3)
+    with pytest.raises(unembed.UnembedError, match="logit_bias"):
+        tree.settings = tree.settings.updated({"ablate": ["0.mlp"], "logit_bias": {10**6: 1.0}})
+    assert tree.candidates(3) == before
