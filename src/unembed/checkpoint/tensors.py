@@ -167,9 +167,7 @@ def _apply_changes(changes: AdapterChanges, tensors: dict[str, StoredTensor], sp
     _drop_tied_head(tensors, spec)
 
 
-def stored_tensors(
-    spec: Spec, files: tuple[Path, ...], changes: AdapterChanges | None = None
-) -> dict[str, StoredTensor]:
+def stored_tensors(spec: Spec, files: tuple[Path, ...], changes: AdapterChanges) -> dict[str, StoredTensor]:
     """Return the decoder's tensors by canonical name, with an adapter's `changes` applied.
 
     Other tensors, such as a value head or a vision tower, are left out.

@@ -77,6 +77,7 @@ class DeltaRule(LeafModule):
         self.step_bias = parameter(layer.heads)
 
     def strengths_and_fades(self, rates: Tensor) -> tuple[Tensor, Tensor]:
+        """Return each head's beta and decay, from their raw values."""
         beta, dt = rates.chunk(2, dim=1)
         return beta.sigmoid(), (-self.log_rate.exp() * functional.softplus(dt + self.step_bias)).exp()
 

@@ -77,16 +77,16 @@ def _source(decoder: Decoder, name: str, tensors: dict[str, StoredTensor]) -> We
     shape = decoder.get_parameter(name).shape
     quirk = layout.quirks.get(module_name)
 
-    theirs = [f"{module}.{kind}" for module in layout.names.get(module_name, "").split()]
-    theirs = theirs or [layout.names[f"{module_name}.{kind}"]]
+    stored_names = [f"{module}.{kind}" for module in layout.names.get(module_name, "").split()]
+    stored_names = stored_names or [layout.names[f"{module_name}.{kind}"]]
     if module_name not in OUTSIDE_BLOCKS:
-        theirs = [f"{layout.blocks}.{path[1]}.{each}" for each in theirs]
-    heights = layer.outputs if isinstance(layer, Linear) and len(theirs) > 1 else shape[:1]
+        stored_names = [f"{layout.blocks}.{path[1]}.{each}" for each in stored_names]
+    heights = layer.outputs if isinstance(layer, Linear) and len(stored_names) > 1 else shape[:1]
     parts = {}
-    for their_name, height in zip(theirs, heights, strict=False):  # a block may lack keys or values of its own
-        if their_name not in tensors:
-            raise missing_tensor_error(their_name)
-        parts[their_name] = part = tensors[their_name]
+    for stored_name, height in zip(stored_names, heights, strict=False):  # a block may lack keys or values of its own
+        if stored_name not in tensors:
+            raise missing_tensor_error(stored_name)
+        parts[stored_name] = part = tensors[stored_name]
         wanted = (height + 2 if quirk == "after_two" else height, *shape[1:])
         wanted = wanted[::-1] if quirk == "transposed" else wanted
         if part.shape != wanted:

@@ -1,4 +1,4 @@
-"""Replaces a file atomically, so that a failure or a kill leaves either the old content or the new."""
+"""Replace a file atomically, so that a failure or a kill leaves either the old content or the new."""
 
 import os
 import shutil

@@ -1,4 +1,4 @@
-"""Measures the cores and memory that this process may use, within any container's limits."""
+"""Measure the cores and memory that this process may use, within any container's limits."""
 
 from collections.abc import Iterator
 from contextlib import suppress

@@ -1,4 +1,4 @@
-"""Starts this same Python in a child process."""
+"""Start this same Python in a child process."""
 
 import os
 import subprocess
