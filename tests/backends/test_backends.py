@@ -39,11 +39,11 @@ def test_bits_do_not_depend_on_threads_chunks_or_batch(by_threads, threads, cuts
 def test_the_kv_cache_holds_only_the_tokens_in_use(tiny):
     backend = unembed.load(tiny).backend
     backend.forward([Feed(KVSequence(), [5])])
-    free, sequence = len(backend._pool._free), KVSequence()
+    free, sequence = len(backend._allocator._free_pages), KVSequence()
     backend.forward([Feed(sequence, IDS[: 2 * PAGE_TOKENS + 1])])
-    assert len(backend._pool._free) == free - 3
+    assert len(backend._allocator._free_pages) == free - 3
     del sequence
-    assert len(backend._pool._free) == free
+    assert len(backend._allocator._free_pages) == free
 
 
 @pytest.mark.parametrize(

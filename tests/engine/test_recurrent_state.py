@@ -100,12 +100,12 @@ def test_exploring_back_and_forth_gives_fresh_answers(hybrid, folder):
 
 def test_recurrent_states_are_bounded_and_given_back(folder):
     model = unembed.load(folder, prefix_cache=1024)
-    pool = model.backend._state_pool
+    free = model.backend._allocator._free_states
     model.generate([5], max_tokens=1)
-    total = len(pool._free) + 1
+    total = len(free) + 1
     for seed in range(10):
         model.generate(random_ids(200, seed), max_tokens=40, speculate=False, **SEEDED)
-    assert total - len(pool._free) <= 1024 // 256 + 1
+    assert total - len(free) <= 1024 // 256 + 1
 
 
 @pytest.mark.parametrize("length", [1, 31, 32, 300, 4097, 100_000])
