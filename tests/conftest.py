@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 
 import hypothesis
 import pytest
@@ -12,6 +13,8 @@ from unembed.backends import cache
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+# A shell's background job ignores Ctrl-C, and the commands that the tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 hypothesis.settings.load_profile("seeded")
 transformers.logging.disable_progress_bar()

@@ -20,7 +20,7 @@ from unembed.settings.call import CONSTRAINTS, SETTINGS
 from unembed.settings.runtime import RUNTIME
 from unembed.systems import system
 from unembed.views.escape import write_text
-from unembed.views.formats import without, write_json
+from unembed.views.formats import counted, without, write_json
 from unembed.views.progress import ProgressBar, write_message
 
 if TYPE_CHECKING:
@@ -180,12 +180,12 @@ def _paced(
 
 def _stats(result: Generation) -> str:
     usage, timings = result.usage, result.timings
-    generated = f"generated: {usage.completion_tokens} tokens"
+    generated = f"generated: {counted(usage.completion_tokens, 'token')}"
     if timings.tokens_per_second:
         generated += f" at {timings.tokens_per_second:,.1f} tok/s"
     if timings.drafted:
         generated += f" ({timings.accepted} of {timings.drafted} draft tokens accepted)"
-    prompt = f"prompt: {usage.prompt_tokens} tokens in {timings.prompt_seconds:.3f} s"
+    prompt = f"prompt: {counted(usage.prompt_tokens, 'token')} in {timings.prompt_seconds:.3f} s"
     return f"{prompt} · {generated} · {result.finish_reason} · seed {result.seed}"
 
 
@@ -249,7 +249,7 @@ def _with_summary[T: (Generation, Generation | UnembedError)](results: Iterator[
     if stats:
         seconds = time.perf_counter() - started
         speed = f"{tokens / seconds:,.1f} tok/s"
-        write_message(f"generated: {count:,} rows, {tokens:,} tokens in {seconds:.2f} s, at {speed}")
+        write_message(f"generated: {counted(count, 'row')}, {counted(tokens, 'token')} in {seconds:.2f} s, at {speed}")
 
 
 def report_ending(result: Generation) -> None:
@@ -276,5 +276,6 @@ def _truncation_notice(result: Generation) -> str | None:
     if result.finish_reason == "context":
         return f"Stopped at the end of the model's context of {result.usage.total_tokens:,} tokens. --slide goes on."
     if result.finish_reason == "length" and result.is_answer:
-        return f"The answer was cut at the limit of {result.usage.completion_tokens:,} tokens. Raise -n for the rest."
+        limit = counted(result.usage.completion_tokens, "token")
+        return f"The answer was cut at the limit of {limit}. Raise -n for the rest."
     return None

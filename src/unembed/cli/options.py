@@ -79,7 +79,7 @@ class ModelOptions(PresetOptions):
         "Model",
         "MODEL",
         "The model: an alias such as gpt2, a Hugging Face id, a folder, or a name under checkpoints/. "
-        "Default: smollm2, or smollm2-instruct for a chat.",
+        "Default: smollm2, or smollm2-instruct with --chat and in `unembed chat`.",
         "--model",
         "-m",
         envvar="UNEMBED_MODEL",
@@ -99,7 +99,11 @@ class InputOptions(Options):
 @dataclass
 class OutputOptions(Options):
     output: Path | None = option(
-        "Output", "FILE", "Write to a new file, whose extension sets the format.", "--output", "-o"
+        "Output",
+        "FILE",
+        "Write to a new file. The extension .json, .jsonl, .csv or .tsv sets the format.",
+        "--output",
+        "-o",
     )
 
 

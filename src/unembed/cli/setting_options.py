@@ -102,7 +102,7 @@ _PARSERS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "stop": (lambda texts: list(map(unescaped, texts)), ESCAPES_HELP),
     "logit_bias": (_biases, r"For example, ' mat=-5', '\n=2' or '198=-inf'."),
     "replace": (_replacements, "FILE is .npy or .safetensors, as in 9.6:mean.npy."),
-    "steer": (_steering_vectors, "FILE is .npy or .safetensors, and X scales it, as in 6:happy.npy:4."),
+    "steer": (_steering_vectors, "FILE is .npy or .safetensors, and the optional X scales it, as in 6:happy.npy:4."),
     "template_vars": (_variables, "For example, enable_thinking=false."),
     "json_schema": (_schema, "Give a file, or the schema itself."),
     "grammar": (_grammar, "Give a file, or the grammar itself."),

@@ -101,7 +101,9 @@ class Settings:
     )
     top_k: int = _sampling(40, integer(), "Sample from only this many of the likeliest tokens; 0 turns it off.")
     top_p: float = _sampling(
-        0.95, _PROBABILITY, "Nucleus sampling: keep the likeliest tokens whose probabilities add up to this."
+        0.95,
+        _PROBABILITY,
+        "Nucleus sampling: keep the likeliest tokens whose probabilities add up to this. 1 turns it off.",
     )
     min_p: float = _sampling(
         0.0,
@@ -112,7 +114,7 @@ class Settings:
         1.0,
         _PROBABILITY,
         "Typical sampling: keep the tokens whose surprisal is closest to the average, "
-        "until their probabilities add up to this.",
+        "until their probabilities add up to this. 1 turns it off.",
     )
 
     repeat_penalty: float = _penalty(

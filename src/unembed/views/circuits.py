@@ -73,7 +73,7 @@ def sweep_lines(result: Inspection, width: int) -> list[Line]:
     lines = section(f"{method}: the logit of {target}", width, intro)
     lines += _by_site({each.site: each.change for each in result.sweep}, width)
     if result.followed.versus is None:
-        intro = "A change that all logits share moves no probability, so this is the same for the log-probability."
+        intro = "The same runs, measured by log-probability, which ignores a change that all logits share."
         lines += [[], *section(f"{method}: the log-probability of {target}", width, intro)]
         lines += _by_site({each.site: each.logprob_change for each in result.sweep}, width)
     return lines

@@ -6,7 +6,8 @@ import math
 from unembed.results.comparison import ComparedToken, Comparison
 from unembed.views.colours import above_average
 from unembed.views.escape import one_line, visible
-from unembed.views.lines import Cell, Column, Line, clip, counted, facts, heading, percent, stacked, table
+from unembed.views.formats import counted
+from unembed.views.lines import Cell, Column, Line, clip, facts, heading, percent, stacked, table
 from unembed.views.scores import bos_facts
 from unembed.views.tokens import candidate_cell, tinted_text, token_label
 

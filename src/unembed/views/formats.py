@@ -1,4 +1,4 @@
-"""Writes results as JSON, CSV or TSV. The JSON equals `to_dict()`, which is never built."""
+"""Formats results as JSON, CSV or TSV, and counts for messages. The JSON equals `to_dict()`, which is never built."""
 
 import csv
 import json
@@ -42,3 +42,7 @@ def _exact_token(name: str, data: bytes) -> str:
 
 def csv_rows(result: Result) -> Iterable[Cells]:
     return result.table(format_token=_exact_token)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"

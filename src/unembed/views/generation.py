@@ -5,7 +5,8 @@ import math
 
 from unembed.results.generation import Generation
 from unembed.views.colours import tint, tint_legend
-from unembed.views.lines import FINISH_REASONS, Column, Line, counted, facts, heading, percent, stacked, table
+from unembed.views.formats import counted
+from unembed.views.lines import FINISH_REASONS, Column, Line, facts, heading, percent, stacked, table
 from unembed.views.tokens import sampler_facts, side_by_side, tinted_text, token_label
 
 _MAX_TOKENS_LISTED = 24

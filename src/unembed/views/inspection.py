@@ -9,8 +9,9 @@ from unembed.views.circuits import head_lines, sweep_lines, target_label
 from unembed.views.colours import tint, tint_legend
 from unembed.views.escape import visible
 from unembed.views.explanation import explanation_sections
+from unembed.views.formats import counted
 from unembed.views.lens import lens_lines
-from unembed.views.lines import Column, Line, bits, clip, counted, facts, heading, paragraph, percent, stacked, table
+from unembed.views.lines import Column, Line, bits, clip, facts, heading, paragraph, percent, stacked, table
 from unembed.views.tokens import before_columns, prediction_columns, relative_bars, sampler_columns, token_label
 from unembed.views.vocabulary import token_chips
 

@@ -30,10 +30,6 @@ def percent(prob: float) -> str:
     return f"{prob:.3%}" if prob >= 0.00001 else f"{prob * 100:.0e}%".replace("e-0", "e-")
 
 
-def counted(count: int, noun: str) -> str:
-    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
-
-
 def bits(nats: float) -> str:
     return f"{abs(nats) / math.log(2):.2f} bits"
 

@@ -13,9 +13,10 @@ from unembed.views import saving
 from unembed.views.colours import in_theme
 from unembed.views.comparison import comparison_lines, model_name
 from unembed.views.export import html_block
+from unembed.views.formats import counted
 from unembed.views.generation import generation_lines
 from unembed.views.inspection import inspection_lines
-from unembed.views.lines import MAX_WIDTH, Line, counted, paragraph
+from unembed.views.lines import MAX_WIDTH, Line, paragraph
 from unembed.views.scores import ranking_lines, score_lines
 from unembed.views.vocabulary import similarity_lines, tokenization_lines
 

@@ -6,7 +6,8 @@ import math
 from unembed.results.scores import Ranking, Score, Word
 from unembed.views.colours import tint, tint_legend
 from unembed.views.escape import reversible, visible
-from unembed.views.lines import Column, Line, bar_column, bits, clip, counted, facts, heading, percent, stacked, table
+from unembed.views.formats import counted
+from unembed.views.lines import Column, Line, bar_column, bits, clip, facts, heading, percent, stacked, table
 from unembed.views.tokens import relative_bars, tinted_text, token_label
 
 _MAX_TOKENS_LISTED = 24

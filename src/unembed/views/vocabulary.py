@@ -6,7 +6,8 @@ from rich.cells import cell_len
 
 from unembed.results.vocabulary import Similarity, Tokenization
 from unembed.views.escape import visible
-from unembed.views.lines import MAX_WIDTH, Column, Line, clip, counted, facts, heading, paragraph, percent, table
+from unembed.views.formats import counted
+from unembed.views.lines import MAX_WIDTH, Column, Line, clip, facts, heading, paragraph, percent, table
 from unembed.views.tokens import relative_bars, token_label
 
 
