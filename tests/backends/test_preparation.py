@@ -152,7 +152,7 @@ def test_weights_that_rot_untouched_are_found_in_the_background(tiny, fresh_cach
 
 def test_weights_that_rot_into_nan_are_found_at_once(tiny, fresh_cache):
     backend = unembed.load(tiny).backend
-    offset = int(backend._programs["norm"][0]["weight"]) - backend._weights.ctypes.data
+    offset = int(backend._programs["norm"].ops[0]["weight"]) - backend._weights.ctypes.data
     with prepared(fresh_cache).open("r+b") as file:
         file.seek(offset)
         file.write(b"\xff" * 4)

@@ -12,11 +12,11 @@ import numpy as np
 
 from unembed.arrays import Array, Floats
 from unembed.backends import cache
-from unembed.backends.base import AllocatedFeed, Backend, MatrixName, VectorName
+from unembed.backends.base import MAX_ROWS, AllocatedFeed, Backend, MatrixName, VectorName
 from unembed.backends.cpu import integrity, layout
-from unembed.backends.cpu.runtime import ThreadPool, address, allocate
+from unembed.backends.cpu.runtime import Program, ThreadPool, address, allocate, fields_of
 from unembed.backends.edits import BatchedEdit
-from unembed.backends.logits import Logits
+from unembed.backends.logits import TOP_IDS, Logits
 from unembed.checkpoint.adapters import Adapter
 from unembed.checkpoint.spec import AttentionSpec, DeltaNet, Mixer, Spec
 from unembed.checkpoint.tensors import ProjectionSlot
@@ -59,13 +59,39 @@ def _scratch_floats(layer: Mixer, queries: int, lanes: int) -> int:
     return (layer.key_dim + 1) * lanes if isinstance(layer, DeltaNet) else 1
 
 
-def _with_summary(head: Array, with_softmax: bool) -> Array:
-    """Return a head's program with a last operation that summarizes each row of its logits."""
-    summary = np.zeros(1, layout.OP)
-    summary["opcode"] = layout.OpCode.SUMMARIZE
-    summary["inputs"] = head[-1]["outputs"]
-    summary["with_softmax"] = with_softmax
-    return np.concatenate([head, summary], dtype=layout.OP)
+class _Head:
+    """A head's program, extended to write logits and their summaries straight into a new array.
+
+    `inputs` is where the program reads its hidden states.
+    """
+
+    def __init__(self, ops: Array, inputs: Floats, lanes: int, with_softmax: bool) -> None:
+        self._inputs = inputs
+        self._vocab = int(ops[-1]["outputs"])
+        self._summary_column = layout.round_up(self._vocab, lanes)
+        self._stride = layout.round_up(self._summary_column + layout.SUMMARY_WORDS, lanes)
+        first_id = (self._summary_column + layout.SUMMARY_IDS) // 2
+        self._best = slice(first_id, first_id + min(TOP_IDS, self._vocab))
+        self._program = Program(np.concatenate([ops, np.zeros(1, layout.OP)], dtype=layout.OP))
+        last, summary = fields_of(self._program.ops)[-2:]
+        summary.opcode = layout.OpCode.SUMMARIZE
+        summary.inputs = self._vocab
+        summary.with_softmax = with_softmax
+        self._operands = last.out, summary.x, summary.out
+        for operand in self._operands:
+            operand.stride = self._stride
+
+    def project(self, threads: ThreadPool, hidden: Floats) -> list[Logits]:
+        self._inputs[: len(hidden)] = hidden
+        result = np.empty((len(hidden), self._stride), np.float32)
+        logits_out, logits_in, summary_out = self._operands
+        logits_out.address = logits_in.address = ctypes.addressof(ctypes.c_char.from_buffer(result.data))
+        summary_out.address = logits_out.address + 4 * self._summary_column
+        threads.run(self._program, len(hidden))
+        sums = result[:, self._summary_column : self._summary_column + 3].tolist()
+        best = result.view(np.int64)[:, self._best]
+        values = result[:, : self._vocab]
+        return [Logits(values[i], peak, total, weighted, best[i]) for i, (peak, total, weighted) in enumerate(sums)]
 
 
 class KernelBackend(Backend):
@@ -85,14 +111,15 @@ class KernelBackend(Backend):
         system.prefer_huge_pages(prepared.data)
         self._weights = np.frombuffer(prepared.data, np.uint8)
         self._workspace = allocate(manifest["workspace_bytes"])
-        self._workspace_address = address(self._workspace)
         self._programs = {
             name: self._link(prepared.checked_part(name)) for name in _PROGRAMS if name in manifest["checked"]
         }
         self.has_draft = "draft" in self._programs
         self.is_quantized = not self.has_draft  # an int8 copy has no draft model
-        for name in self._programs.keys() & {"head", "draft_head"}:
-            self._programs[name] = _with_summary(self._programs[name], with_softmax=name == "head")
+        decoders = self._programs.keys() & {"decoder", "draft"}
+        self._outputs = {name: self._view(self._programs[name].ops[-1]["out"]) for name in decoders}
+        heads = {name: self._programs[name].ops for name in ("head", "draft_head") if name in self._programs}
+        self._heads = [_Head(ops, self._view(ops[0]["x"]), self._lanes, key == "head") for key, ops in heads.items()]
         self._make_rope_table(_FIRST_ROPE_POSITIONS)
 
         group = max((layer.heads // layer.kv_heads for layer in spec.attentions.values()), default=1)
@@ -127,25 +154,24 @@ class KernelBackend(Backend):
         slots = {name: ProjectionSlot(*slot) for name, slot in about["projections"].items()}
         matrices = lora_matrices(adapter, slots)
         self._lora_programs = {
-            name: LoraProgram(self._programs[name], indexes, matrices, self._lanes, is_draft=name == "draft")
+            name: LoraProgram(self._programs[name].ops, indexes, matrices, self._lanes, is_draft=name == "draft")
             for name, indexes in about["linears"].items()
         }
-        self._programs |= {name: program.ops for name, program in self._lora_programs.items()}
+        self._programs |= {name: Program(program.ops) for name, program in self._lora_programs.items()}
 
-    def _link(self, program: bytes) -> Array:
+    def _link(self, program: bytes) -> Program:
         """Turn a program's offsets into addresses."""
         ops = np.frombuffer(bytearray(program), layout.OP)
         for field in layout.WORKSPACE_FIELDS:
-            ops[field]["address"] += self._workspace_address
+            ops[field]["address"] += address(self._workspace)
         for field in layout.WEIGHT_FIELDS:
             ops[field] += np.where(ops[field], address(self._weights), 0)
-        return ops
+        return Program(ops)
 
-    def _view(self, operand: np.void, rows: int) -> Floats:
-        """Return the hidden states that an operation reads or writes in the workspace."""
-        start, stride = operand.item()
-        shape = rows, self.spec.width
-        return np.ndarray(shape, np.float32, self._workspace, start - self._workspace_address, (4 * stride, 4))
+    def _view(self, operand: np.void) -> Floats:
+        start = int(operand["address"]) - address(self._workspace)
+        strides = 4 * int(operand["stride"]), 4
+        return np.ndarray((MAX_ROWS, self.spec.width), np.float32, self._workspace, start, strides)
 
     def _forward(
         self, feeds: list[AllocatedFeed], sites: Collection[str], edits: dict[str, BatchedEdit], draft: bool
@@ -165,36 +191,36 @@ class KernelBackend(Backend):
         hooks = self._hooks(values, edits) if values or edits else None
 
         call = self._threads.call
-        call["tokens"] = tokens.buffer_info()[0]
-        call["page_table"] = page_table.buffer_info()[0]
-        call["q_tile_starts"] = q_tile_starts.buffer_info()[0]
-        call["q_tile_count"] = len(q_tile_starts) - 1
+        call.tokens = tokens.buffer_info()[0]
+        call.page_table = page_table.buffer_info()[0]
+        call.q_tile_starts = q_tile_starts.buffer_info()[0]
+        call.q_tile_count = len(q_tile_starts) - 1
         _split_buffers = self._plan_split_kv(len(q_tile_starts) - 1, min(count, self._q_tile_rows), positions)
         if positions > len(self._rope_table):
             self._make_rope_table(2 * positions)
-        call["rope_table"] = self._rope_operand
-        call["hooks"] = 0 if hooks is None else address(hooks)
+        call.rope_table = self._rope_operand
+        call.hooks = 0 if hooks is None else address(hooks)
         if self.state_bytes:
             row_states, feed_starts = self._row_states(feeds)
-            call["row_states"] = address(row_states)
-            call["feed_starts"] = address(feed_starts)
-            call["feed_count"] = len(feeds)
-        ops = self._programs["draft" if draft else "decoder"]
-        self._threads.run(ops, count)
-        return self._view(ops[-1]["out"], count), values
+            call.row_states = address(row_states)
+            call.feed_starts = address(feed_starts)
+            call.feed_count = len(feeds)
+        name = "draft" if draft else "decoder"
+        self._threads.run(self._programs[name], count)
+        return self._outputs[name][:count], values
 
     def _plan_split_kv(self, q_tiles: int, q_tile_rows: int, positions: int) -> tuple[Array, ...]:
         """Split attention by segment if threads would otherwise be idle, and return the arrays that this needs."""
         call = self._threads.call
-        has_enough_tasks = q_tiles * self._fewest_kv_heads >= 2 * self._threads.size or self._threads.size == 1
+        has_enough_tasks = q_tiles * self._fewest_kv_heads >= 2 * call.threads or call.threads == 1
         if positions <= layout.SEGMENT_TOKENS or has_enough_tasks:
-            call["splits"] = 1
+            call.splits = 1
             return ()
-        call["splits"] = splits = math.ceil(positions / layout.SEGMENT_TOKENS)
+        call.splits = math.ceil(positions / layout.SEGMENT_TOKENS)
         splits_done = np.zeros(q_tiles * self._most_kv_heads, np.int64)
-        partials = np.empty((len(splits_done) * splits, q_tile_rows * self._accumulator_floats), np.float32)
-        call["splits_done"] = address(splits_done)
-        call["partials"] = address(partials), partials.shape[1]
+        partials = np.empty((len(splits_done) * call.splits, q_tile_rows * self._accumulator_floats), np.float32)
+        call.splits_done = address(splits_done)
+        call.partials = address(partials), partials.shape[1]
         return splits_done, partials
 
     def _row_states(self, feeds: list[AllocatedFeed]) -> tuple[Array, Array]:
@@ -215,42 +241,26 @@ class KernelBackend(Backend):
                 hook["scale"], hook["shift"] = map(address, edits[site])
         return hooks
 
-    def _run_into_new_array(self, ops: Array, count: int) -> Floats:
+    def _run_into_new_array(self, program: Program, count: int) -> Floats:
         """Run a program, with its last operation writing straight into a new array."""
-        width = int(ops[-1]["outputs"])
+        width = int(program.ops[-1]["outputs"])
         result = np.empty((count, layout.round_up(width, self._lanes)), np.float32)
-        ops[-1]["out"] = address(result), result.shape[1]
-        self._threads.run(ops, count)
+        program.ops[-1]["out"] = address(result), result.shape[1]
+        self._threads.run(program, count)
         return result[:, :width]
 
     def _normalize(self, residual: Floats) -> Floats:
-        ops = self._programs["norm"]
-        self._view(ops[0]["x"], len(residual))[:] = residual
-        return self._run_into_new_array(ops, len(residual))
+        program = self._programs["norm"]
+        self._view(program.ops[0]["x"])[: len(residual)] = residual
+        return self._run_into_new_array(program, len(residual))
 
     def _project(self, hidden: Floats, draft: bool) -> list[Logits]:
-        ops = self._programs["draft_head" if draft else "head"]
-        self._view(ops[0]["x"], len(hidden))[:] = hidden
-        # The program writes straight into a new array, in which each row's logits are followed by their summary.
-        vocab = self.spec.vocab
-        summary_column = layout.round_up(vocab, self._lanes)
-        stride = layout.round_up(summary_column + layout.SUMMARY_WORDS, self._lanes)
-        result = np.empty((len(hidden), stride), np.float32)
-        start = address(result)
-        ops[-2]["out"] = ops[-1]["x"] = start, stride
-        ops[-1]["out"] = start + 4 * summary_column, stride
-        self._threads.run(ops, len(hidden))
-        summaries = result[:, summary_column:]
-        best = summaries[:, layout.SUMMARY_IDS : layout.SUMMARY_WORDS].view(np.int64)
-        return [
-            Logits(result[i, :vocab], peak, total, weighted, best[i, :vocab])
-            for i, (peak, total, weighted) in enumerate(summaries[:, :3].tolist())
-        ]
+        return self._heads[draft].project(self._threads, hidden)
 
     def rows(self, matrix: MatrixName, ids: list[int]) -> Floats:
         tokens = np.zeros(len(ids), layout.TOKEN)
         tokens["id"] = ids
-        self._threads.call["tokens"] = address(tokens)
+        self._threads.call.tokens = address(tokens)
         return self._run_into_new_array(self._programs[f"{matrix}_rows"], len(ids))
 
     def vector(self, name: VectorName) -> Floats:

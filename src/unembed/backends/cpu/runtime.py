@@ -18,6 +18,26 @@ def address(array: Array) -> int:
     return array.ctypes.data
 
 
+def _c_type(dtype: np.dtype[Any]) -> Any:
+    """Convert a dtype to ctypes. NumPy's own conversion of a record sets `_pack_`, which ctypes has deprecated."""
+    if dtype.names is None:
+        return np.ctypeslib.as_ctypes_type(dtype)
+    return type("Record", (ctypes.Structure,), {"_fields_": [(name, _c_type(dtype[name])) for name in dtype.names]})
+
+
+def fields_of(records: Array) -> Any:
+    """View records through ctypes, whose fields are quicker to set than NumPy's."""
+    return (_c_type(records.dtype) * len(records)).from_buffer(records.data)
+
+
+class Program:
+    """An array of OP records that hold real addresses."""
+
+    def __init__(self, ops: Array) -> None:
+        self.ops = ops
+        self.address = address(ops)
+
+
 def allocate(size: int, huge_pages: bool = False) -> Array:
     """Allocate zeroed, page-aligned bytes."""
     memory = system.private_memory(size)
@@ -50,18 +70,17 @@ class ThreadPool:
     """
 
     def __init__(self, code: bytes, threads: int, scratch_floats: int) -> None:
-        self.size = threads
         self._loaded_code, self._entry_point = _load(code)
         stride = layout.round_up(scratch_floats, 32)
         self._scratch = allocate(4 * stride * threads)
         self._counters = allocate(8 * (layout.TASK_QUEUES + threads * layout.COUNTER_STRIDE))
         record = allocate(layout.CALL.itemsize)
         self._call_address = address(record)
-        self.call = record.view(layout.CALL)[0]
-        self.call["threads"] = threads
-        self.call["counters"] = address(self._counters)
-        self.call["scratch"] = address(self._scratch), stride
-        self.call["os_yield"] = _address_of(system.yield_function())
+        self.call = fields_of(record.view(layout.CALL))[0]
+        self.call.threads = threads
+        self.call.counters = address(self._counters)
+        self.call.scratch = address(self._scratch), stride
+        self.call.os_yield = _address_of(system.yield_function())
         self._wakeups = [threading.Lock() for _ in range(threads - 1)]
         self._is_closed = False
         for thread in range(1, threads):
@@ -76,11 +95,10 @@ class ThreadPool:
             if wakeup.locked():
                 wakeup.release()
 
-    def run(self, ops: Array, rows: int) -> None:
-        """Run a program, which is an array of OP records that hold real addresses."""
-        self.call["ops"] = address(ops)
-        self.call["op_count"] = len(ops)
-        self.call["row_count"] = rows
+    def run(self, program: Program, rows: int) -> None:
+        self.call.ops = program.address
+        self.call.op_count = len(program.ops)
+        self.call.row_count = rows
         self._wake_workers()
         self._entry_point(self._call_address, 0)
 
