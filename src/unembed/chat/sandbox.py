@@ -36,7 +36,7 @@ class _Sandbox:
     def start(self) -> Popen[bytes]:
         if self._worker is None or self._worker.poll() is not None:
             script = str(Path(__file__).with_name("sandbox_worker.py"))
-            self._worker = start_python("-S", script, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, **system.APART)
+            self._worker = start_python("-S", script, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, **system.DETACHED)
         return self._worker
 
     def request(self, line: bytes) -> bytes:

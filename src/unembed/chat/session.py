@@ -7,7 +7,7 @@ from pathlib import Path
 
 from unembed.chat.messages import Message, conversation
 from unembed.errors import InputError, UnembedError
-from unembed.systems.atomic_write import real_path, replace_file, saving_in
+from unembed.systems.atomic_write import replace_file, saving_in
 
 log = logging.getLogger(__name__)
 _MAX_SESSION_BYTES = 64 << 20
@@ -18,7 +18,7 @@ class SessionFile:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        folder = real_path(path).parent
+        folder = path.resolve().parent
         if not os.access(folder, os.W_OK) or (path.exists() and not (path.is_file() and os.access(path, os.W_OK))):
             raise InputError(f"Can't keep a session in {path}: it must be a file that can be written.")
         with saving_in(folder):
@@ -44,7 +44,7 @@ class SessionFile:
         data = (json.dumps(messages, ensure_ascii=False, indent=1) + "\n").encode(errors="backslashreplace")
         path = self.path
         try:
-            with saving_in(real_path(path).parent):
+            with saving_in(path.resolve().parent):
                 if self._read() not in (self._last_seen, b""):
                     path = path.with_stem(f"{path.stem}-{os.urandom(3).hex()}")
                 replace_file(path, data, new_mode=0o600)

@@ -76,7 +76,7 @@ class DeltaRule(LeafModule):
         self.log_rate = parameter(layer.heads)
         self.step_bias = parameter(layer.heads)
 
-    def strengths_and_fades(self, rates: Tensor) -> tuple[Tensor, Tensor]:
+    def beta_and_decay(self, rates: Tensor) -> tuple[Tensor, Tensor]:
         """Return each head's beta and decay, from their raw values."""
         beta, dt = rates.chunk(2, dim=1)
         return beta.sigmoid(), (-self.log_rate.exp() * functional.softplus(dt + self.step_bias)).exp()
@@ -90,7 +90,7 @@ class DeltaRule(LeafModule):
             return x.repeat_interleave(heads // count, dim=2).transpose(0, 1)
 
         queries, keys, values = by_head(q, self.layer.key_heads), by_head(k, self.layer.key_heads), by_head(v)
-        beta, decay = map(by_head, self.strengths_and_fades(rates))
+        beta, decay = map(by_head, self.beta_and_decay(rates))
         memory = state.memory[self.key]
         matrix = memory[state.initial_states]
         outputs = []

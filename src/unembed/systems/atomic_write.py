@@ -22,13 +22,9 @@ def saving_in(folder: Path) -> Iterator[None]:
         yield
 
 
-def real_path(path: Path) -> Path:
-    return Path(os.path.realpath(path))
-
-
 def replace_file(path: Path, data: bytes, new_mode: int = 0o666) -> None:
     """Replace a file's content, keeping its mode and following symbolic links. Call this within `saving_in`."""
-    target = real_path(path)
+    target = path.resolve()
     unfinished = target.with_name(f".unembed-{os.urandom(6).hex()}.part")
     try:
         with open(unfinished, "xb", opener=partial(os.open, mode=new_mode)) as file:

@@ -18,7 +18,7 @@ assert sys.platform != "win32"
 
 # Memory, processors and processes.
 
-APART: dict[str, Any] = {"start_new_session": True}  # Popen's options for a child that Ctrl-C doesn't reach
+DETACHED: dict[str, Any] = {"start_new_session": True}  # Popen's options for a child that Ctrl-C doesn't reach
 _FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC
 _AT_HWCAP = 16
 _HWCAP_ASIMDDP = 1 << 20

@@ -29,7 +29,7 @@ assert sys.platform == "win32"
 
 # Memory, processors and processes.
 
-APART: dict[str, Any] = {"creationflags": win32process.CREATE_NEW_PROCESS_GROUP}
+DETACHED: dict[str, Any] = {"creationflags": win32process.CREATE_NEW_PROCESS_GROUP}
 
 
 def private_memory(size: int) -> mmap.mmap:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from unembed.errors import InputError
-from unembed.systems.atomic_write import real_path, replace_file, saving_in
+from unembed.systems.atomic_write import replace_file, saving_in
 from unembed.views.colours import in_theme
 from unembed.views.export import THEMES, html_page, svg
 from unembed.views.lines import Line
@@ -64,7 +64,7 @@ def check_destination(path: Path) -> None:
     """Reject a path that can't or mustn't be written. Commands also call this before they run the model."""
     if path.suffix.lower() not in (".png", ".svg", ".html", ".htm", ".safetensors"):
         raise InputError(f"A name to save to must end in .png, .svg, .html or .safetensors, not {path.name!r}.")
-    if not real_path(path).parent.is_dir() or (path.exists() and not path.is_file()):
+    if not path.resolve().parent.is_dir() or (path.exists() and not path.is_file()):
         raise InputError(f"Can't save to {path}: it must be a file in a folder that exists.")
     if not path.exists():
         return
@@ -93,5 +93,5 @@ def save(
     if path.exists() and path.stat().st_nlink > 1:
         path.write_bytes(data)  # a rename would leave its other hard links with the old content
     else:
-        with saving_in(real_path(path).parent):
+        with saving_in(path.resolve().parent):
             replace_file(path, data)

@@ -45,7 +45,7 @@ def is_usable(entry: cache.Entry) -> bool:
 
                 marker.touch()
                 arguments = "-m", __name__, str(entry.path)
-                start_python(*arguments, stdin=DEVNULL, stdout=DEVNULL, stderr=DEVNULL, **system.APART)
+                start_python(*arguments, stdin=DEVNULL, stdout=DEVNULL, stderr=DEVNULL, **system.DETACHED)
             return True
     if is_intact := verify(entry):
         mark_verified(entry.path)

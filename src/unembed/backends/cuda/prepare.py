@@ -39,7 +39,7 @@ class _SelfCheck:
             stdin.seek(0)
             streams: dict[str, Any] = {"stdin": stdin, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
             arguments = "-m", self_check.__name__, str(self._path), self._stamp, device
-            self._child = start_python(*arguments, **system.APART, **streams)
+            self._child = start_python(*arguments, **system.DETACHED, **streams)
 
     def _read(self) -> None:
         entry = cache.read(self._path, self._stamp)

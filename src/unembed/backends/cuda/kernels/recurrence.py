@@ -60,8 +60,8 @@ def _delta_rule(
     q: tl.tensor,
     k: tl.tensor,
     v: tl.tensor,
-    strengths: tl.tensor,
-    fades: tl.tensor,
+    beta: tl.tensor,
+    decay: tl.tensor,
     memory: tl.tensor,
     out: tl.tensor,
     rows_before: tl.tensor,
@@ -88,9 +88,9 @@ def _delta_rule(
             of_key = (row * KEY_HEADS + head // (HEADS // KEY_HEADS)) * KEY_DIM + i
             of_value = (row * HEADS + head) * HEAD_DIM + j
             key, query = tl.load(k + of_key, i < KEY_DIM, 0.0), tl.load(q + of_key, i < KEY_DIM, 0.0)
-            matrix *= tl.load(fades + row * HEADS + head)
+            matrix *= tl.load(decay + row * HEADS + head)
             error = tl.load(v + of_value, j < HEAD_DIM, 0.0) - tl.sum(key * matrix, 0, keep_dims=True)
-            matrix += key * (error * tl.load(strengths + row * HEADS + head))
+            matrix += key * (error * tl.load(beta + row * HEADS + head))
             tl.store(out + of_value, tl.sum(query * matrix, 0, keep_dims=True), j < HEAD_DIM)
             new = tl.load(new_state + row)
             if new > 0:
@@ -100,7 +100,7 @@ def _delta_rule(
 def delta_rule(module: DeltaRule, q: Tensor, k: Tensor, v: Tensor, rates: Tensor, batch: Batch) -> Tensor:
     layer = module.layer
     out = v.new_empty(v.shape)
-    inputs = [x.contiguous() for x in (q, k, v, *module.strengths_and_fades(rates))]
+    inputs = [x.contiguous() for x in (q, k, v, *module.beta_and_decay(rates))]
     of_rows = batch.rows_before, batch.rows_left, batch.initial_state, batch.new_state
     shape = layer.heads, layer.head_dim, layer.key_heads, layer.key_dim, triton.next_power_of_2(layer.key_dim)
     grid = len(v), layer.heads, triton.cdiv(layer.head_dim, VALUE_COLUMNS.value)
