@@ -13,7 +13,7 @@ import torch
 
 from unembed.backends.base import MAX_ROWS, Feed
 from unembed.backends.pages import KVSequence
-from unembed.engine.cost_model import SpeculationCostModel
+from unembed.decoding.speculative.cost_model import SpeculationCostModel
 
 BIN = Path(sysconfig.get_path("scripts"))
 ON_WINDOWS = sys.platform == "win32"

@@ -1,7 +1,6 @@
 """The decode loop, which continues one prompt as work for the engine."""
 
 import sys
-from functools import partial
 
 from unembed.backends.base import Backend
 from unembed.backends.logits import Logits
@@ -10,6 +9,7 @@ from unembed.decoding.context_shift import ContextShift
 from unembed.decoding.distribution import Distribution
 from unembed.decoding.logits_processor import LogitsProcessor
 from unembed.decoding.speculative.proposer import Proposer
+from unembed.decoding.speculative.speculator import SpeculativeRequest, speculator_for
 from unembed.decoding.stream import Step
 from unembed.engine.engine import Clock
 from unembed.engine.requests import Emit, ForwardRequest, Work, forward, project
@@ -57,20 +57,29 @@ class TextGenerator:
     def _decode(self, backend: Backend) -> Work[None]:
         # Unless the backend is batch invariant, verifying several tokens at once would change their logits.
         speculates = self._processor.settings.speculate and backend.is_batch_invariant
+        speculator = speculator_for(backend)
         proposer = Proposer(self._processor, self._seed, self._ids, backend.has_draft)
         while self._finish_reason is None:
-            max_length = min(self._max_length, self._context.next_shift(len(self._ids)) + 1)
-            propose = partial(proposer.propose, max_length=max_length) if speculates else None
-            result = yield from forward(ForwardRequest(self._context.window(self._ids), propose=propose))
-            yield from self._verify((yield from project(result.hidden)), result.proposals)
+            ids = self._context.window(self._ids)
+            if speculates:
+                max_length = min(self._max_length, self._context.next_shift(len(self._ids)) + 1)
+                result = yield from forward(
+                    SpeculativeRequest(ids, hook=speculator, proposer=proposer, max_length=max_length)
+                )
+            else:
+                result = yield from forward(ForwardRequest(ids))
+            yield from self._verify((yield from project(result.hidden)), result.appended_ids)
 
     def _verify(self, logits: list[Logits], proposals: list[int]) -> Work[None]:
         """Sample a token from each row of logits, for as long as that accepts the proposal before the next row."""
         self._timings.drafted += len(proposals)
         for row, proposal in zip(logits, [*proposals, None], strict=True):
-            yield from self._sample(row)
-            self._timings.accepted += self._ids[-1] == proposal
-            if self._finish_reason or self._ids[-1] != proposal:
+            # A Step keeps its logits alive, and mustn't keep those of every job that shared the forward pass.
+            step = self._sample(row.copy() if self._streaming else row)
+            self._timings.accepted += step.token.id == proposal
+            if self._streaming:
+                yield Emit(step)
+            if self._finish_reason or step.token.id != proposal:
                 break
 
     def _generate_likeliest_choice(self) -> Work[None]:
@@ -83,7 +92,9 @@ class TextGenerator:
         for count, (token, hidden) in enumerate(zip(choice, result.hidden, strict=True), 1):
             [row] = yield from project(hidden[None])
             # Tokens that fill the context may be only the start of a choice.
-            yield from self._sample(row, forced=token, ends_choice=count == len(choice) != room)
+            step = self._sample(row, forced=token, ends_choice=count == len(choice) != room)
+            if self._streaming:
+                yield Emit(step)
             if self._finish_reason:
                 return
 
@@ -92,11 +103,10 @@ class TextGenerator:
             return None
         return "length" if len(self._generated) == self._max_tokens else "context"
 
-    def _sample(self, logits: Logits, forced: int | None = None, ends_choice: bool = False) -> Work[None]:
-        """Sample the next token, or take the `forced` one, append it to the text, and emit it if streaming."""
+    def _sample(self, logits: Logits, forced: int | None = None, ends_choice: bool = False) -> Step:
+        """Sample the next token, or take the `forced` one, and append it to the text."""
         processor, tokenizer = self._processor, self._processor.tokenizer
-        # A Step keeps its logits alive, and mustn't keep those of every job that shared the forward pass.
-        distribution = Distribution(logits.copy() if self._streaming else logits, tokenizer)
+        distribution = Distribution(logits, tokenizer)
         sampling = processor.process(distribution.ranked, self._ids)
         if forced is not None:
             sampling = sampling.only(forced)
@@ -122,8 +132,7 @@ class TextGenerator:
         if self._detokenizer.stopped:
             self._finish_reason = "stop"
         self._update_timings()
-        if self._streaming:
-            yield Emit(Step(record, text, sampling, self._timings.tokens_per_second, is_last=bool(self._finish_reason)))
+        return Step(record, text, sampling, self._timings.tokens_per_second, is_last=self._finish_reason is not None)
 
     def _update_timings(self) -> None:
         timings = self._timings

@@ -12,13 +12,11 @@ from typing import Any
 import numpy as np
 
 from unembed.backends.base import MAX_ROWS, Backend, Feed
-from unembed.engine.cost_model import SpeculationCostModel
 from unembed.engine.job import Job, JobStream
 from unembed.engine.prefix_cache import PrefixCache
-from unembed.engine.requests import ForwardRequest, Progress, Work
+from unembed.engine.requests import DecodeHook, ForwardRequest, Progress, Work
 from unembed.engine.scheduler import Scheduler
 from unembed.engine.sequence import SequenceState
-from unembed.engine.speculator import Speculator
 from unembed.engine.step_lock import StepLock
 from unembed.errors import InputError, NotFinite, UnembedError
 
@@ -53,8 +51,7 @@ class Engine:
         self.clock = Clock()
         self._steps = 0
         self._step_lock = StepLock()
-        self._speculator = Speculator(backend)
-        self._costs: SpeculationCostModel | None = None  # This is set from a speculating pass until it has logits.
+        self._hook: DecodeHook | None = None  # This is set from a hooked forward pass until its logits are computed.
         self._forward_seconds = 0.0
         self._was_forked = False
         _ENGINES.add(self)
@@ -75,8 +72,13 @@ class Engine:
         self.run_until(lambda: self._steps > taken)
 
     def run[T](self, work: Work[T]) -> T:
-        """Run work and return its result."""
-        return self.run_reporting(work, None)
+        """Run work that emits no events, and return its result."""
+        job = self.submit(work)
+        try:
+            self.run_until(lambda: job.done)
+        finally:
+            job.cancel()
+        return job.result()
 
     def run_reporting[T](self, work: Work[T], progress: Callable[[int, int], None] | None) -> T:
         """Run work and return its result, calling `progress(done, total)` for each Progress that it emits."""
@@ -96,7 +98,7 @@ class Engine:
     def _step(self) -> None:
         scheduler = self.scheduler
         self.clock.start()
-        self._costs = None
+        self._hook = None
         try:
             if self._was_forked:
                 self.backend.after_fork()
@@ -145,7 +147,7 @@ class Engine:
         jobs, batch = self.scheduler.schedule()
         try:
             if batch:
-                self._costs = self._speculator.extend(batch)
+                self._call_hook(batch)
                 self._forward(batch)
         except Exception as error:  # Memory has most likely run out, and may be enough without the longest sequence.
             for sequence in batch:
@@ -155,6 +157,17 @@ class Engine:
         for job in jobs:
             if not job.done and not any(sequence.uncomputed for sequence in job.sequences):
                 self._resume(job, [sequence.result() for sequence in job.sequences])
+
+    def _call_hook(self, batch: dict[SequenceState, int]) -> None:
+        """If this is a decode step, let the requests' hook add ids to the batch."""
+        hooks = [sequence.request.hook for sequence in batch if sequence.request.hook]
+        if hooks and all(sequence.is_decoding for sequence in batch):
+            self._hook = hooks[0]
+            appended = self._hook.before_decode(self.backend, [(sequence.request, sequence.kv) for sequence in batch])
+            for sequence, ids in zip(batch, appended, strict=True):
+                if ids:
+                    sequence.ids = sequence.request.ids + ids
+                    batch[sequence] += len(ids)
 
     def _forward(self, batch: dict[SequenceState, int]) -> None:
         feeds = []
@@ -183,9 +196,9 @@ class Engine:
             except Exception as error:
                 list(batch)[-1].fail(error)
                 continue
-            if self._costs:
-                self._costs.record_verification(self._forward_seconds + perf_counter() - began)
-                self._costs = None
+            if self._hook:
+                self._hook.after_decode(self._forward_seconds + perf_counter() - began)
+                self._hook = None
             for job, hidden in batch.items():
                 self._resume(job, logits[: len(hidden)])
                 logits = logits[len(hidden) :]

@@ -4,19 +4,27 @@ Work is a generator. It yields a request, is resumed with the reply, and returns
 are the typed way to make a request, as in `logits = yield from project(hidden)`.
 """
 
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from unembed.arrays import Floats
+from unembed.backends.base import Backend
 from unembed.backends.edits import Edit
 from unembed.backends.logits import Logits
-from unembed.engine.cost_model import SpeculationCostModel
+from unembed.backends.pages import KVSequence
 
 MAX_LOGIT_ROWS = 36  # Work should ask for no more rows at once, since each is as long as the vocabulary.
-# A proposer is a generator. To get the draft model's logits, it yields the tokens that it has proposed so far, and in
-# the end it returns them all. The engine may settle for the tokens that it has yielded.
-type Proposals = Generator[list[int], Logits, list[int]]
+
+
+class DecodeHook(Protocol):
+    """The engine calls these methods around a decode step: a forward pass in which no sequence is in prefill."""
+
+    def before_decode(self, backend: Backend, batch: list[tuple[ForwardRequest, KVSequence]]) -> list[list[int]]:
+        """Return more ids to run after each request's own, leaving every KV sequence as it was."""
+
+    def after_decode(self, seconds: float) -> None:
+        """Receive the time that the forward pass and its logits took."""
 
 
 @dataclass(slots=True)
@@ -28,15 +36,15 @@ class ForwardRequest:
     sites: tuple[str, ...] = ()  # The backend's sites whose activations are wanted too, at the same positions.
     edits: tuple[Edit, ...] = ()
     cacheable: bool = True  # Set this to False if no later request is likely to start with these ids.
-    propose: Callable[[SpeculationCostModel], Proposals] | None = None  # A decode step may run these after `ids`.
+    hook: DecodeHook | None = None  # All of one engine's requests that have a hook must have the same one.
 
 
 class ForwardResult(NamedTuple):
-    """The reply to a ForwardRequest. Each array has a row for every wanted position and every proposed token."""
+    """The reply to a ForwardRequest. Each array has a row for every wanted position and every appended id."""
 
     hidden: Floats
     sites: dict[str, Floats]
-    proposals: list[int]
+    appended_ids: list[int]  # The ids that the request's hook added.
 
 
 class LogitsRequest(NamedTuple):
@@ -89,12 +97,16 @@ def edited[T](work: Work[T], edits: tuple[Edit, ...]) -> Work[T]:
     """Run the work with these edits added to each of its forward requests."""
     if not edits:
         return (yield from work)
+
+    def changed(request: Any) -> Any:
+        if isinstance(request, list):
+            return [replace(each, edits=edits + each.edits) for each in request]
+        return request
+
     try:
         request = next(work)
         while True:
-            if isinstance(request, list):
-                request = [replace(each, edits=edits + each.edits) for each in request]
-            request = work.send((yield request))
+            request = work.send((yield changed(request)))
     except StopIteration as end:
         result: T = end.value
         return result

@@ -35,7 +35,7 @@ class SequenceState:
 
     def reset(self) -> None:
         """Give up the KV cache and everything that has been computed."""
-        self.ids = self.request.ids  # The speculator may append proposals to a copy.
+        self.ids = self.request.ids  # The request's hook may lengthen these.
         self.kv = KVSequence(self.request.edits)
         self.is_decoding = False
         self._branch_point = 0  # Another sequence is known to share this many tokens.
@@ -56,7 +56,7 @@ class SequenceState:
     def save_points(self) -> Collection[int]:
         """Return the lengths at which to save a recurrent state, because a later request may continue from them."""
         if self.is_decoding:
-            return range(len(self.request.ids), len(self.ids))  # The next request may keep any of the proposals.
+            return range(len(self.request.ids), len(self.ids))  # The next request may keep any of the appended ids.
         return {self._branch_point, *state_save_points(len(self.ids))} if self.request.cacheable else ()
 
     def keep_activations(self, activations: dict[str, Floats], row_start: int, rows: int) -> None:

@@ -5,15 +5,16 @@ The draft model's logits are sampled with the same noise as the exact model's, s
 """
 
 from bisect import bisect
+from collections.abc import Generator
 from dataclasses import dataclass
 
 import numpy as np
 
+from unembed.backends.logits import Logits
 from unembed.decoding.logits_processor import LogitsProcessor
+from unembed.decoding.speculative.cost_model import SpeculationCostModel
 from unembed.decoding.speculative.prompt_lookup import PromptLookup
 from unembed.decoding.top_k import TopK
-from unembed.engine.cost_model import SpeculationCostModel
-from unembed.engine.requests import Proposals
 from unembed.errors import UnembedError
 
 MAX_PROPOSED_TOKENS = 11  # With the token before them, these fill the tallest tile of the CPU kernels' matmul.
@@ -85,8 +86,11 @@ class Proposer:
             return token, self._rates_by_length[bisect(_LENGTH_BOUNDS, lookup.length)].value
         return 0, 0.0
 
-    def propose(self, costs: SpeculationCostModel, max_length: int) -> Proposals:
-        """Return as many proposals as pay, leaving room for one more token within `max_length`."""
+    def propose(self, costs: SpeculationCostModel, max_length: int) -> Generator[list[int], Logits, list[int]]:
+        """Return as many proposals as pay, leaving room for one more token within `max_length`.
+
+        To get the draft model's logits, this yields the proposals so far. The caller may settle for those instead.
+        """
         lookup = self._update_rates()
         start = len(self._tokens)
         tokens = self._with_proposals

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from unembed.engine.cost_model import SpeculationCostModel
+from unembed.decoding.speculative.cost_model import SpeculationCostModel
 
 
 def run(costs, draft_seconds, row_seconds, acceptance=0.9, steps=300, noise=0.0):
