@@ -13,6 +13,7 @@ from unembed.backends import cache
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+    collect_ignore = ["backends/test_cuda.py"]
 # A shell's background job ignores Ctrl-C, and the commands that the tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)

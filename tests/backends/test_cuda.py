@@ -1,4 +1,4 @@
-"""The CUDA backend as a whole. These need a GPU."""
+"""The CUDA backend as a whole. These need a GPU, and conftest.py leaves them out where there is none."""
 
 import json
 import time
@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from support.checkpoints import random_ids, reference, reference_logprobs, save_random
-from support.running import TIMEOUT_SECONDS, feed, needs_cuda, run
+from support.running import TIMEOUT_SECONDS, feed, run
 
 import unembed
 from unembed.backends import cache
@@ -15,7 +15,6 @@ from unembed.backends.base import Feed
 from unembed.backends.pages import KVSequence
 from unembed.errors import UnembedError
 
-pytestmark = needs_cuda
 IDS = random_ids(390)
 
 

@@ -20,7 +20,6 @@ ON_WINDOWS = sys.platform == "win32"
 ROOT = Path(__file__).parents[2]
 TIMEOUT_SECONDS = 120  # A test that hangs fails after this many seconds.
 needs_posix = pytest.mark.skipif(ON_WINDOWS, reason="Windows has no such thing")
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA GPU")
 RUNTIMES = [
     pytest.param({"backend": "kernels"}, id="kernels"),
     pytest.param({"backend": "torch"}, id="torch"),
