@@ -21,7 +21,9 @@ from unembed.checkpoint.locate import locate
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 IDS = random_ids(40)
 # The interpreter is slow, so it takes only the families that between them use every kernel and every fusion.
-SOME_FAMILIES = FAMILIES if DEVICE == "cuda" else ["gpt_neox", "gemma2", "gemma4_text", "lfm2", "qwen3_5_text"]
+SOME_FAMILIES = (
+    FAMILIES if DEVICE == "cuda" else ["gpt_neox", "gemma2", "gemma4_text", "lfm3", "ministral3", "qwen3_5_text"]
+)
 
 
 def fewer_heads(family):

@@ -6,7 +6,16 @@ import numpy as np
 import pytest
 import torch
 from support.checkpoints import FAMILIES, random_ids, reference, save_random
-from support.hooks import blocks_of, final_norm, head_count, hooked, logits_with, projection_of, values_at
+from support.hooks import (
+    blocks_of,
+    final_norm,
+    head_count,
+    hooked,
+    logits_with,
+    post_norms_of,
+    projection_of,
+    values_at,
+)
 from support.running import RUNTIMES, always_speculate, count_rows
 
 import unembed
@@ -92,8 +101,8 @@ def test_head_attribution_is_each_heads_output_through_the_final_norm(ours, thei
             continue
         heads = torch.stack([values[f"{number}.{head}"][-1] for head in range(count)])
         project = projection_of(block)
-        has_post_norm = hasattr(block, "post_feedforward_layernorm")
-        post = as_linear(block.post_attention_layernorm, project(heads.flatten())) if has_post_norm else lambda y: y
+        post_norm, _ = post_norms_of(block)
+        post = as_linear(post_norm, project(heads.flatten())) if post_norm else lambda y: y
         scale = getattr(block, "residual_multiplier", 1)
         scale *= math.prod(float(getattr(later, "layer_scalar", 1)) for later in blocks[number:])
         for mask in torch.eye(count):

@@ -1,16 +1,24 @@
+import json
 from functools import cache
 
 import numpy as np
 import pytest
 import torch
-from support.checkpoints import FAMILIES, byte_level_tokenizer, random_ids, reference, reference_logprobs, save_random
+from support.checkpoints import (
+    FAMILIES,
+    YARN,
+    byte_level_tokenizer,
+    random_ids,
+    reference,
+    reference_logprobs,
+    save_random,
+)
 from support.running import RUNTIMES, assert_matches, logprobs_of
 from transformers.pytorch_utils import Conv1D
 
 import unembed
 from unembed.checkpoint import families
 
-YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 100, "rope_theta": 500.0}
 LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LONG_ROPE = {"rope_type": "longrope", "factor": 32.0, "short_factor": [1.0, 1.7, 2.9], "long_factor": [4.0, 8.0, 9.0]}
 VARIANTS = {name: (name, {}) for name in FAMILIES} | {
@@ -36,6 +44,16 @@ VARIANTS = {name: (name, {}) for name in FAMILIES} | {
         {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "hidden_size_per_layer_input": 0},
     ),
     "convolutions-only": ("lfm2", {"full_attn_idxs": [], "conv_bias": True, "conv_L_cache": 5}),
+    "lfm3-plain": (
+        "lfm3",
+        {
+            "num_hidden_layers": 5,
+            "layer_types": None,
+            "use_attention_gate": False,
+            "use_sandwich_norm": False,
+            "attention_bias": True,
+        },
+    ),
     "one-wide-group": ("llama", {"num_attention_heads": 72, "num_key_value_heads": 1, "head_dim": 16}),
 }
 IDS = random_ids(330)  # longer than a window, a pass and a segment of attention
@@ -64,6 +82,15 @@ def test_every_family_has_a_case():
 @pytest.mark.parametrize("runtime", RUNTIMES)
 def test_prefill_and_decoding_match_transformers(case, runtime):
     assert_matches(unembed.load(case[0], **runtime), IDS, case[1])
+
+
+def test_olmo3s_published_config_scales_rope_only_where_there_is_no_window(tmp_path):
+    save_random(tmp_path, "olmo3", num_hidden_layers=4, layer_types=None)
+    config = json.loads((tmp_path / "config.json").read_text())
+    del config["rope_parameters"], config["layer_types"]
+    scaling = {name: value for name, value in YARN.items() if name != "rope_theta"}
+    (tmp_path / "config.json").write_text(json.dumps(config | {"rope_theta": 500_000, "rope_scaling": scaling}))
+    assert_matches(unembed.load(tmp_path), IDS, reference_logprobs(reference(tmp_path), IDS))
 
 
 def test_kernels_built_for_avx2_match_transformers(case, monkeypatch):

@@ -16,8 +16,8 @@ QWEN_TOWER = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads
 THREE_AXES = {"rope_type": "default", "rope_theta": 500.0, "mrope_section": [2, 2, 2]}
 
 
-def save(folder, kind, tied):
-    family = MULTIMODAL[kind]
+def save(folder, kind, tied, family=None):
+    family = family or MULTIMODAL[kind]
     text = FAMILIES.get(family, ROTARY | {"head_dim": 12, "rope_parameters": THREE_AXES})
     text = text | {"model_type": family, "vocab_size": VOCAB, "pad_token_id": 0, "tie_word_embeddings": tied}
     tower = QWEN_TOWER if kind.startswith("qwen") else TOWER
@@ -38,6 +38,11 @@ def test_text_matches_transformers(tmp_path, kind, tied):
         np.testing.assert_allclose(
             logprobs_of(unembed.load(tmp_path, backend=backend), IDS), expected, atol=1e-3, rtol=0
         )
+
+
+def test_ministral_3_runs_inside_its_published_wrapper(tmp_path):
+    expected = save(tmp_path, "mistral3", True, "ministral3")(input_ids=torch.tensor([IDS])).logits[0].log_softmax(-1)
+    np.testing.assert_allclose(logprobs_of(unembed.load(tmp_path), IDS), expected, atol=1e-3, rtol=0)
 
 
 def test_gemma_3s_short_config_gets_its_usual_values(tmp_path):

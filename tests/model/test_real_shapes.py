@@ -40,6 +40,9 @@ SHAPES = {
         sizes(1536, 6144, 8, 1, head_dim=256, global_head_dim=512, hidden_size_per_layer_input=256)
         | {"vocab_size_per_layer_input": VOCAB, "final_logit_softcapping": 30.0},
     ),
+    "Ministral-3-8B": ("ministral3", sizes(4096, 14336, 32, 8, head_dim=128)),
+    "OLMo-3-7B": ("olmo3", sizes(4096, 11008, 32, 32)),
+    "LFM3-1.7B": ("lfm3", sizes(2048, 7680, 16, 4, head_dim=128)),
     "Qwen3-0.6B": ("qwen3", sizes(1024, 3072, 16, 8, head_dim=128)),
     "LFM2-350M": ("lfm2", sizes(1024, 6656, 16, 8, block_multiple_of=256)),
     "Qwen3.5-0.8B": (

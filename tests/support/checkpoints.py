@@ -15,6 +15,7 @@ SIZES = {"hidden_size": 72, "intermediate_size": 83, "num_hidden_layers": 2, "nu
 ROTARY = SIZES | {"max_position_embeddings": 400, "num_key_value_heads": 2}
 WINDOWED = {"use_sliding_window": True, "sliding_window": 21}
 MULTIPLIERS = {"embedding_multiplier": 3, "residual_multiplier": 0.3, "attention_multiplier": 0.2, "logits_scaling": 2}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 100, "rope_theta": 500.0}
 FAMILIES = {
     "gpt2": {"n_embd": 72, "n_inner": 83, "n_layer": 2, "n_head": 6, "n_positions": 400},
     "llama": ROTARY | {"tie_word_embeddings": True},
@@ -29,6 +30,14 @@ FAMILIES = {
     | {"attention_types": [[["global", "local"], 1]], "max_position_embeddings": 400},
     "phi3": ROTARY | {"sliding_window": 21, "partial_rotary_factor": 0.5},
     "olmo2": ROTARY,
+    "olmo3": ROTARY
+    | {"sliding_window": 21, "layer_types": ["sliding_attention", "full_attention"]}
+    | {"rope_parameters": {"sliding_attention": {"rope_type": "default", "rope_theta": 90.0}, "full_attention": YARN}},
+    "ministral3": ROTARY
+    | {
+        "head_dim": 14,
+        "rope_parameters": YARN | {"original_max_position_embeddings": 25, "factor": 16.0, "llama_4_scaling_beta": 0.3},
+    },
     "smollm3": ROTARY | WINDOWED | {"no_rope_layer_interval": 2},
     "granite": ROTARY | MULTIPLIERS,
     "granitemoehybrid": ROTARY
@@ -43,10 +52,16 @@ FAMILIES = {
     | {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2, "num_kv_shared_layers": 2}
     | {"head_dim": 12, "global_head_dim": 40, "sliding_window": 21, "use_double_wide_mlp": True}
     | {"hidden_size_per_layer_input": 10, "vocab_size_per_layer_input": VOCAB, "final_logit_softcapping": 5.0},
+    "gemma4_unified_text": ROTARY
+    | {"layer_types": ["sliding_attention", "full_attention"], "head_dim": 12, "global_head_dim": 40}
+    | {"sliding_window": 21, "attention_k_eq_v": True, "num_global_key_value_heads": 1},
     "phi": ROTARY,
     "opt": {"hidden_size": 72, "ffn_dim": 83, "num_hidden_layers": 2, "num_attention_heads": 6}
     | {"max_position_embeddings": 400},
     "lfm2": ROTARY | {"num_hidden_layers": 3, "full_attn_idxs": [1], "block_multiple_of": 7},
+    "lfm3": ROTARY
+    | {"num_hidden_layers": 3, "layer_types": ["sliding_attention", "full_attention", "conv"]}
+    | {"head_dim": 16, "sliding_window": 21},
     "qwen3_5_text": ROTARY
     | {"num_hidden_layers": 3, "layer_types": ["linear_attention", "full_attention", "linear_attention"]}
     | {"head_dim": 24, "linear_num_key_heads": 2, "linear_num_value_heads": 4}

@@ -35,16 +35,19 @@ def head_count(model, block):
     return model.config.linear_num_value_heads if hasattr(block, "linear_attn") else model.config.num_attention_heads
 
 
+def post_norms_of(block):
+    """Return the norms that follow a block's attention and its MLP, or two Nones if it has no such norms."""
+    if hasattr(block, "post_feedforward_layernorm"):
+        return block.post_attention_layernorm, block.post_feedforward_layernorm
+    return getattr(block, "post_operator_norm", None), getattr(block, "post_ffn_norm", None)
+
+
 def _module_of(block, part):
-    has_post_norms = hasattr(block, "post_feedforward_layernorm")
+    after_attention, after_mlp = post_norms_of(block)
     if part == "attn":
-        return block.post_attention_layernorm if has_post_norms else projection_of(block)
+        return after_attention or projection_of(block)
     if part == "mlp":
-        return (
-            block.post_feedforward_layernorm
-            if has_post_norms
-            else _first(block, ("mlp", "shared_mlp", "feed_forward", "fc2"))
-        )
+        return after_mlp or _first(block, ("mlp", "shared_mlp", "feed_forward", "fc2"))
     return block
 
 

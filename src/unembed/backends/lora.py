@@ -27,14 +27,16 @@ def lora_matrices(adapter: Adapter, projections: dict[str, ProjectionSlot]) -> d
         slot = projections.get(name)
         down, up = values[pair.down.name], values[pair.up.name]
         assert down is not None and up is not None
-        if slot is None or down.shape[1] != slot.inputs or len(up) != slot.outputs:
+        if slot is None or down.shape[1] != slot.inputs or len(up) * slot.repeats != slot.outputs:
             raise_adapter_mismatch(pair.down)
         if not (np.isfinite(down).all() and np.isfinite(up).all()):
             raise CheckpointError(f"The adapter's `{name}` holds NaN or infinite values. Use an earlier copy.")
         if slot.interleaving:
             up = deinterleave_heads(up, *slot.interleaving)
         padded = np.zeros((slot.layer_outputs, up.shape[1]), np.float32)
-        padded[slot.first_output : slot.first_output + slot.outputs] = up.astype(np.float32) * pair.scale
+        padded[slot.first_output : slot.first_output + slot.outputs] = (up.astype(np.float32) * pair.scale).repeat(
+            slot.repeats, 0
+        )
         parts.setdefault(slot.layer, []).append(LoraMatrices(down.astype(np.float32), padded))
     return {
         layer: LoraMatrices(np.vstack([each.down for each in matrices]), np.hstack([each.up for each in matrices]))

@@ -76,7 +76,7 @@ def _low_rank(config: Config, module: str, factors: dict[str, StoredTensor], is_
 
 def _canonical_name(name: str, spec: Spec) -> str:
     """Strip the prefixes that wrappers put before a tensor's name. Some families use their own model type as one."""
-    bare = re.sub(rf"^(({_WRAPPERS}|{spec.family})\.)*", "", name)
+    bare = spec.layout.without_aliases(re.sub(rf"^(({_WRAPPERS}|{spec.family})\.)*", "", name))
     return f"{spec.layout.names['head']}{bare.removeprefix('lm_head')}" if bare.startswith("lm_head") else bare
 
 

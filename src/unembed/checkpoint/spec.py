@@ -10,6 +10,7 @@ type Quirk = Literal[
     "minus_one",  # A norm's weight is stored less one.
     "qkv_by_head",  # The rows are q, k and v of the first head, then of the second, and so on.
     "gate_by_head",  # The rows of the queries and of their gates alternate in the same way.
+    "one_per_head",  # A head has one row, which stands for each of its dimensions.
     "after_two",  # The first two rows are never used.
 ]
 OUTSIDE_BLOCKS = ("embed", "positions", "layer_embed", "layer_project", "layer_norm", "norm", "head")
@@ -20,12 +21,19 @@ class TensorLayout:
     """A layout says how a family's checkpoints name and store the decoder's parameters.
 
     `names` maps a module or parameter of the decoder to the stored name, or to several names with spaces between them,
-    whose tensors are stacked. `blocks` is the stored name of the list of blocks.
+    whose tensors are stacked. `blocks` is the stored name of the list of blocks. `aliases` maps other spellings that
+    checkpoints or adapters use for a module to the one in `names`.
     """
 
     names: dict[str, str] = field(default_factory=dict)
     quirks: dict[str, Quirk] = field(default_factory=dict)
     blocks: str = "layers"
+    aliases: dict[str, str] = field(default_factory=dict)
+
+    def without_aliases(self, name: str) -> str:
+        for alias, module in self.aliases.items():
+            name = name.replace(f".{alias}.", f".{module}.")
+        return name
 
     def weight_name(self, module: str) -> str:
         return f"{self.names[module]}.weight"
@@ -53,6 +61,8 @@ class Rope:
     amplitude: float = 1.0
     divisors: tuple[float, ...] = ()  # LongRoPE divides each frequency by one of these.
     turning_pairs: int = 0  # Proportional RoPE rotates only this many pairs of dimensions.
+    # As in Llama 4, queries are also multiplied by 1 + query_beta × log(1 + position // trained_positions).
+    query_beta: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -65,6 +75,7 @@ class AttentionSpec:
     window: int = 0  # A query sees this many positions, its own included. 0 means all of them.
     cap: float = 0.0  # Attention scores are soft-capped at this, unless it is 0.
     gated: bool = False  # The heads' output passes through a sigmoid gate.
+    gated_by_head: bool = False  # The same, but with one gate for each head, from a projection of its own.
     source: int | None = None  # If set, this block reads that earlier block's KV cache and has none of its own.
     keys_as_values: bool = False  # One projection makes both keys and values.
 

@@ -77,6 +77,7 @@ class ProjectionSlot(NamedTuple):
     outputs: int
     inputs: int
     interleaving: tuple[int, int] | None
+    repeats: int = 1  # Each stored row fills this many of the layer's rows.
 
 
 def raise_adapter_mismatch(tensor: StoredTensor) -> NoReturn:
@@ -123,7 +124,7 @@ def canonical_names(names: Collection[str], layout: TensorLayout) -> dict[str, s
         if module in ("lm_head", layout.names["head"]):
             canonical[f"{layout.names['head']}.{kind}"] = name
         elif name.removeprefix(prefix).startswith(modules) and not name.endswith(_IGNORED_BUFFERS):
-            canonical[name.removeprefix(prefix)] = name
+            canonical[layout.without_aliases(name.removeprefix(prefix))] = name
     return canonical
 
 

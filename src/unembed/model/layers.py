@@ -167,6 +167,9 @@ class Rotary(LeafModule):
     def forward(self, x: Tensor, positions: Tensor) -> Tensor:
         angles = positions[:, None, None].float() * self.frequencies
         cos, sin = angles.cos() * self.rope.amplitude, angles.sin() * self.rope.amplitude
+        if self.rope.query_beta:
+            growth = 1 + self.rope.query_beta * (positions[:, None, None] // self.rope.trained_positions).log1p()
+            cos, sin = cos * growth, sin * growth
         half = self.rope.dims // 2
         a, b, rest = x.unflatten(1, (-1, self.head_dim)).split([half, half, self.head_dim - 2 * half], dim=2)
         return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=2).flatten(1)

@@ -40,6 +40,7 @@ class WeightSource:
     parts: dict[str, StoredTensor]  # by their names without any wrapper's prefix
     quirk: Quirk | None
     interleaving: tuple[int, int] | None  # if the first part's rows go by head: the heads, and the groups in each
+    repeats: int = 1  # how many of the parameter's rows each stored row fills
 
     @property
     def dtype(self) -> torch.dtype:
@@ -57,6 +58,8 @@ class WeightSource:
             tensor = tensor.float() + 1
         elif self.quirk == "after_two":
             tensor = tensor[2:]
+        elif self.quirk == "one_per_head":
+            tensor = tensor.repeat_interleave(self.repeats, 0)
         return tensor if tensor.dim() == 2 else tensor.float()
 
     def chunks(self) -> Iterator[Tensor]:
@@ -82,19 +85,20 @@ def _source(decoder: Decoder, name: str, tensors: dict[str, StoredTensor]) -> We
     if module_name not in OUTSIDE_BLOCKS:
         stored_names = [f"{layout.blocks}.{path[1]}.{each}" for each in stored_names]
     heights = layer.outputs if isinstance(layer, Linear) and len(stored_names) > 1 else shape[:1]
+    repeats = shape[0] // decoder.spec.layers[int(path[1])].heads if quirk == "one_per_head" else 1
     parts = {}
     for stored_name, height in zip(stored_names, heights, strict=False):  # a block may lack keys or values of its own
         if stored_name not in tensors:
             raise missing_tensor_error(stored_name)
         parts[stored_name] = part = tensors[stored_name]
-        wanted = (height + 2 if quirk == "after_two" else height, *shape[1:])
+        wanted = (height + 2 if quirk == "after_two" else height // repeats, *shape[1:])
         wanted = wanted[::-1] if quirk == "transposed" else wanted
         if part.shape != wanted:
             raise CheckpointError(f"Tensor `{part.name}` has shape {part.shape}, but config.json calls for {wanted}.")
     interleaving = (
         (decoder.spec.layers[int(path[1])].heads, _GROUPS_PER_HEAD[quirk]) if quirk in _GROUPS_PER_HEAD else None
     )
-    return WeightSource(parts, quirk, interleaving)
+    return WeightSource(parts, quirk, interleaving, repeats)
 
 
 def _find_sources(decoder: Decoder, tensors: dict[str, StoredTensor]) -> dict[str, WeightSource]:
@@ -126,7 +130,9 @@ def projections(decoder: Decoder, sources: dict[str, WeightSource]) -> dict[str,
             row_start = 0
             for name, height in zip(source.parts, layer.outputs if len(source.parts) > 1 else [outputs], strict=True):
                 interleaving = None if row_start else source.interleaving
-                slots[name] = ProjectionSlot(layer_name, outputs, row_start, height, inputs, interleaving)
+                slots[name] = ProjectionSlot(
+                    layer_name, outputs, row_start, height, inputs, interleaving, source.repeats
+                )
                 row_start += height
     return slots
 

@@ -1,5 +1,6 @@
 """The three token mixers, through which a block lets a position see earlier ones."""
 
+from dataclasses import replace
 from itertools import accumulate, pairwise
 
 from torch import Tensor, nn
@@ -11,6 +12,10 @@ from unembed.model.layers import Activation, Linear, Norm, PassState, Rotary, Si
 
 def _split(x: Tensor, widths: list[int]) -> list[Tensor]:
     return [x[:, start:end] for start, end in pairwise(accumulate(widths, initial=0))]
+
+
+def _rotate(rotary: Rotary | None, x: Tensor, positions: Tensor) -> Tensor:
+    return rotary(x, positions) if rotary else x
 
 
 class AttentionMixer(nn.Module):
@@ -26,7 +31,8 @@ class AttentionMixer(nn.Module):
 
         self.widths = [q_width, gate_width, *kv_widths]
         self.qkv = Linear(spec.width, q_width + gate_width, *kv_widths, bias=spec.qkv_bias)
-        self.rotary = Rotary(layer.rope, layer.head_dim) if layer.rope else None
+        self.q_rotary = Rotary(layer.rope, layer.head_dim) if layer.rope else None
+        self.k_rotary = Rotary(replace(layer.rope, query_beta=0.0), layer.head_dim) if layer.rope else None
         self.q_norm = norm_if(spec.qk_norm != "none", spec, layer.head_dim if per_head else q_width)
         self.q_site = Site(f"{index}.q", q_width)
         if kv_widths:
@@ -34,23 +40,21 @@ class AttentionMixer(nn.Module):
             self.k_site = Site(f"{index}.k", kv_width)
             self.v_norm = Norm(layer.head_dim, spec.eps, fixed=1.0) if spec.value_norm else nn.Identity()
         self.attend = Attend(index, layer)
-        self.gate = Activation("sigmoid") if layer.gated else None
+        self.head_gate = Linear(spec.width, q_width) if layer.gated_by_head else None
+        self.gate = Activation("sigmoid") if layer.gated or layer.gated_by_head else None
         self.heads_site = Site(f"{index}.heads", q_width)
         self.out = Linear(q_width, spec.width, bias=spec.out_bias)
 
-    def _rotate(self, x: Tensor, positions: Tensor) -> Tensor:
-        return self.rotary(x, positions) if self.rotary else x
-
     def forward(self, x: Tensor, positions: Tensor, state: PassState) -> Tensor:
         q, gate, *kv = _split(self.qkv(x), self.widths)
-        q = self.q_site(self._rotate(self.q_norm(q), positions), state)
+        q = self.q_site(_rotate(self.q_rotary, self.q_norm(q), positions), state)
         k = v = None
         if kv:
             v = self.v_norm(kv[-1])
-            k = self.k_site(self._rotate(self.k_norm(kv[0]), positions), state)
+            k = self.k_site(_rotate(self.k_rotary, self.k_norm(kv[0]), positions), state)
         heads = self.attend(q, k, v, positions, state)
         if self.gate:
-            heads = heads * self.gate(gate)
+            heads = heads * self.gate(self.head_gate(x) if self.head_gate else gate)
         return self.out(self.heads_site(heads, state))
 
 

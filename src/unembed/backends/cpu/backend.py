@@ -139,8 +139,10 @@ class KernelBackend(Backend):
 
     def _make_rope_table(self, positions: int) -> None:
         columns = []
-        for frequencies, amplitude in self._prepared.manifest["ropes"]:
+        for frequencies, amplitude, query_beta, trained_positions in self._prepared.manifest["ropes"]:
             angles = (np.arange(positions, dtype=np.float32)[:, None] * np.array(frequencies, np.float32)).astype(float)
+            if query_beta:
+                amplitude *= 1 + query_beta * np.log1p(np.arange(positions)[:, None] // trained_positions)
             columns += [np.cos(angles) * amplitude, np.sin(angles) * amplitude]
         padding = np.zeros((positions, self._lanes))
         self._rope_table = np.concatenate([*columns, padding], axis=1, dtype=np.float32)

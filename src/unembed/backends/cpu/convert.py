@@ -85,7 +85,10 @@ def write_programs(
         "page_bytes": 4 * lowering.page.floats,
         "state_bytes": 4 * lowering.state.floats,
         "workspace_bytes": lowering.workspace_bytes,
-        "ropes": [(rates, rope.amplitude) for rope, (_, rates) in lowering.ropes.items()],
+        "ropes": [
+            (rates, rope.amplitude, rope.query_beta, rope.trained_positions)
+            for rope, (_, rates) in lowering.ropes.items()
+        ],
         "sites": lowering.sites,
     }
     return linears

@@ -99,7 +99,7 @@ class FusedDecoder:
         arguments: tuple[Any, ...] = node.args
         q, k, v, _, batch = arguments
         rotary = self._module(q)
-        if isinstance(rotary, Rotary):
+        if isinstance(rotary, Rotary) and not rotary.rope.query_beta:  # the kernel rotates queries and keys alike
             q, k = q.args[0], k and k.args[0]
         else:
             rotary = None

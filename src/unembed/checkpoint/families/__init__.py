@@ -12,16 +12,18 @@ FAMILIES = llama.FAMILIES | gemma.FAMILIES | hybrids.FAMILIES | gpt.FAMILIES
 MULTIMODAL = {
     "gemma3": "gemma3_text",
     "gemma4": "gemma4_text",
+    "gemma4_unified": "gemma4_unified_text",
     "qwen3_5": "qwen3_5_text",
     "qwen3_vl": "qwen3_vl_text",
     "lfm2_vl": "lfm2",
+    "lfm3_vl": "lfm3",
     "mistral3": "mistral",
     "llava": "llama",
     "idefics3": "llama",
     "smolvlm": "llama",
     "internvl": "qwen2",
 }
-_TIED_BY_DEFAULT = ("gemma3", "gemma4", "lfm2_vl", "mistral3", "internvl")
+_TIED_BY_DEFAULT = ("gemma3", "gemma4", "gemma4_unified", "lfm2_vl", "lfm3_vl", "mistral3", "internvl")
 _ENCODERS = ("bert", "electra", "mpnet")
 _OTHER_HEADS = ("Classification", "QuestionAnswering")
 
@@ -52,7 +54,9 @@ def read_spec(config: Config) -> Spec:
             config.invalid("text_config", "the config of a text model")
         spec = read_spec(Config({"model_type": MULTIMODAL[model_type]} | config.section("text_config").values))
         return replace(spec, tied=spec.tied or config.flag("tie_word_embeddings", model_type in _TIED_BY_DEFAULT))
-    if model_type != "gemma4_text":
+    if model_type not in ("gemma4_text", "gemma4_unified_text"):
         config.forbid("per_layer_config")
     family = FAMILIES[model_type]
-    return replace(family.translate(config), layout=TensorLayout(family.names, family.quirks, family.blocks))
+    return replace(
+        family.translate(config), layout=TensorLayout(family.names, family.quirks, family.blocks, family.aliases)
+    )

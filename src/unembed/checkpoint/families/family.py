@@ -46,6 +46,7 @@ class Family:
     names: dict[str, str]
     quirks: dict[str, Quirk] = field(default_factory=dict)
     blocks: str = "layers"
+    aliases: dict[str, str] = field(default_factory=dict)
 
 
 def norms_minus_one(names: dict[str, str]) -> dict[str, Quirk]:
@@ -120,3 +121,16 @@ def with_sliding_window(config: Config, spec: Spec, default: list[bool], window:
     size = config.size("sliding_window", window)
     is_sliding = config.per_layer("layer_types", ("full_attention", "sliding_attention"), default)
     return replace_in_layers(spec, is_sliding, window=size)
+
+
+def with_full_attention_rope(config: Config) -> Config:
+    """Where RoPE differs by layer type, return the config with only the full-attention layers' settings."""
+    full = config.section("rope_parameters").section("full_attention").values | config.section("rope_scaling").values
+    return config.updated(rope_scaling=None, rope_parameters=full)
+
+
+def with_sliding_rope(config: Config, spec: Spec, theta: float) -> Spec:
+    """Give the layers that have a sliding window their own RoPE settings, in which `theta` is the default."""
+    section = config.section("rope_parameters").section("sliding_attention")
+    rope = read_rope(config, section, spec.attentions[0].head_dim, theta)
+    return replace_in_layers(spec, [layer.window > 0 for layer in spec.attentions.values()], rope=rope)

@@ -12,6 +12,8 @@ from unembed.checkpoint.families.family import (
     llama_spec,
     norms_minus_one,
     replace_in_layers,
+    with_full_attention_rope,
+    with_sliding_rope,
     with_sliding_window,
 )
 from unembed.checkpoint.rope import read_rope
@@ -55,14 +57,10 @@ def _gemma3(config: Config) -> Spec:
     config = config.with_defaults(
         vocab_size=262_208, num_attention_heads=8, num_key_value_heads=4, max_position_embeddings=131_072
     )
-    ropes = config.section("rope_parameters")
-    full = ropes.section("full_attention").values | config.section("rope_scaling").values
-    spec = _gemma_spec(config.updated(rope_scaling=None, rope_parameters=full), "hidden_activation", 1e6)
-    local_theta = config.number("rope_local_base_freq", 1e4)
-    local = read_rope(config, ropes.section("sliding_attention"), spec.attentions[0].head_dim, local_theta)
+    spec = _gemma_spec(with_full_attention_rope(config), "hidden_activation", 1e6)
     pattern = config.size("sliding_window_pattern", 6)
     spec = with_sliding_window(config, spec, [(i + 1) % pattern != 0 for i in range(len(spec.layers))])
-    spec = replace_in_layers(spec, [layer.window > 0 for layer in spec.attentions.values()], rope=local)
+    spec = with_sliding_rope(config, spec, config.number("rope_local_base_freq", 1e4))
     spec = replace_in_layers(spec, scale=config.number("query_pre_attn_scalar", 256) ** -0.5)
     return replace(spec, post_norm=True, qk_norm="head", logit_cap=_soft_cap(config, "final_logit_softcapping"))
 
@@ -136,6 +134,11 @@ def _gemma4(config: Config) -> Spec:
     )
 
 
+def _gemma4_unified(config: Config) -> Spec:
+    """The unified model's text part is Gemma 4 without per-layer embeddings."""
+    return _gemma4(config.updated(hidden_size_per_layer_input=0).with_defaults(sliding_window=1024))
+
+
 _GEMMA4_NAMES = POST_NORM_NAMES | {
     "layer_embed": "embed_tokens_per_layer",
     "layer_project": "per_layer_model_projection",
@@ -150,4 +153,5 @@ FAMILIES = {
     "gemma2": Family(_gemma2, POST_NORM_NAMES, norms_minus_one(POST_NORM_NAMES)),
     "gemma3_text": Family(_gemma3, POST_NORM_NAMES, norms_minus_one(POST_NORM_NAMES)),
     "gemma4_text": Family(_gemma4, _GEMMA4_NAMES),
+    "gemma4_unified_text": Family(_gemma4_unified, _GEMMA4_NAMES),
 }

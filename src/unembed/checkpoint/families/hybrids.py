@@ -11,8 +11,15 @@ from unembed.checkpoint.families.family import (
     llama_spec,
     norms_minus_one,
     replace_in_layers,
+    with_full_attention_rope,
+    with_sliding_rope,
 )
 from unembed.checkpoint.spec import DeltaNet, Mixer, ShortConv, Spec
+
+_LFM3_ROPES = {
+    "sliding_attention": {"rope_theta": 1e4},
+    "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.5, "rope_theta": 1e6},
+}
 
 
 def _with_mixer(spec: Spec, selected: list[bool], mixer: Mixer) -> Spec:
@@ -47,6 +54,33 @@ def _lfm2(config: Config) -> Spec:
     return _with_mixer(spec, convolves, ShortConv(config.size("conv_L_cache", 3, minimum=2), config.flag("conv_bias")))
 
 
+def _lfm3_layer_types(config: Config, count: int) -> list[str]:
+    usual = [
+        "full_attention" if i % 4 == 2 else "sliding_attention" if i and i % 4 == 0 else "conv" for i in range(count)
+    ]
+    types = config.get("layer_types", usual)
+    names = "conv", "full_attention", "sliding_attention"
+    if not isinstance(types, list) or len(types) < count or any(each not in names for each in types):
+        config.invalid("layer_types", f"a list with one of {', '.join(names)} for each of {count} layers")
+    return types[:count]
+
+
+def _lfm3(config: Config) -> Spec:
+    """LFM3 adds sliding windows, a gate for each head, and norms after each mixer and MLP to LFM2."""
+    eps = config.number("rms_norm_eps", config.number("norm_eps", 1e-5))
+    config = config.updated(rms_norm_eps=eps, hidden_act="silu")
+    config = config.with_defaults(num_key_value_heads=4, rope_parameters=_LFM3_ROPES)
+    spec = llama_spec(with_full_attention_rope(config), theta=1e6, tied=True, head_dim=128)
+    types = _lfm3_layer_types(config, len(spec.layers))
+    is_sliding = [each == "sliding_attention" for each in types]
+    spec = replace_in_layers(spec, is_sliding, window=config.size("sliding_window", 256))
+    spec = with_sliding_rope(config, spec, theta=1e6)
+    spec = replace_in_layers(spec, gated_by_head=config.flag("use_attention_gate", True))
+    convolution = ShortConv(config.size("conv_L_cache", 7, minimum=2), config.flag("conv_bias"))
+    spec = _with_mixer(spec, [each == "conv" for each in types], convolution)
+    return replace(spec, post_norm=config.flag("use_sandwich_norm", True))
+
+
 def _qwen3_5(config: Config) -> Spec:
     """Qwen3.5's M-RoPE has three position axes, which are equal for text, so it reduces to ordinary RoPE."""
     config = config.with_defaults(linear_num_value_heads=32, linear_num_key_heads=16, num_key_value_heads=4)
@@ -79,6 +113,14 @@ _LFM2_NAMES = LLAMA_NAMES | {
     "up": "feed_forward.w1 feed_forward.w3",
     "down": "feed_forward.w2",
 }
+_LFM3_NAMES = _LFM2_NAMES | {
+    "q_norm": "self_attn.q_norm",
+    "k_norm": "self_attn.k_norm",
+    "head_gate": "self_attn.gate_proj",
+    "out": "self_attn.o_proj",
+    "attn_post_norm": "post_operator_norm",
+    "mlp_post_norm": "post_ffn_norm",
+}
 _QWEN3_5_NAMES = LLAMA_NAMES | {
     "delta_in": "linear_attn.in_proj_qkv linear_attn.in_proj_z linear_attn.in_proj_b linear_attn.in_proj_a",
     "conv": "linear_attn.conv1d",
@@ -89,5 +131,8 @@ _QWEN3_5_NAMES = LLAMA_NAMES | {
 }
 FAMILIES = {
     "lfm2": Family(_lfm2, _LFM2_NAMES),
+    "lfm3": Family(
+        _lfm3, _LFM3_NAMES, {"head_gate": "one_per_head"}, aliases={"self_attn.g_proj": "self_attn.gate_proj"}
+    ),
     "qwen3_5_text": Family(_qwen3_5, _QWEN3_5_NAMES, norms_minus_one(LLAMA_NAMES) | {"qkv": "gate_by_head"}),
 }

@@ -9,6 +9,8 @@ from unembed.checkpoint.families.family import (
     Family,
     llama_spec,
     replace_in_layers,
+    with_full_attention_rope,
+    with_sliding_rope,
     with_sliding_window,
 )
 from unembed.checkpoint.rope import rope_section
@@ -22,6 +24,18 @@ def _llama(config: Config) -> Spec:
 def _mistral(config: Config) -> Spec:
     spec = llama_spec(config, attention_bias=None)
     return with_sliding_window(config, spec, [True] * len(spec.layers))
+
+
+def _ministral3(config: Config) -> Spec:
+    """Ministral 3 is Mistral with queries that grow with the position, as Llama 4's do."""
+    config = config.with_defaults(num_key_value_heads=8)
+    section = rope_section(config)
+    spec = llama_spec(config, eps=1e-5, attention_bias=None, head_dim=128)
+    rope = spec.attentions[0].rope
+    assert rope
+    beta = 0.0 if section.get("llama_4_scaling_beta") == 0 else section.number("llama_4_scaling_beta")
+    rope = replace(rope, query_beta=beta, trained_positions=section.size("original_max_position_embeddings"))
+    return with_sliding_window(config, replace_in_layers(spec, rope=rope), [True] * len(spec.layers), window=None)
 
 
 def _qwen_windows(config: Config, spec: Spec) -> Spec:
@@ -57,6 +71,16 @@ def _phi3(config: Config) -> Spec:
 
 def _olmo2(config: Config) -> Spec:
     return replace(llama_spec(config, eps=1e-5), pre_norm=False, post_norm=True, qk_norm="all")
+
+
+def _olmo3(config: Config) -> Spec:
+    """OLMo 3 is OLMo 2 with a sliding window in three of every four layers. RoPE scaling applies only to the rest."""
+    if not all(isinstance(value, dict | None) for value in config.section("rope_parameters").values.values()):
+        config.invalid("rope_parameters", "an object with the keys full_attention and sliding_attention")
+    config = config.with_defaults(rope_theta=5e5)
+    spec = _olmo2(with_full_attention_rope(config))
+    spec = with_sliding_window(config, spec, [(i + 1) % 4 != 0 for i in range(len(spec.layers))])
+    return with_sliding_rope(config, spec, config.number("rope_theta"))
 
 
 def _smollm3(config: Config) -> Spec:
@@ -95,12 +119,14 @@ def _granite4(config: Config) -> Spec:
 FAMILIES = {
     "llama": Family(_llama, LLAMA_NAMES),
     "mistral": Family(_mistral, LLAMA_NAMES),
+    "ministral3": Family(_ministral3, LLAMA_NAMES),
     "qwen2": Family(_qwen2, LLAMA_NAMES),
     "qwen3": Family(_qwen3, LLAMA_NAMES),
     "qwen3_vl_text": Family(_qwen3_vl, LLAMA_NAMES),
     "smollm3": Family(_smollm3, LLAMA_NAMES),
     "phi3": Family(_phi3, LLAMA_NAMES | {"qkv": "self_attn.qkv_proj", "up": "mlp.gate_up_proj"}),
     "olmo2": Family(_olmo2, POST_NORM_NAMES),
+    "olmo3": Family(_olmo3, POST_NORM_NAMES),
     "granite": Family(_granite, LLAMA_NAMES),
     "granitemoehybrid": Family(
         _granite4, LLAMA_NAMES | {"up": "shared_mlp.input_linear", "down": "shared_mlp.output_linear"}
