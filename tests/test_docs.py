@@ -53,7 +53,7 @@ def assert_same_output(found, shown):
 
 
 def test_the_command_reference_is_the_help():
-    assert len(commands("cli.md")) == 15
+    assert len(commands("cli.md")) == 16
     for command, shown in commands("cli.md"):
         assert UPDATE["output_of"](command) == shown, "Run python docs/update.py"
 

@@ -11,10 +11,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 from safetensors.numpy import save
-from support.running import error_message, run, run_json
+from support.running import error_message, needs_posix, run, run_json
 
 from unembed.checkpoint.hub import _translate_errors
 from unembed.errors import UnembedError
+from unembed.systems.resources import format_bytes
 
 CONVERTED, WHEN = "e" * 40, "2024-01-01T00:00:00.000Z"
 
@@ -191,6 +192,61 @@ def test_pull_list_show_and_clear(hub, fresh_cache, tmp_path):
     run("unembed", "models", "clear", **here)
     assert [path.name for path in fresh_cache.iterdir() if path.stat().st_size] == ["notes.txt"]
     assert weights.read_bytes() == before
+
+
+def test_models_that_cannot_run_are_listed_with_the_reason_and_counted(hub, fresh_cache, tmp_path):
+    here = {"env": hub.env, "cwd": tmp_path}
+    run("unembed", "models", "pull", "own/model", **here)
+    encoder = Path(run("unembed", "models", "pull", "own/encoder", **here).out.strip())
+    (encoder / "config.json").unlink()
+    (encoder / "config.json").write_text('{"model_type": "bert"}')
+    (tmp_path / "checkpoints/pickled").mkdir(parents=True)
+    (tmp_path / "checkpoints/pickled/pytorch_model.bin").write_bytes(bytes(5000))
+
+    listed = {model["name"]: model for model in run_json("unembed", "models", "list", **here)}
+    assert [name for name, model in listed.items() if model["runnable"]] == ["own/model"]
+    assert "an encoder" in listed["own/encoder"]["problem"]
+    assert "an encoder" in error_message("unembed", "models", "show", "own/encoder", **here)
+    assert listed["checkpoints/pickled"]["disk_bytes"] == 5000
+    assert listed["own/model"]["bytes"] < listed["own/model"]["disk_bytes"] < 2 * listed["own/model"]["bytes"]
+    shown = run("unembed", "models", **here).out
+    assert f"{format_bytes(sum(model['disk_bytes'] for model in listed.values()))} in 3 models" in shown
+
+
+def test_rm_deletes_one_download_and_its_prepared_copy_and_nothing_else(hub, fresh_cache, tmp_path):
+    here = {"env": hub.env, "cwd": tmp_path}
+    mine = tmp_path / run("unembed", "models", "pull", "own/mine", "--checkpoints", **here).out.strip()
+    for name in ("own/model", "own/twin"):  # which have the same commit
+        run("generate", "hi", "-n", 1, "-m", name, **here)
+    before = run_json("unembed", "models", "list", **here)
+
+    assert "--yes" in error_message("unembed", "models", "rm", "own/twin", stdin="y\n", **here)
+    for name in ("mine", "checkpoints/mine", mine, "..", ""):
+        assert "your own" in error_message("unembed", "models", "rm", name, "--yes", **here)
+    for name in ("own/twin@main", "own/*", "own/twin/../model"):
+        assert "not among" in error_message("unembed", "models", "rm", name, "--yes", **here)
+    assert run_json("unembed", "models", "list", **here) == before
+
+    assert "freed" in run("unembed", "models", "rm", "own/twin", "--yes", **here).err
+    assert run_json("unembed", "models", "list", **here) == [model for model in before if model["name"] != "own/twin"]
+    assert len(list(fresh_cache.glob("model-" + "?" * 16))) == 1
+
+
+@needs_posix
+def test_rm_asks_first_in_a_terminal_and_completion_offers_downloads(hub, fresh_cache):
+    from support.terminal import Terminal
+
+    folder = Path(run("unembed", "models", "pull", "own/model", env=hub.env).out.strip())
+    for words in ("unembed models rm ow", "unembed generate -m ow"):
+        asking = {"_UNEMBED_COMPLETE": "complete_bash", "COMP_WORDS": words, "COMP_CWORD": "3"}
+        assert run("unembed", env=hub.env | asking).out.split() == ["own/model"]
+    for answer, status in (("\n", 1), ("y\n", 0)):
+        assert folder.exists()
+        with Terminal("unembed", "models", "rm", "own/model", env=hub.env) as terminal:
+            terminal.wait_for("[y/N]")
+            terminal.press(answer)
+            assert terminal.finish() == status
+    assert not folder.exists()
 
 
 def test_show_counts_a_real_model(smollm):

@@ -1,9 +1,8 @@
-"""Lists, describes and downloads models, and clears their prepared copies from the cache."""
+"""Lists, describes, downloads and deletes models, and clears their prepared copies from the cache."""
 
 import shutil
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,6 +17,7 @@ from unembed.checkpoint.tensors import missing_tensor_error, stored_tensors
 from unembed.errors import InputError, NotOnDisk, UnembedError
 from unembed.results.base import Record
 
+_WEIGHT_FILES = "*.safetensors", "*.gguf", "pytorch_model*.bin"
 _MAX_FOLDER_DEPTH = 4  # under checkpoints/
 
 
@@ -30,6 +30,9 @@ class ListedModel(Record):
     prepared_bytes: int
     path: str
     base: str  # the base model, if this is an adapter
+    disk_bytes: int  # of all its files, in every revision
+    runnable: bool = True
+    problem: str = ""  # why it can't be run
 
 
 @dataclass(frozen=True)
@@ -63,7 +66,7 @@ def _on_disk(name: str) -> Checkpoint:
 def _saved_under(folder: Path, depth: int = _MAX_FOLDER_DEPTH) -> Iterator[Path]:
     """Yield the folders below this one that hold weights."""
     for child in sorted(folder.glob("[!.]*/")) if depth else ():
-        if any(child.glob("*.safetensors")):
+        if any(any(child.glob(pattern)) for pattern in _WEIGHT_FILES):
             yield child
         yield from _saved_under(child, depth - 1)
 
@@ -73,8 +76,18 @@ def _prepared_from(checkpoint: Checkpoint) -> list[Path]:
     return [entry.path for entry in cache.readable_entries() if own in entry.weights]
 
 
+def _disk_bytes(files: Iterable[Path]) -> int:
+    """Add up the sizes of files, counting one that several links point to only once."""
+    return sum(file.stat().st_size for file in {file.resolve() for file in files} if file.is_file())
+
+
+def download_bytes(repo: str) -> int:
+    """Return the size of all of a repository's revisions in the Hub's cache."""
+    return _disk_bytes(hub_cache.repo_folder(repo).rglob("*"))
+
+
 def list_models() -> list[ListedModel]:
-    """List the runnable models under checkpoints/, in the Hub's cache, and wherever else one has been prepared from."""
+    """List the models under checkpoints/, in the Hub's cache, and wherever else one has been prepared from."""
     cache.remove_obsolete()
     prepared_bytes = Counter[Path]()
     for entry in cache.readable_entries():
@@ -84,21 +97,27 @@ def list_models() -> list[ListedModel]:
     alias_of = {repo: alias for alias, repo in aliases().items()}
     listed: dict[Path, ListedModel] = {}
 
-    def add(name: str) -> None:
-        with suppress(UnembedError, OSError):
+    def add(name: str, folder: Path, disk_bytes: int) -> None:
+        alias = alias_of.get(name, "")
+        try:
             model = _on_disk(name)
             adapter = model.adapter
             first = adapter.file if adapter else model.weights[0]
             size = first.stat().st_size if adapter else model.size
-            base = model.name.removesuffix(f" + {adapter.name}") if adapter else ""
-            about = model.spec.family, size, prepared_bytes[first], str(first.parent), base
-            listed[first] = ListedModel(name, alias_of.get(name, ""), *about)
+        except (UnembedError, OSError) as error:
+            listed[folder] = ListedModel(name, alias, "", 0, 0, str(folder), "", disk_bytes, False, str(error))
+            return
+        base = model.name.removesuffix(f" + {adapter.name}") if adapter else ""
+        about = model.spec.family, size, prepared_bytes[first], str(first.parent), base
+        listed[first] = ListedModel(name, alias, *about, disk_bytes or size)
 
-    for name in [*map(Path.as_posix, _saved_under(CHECKPOINTS)), *hub_cache.repos()]:
-        add(name)
+    for folder in _saved_under(CHECKPOINTS):
+        add(folder.as_posix(), folder.resolve(), _disk_bytes(folder.iterdir()))
+    for repo in hub_cache.repos():
+        add(repo, hub_cache.repo_folder(repo), download_bytes(repo))
     for first in sorted(prepared_bytes.keys() - listed.keys()):
-        add(str(first))
-    return list(listed.values())
+        add(str(first), first, 0)
+    return [model for model in listed.values() if model.disk_bytes]
 
 
 def cache_use() -> tuple[Path, int]:
@@ -164,3 +183,23 @@ def clear(name: str | None = None) -> int:
     except NotOnDisk:
         paths = []
     return sum(map(cache.remove, paths))
+
+
+def downloaded_repo(name: str) -> str:
+    """Return the repository in the Hub's cache that an alias or Hub id names. Anything else is an error."""
+    for repo in (name, aliases().get(name.lower())):
+        if repo in hub_cache.repos():
+            return repo
+    if Path(name).expanduser().exists() or (CHECKPOINTS / name).exists():
+        raise InputError(f"{name} is your own, and not a download from the Hub, so delete it yourself.")
+    hint = "Leave out the revision: all of them are deleted together." if "@" in name else "See `unembed models`."
+    raise InputError(f"{name} is not among the downloads from the Hub. {hint}")
+
+
+def remove(name: str) -> int:
+    """Delete a download from the Hub and its prepared copies, and return their size in bytes."""
+    repo = downloaded_repo(name)
+    size = download_bytes(repo) + cache_use()[1]
+    hub_cache.delete(repo)
+    cache.remove_obsolete()
+    return size - cache_use()[1]

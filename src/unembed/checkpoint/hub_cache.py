@@ -12,10 +12,10 @@ from huggingface_hub import constants
 
 from unembed.checkpoint import files
 from unembed.checkpoint.files import Parts
-from unembed.errors import CheckpointError
+from unembed.errors import CheckpointError, UnembedError
 
 
-def _repo_folder(repo: str) -> Path:
+def repo_folder(repo: str) -> Path:
     return Path(constants.HF_HUB_CACHE) / f"models--{repo.replace('/', '--')}"
 
 
@@ -37,8 +37,8 @@ def _has_parts(folder: Path, parts: Parts) -> bool:
 def snapshot(repo: str, revision: str = "main", parts: Parts = Parts.ALL) -> Path | None:
     """Return a model's folder in the cache, or None unless these `parts` of it are there."""
     for name in (revision, conversion_ref(revision)):
-        ref = _repo_folder(repo) / "refs" / name
-        folder = _repo_folder(repo) / "snapshots" / (ref.read_text().strip() if ref.is_file() else name)
+        ref = repo_folder(repo) / "refs" / name
+        folder = repo_folder(repo) / "snapshots" / (ref.read_text().strip() if ref.is_file() else name)
         if _has_parts(folder, parts):
             return folder
     return None
@@ -49,13 +49,28 @@ def repos() -> list[str]:
     return [folder.name.removeprefix("models--").replace("--", "/") for folder in folders]
 
 
+def delete(repo: str) -> None:
+    """Delete every revision of a repository, and any shared blobs that no other repository uses."""
+    from huggingface_hub import DeleteCacheStrategy
+
+    # The client's `delete_revisions` goes by commit, which a repository shares with its copy under an older name.
+    nothing = frozenset[Path]()
+    folder = repo_folder(repo)
+    repos = frozenset([folder])
+    DeleteCacheStrategy(
+        0, blobs=nothing, refs=nothing, repos=repos, snapshots=nothing, cache_dir=folder.parent
+    ).execute()
+    if folder.exists():  # The client only logs its failures.
+        raise UnembedError(f"Can't delete all of {folder}. Check its permissions, and that no program is using it.")
+
+
 def write_ref(repo: str, revision: str, commit: str) -> None:
     """Atomically point a branch or tag at a commit's snapshot."""
     if revision == commit:
         return
-    ref = _repo_folder(repo) / "refs" / revision
+    ref = repo_folder(repo) / "refs" / revision
     ref.parent.mkdir(parents=True, exist_ok=True)
-    unfinished = _repo_folder(repo) / f".ref-{os.getpid()}"
+    unfinished = repo_folder(repo) / f".ref-{os.getpid()}"
     unfinished.write_text(commit)
     unfinished.replace(ref)
 

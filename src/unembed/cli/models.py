@@ -8,7 +8,10 @@ from typing import Literal
 import typer
 
 from unembed.cli.command import command
-from unembed.cli.options import Options, argument, model_names, option, switch
+from unembed.cli.options import Options, argument, downloaded_names, model_names, option, switch
+from unembed.errors import InputError, UnembedError
+from unembed.systems import system
+from unembed.views.escape import one_line
 from unembed.views.formats import write_csv, write_json
 from unembed.views.progress import write_message
 
@@ -41,6 +44,17 @@ class PullOptions(NameOptions):
 
 
 @dataclass
+class RemoveOptions(Options):
+    model: str = argument(
+        "MODEL",
+        "An alias such as gpt2, or a Hugging Face id.",
+        default=Parameter.empty,
+        autocompletion=downloaded_names,
+    )
+    yes: bool = option("Other", None, "Delete it without asking.", "--yes", "-y", default=False)
+
+
+@dataclass
 class ClearOptions(Options):
     model: str | None = argument("MODEL", "The model whose copies to delete. Default: all models.")
 
@@ -55,19 +69,19 @@ class ClearOptions(Options):
     common="--format",
 )
 def models(options: FormatOptions) -> None:
-    """List, describe and download models, and clear their cached copies."""
+    """List, describe, download and delete models, and clear their cached copies."""
     _show_list(options.format)
 
 
 @command("unembed models list --format json", common="--format")
 def list_models(options: FormatOptions) -> None:
-    """List the models on disk that can be run, with their sizes."""
+    """List the models on disk, with their sizes and whether they can be run."""
     _show_list(options.format)
 
 
 def _show_list(format: str) -> None:
     from unembed.api import inventory
-    from unembed.views.models import cache_lines, list_lines
+    from unembed.views.models import list_lines, total_lines
     from unembed.views.screen import Screen
 
     listed = inventory.list_models()
@@ -78,7 +92,7 @@ def _show_list(format: str) -> None:
     elif listed:
         screen = Screen(sys.stdout)
         width = screen.size[0]
-        screen.show(list_lines(listed, width) + cache_lines(*inventory.cache_use(), width))
+        screen.show(list_lines(listed, width) + total_lines(listed, *inventory.cache_use(), width))
     else:
         write_message("No models yet. Fetch one with `unembed models pull smollm2`.")
 
@@ -120,4 +134,27 @@ def clear(options: ClearOptions) -> None:
     write_message(f"Freed {format_bytes(freed)}." if freed else "There is nothing to clear.")
 
 
-SUBCOMMANDS = {"list": list_models, "show": show, "pull": pull, "clear": clear}
+@command("unembed models rm gpt2", common="--yes")
+def remove(options: RemoveOptions) -> None:
+    """Delete a model that was downloaded from the Hub, with its cached copies.
+
+    Other programs that use the Hugging Face cache would have to download it again. Your own folders are never deleted.
+    """
+    from unembed.api import inventory
+    from unembed.systems.resources import format_bytes
+
+    repo = inventory.downloaded_repo(options.model)
+    if not options.yes:
+        if not system.is_terminal(sys.stdin):
+            raise InputError(f"There is no terminal to ask on. Give --yes to delete {repo}.")
+        question = (
+            f"Delete {one_line(repo)} ({format_bytes(inventory.download_bytes(repo))}) from the Hugging Face cache?"
+        )
+        sys.stderr.write(f"{question} [y/N] ")
+        sys.stderr.flush()
+        if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+            raise UnembedError("Nothing was deleted.")
+    write_message(f"Deleted {repo}, which freed {format_bytes(inventory.remove(repo))}.")
+
+
+SUBCOMMANDS = {"list": list_models, "show": show, "pull": pull, "rm": remove, "clear": clear}

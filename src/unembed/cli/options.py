@@ -36,8 +36,15 @@ def argument(metavar: str, help: str, default: Any = None, **more: Any) -> Any:
     return field(default=default, metadata={"argument": {"help": help, "metavar": metavar, **more}})
 
 
+def downloaded_names() -> list[str]:
+    from unembed.checkpoint.hub_cache import repos
+
+    downloaded = repos()
+    return [*(alias for alias, repo in aliases().items() if repo in downloaded), *downloaded]
+
+
 def model_names() -> list[str]:
-    return [*aliases(), *(path.name for path in Path("checkpoints").glob("*/"))]
+    return [*dict.fromkeys([*aliases(), *downloaded_names()]), *(path.name for path in Path("checkpoints").glob("*/"))]
 
 
 def _show_version(wanted: bool) -> None:

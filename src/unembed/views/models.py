@@ -5,6 +5,7 @@ from pathlib import Path
 from unembed.api.inventory import Description, ListedModel
 from unembed.systems.resources import format_bytes
 from unembed.views.escape import one_line
+from unembed.views.formats import counted
 from unembed.views.lines import Column, Line, length, paragraph, table
 
 
@@ -17,17 +18,24 @@ def list_lines(models: list[ListedModel], width: int) -> list[Line]:
     columns = [
         Column("model", [(_tail(one_line(model.name), width - 9), "bold") for model in models], "<"),
         Column("alias", [model.alias for model in models], "<", drop=2),
-        Column("family", [model.family for model in models], "<", drop=3),
+        Column("family", [model.family if model.runnable else ("can't run", "dim") for model in models], "<", drop=1),
         Column("adapter for", [_tail(one_line(model.base), 30) for model in models], "<", drop=1),
-        Column("weights", [format_bytes(model.bytes) for model in models]),
+        Column("size", [format_bytes(model.disk_bytes) for model in models]),
         Column("prepared", prepared, drop=1),
     ]
     return table([column for column in columns if any(map(length, column.cells[1:]))], width)
 
 
-def cache_lines(folder: Path, used: int, width: int) -> list[Line]:
-    note = f"The cache in {one_line(str(folder))} holds {format_bytes(used)}, which `unembed models clear` frees."
-    return [[], *paragraph(width, (note, "dim"))]
+def total_lines(models: list[ListedModel], cache_folder: Path, cache_bytes: int, width: int) -> list[Line]:
+    total = format_bytes(sum(model.disk_bytes for model in models))
+    notes = [
+        f"The total is {total} in {counted(len(models), 'model')}. `unembed models rm MODEL` deletes a download.",
+        f"The cache in {one_line(str(cache_folder))} holds {format_bytes(cache_bytes)} more, "
+        "which `unembed models clear` frees.",
+    ]
+    if not all(model.runnable for model in models):
+        notes.append("`unembed models show MODEL` says why a model can't run.")
+    return [[], *(line for note in notes for line in paragraph(width, (note, "dim")))]
 
 
 def description_lines(model: Description) -> list[Line]:
