@@ -14,6 +14,9 @@ from unembed.checkpoint.catalog import default_model
 from unembed.checkpoint.locate import locate
 from unembed.decoding.generation import TextGenerator
 from unembed.decoding.logits_processor import LogitsProcessor
+from unembed.decoding.speculative.drafts import SelfDraft, SeparateDraft
+from unembed.decoding.speculative.speculator import Speculator
+from unembed.draft_models import DraftModel, find_draft
 from unembed.engine.engine import Engine
 from unembed.engine.requests import Work, edited
 from unembed.interventions import edits_for
@@ -45,16 +48,35 @@ class LoadedModel:
         self._load_locks: dict[int, threading.Lock] = {}
 
     @cached_property
+    def _draft_model(self) -> DraftModel | None:
+        return find_draft(self.checkpoint, self.tokenizer, self.runtime)
+
+    @cached_property
     def engine(self) -> Engine:
         with self._load_locks.setdefault(os.getpid(), threading.Lock()):
             if "engine" not in vars(self):  # another thread may have loaded it meanwhile
-                backend = open_backend(self.checkpoint, self.runtime, self.tokenizer.encode_sample)
+                self_draft = self._draft_model is None
+                backend = open_backend(self.checkpoint, self.runtime, self.tokenizer.encode_sample, self_draft)
                 self.engine = Engine(backend, self.runtime.prefix_cache)
         return self.engine
 
     @property
     def backend(self) -> Backend:
         return self.engine.backend
+
+    @cached_property
+    def speculator(self) -> Speculator | None:
+        """The speculative decoding that all texts share. A draft model is loaded when this is first needed."""
+        backend = self.backend
+        if not backend.is_batch_invariant:  # verifying several tokens at once would then change their logits
+            return None
+        with self._load_locks.setdefault(os.getpid(), threading.Lock()):
+            if "speculator" not in vars(self):
+                if self._draft_model and (smaller := self._draft_model.open(self.runtime, backend)):
+                    self.speculator = Speculator(SeparateDraft(smaller))
+                else:
+                    self.speculator = Speculator(SelfDraft(backend) if backend.has_draft else None)
+        return self.speculator
 
     def logits_processor(self, prompt: object, settings: Settings) -> LogitsProcessor:
         """Tokenize a prompt, and return what applies the sampling settings and any constraint after it."""
@@ -78,9 +100,10 @@ class LoadedModel:
         processors = (LogitsProcessor(encoded, settings, self.tokenizer) for _ in range(count))
         first = next(processors)  # which rejects a bad constraint before the weights are loaded
         edits = edits_for(settings, self.backend, len(encoded.ids))
+        speculator = self.speculator if settings.speculate else None
         first_seed = settings.seed_or_random() if seed is None else seed
         return (
-            GenerationRequest(self, processor, edits, (first_seed + index) % SEED_COUNT)
+            GenerationRequest(self, processor, edits, (first_seed + index) % SEED_COUNT, speculator)
             for index, processor in enumerate(chain([first], processors))
         )
 
@@ -92,9 +115,10 @@ class GenerationRequest(NamedTuple):
     processor: LogitsProcessor
     edits: tuple[Edit, ...]
     seed: int
+    speculator: Speculator | None
 
     def generate(self, streaming: bool = False) -> Work[Generation]:
         """Return the engine's work for the text. With `streaming`, the work emits a Step for each token."""
         model = self.model
         generator = TextGenerator(self.processor, self.seed, model.max_positions, model.origin)
-        return edited(generator.work(model.engine.clock, model.backend, streaming), self.edits)
+        return edited(generator.work(model.engine.clock, self.speculator, streaming), self.edits)

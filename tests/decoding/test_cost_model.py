@@ -32,19 +32,19 @@ def run(costs, draft_seconds, row_seconds, acceptance=0.9, steps=300, noise=0.0)
 @pytest.mark.parametrize(("draft", "row"), [(0.2, 0.02), (0.35, 0.1), (0.4, 0.3), (1.2, 0.1), (0.3, 0.9)])
 def test_the_cost_model_settles_near_the_best_fixed_number_of_proposals(draft, row, acceptance, noise):
     best = min((1 + k * (draft + row)) / sum(acceptance**i for i in range(k + 1)) for k in range(12))
-    costs = SpeculationCostModel(1)
+    costs = SpeculationCostModel(1, 0.3)
     run(costs, draft, row, acceptance, noise=noise)
     assert run(costs, draft, row, acceptance, noise=noise)[0] < 1.05 * best
 
 
 def test_a_draft_that_was_slow_for_a_while_is_tried_again():
-    costs = SpeculationCostModel(1)
+    costs = SpeculationCostModel(1, 0.3)
     assert run(costs, 2.0, 0.1)[1] < 0.1
     assert run(costs, 0.3, 0.1)[1] > 2
 
 
 def test_cheap_forced_tokens_do_not_make_a_draft_look_expensive():
-    costs = SpeculationCostModel(1)
+    costs = SpeculationCostModel(1, 0.3)
     for forced in [0, 9, 4, 11] * 10:
         costs.start_step()
         for _ in range(forced):

@@ -19,6 +19,7 @@ type Sites = str | int | Sequence[str | int]
 class LoadKeywords(TypedDict, total=False):
     adapter: str | os.PathLike[str] | None
     tokenizer: str | os.PathLike[str] | None
+    draft: str | os.PathLike[str] | None
     backend: Literal["auto", "kernels", "torch"]
     device: str
     threads: int | None

@@ -115,6 +115,9 @@ class Backend(ABC):
         """Return the bytes that are free on the device that holds the KV cache."""
         return resources.free_memory()
 
+    def share_threads(self, other: Backend) -> None:  # noqa: B027 (only the CPU kernels have threads of their own)
+        """Run on another backend's threads from now on. The two must never be called at the same time."""
+
     def check_weights(self) -> None:  # noqa: B027 (only a backend with a copy on disk has anything to check)
         """Raise an error if the weights have been damaged since they were read from the checkpoint."""
 

@@ -26,8 +26,13 @@ def _falling_back_to_torch(runtime: Runtime) -> Iterator[None]:
         log.warning("%s Using torch, which is slower.", error)
 
 
-def open_backend(checkpoint: Checkpoint, runtime: Runtime, encode: Callable[[str], list[int]]) -> Backend:
-    """Open the fastest backend that `runtime` allows. `encode` tokenizes the calibration text, if that is needed."""
+def open_backend(
+    checkpoint: Checkpoint, runtime: Runtime, encode: Callable[[str], list[int]], self_draft: bool = True
+) -> Backend:
+    """Open the fastest backend that `runtime` allows. `encode` tokenizes the calibration text, if that is needed.
+
+    Without `self_draft`, the CPU kernels needn't make a quantised copy of the model to draft for it.
+    """
 
     def calibration_ids() -> list[int]:
         return encode(Path(__file__).with_name("calibration.txt").read_text(encoding="utf-8"))
@@ -37,7 +42,7 @@ def open_backend(checkpoint: Checkpoint, runtime: Runtime, encode: Callable[[str
         from unembed.backends.cpu import prepare as cpu
 
         with _falling_back_to_torch(runtime):
-            return cpu.open_kernels(checkpoint, threads, runtime.quantize == "int8", calibration_ids)
+            return cpu.open_kernels(checkpoint, threads, runtime.quantize == "int8", self_draft, calibration_ids)
     if "torch" in sys.modules and system.is_forked():
         threads = 1  # torch's thread pool doesn't survive a fork, and using it would hang
     from unembed.backends.torch_backend import TorchBackend, load_onto

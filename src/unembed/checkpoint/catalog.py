@@ -20,5 +20,11 @@ def aliases() -> dict[str, str]:
     return dict(_catalog()["aliases"])
 
 
+def default_draft(repo: str) -> str | None:
+    """Return the name of the draft model that goes with a repository on the Hub, if any does."""
+    drafts: dict[str, str] = _catalog()["drafts"]
+    return next((draft for alias, draft in drafts.items() if aliases()[alias].lower() == repo.lower()), None)
+
+
 def default_model(chat: bool = False) -> str:
     return str(_catalog()["default_chat" if chat else "default"])

@@ -18,7 +18,7 @@ from unembed.views.progress import ProgressBar
 if TYPE_CHECKING:
     from unembed.results.comparison import Comparison
 
-_SETTINGS = [*COMPARING, *(name for name in RUNTIME if name not in ("quantize", "adapter"))]
+_SETTINGS = [*COMPARING, *(name for name in RUNTIME if name not in ("quantize", "adapter", "draft"))]
 _HELP = {"top": "How many of each model's likeliest tokens to record at each position. Default: 3."}
 _ONCE_OR_TWICE = "Give it once for model B, or twice for A and then B."
 _TOKEN_COLUMNS = ["index", "id", "token", "logprob_a", "logprob_b", "kl", "agree", "top_a", "top_b"]

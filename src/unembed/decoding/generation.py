@@ -2,14 +2,13 @@
 
 import sys
 
-from unembed.backends.base import Backend
 from unembed.backends.logits import Logits
 from unembed.decoding.constraints.choices import ChoiceConstraint
 from unembed.decoding.context_shift import ContextShift
 from unembed.decoding.distribution import Distribution
 from unembed.decoding.logits_processor import LogitsProcessor
 from unembed.decoding.speculative.proposer import Proposer
-from unembed.decoding.speculative.speculator import SpeculativeRequest, speculator_for
+from unembed.decoding.speculative.speculator import SpeculativeRequest, Speculator
 from unembed.decoding.stream import Step
 from unembed.engine.engine import Clock
 from unembed.engine.requests import Emit, ForwardRequest, Work, forward, project
@@ -43,7 +42,7 @@ class TextGenerator:
         self._timings = Timings()
         self._finish_reason: FinishReason | None = "stop" if processor.is_over(self._ids) else self._limit_reached()
 
-    def work(self, clock: Clock, backend: Backend, streaming: bool) -> Work[Generation]:
+    def work(self, clock: Clock, speculator: Speculator | None, streaming: bool) -> Work[Generation]:
         """Return the engine's work for this text. With `streaming`, the work emits a Step for each token."""
         self._clock = clock
         self._began = clock.now()
@@ -51,17 +50,14 @@ class TextGenerator:
         if self._finish_reason is None and self._processor.settings.takes_likeliest_choice:
             yield from self._generate_likeliest_choice()
         else:
-            yield from self._decode(backend)
+            yield from self._decode(speculator)
         return self._result()
 
-    def _decode(self, backend: Backend) -> Work[None]:
-        # Unless the backend is batch invariant, verifying several tokens at once would change their logits.
-        speculates = self._processor.settings.speculate and backend.is_batch_invariant
-        speculator = speculator_for(backend)
-        proposer = Proposer(self._processor, self._seed, self._ids, backend.has_draft)
+    def _decode(self, speculator: Speculator | None) -> Work[None]:
+        proposer = Proposer(self._processor, self._seed, self._ids, speculator.draft if speculator else None)
         while self._finish_reason is None:
             ids = self._context.window(self._ids)
-            if speculates:
+            if speculator:
                 max_length = min(self._max_length, self._context.next_shift(len(self._ids)) + 1)
                 result = yield from forward(
                     SpeculativeRequest(ids, hook=speculator, proposer=proposer, max_length=max_length)

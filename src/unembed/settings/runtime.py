@@ -7,6 +7,7 @@ from unembed.errors import SettingError
 from unembed.settings.declaring import SWITCH, declarations, integer, name_or_path, one_of, setting, text
 
 MAX_THREADS = 256
+NO_DRAFT = "none"
 _runtime = partial(setting, "model", env=True)
 
 
@@ -22,6 +23,13 @@ class Runtime:
     )
     tokenizer: str | None = _runtime(
         None, name_or_path("MODEL"), "Use the tokenizer of this model or folder.", env=False
+    )
+    draft: str | None = _runtime(
+        None,
+        name_or_path("MODEL"),
+        "A smaller model with the same vocabulary, for speculative decoding on a CPU. The text is the same, only "
+        "faster. Default: one that suits the model, if its alias names any; none turns that off.",
+        env=False,
     )
     backend: str = _runtime(
         "auto",

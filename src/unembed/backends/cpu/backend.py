@@ -115,7 +115,7 @@ class KernelBackend(Backend):
             name: self._link(prepared.checked_part(name)) for name in _PROGRAMS if name in manifest["checked"]
         }
         self.has_draft = "draft" in self._programs
-        self.is_quantized = not self.has_draft  # an int8 copy has no draft model
+        self.is_quantized = manifest["int8"]
         decoders = self._programs.keys() & {"decoder", "draft"}
         self._outputs = {name: self._view(self._programs[name].ops[-1]["out"]) for name in decoders}
         heads = {name: self._programs[name].ops for name in ("head", "draft_head") if name in self._programs}
@@ -130,12 +130,14 @@ class KernelBackend(Backend):
         self._q_tile_rows = max(1, layout.TILE_QUERIES // group)
         queries = max(layout.TILE_QUERIES, group)
         scratch_floats = max(_scratch_floats(layer, queries, self._lanes) for layer in spec.layers)
-        self._pool_arguments = code, threads, max(scratch_floats, layout.REFINE_TOKENS)
-        self._start_threads()
-
-    def _start_threads(self) -> None:
-        self._threads = ThreadPool(*self._pool_arguments)
+        self._threads = ThreadPool(code, threads, max(scratch_floats, layout.REFINE_TOKENS))
         weakref.finalize(self, self._threads.close)
+
+    def share_threads(self, other: Backend) -> None:
+        assert isinstance(other, KernelBackend)
+        self._threads.close()  # two pools would spin on each other's cores
+        other._threads.reserve_scratch(self._threads.call.scratch.stride)
+        self._threads = other._threads
 
     def _make_rope_table(self, positions: int) -> None:
         columns = []
@@ -274,4 +276,4 @@ class KernelBackend(Backend):
 
     def after_fork(self) -> None:
         # A forked child, such as a multiprocessing or DataLoader worker, inherits the weights but no threads.
-        self._start_threads()
+        self._threads.start()

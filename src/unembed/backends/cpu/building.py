@@ -68,20 +68,23 @@ class ModelBuildJob(BuildJob):
     files: tuple[Path, ...]  # the weights, and the adapter's file if it changes any of them
     lanes: int
     int8: bool
+    self_draft: bool
     calibration_ids: list[int]
 
     def _write(self, writer: cache.EntryWriter, report: Report) -> None:
         from unembed.backends.cpu.convert import convert
 
-        convert(writer, self.checkpoint, self.calibration_ids, self.lanes, self.int8, report)
+        convert(writer, self.checkpoint, self.calibration_ids, self.lanes, self.int8, self.self_draft, report)
         writer.manifest["weights"] = [str(path) for path in self.files]
 
 
-def prepared_size(checkpoint: Checkpoint, int8: bool) -> int:
+def prepared_size(checkpoint: Checkpoint, int8: bool, self_draft: bool) -> int:
     """Estimate the bytes in a checkpoint's prepared copy."""
     spec = checkpoint.spec
     tensors = stored_tensors(spec, checkpoint.weights, checkpoint.changes).values()
     weights, stored = sum(each.parameters for each in tensors), sum(each.size for each in tensors)
+    if not (int8 or self_draft):
+        return stored
     head = spec.vocab * spec.width
     embeddings = (head if spec.tied else 2 * head) + spec.vocab * spec.layer_input_width * len(spec.layers)
     blocks = max(0, weights - embeddings)

@@ -26,6 +26,7 @@ def convert(
     ids: list[int],
     lanes: int,
     int8: bool,
+    self_draft: bool,
     report: Callable[[float], None],
 ) -> None:
     """Write a model's prepared copy, calibrated on `ids`, and `report` the fraction that is done as it goes."""
@@ -38,6 +39,7 @@ def convert(
         # Progress counts the weights read. Quantizing reads a matrix twice, packing once, and a draft head twice more.
         weights, head = sum(weight.numel() for weight in decoder.parameters()), decoder.head.weight.numel()
         total = (CALIBRATION_COST + 2) * weights + (2 * head if int8 else weights + 3 * head)
+        total = total if int8 or self_draft else weights + head
         done = 0
 
         def on_read(cost: int) -> None:
@@ -46,16 +48,22 @@ def convert(
             report(min(0.99, done / total))
 
         reader = WeightReader({decoder.get_parameter(name): source for name, source in sources.items()}, on_read)
-        linears = write_programs(writer, decoder, reader, ids, lanes, int8)
+        linears = write_programs(writer, decoder, reader, ids, lanes, int8, self_draft)
     lora = {"projections": projections(decoder, sources), "linears": linears}
     writer.write_checked("lora", json.dumps(lora).encode())
 
 
 def write_programs(
-    writer: cache.EntryWriter, decoder: Decoder, reader: WeightReader, ids: list[int], lanes: int, int8: bool
+    writer: cache.EntryWriter,
+    decoder: Decoder,
+    reader: WeightReader,
+    ids: list[int],
+    lanes: int,
+    int8: bool,
+    self_draft: bool,
 ) -> dict[str, dict[str, int]]:
     """Write every program with its weights, calibrated on `ids`, and return each linear layer's index by program."""
-    statistics, hidden = calibrate(decoder, reader, ids)
+    statistics, hidden = calibrate(decoder, reader, ids) if int8 or self_draft else ({}, torch.empty(0))
 
     def quantizer(layer: Linear) -> Quantized:
         # A draft model is about a third of the stored size, except its head, whose errors go straight into the logits.
@@ -71,7 +79,7 @@ def write_programs(
     writer.write_checked("decoder", lower(decoder, quantizer=quantizer if int8 else None))
     linears = {"decoder": lowering.linears}
     writer.write_checked("head", lower(decoder.unembed(), quantizer=quantizer if int8 else None))
-    if not int8:  # an int8 copy is about as fast as a draft model would be
+    if self_draft:
         writer.write_checked("draft", lower(decoder, quantizer=quantizer))
         linears["draft"] = lowering.linears
         draft_head = DraftHead(decoder, reader, hidden)
@@ -81,6 +89,7 @@ def write_programs(
         writer.write_checked(name, vector.numpy().tobytes())
     writer.manifest |= {
         "lanes": lanes,
+        "int8": int8,
         "tied": decoder.spec.tied,
         "page_bytes": 4 * lowering.page.floats,
         "state_bytes": 4 * lowering.state.floats,

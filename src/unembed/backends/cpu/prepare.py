@@ -30,16 +30,21 @@ def _reject_if_faulty(kernels: cache.Entry | None) -> None:
 
 
 def open_kernels(
-    checkpoint: Checkpoint, threads: int, int8: bool, calibration_ids: Callable[[], list[int]]
+    checkpoint: Checkpoint, threads: int, int8: bool, self_draft: bool, calibration_ids: Callable[[], list[int]]
 ) -> KernelBackend:
-    """Open a checkpoint on the CPU kernels. `calibration_ids` returns the tokens to calibrate quantization on."""
+    """Open a checkpoint on the CPU kernels. `calibration_ids` returns the tokens to calibrate quantization on.
+
+    Without `self_draft`, no quantised copy is made to draft for the model, though one that exists is kept.
+    """
+    self_draft = self_draft and not int8  # an int8 copy is about as fast as its draft would be
     target = host_target()
     code_stamp = kernels_stamp()
     changed_by = (checkpoint.adapter.file,) if checkpoint.adapter and checkpoint.changes else ()
     files = checkpoint.weights + changed_by
     states = [cache.file_state(path) for path in files]
     # Only an int8 copy's results depend on the calibration text, and so on the tokenizer.
-    model_stamp = cache.digest(checkpoint.spec, checkpoint.changes, states, calibration_ids() if int8 else None)
+    contents = checkpoint.spec, checkpoint.changes, states, calibration_ids() if int8 else None
+    model_stamp = cache.digest(*contents, self_draft)
     with cache.writing():
         folder = cache.private_folder()
         cache.remove_leftovers()
@@ -49,22 +54,24 @@ def open_kernels(
         kernels = _open(kernels_path, code_stamp)
         _reject_if_faulty(kernels)
         prepared = _open(model_path, model_stamp)
+        if not (prepared or self_draft):
+            prepared = _open(model_path, cache.digest(*contents, True))
         if not (kernels and prepared):
             from unembed.backends.cpu import building
 
             cache.remove_obsolete()
             jobs: list[building.BuildJob] = []
-            size = 0 if prepared else building.prepared_size(checkpoint, int8)
+            size = 0 if prepared else building.prepared_size(checkpoint, int8, self_draft)
             if not kernels:
                 jobs.append(building.KernelsBuildJob(kernels_path, code_stamp, target))
             if not prepared:
                 building.check_room(checkpoint, size, folder)
-                inputs = checkpoint, files, target.lanes, int8, calibration_ids()
+                inputs = checkpoint, files, target.lanes, int8, self_draft, calibration_ids()
                 jobs.append(building.ModelBuildJob(model_path, model_stamp, *inputs))
             building.build(jobs, checkpoint.name, size)
             kernels = cache.read(kernels_path, code_stamp)
             _reject_if_faulty(kernels)
-            prepared = cache.read(model_path, model_stamp)
+            prepared = prepared or cache.read(model_path, model_stamp)
     if not (kernels and prepared):
         raise UnembedError(f"The prepared copy of {checkpoint.name} changed as it was opened. Try again.")
     backend = KernelBackend(checkpoint.spec, kernels.checked_part("code"), prepared, threads)

@@ -71,18 +71,27 @@ class ThreadPool:
 
     def __init__(self, code: bytes, threads: int, scratch_floats: int) -> None:
         self._loaded_code, self._entry_point = _load(code)
-        stride = layout.round_up(scratch_floats, 32)
-        self._scratch = allocate(4 * stride * threads)
-        self._counters = allocate(8 * (layout.TASK_QUEUES + threads * layout.COUNTER_STRIDE))
         record = allocate(layout.CALL.itemsize)
         self._call_address = address(record)
         self.call = fields_of(record.view(layout.CALL))[0]
         self.call.threads = threads
-        self.call.counters = address(self._counters)
-        self.call.scratch = address(self._scratch), stride
         self.call.os_yield = _address_of(system.yield_function())
-        self._wakeups = [threading.Lock() for _ in range(threads - 1)]
         self._is_closed = False
+        self.reserve_scratch(scratch_floats)
+        self.start()
+
+    def reserve_scratch(self, floats: int) -> None:
+        """Give each thread at least this much scratch space."""
+        if (stride := layout.round_up(floats, 32)) > self.call.scratch.stride:
+            self._scratch = allocate(4 * stride * self.call.threads)
+            self.call.scratch = address(self._scratch), stride
+
+    def start(self) -> None:
+        """Start the workers, which a forked child has to do again."""
+        threads = self.call.threads
+        self._counters = allocate(8 * (layout.TASK_QUEUES + threads * layout.COUNTER_STRIDE))
+        self.call.counters = address(self._counters)
+        self._wakeups = [threading.Lock() for _ in range(threads - 1)]
         for thread in range(1, threads):
             threading.Thread(target=self._work, args=(thread,), name="unembed-kernels", daemon=True).start()
 

@@ -70,7 +70,7 @@ def _random_decoder() -> Decoder:
 def _prepared(decoder: Decoder, ids: list[int], lanes: int) -> cache.Entry:
     """Prepare the decoder in memory, so that a crash leaves nothing on disk."""
     writer = cache.EntryWriter(file := io.BytesIO())
-    write_programs(writer, decoder, WeightReader({}, lambda cost: None), ids, lanes, int8=False)
+    write_programs(writer, decoder, WeightReader({}, lambda cost: None), ids, lanes, int8=False, self_draft=True)
     memory = system.private_memory(file.tell())
     memory.write(file.getvalue())
     return cache.Entry(Path(), 0, writer.manifest, memory)

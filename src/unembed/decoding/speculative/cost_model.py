@@ -4,9 +4,9 @@ _HISTORY_DECAY = 0.95  # Each decode step multiplies the weight of earlier measu
 _PRIOR_OVERHEAD_ROWS = 8  # Until it is measured, reading the weights is taken to cost as much as this many rows.
 _PRIOR_WEIGHT = 0.03  # That assumption counts for as much as this variance in the rows of measured passes.
 _MIN_ROW_VARIANCE = 0.15  # Below this, one step goes without proposals, to reveal what their rows cost.
-_PRIOR_DRAFT_SHARE = 0.3  # Until it is measured, a draft pass is taken to cost this share of an exact one.
 _MAX_SLOWDOWN = 1.6  # A time is capped at this multiple of its prediction, since a slower pass was likely disturbed.
 _IDLE_DRAFT_DECAY = 0.995  # Each step without the draft model scales its cost by this, so that it is tried again.
+_MIN_DRAFT_FACTOR = 0.4  # That stops at this multiple of the cost that was first assumed.
 
 
 class _PassTimes:
@@ -37,10 +37,12 @@ class _PassTimes:
 class SpeculationCostModel:
     """Weigh the time that a proposal may save against its cost, in decode steps over `batch_size` sequences.
 
+    Until it is measured, a draft pass is taken to cost `draft_share` of an exact one.
     Wherever a method takes a `chance`, that is the probability that a proposal and all before it are accepted.
     """
 
-    def __init__(self, batch_size: int) -> None:
+    def __init__(self, batch_size: int, draft_share: float) -> None:
+        self._draft_share = draft_share
         self._batch_size = batch_size
         self._history_weight = 0.0
         self._passes = _PassTimes()
@@ -85,7 +87,7 @@ class SpeculationCostModel:
     def record_verification(self, seconds: float) -> None:
         """End the step, given the time of its exact forward pass."""
         if not self._history_weight:
-            self._draft_seconds = _PRIOR_DRAFT_SHARE * seconds
+            self._draft_seconds = self._draft_share * seconds
         self._history_weight = self._history_weight * _HISTORY_DECAY + 1
         self._passes.add(self._rows, seconds, 1 / self._history_weight)
         self._mean_overhead += (self._overhead - self._mean_overhead) / self._history_weight
@@ -98,4 +100,6 @@ class SpeculationCostModel:
         if self._rows > self._batch_size and self._passes.row_variance < _MIN_ROW_VARIANCE:
             self._token_seconds = 0
         if not self._overhead:
-            self._draft_seconds = max(self._draft_seconds * _IDLE_DRAFT_DECAY, plain / 8)
+            self._draft_seconds = max(
+                self._draft_seconds * _IDLE_DRAFT_DECAY, plain * self._draft_share * _MIN_DRAFT_FACTOR
+            )

@@ -4,6 +4,7 @@ A proposal is the only token that a constraint allows, or else comes from prompt
 The draft model's logits are sampled with the same noise as the exact model's, so that the two usually agree.
 """
 
+import math
 from bisect import bisect
 from collections.abc import Generator
 from dataclasses import dataclass
@@ -13,14 +14,14 @@ import numpy as np
 from unembed.backends.logits import Logits
 from unembed.decoding.logits_processor import LogitsProcessor
 from unembed.decoding.speculative.cost_model import SpeculationCostModel
+from unembed.decoding.speculative.drafts import Draft
 from unembed.decoding.speculative.prompt_lookup import PromptLookup
 from unembed.decoding.top_k import TopK
 from unembed.errors import UnembedError
 
 MAX_PROPOSED_TOKENS = 11  # With the token before them, these fill the tallest tile of the CPU kernels' matmul.
 # A drafted token that only just won its draw is often rejected, so acceptance is tracked by the draw's margin.
-_MARGIN_BOUNDS = (0.2, 0.35, 0.6, 1.0)
-_PRIOR_RATES_BY_MARGIN = (0.6, 0.78, 0.88, 0.94, 0.99)
+_MARGIN_BOUNDS = (0.2, 0.35, 0.6, 1.0, 2.0, 4.0)
 # A longer match is likelier to go on, so prompt lookup's acceptance is tracked by the match's length.
 _LENGTH_BOUNDS = (2, 3, 4, 6, 10)
 _PRIOR_RATES_BY_LENGTH = (0.22, 0.45, 0.58, 0.62, 0.75, 0.92)
@@ -43,17 +44,17 @@ class _AcceptanceRate:
 class Proposer:
     """Propose tokens for one text. `tokens` is the text's own list, to which the caller appends what it accepts."""
 
-    def __init__(self, processor: LogitsProcessor, seed: int, tokens: list[int], has_draft: bool) -> None:
+    def __init__(self, processor: LogitsProcessor, seed: int, tokens: list[int], draft: Draft | None) -> None:
         self._processor = processor
         self._seed = seed
         self._tokens = tokens
-        self._has_draft = has_draft
+        self._has_draft = draft is not None
         self._with_proposals: list[int] = []  # This is kept between steps, since copying a long text is slow.
         self._proposals_start = 0
         self._lookup: PromptLookup | None = None
         self._rates_by_length = [_AcceptanceRate(rate, 4) for rate in _PRIOR_RATES_BY_LENGTH]
-        self._rates_by_margin = [_AcceptanceRate(rate) for rate in _PRIOR_RATES_BY_MARGIN]
-        self._draft_rate = _AcceptanceRate(0.92)
+        self._rates_by_margin = [_AcceptanceRate(rate) for rate in draft.prior_rates_by_margin] if draft else []
+        self._draft_rate = _AcceptanceRate(draft.prior_rate if draft else 0)
         self._proposals: list[tuple[int, _AcceptanceRate | None]] = []  # A drafted token comes with its margin's rate.
 
     def _update_rates(self) -> PromptLookup:
@@ -86,6 +87,14 @@ class Proposer:
             return token, self._rates_by_length[bisect(_LENGTH_BOUNDS, lookup.length)].value
         return 0, 0.0
 
+    def _draw(self, logits: Logits, tokens: list[int]) -> tuple[int, float]:
+        """Return the token that the draft model samples, and by how much it beats the runner-up."""
+        ranked = TopK(logits.row, logits.best)
+        token, _, margin = self._processor.process(ranked, tokens).draw(self._seed, len(tokens))
+        if margin == math.inf and len(logits.best) > 1 and logits.best[0] == token:  # The filters left no other.
+            margin = ranked.peak - logits.row.item(logits.best[1])
+        return token, margin
+
     def propose(self, costs: SpeculationCostModel, max_length: int) -> Generator[list[int], Logits, list[int]]:
         """Return as many proposals as pay, leaving room for one more token within `max_length`.
 
@@ -106,8 +115,7 @@ class Proposer:
                 wants_draft = self._has_draft and chance < _SKIP_DRAFT_CHANCE
                 if wants_draft and costs.request_draft(chance_of_all * self._draft_rate.value):
                     logits = yield tokens[start:]
-                    sampling = self._processor.process(TopK(logits.row, logits.best), tokens)
-                    token, _, margin = sampling.draw(self._seed, len(tokens))
+                    token, margin = self._draw(logits, tokens)
                     rate = self._rates_by_margin[bisect(_MARGIN_BOUNDS, margin)]
                     chance = rate.value
                 elif not costs.proposal_pays(chance_of_all * chance):

@@ -1,19 +1,19 @@
 """The engine's decode hook, which gathers every sequence's proposals and runs the draft model for them together."""
 
+import logging
 from dataclasses import dataclass
 from time import perf_counter
-from weakref import WeakKeyDictionary
 
-import numpy as np
-
-from unembed.backends.base import Backend, Feed
+from unembed.backends.base import Backend
 from unembed.backends.logits import Logits
 from unembed.backends.pages import KVSequence
 from unembed.decoding.speculative.cost_model import SpeculationCostModel
+from unembed.decoding.speculative.drafts import MAX_SPECULATING_SEQUENCES, Draft, DraftInput
 from unembed.decoding.speculative.proposer import Proposer
 from unembed.engine.requests import ForwardRequest
+from unembed.errors import UnembedError
 
-MAX_SPECULATING_SEQUENCES = 8  # A larger batch is bound by arithmetic, which proposals only add to.
+log = logging.getLogger(__name__)
 
 
 @dataclass(slots=True, kw_only=True)
@@ -24,16 +24,11 @@ class SpeculativeRequest(ForwardRequest):
     max_length: int  # The text mustn't get longer than this, even if every proposal is accepted.
 
 
-def _draft_logits(backend: Backend, feeds: list[Feed]) -> list[Logits]:
-    """Run the draft model, a quantised copy that appends its own keys and values to the exact model's KV cache."""
-    backend.forward(feeds, draft=True)
-    return backend.project(np.array([feed.sequence.last_hidden for feed in feeds]), draft=True)
-
-
 class Speculator:
     """The DecodeHook of one model. It keeps what has been learned about the model's speed from call to call."""
 
-    def __init__(self) -> None:
+    def __init__(self, draft: Draft | None) -> None:
+        self.draft = draft
         self._cost_models: dict[int, SpeculationCostModel] = {}  # There is one for each size of batch.
         self._active: SpeculationCostModel | None = None
 
@@ -46,7 +41,7 @@ class Speculator:
             self._active = None
             return proposals
         if size not in self._cost_models:
-            self._cost_models[size] = SpeculationCostModel(size)
+            self._cost_models[size] = SpeculationCostModel(size, self.draft.prior_share if self.draft else 1)
         costs = self._active = self._cost_models[size]
         costs.start_step()
         rounds = {
@@ -58,19 +53,22 @@ class Speculator:
         try:
             while True:
                 began = perf_counter()
-                feeds = {}
+                texts = {}
                 for i, logits in drafts.items():
                     request, kv = batch[i]
                     try:
                         proposals[i] = next(rounds[i]) if logits is None else rounds[i].send(logits)
-                        drafted = len(kv) - (len(request.ids) - 1)
-                        feeds[i] = Feed(kv, [request.ids[-1], *proposals[i]][drafted:])
+                        texts[i] = DraftInput(request.ids, proposals[i], kv)
                     except StopIteration as end:
                         proposals[i] = end.value
-                if not (feeds and costs.draft_pass_pays):
+                if not (texts and self.draft and costs.draft_pass_pays):
                     return proposals
-                drafts = dict(zip(feeds, _draft_logits(backend, list(feeds.values())), strict=True))
+                drafts = dict(zip(texts, self.draft.logits(list(texts.values())), strict=True))
                 costs.record_draft_pass(perf_counter() - began)
+        except UnembedError as error:
+            log.warning("Going on without the draft model, which only adds speed. %s", error)
+            self.draft = None
+            return proposals
         finally:
             for request, kv in batch:  # Drop what the draft model appended.
                 kv.truncate(len(request.ids) - 1)
@@ -78,11 +76,3 @@ class Speculator:
     def after_decode(self, seconds: float) -> None:
         if self._active:
             self._active.record_verification(seconds)
-
-
-_SPECULATORS = WeakKeyDictionary[Backend, Speculator]()
-
-
-def speculator_for(backend: Backend) -> Speculator:
-    """Return the Speculator that all of a backend's texts share, which lives as long as the backend."""
-    return _SPECULATORS.setdefault(backend, Speculator())

@@ -1,0 +1,94 @@
+"""A separate draft model changes only the speed, and the default one never stops a run."""
+
+import random
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from support.checkpoints import random_ids, save_random, sentencepiece_tokenizer
+from support.running import always_speculate, error_message, feed
+
+import unembed
+from unembed.backends import cache
+from unembed.backends.pages import KVSequence
+from unembed.decoding.speculative.drafts import DraftInput, SeparateDraft
+from unembed.errors import UnembedError
+
+SETTINGS = {"seed": 3, "max_tokens": 40, "ignore_eos": True}
+
+
+@pytest.fixture(autouse=True)
+def _speculating(monkeypatch):
+    always_speculate(monkeypatch)
+
+
+def assert_same(found, model, prompt="The cat"):
+    assert replace(found, timings=None) == replace(model.generate(prompt, speculate=False, **SETTINGS), timings=None)
+
+
+@pytest.mark.parametrize("family", ["llama", "lfm2"])
+def test_a_drafts_logits_are_those_of_its_window_whatever_it_ran_before(tmp_path, family):
+    backend = unembed.load(save_random(tmp_path, family), quantize="int8").backend
+    draft, choices = SeparateDraft(backend), random.Random(0)
+    texts = [random_ids(length, seed=length % 2) for length in (1, 30, 250, 330, 600)]
+    for _ in range(25):
+        batch = choices.sample(texts, choices.randint(1, 3))
+        proposals = [random_ids(choices.randint(0, 3), seed=0) for _ in batch]
+        found = draft.logits([DraftInput(*each, KVSequence()) for each in zip(batch, proposals, strict=True)])
+        for ids, proposed, logits in zip(batch, proposals, found, strict=True):
+            window = draft._window(ids)
+            assert window[-min(len(ids), 50) :] == ids[-50:]
+            np.testing.assert_array_equal(logits.values, feed(backend, KVSequence(), window + proposed)[-1])
+            ids += [*proposed[: choices.randint(0, 3)], choices.randrange(300)]
+
+
+def test_a_good_draft_is_accepted_and_a_bad_one_is_not_but_the_text_is_the_same(tiny, folder, tmp_path):
+    rates = []
+    for draft in (tiny, save_random(tmp_path / "other", seed=1)):
+        model = unembed.load(folder, draft=draft)
+        assert_same(found := model.generate("The cat", **SETTINGS), model)
+        rates.append(found.timings.accepted / len(found.tokens))
+    assert rates[0] > 0.6 > 0.3 > rates[1]
+
+
+def test_rows_that_share_a_draft_equal_the_same_prompts_alone(tiny, folder):
+    model, prompts = unembed.load(folder, draft=tiny), ["The cat", "The cat sat", "A dog " * 20]
+    rows = model.generate_batch([{"prompt": prompt, "seed": 3} for prompt in prompts], **SETTINGS)
+    for prompt, row in zip(prompts, rows, strict=True):
+        assert row.tokens == model.generate(prompt, speculate=False, **SETTINGS).tokens
+        assert row.timings.accepted > 20
+
+
+def test_a_model_with_a_draft_stores_none_of_its_own_until_that_is_needed(tiny, folder, fresh_cache):
+    def own_drafts(*drafts):
+        return [unembed.load(folder, draft=draft).backend.has_draft for draft in drafts]
+
+    assert own_drafts(tiny, "none", tiny) == [False, True, True]
+    assert len([path for path in cache.entries() if path.name.startswith("model-")]) == 1
+
+
+def test_a_default_draft_is_used_and_its_absence_only_warns(tiny, folder, tmp_path, monkeypatch, caplog):
+    for name, kind in ((str(tiny), "SeparateDraft"), (str(tmp_path / "gone"), "SelfDraft")):
+        monkeypatch.setattr("unembed.draft_models.default_draft", lambda model, name=name: name)
+        model = unembed.load(folder)
+        assert_same(model.generate("The cat", **SETTINGS), model)
+        assert type(model.speculator.draft).__name__ == kind
+        assert ("without the draft" in caplog.text) == (kind == "SelfDraft")
+
+
+def test_a_draft_that_fails_in_the_middle_of_a_text_is_dropped(tiny, folder, monkeypatch, caplog):
+    model = unembed.load(folder, draft=tiny)
+    steps = model.stream("The cat", **SETTINGS)
+    assert [next(steps) for _ in range(3)]
+
+    def fail(*_, **__):
+        raise UnembedError("No memory is left.")
+
+    monkeypatch.setattr(model.speculator.draft._backend, "forward", fail)
+    assert_same(list(steps)[-1], model)
+    assert caplog.text.count("No memory is left") == 1
+
+
+def test_a_draft_with_another_vocabulary_is_refused(tiny, tmp_path):
+    other = save_random(tmp_path, tokenizer=sentencepiece_tokenizer())
+    assert "--draft" in error_message("generate", "The cat", "-m", tiny, "--draft", other)
