@@ -27,6 +27,7 @@ class Block(nn.Module):
         self.mlp_norm = norm_if(spec.pre_norm, spec, spec.width)
         self.up = Linear(spec.width, *up_widths, bias=spec.mlp_bias)
         self.activation = Activation(spec.activation, spec.gated)
+        self.neurons_site = Site(f"{index}.neurons", mlp_width)
         self.down = Linear(mlp_width, spec.width, bias=spec.mlp_bias)
         self.mlp_post_norm = norm_if(spec.post_norm, spec, spec.width)
         self.mlp_site = Site(f"{index}.mlp", spec.width)
@@ -40,7 +41,7 @@ class Block(nn.Module):
         return self.attn_site(self.scale(self.attn_post_norm(mixed)), state)
 
     def mlp(self, x: Tensor, state: PassState) -> Tensor:
-        transformed = self.down(self.activation(self.up(self.mlp_norm(x))))
+        transformed = self.down(self.neurons_site(self.activation(self.up(self.mlp_norm(x))), state))
         return self.mlp_site(self.scale(self.mlp_post_norm(transformed)), state)
 
     def forward(self, x: Tensor, layer_inputs: Tensor | None, positions: Tensor, state: PassState) -> Tensor:

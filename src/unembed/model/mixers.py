@@ -37,8 +37,9 @@ class AttentionMixer(nn.Module):
         self.q_site = Site(f"{index}.q", q_width)
         if kv_widths:
             self.k_norm = norm_if(spec.qk_norm != "none", spec, layer.head_dim if per_head else kv_width)
-            self.k_site = Site(f"{index}.k", kv_width)
             self.v_norm = Norm(layer.head_dim, spec.eps, fixed=1.0) if spec.value_norm else nn.Identity()
+            self.v_site = Site(f"{index}.v", kv_width)
+            self.k_site = Site(f"{index}.k", kv_width)
         self.attend = Attend(index, layer)
         self.head_gate = Linear(spec.width, q_width) if layer.gated_by_head else None
         self.gate = Activation("sigmoid") if layer.gated or layer.gated_by_head else None
@@ -50,7 +51,7 @@ class AttentionMixer(nn.Module):
         q = self.q_site(_rotate(self.q_rotary, self.q_norm(q), positions), state)
         k = v = None
         if kv:
-            v = self.v_norm(kv[-1])
+            v = self.v_site(self.v_norm(kv[-1]), state)
             k = self.k_site(_rotate(self.k_rotary, self.k_norm(kv[0]), positions), state)
         heads = self.attend(q, k, v, positions, state)
         if self.gate:

@@ -135,12 +135,16 @@ class Effect(Record):
     """What ablating or patching one site does to the target logit."""
 
     site: str
-    layer: int
+    layer: int | None  # the block, from 0, or None for the embedding
     head: int | None
     change: float  # in the target logit
     logprob_change: float  # of the target token, which ignores a shift that all logits share
+    neuron: int | None = None
+    position: int | None = None  # is None if the site was changed at every position
+    recovered: float | None = None  # `change`, as a share of the way to the run that the values were patched from
 
     def cells(self) -> Cells:
         # A head is written as L8H10, since a spreadsheet would read 8.10 as the number 8.1.
         site = self.site if self.head is None else f"L{self.layer}H{self.head}"
-        return {"site": site} | cells(self, "change", "logprob_change", "layer") | {"head": self.head}
+        row = {"site": site} | cells(self, "change", "logprob_change") | {"layer": self.layer, "head": self.head}
+        return row | cells(self, "neuron", "position", "recovered")
