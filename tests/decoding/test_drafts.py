@@ -9,6 +9,7 @@ from support.checkpoints import random_ids, save_random, sentencepiece_tokenizer
 from support.running import always_speculate, error_message, feed
 
 import unembed
+from unembed.api import inventory
 from unembed.backends import cache
 from unembed.backends.pages import KVSequence
 from unembed.decoding.speculative.drafts import DraftInput, SeparateDraft
@@ -92,3 +93,18 @@ def test_a_draft_that_fails_in_the_middle_of_a_text_is_dropped(tiny, folder, mon
 def test_a_draft_with_another_vocabulary_is_refused(tiny, tmp_path):
     other = save_random(tmp_path, tokenizer=sentencepiece_tokenizer())
     assert "--draft" in error_message("generate", "The cat", "-m", tiny, "--draft", other)
+
+
+def test_pulling_a_model_fetches_its_draft_too_but_does_not_fail_with_it(tmp_path, monkeypatch):
+    asked = []
+
+    def download(repo, revision):
+        asked.append(repo)
+        if len(asked) > 1:
+            raise UnembedError("The Hub can't be reached.")
+        return tmp_path
+
+    monkeypatch.setattr(inventory.hub, "download", download)
+    monkeypatch.setattr(inventory.hub, "offline", lambda: False)
+    assert inventory.pull("smollm2-1.7b-instruct") == tmp_path
+    assert asked == ["HuggingFaceTB/SmolLM2-1.7B-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"]

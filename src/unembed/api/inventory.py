@@ -3,12 +3,13 @@
 import shutil
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from unembed.backends import cache
 from unembed.checkpoint import hub, hub_cache
-from unembed.checkpoint.catalog import aliases
+from unembed.checkpoint.catalog import aliases, default_draft
 from unembed.checkpoint.files import ADAPTER_WEIGHTS, Parts
 from unembed.checkpoint.locate import Checkpoint, locate
 from unembed.checkpoint.resolve import CHECKPOINTS, hub_id
@@ -160,14 +161,18 @@ def describe(name: str) -> Description:
 
 
 def pull(name: str, to_checkpoints: bool = False) -> Path:
-    """Fetch a model, or its latest files. A folder under checkpoints/ is never written over."""
+    """Fetch a model and its default draft, or their latest files. A folder under checkpoints/ is never written over."""
     repo, revision = hub_id(name)
     folder = CHECKPOINTS / repo.rpartition("/")[2]
     if to_checkpoints and folder.exists():
         raise InputError(f"{folder} exists already. Move it away first.")
     on_disk = hub_cache.snapshot(repo, revision)
     if not to_checkpoints:
-        return on_disk if on_disk and hub.offline() else hub.download(repo, revision)
+        fetched = on_disk if on_disk and hub.offline() else hub.download(repo, revision)
+        if draft := default_draft(repo):
+            with suppress(UnembedError):  # a run that lacks the draft says so
+                pull(draft)
+        return fetched
     unfinished = folder.with_name(f".{folder.name}.part")
     if on_disk:
         shutil.copytree(on_disk, unfinished, dirs_exist_ok=True)

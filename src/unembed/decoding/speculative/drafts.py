@@ -56,7 +56,7 @@ class SeparateDraft:
 
     prior_share = 0.1
     prior_rate = 0.7
-    prior_rates_by_margin: tuple[float, ...] = (0.35, 0.4, 0.45, 0.55, 0.68, 0.85, 0.96)
+    prior_rates_by_margin: tuple[float, ...] = (0.32, 0.35, 0.44, 0.48, 0.7, 0.85, 0.98)  # SmolLM2-135M for 1.7B
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
