@@ -32,6 +32,7 @@ class PromptKeywords(TypedDict, total=False):
     chat: bool | None
     system: str | None
     think: bool | None
+    tools: Sequence[Mapping[str, Any]] | None
     template_vars: Mapping[str, Any] | None
     bos: bool | None
 
@@ -66,7 +67,10 @@ class SamplingKeywords(ScoreKeywords, total=False):
 
 
 class GenerateKeywords(SamplingKeywords, total=False):
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
     max_tokens: int | None
+    think_tokens: int | None
     stop: Sequence[str] | None
     ignore_eos: bool | None
     slide: bool | None

@@ -25,6 +25,7 @@ _SECTIONS = {
     "intervention": "Interventions",
     "length": "Length",
     "constraint": "Constrained output",
+    "tools": "Constrained output",
     "sampling": "Sampling",
     "penalty": "Penalties",
     "seed": "Sampling",
@@ -126,7 +127,7 @@ def setting_options(
         envvar = f"UNEMBED_{name.upper()}" if setting.env else None
         flags = setting.flags
         if setting.kind is SWITCH and setting.default is not False:
-            flags = (f"--{name}/--no-{name}",)
+            flags = (f"--{name}/--no-{name}".replace("_", "-"),)
         declared = option(section, setting.kind.metavar, " ".join(sentences), *flags, envvar=envvar)
         options[name] = setting.kind.option_type, declared
     return options

@@ -21,6 +21,7 @@ from unembed.settings.declaring import (
     setting,
     text,
 )
+from unembed.settings.tools import TOOL_CHOICE, TOOLS, CallRules, Tool, call_rules
 
 PLAIN_MAX_TOKENS = 128
 MAX_TEXT_CHARACTERS = 8 << 20  # No text may have more characters than this.
@@ -31,6 +32,7 @@ _NON_NEGATIVE = number(0, 1e6, "a number from 0 to 1e6")
 _prompt = partial(setting, "prompt")
 _intervention = partial(setting, "intervention")
 _length = partial(setting, "length")
+_tools = partial(setting, "tools")
 _constraint = partial(setting, "constraint")
 _sampling = partial(setting, "sampling", env=True)
 _penalty = partial(setting, "penalty", env=True)
@@ -49,6 +51,9 @@ class Settings:
         SWITCH,
         "Let a reasoning model think before it answers. By default, the chat template decides, "
         "but thinking is off when an answer is scored, constrained or inspected.",
+    )
+    tools: tuple[Tool, ...] = _prompt(
+        (), TOOLS, "Tools that the model may call, defined as in OpenAI's API. None is ever run. Turns chat on."
     )
     template_vars: Mapping[str, Any] = _prompt(
         {}, VARIABLES, "Set variables that the chat template reads.", "--template-var"
@@ -78,6 +83,9 @@ class Settings:
         "-n",
         env=True,
     )
+    think_tokens: int | None = _length(
+        None, integer(), "End a reasoning model's thinking after this many tokens. 0 turns thinking off."
+    )
     stop: tuple[str, ...] = _length((), TEXTS, "Stop at this text, and leave it out.")
     ignore_eos: bool = _length(False, SWITCH, "Keep generating after the end-of-sequence (EOS) token.")
     slide: bool = _length(
@@ -90,6 +98,11 @@ class Settings:
     regex: str | None = _constraint(None, text("PATTERN"), "Generate text that matches this regular expression.")
     json_schema: Mapping[str, Any] | None = _constraint(None, SCHEMA, "Generate JSON that follows this JSON Schema.")
     grammar: str | None = _constraint(None, text("LARK"), "Generate text that follows this Lark grammar.")
+
+    tool_choice: str | Mapping[str, Any] = _tools(
+        "auto", TOOL_CHOICE, "Whether the model calls a tool: auto, none, required, or the name of the one to call."
+    )
+    parallel_tool_calls: bool = _tools(True, SWITCH, "Allow several tool calls in one answer. Default: on.")
 
     temperature: float = _sampling(
         0.8,
@@ -180,7 +193,11 @@ class Settings:
     @property
     def is_chat(self) -> bool:
         """Return whether a plain text is sent as a user's message."""
-        return self.system is not None if self.chat is None else self.chat
+        return self.system is not None or bool(self.tools) if self.chat is None else self.chat
+
+    @property
+    def call_rules(self) -> CallRules:
+        return call_rules(self.tools, self.tool_choice, self.parallel_tool_calls)
 
     @property
     def takes_likeliest_choice(self) -> bool:
@@ -222,7 +239,7 @@ def described(settings: Mapping[str, Any]) -> list[str]:
 
 
 def checked(given: Mapping[str, Any], allowed: Collection[str] = SETTINGS) -> dict[str, Any]:
-    """Validate settings and convert them to plain types. None and an empty list of choices count as not given."""
+    """Validate settings and convert them to plain types. None and an empty `choice` count as not given."""
     values = {}
     for name, value in given.items():
         if name not in allowed:
@@ -239,7 +256,7 @@ def overridden(weaker: Mapping[str, Any], stronger: Mapping[str, Any]) -> dict[s
     """Merge two sets of checked settings. A constraint in `stronger` replaces one of any kind in `weaker`."""
     dropped = CONSTRAINTS if any(name in stronger for name in CONSTRAINTS) else []
     merged = {name: value for name, value in weaker.items() if name not in dropped} | dict(stronger)
-    if "system" in stronger and "chat" not in stronger:
+    if ("system" in stronger or stronger.get("tools")) and "chat" not in stronger:
         merged.pop("chat", None)
     if "template_vars" in weaker and "template_vars" in stronger:
         merged["template_vars"] = {**weaker["template_vars"], **stronger["template_vars"]}
