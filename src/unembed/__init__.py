@@ -19,12 +19,14 @@ if TYPE_CHECKING:
     from unembed.batch.tables import read_table
     from unembed.decoding.stream import Step
     from unembed.decoding.tree import Tree
+    from unembed.interpret.summary import summarize
     from unembed.results.candidates import Candidate, Prediction
     from unembed.results.comparison import Comparison
     from unembed.results.generation import Generation, Token
     from unembed.results.inspection import Inspection
     from unembed.results.interpretability import Explanation
     from unembed.results.scores import Ranking, Score
+    from unembed.results.summary import Summary
     from unembed.results.vocabulary import Similarity, Tokenization
 
 __version__ = "0.3.0.dev0"
@@ -43,12 +45,14 @@ __all__ = [
     "Score",
     "Similarity",
     "Step",
+    "Summary",
     "Token",
     "Tokenization",
     "Tree",
     "UnembedError",
     "load",
     "read_table",
+    "summarize",
     "tokenize",
 ]
 _PUBLIC_MODULES = {
@@ -58,12 +62,14 @@ _PUBLIC_MODULES = {
     "batch.tables": ["read_table"],
     "decoding.stream": ["Step"],
     "decoding.tree": ["Tree"],
+    "interpret.summary": ["summarize"],
     "results.candidates": ["Candidate", "Prediction"],
     "results.comparison": ["Comparison"],
     "results.generation": ["Generation", "Token"],
     "results.inspection": ["Inspection"],
     "results.interpretability": ["Explanation"],
     "results.scores": ["Ranking", "Score"],
+    "results.summary": ["Summary"],
     "results.vocabulary": ["Similarity", "Tokenization"],
 }
 # Results are drawn by the views, which import them, so they are told from here where to find those.

@@ -194,20 +194,33 @@ class BatchRun:
         to_terminal = not self.file and system.is_terminal(sys.stdout)
         return _TableFormatter(view, first, {*self._given, *reader.settings_in(first.row)}, dialect, bom, to_terminal)
 
+    def reported(
+        self, results: Iterator[Any], bar: ProgressBar, error_of: Callable[[Any], str | None] = lambda result: None
+    ) -> Iterator[tuple[LocatedRow, Any, str | None]]:
+        """Yield each input row with its result and any error message, and show progress and failures on stderr."""
+        started = time.perf_counter()
+        if self._inputs.is_interactive:
+            write_message(f"Type one row on each line, and {system.END_OF_INPUT} to end.")
+        else:
+            bar.update("Running the first rows", None)
+        for count, result in enumerate(results, 1):
+            located = self._pending.popleft()
+            error = str(result) if isinstance(result, UnembedError) else error_of(result)
+            yield located, result, error
+            if error:
+                of_file = f" of {located.file}" if located.file else ""
+                write_message(f"Error in line {located.line}{of_file}: {error}")
+            if not self._inputs.is_interactive:
+                rate = count / (time.perf_counter() - started)
+                bar.update(f"{result.row + 1:,} rows, {rate:,.1f} a second", located.progress)
+
     def write(self, results: Iterator[Any], view: ResultView) -> None:
         """Write each result as it arrives. If any row failed, exit with status 1 after the last one."""
         counts = self.file.flag_counts.copy() if self.file else Counter[RowFlags]()
         row_count = self.keywords.get("first_row", 0)
         formatter: RowFormatter | None = None
-        started = time.perf_counter()
         with ProgressBar(after=0) as bar:
-            if self._inputs.is_interactive:
-                write_message(f"Type one row on each line, and {system.END_OF_INPUT} to end.")
-            else:
-                bar.update("Running the first rows", None)
-            for count, result in enumerate(results, 1):
-                located = self._pending.popleft()
-                error = str(result) if isinstance(result, UnembedError) else view.error(result)
+            for located, result, error in self.reported(results, bar, view.error):
                 flags = RowFlags.FAILED if error else view.flags(result)
                 counts.update(flags)
                 row_count += 1
@@ -221,12 +234,6 @@ class BatchRun:
                     with naming_in_errors("stdout"):
                         sys.stdout.write(text)
                         sys.stdout.flush()
-                if error:
-                    of_file = f" of {located.file}" if located.file else ""
-                    write_message(f"Error in line {located.line}{of_file}: {error}")
-                if not self._inputs.is_interactive:
-                    rate = count / (time.perf_counter() - started)
-                    bar.update(f"{result.row + 1:,} rows, {rate:,.1f} a second", located.progress)
         if self.file:
             self.file.finish()
         if summary := view.summary(counts, row_count):

@@ -2,8 +2,10 @@
 
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal
+
+import typer
 
 from unembed.cli.command import command
 from unembed.cli.options import ESCAPES_HELP, BatchOptions, ModelOptions, option, switch
@@ -61,6 +63,9 @@ class InspectOptions(BatchOptions, ModelOptions):
     patch_from: str | None = option(
         "Interventions", "TEXT", "Activation patching: make --sweep use this prompt's activations instead of zeros."
     )
+    summary: bool = switch(
+        "Batches", "Show means and standard errors over the rows, for --sweep, --heads and --layers."
+    )
 
 
 @command(
@@ -86,6 +91,8 @@ def inspect_logits(options: InspectOptions) -> None:
     saves_arrays = options.save is not None and options.save.suffix.lower() == ".safetensors"
     if options.site and not saves_arrays:
         raise InputError("--site saves activations to a file of arrays, so add --save NAME.safetensors.")
+    if options.summary:
+        return _summarize_batch(config, options)
     if options.batch:
         return _inspect_batch(config, options)
     from unembed.views.inspection import inspection_lines
@@ -121,6 +128,29 @@ def _inspect_batch(config: RunConfig, options: InspectOptions) -> None:
     run = BatchRun(config, options, analyses | {"command": "inspect-logits"})
     results = run.model.inspect_batch(run.rows(), **analyses, **run.keywords)
     run.write(results, ResultView(_text, _columns, csv_rows, row_settings=row_settings("sweep" in analyses)))
+
+
+def _summarize_batch(config: RunConfig, options: InspectOptions) -> None:
+    from unembed.cli.batch import BatchRun
+    from unembed.interpret.summary import summarize
+    from unembed.views.summary import summary_lines
+
+    if not options.batch:
+        raise InputError("--summary averages the rows of a batch, so add --batch.")
+    analyses = _analyses(options)
+    unsummarized = {name: name in analyses for name in ("explain", "attention", "why", "experts")}
+    unsummarized |= {"site": bool(options.site), "resume": options.resume, "positions all": options.positions == "all"}
+    if asked := [name for name, is_asked in unsummarized.items() if is_asked]:
+        raise InputError(f"--summary can't be combined with --{asked[0]}.")
+    with result_output(options):
+        run = BatchRun(config, replace(options, output=None), {})
+        results = run.model.inspect_batch(run.rows(), **analyses, **run.keywords)
+        with ProgressBar(after=0) as bar:
+            summary = summarize(result for _, result, _ in run.reported(results, bar))
+        items = next((name for name in ("sweep", "heads", "layers") if name in analyses), None)
+        show(summary, options, items, lambda screen: screen.show(summary_lines(summary, screen.size[0])))
+    if summary.failed:
+        raise typer.Exit(1)
 
 
 def _text(result: Inspection) -> str:

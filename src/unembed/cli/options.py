@@ -147,7 +147,7 @@ class BatchOptions(ResultOptions, InputOptions):
     def __post_init__(self) -> None:
         if not self.batch and (self.input_format or self.column or self.template or self.resume):
             raise InputError("--input-format, --column, --template and --resume need --batch.")
-        if self.batch and (self.save or self.theme):
+        if self.batch and (self.save or self.theme) and not getattr(self, "summary", False):
             raise InputError("--save and --theme can't be combined with --batch. Use -o to save a batch's results.")
 
 

@@ -66,7 +66,7 @@ def result_output(options: ResultOptions, allow_markup: bool = False) -> Iterato
         yield
 
 
-def show(result: Result, options: ResultOptions, items: str, as_text: Callable[[Screen], None]) -> None:
+def show(result: Result, options: ResultOptions, items: str | None, as_text: Callable[[Screen], None]) -> None:
     """Write a result to stdout, and to --save even if stdout fails.
 
     `items` names the result's list that JSONL writes a line at a time, before a line for the rest.
@@ -75,9 +75,9 @@ def show(result: Result, options: ResultOptions, items: str, as_text: Callable[[
     from unembed.views.screen import Screen
 
     try:
-        if options.format == "json":
+        if options.format == "json" or (options.format == "jsonl" and not items):
             write_json(sys.stdout, result)
-        elif options.format == "jsonl":
+        elif options.format == "jsonl" and items:
             sys.stdout.writelines(map(json_line, [*getattr(result, items), without(result, items)]))
         elif options.format in ("csv", "tsv"):
             write_csv(sys.stdout, csv_rows(result), options.format)

@@ -8,6 +8,7 @@ from unembed.results.comparison import Comparison
 from unembed.results.generation import Generation
 from unembed.results.inspection import Inspection
 from unembed.results.scores import Ranking, Score
+from unembed.results.summary import Summary
 from unembed.results.vocabulary import Similarity, Tokenization
 from unembed.views import saving
 from unembed.views.colours import in_theme
@@ -18,6 +19,7 @@ from unembed.views.generation import generation_lines
 from unembed.views.inspection import inspection_lines
 from unembed.views.lines import MAX_WIDTH, Line, paragraph
 from unembed.views.scores import ranking_lines, score_lines
+from unembed.views.summary import summary_lines
 from unembed.views.vocabulary import similarity_lines, tokenization_lines
 
 _MAX_NOTEBOOK_LINES = 400
@@ -28,6 +30,7 @@ _VIEWS: dict[type, Any] = {
     Ranking: ranking_lines,
     Score: score_lines,
     Similarity: similarity_lines,
+    Summary: summary_lines,
     Tokenization: tokenization_lines,
 }
 
