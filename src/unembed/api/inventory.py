@@ -2,24 +2,25 @@
 
 import shutil
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 
 from unembed.backends import cache
-from unembed.checkpoint import hub, hub_cache
+from unembed.checkpoint import hub, hub_cache, lm_studio, ollama
 from unembed.checkpoint.catalog import aliases, default_draft
 from unembed.checkpoint.files import ADAPTER_WEIGHTS, Parts
 from unembed.checkpoint.locate import Checkpoint, locate
+from unembed.checkpoint.on_disk import StoredModel, in_checkpoints, in_hub_cache, in_other_programs
 from unembed.checkpoint.resolve import CHECKPOINTS, hub_id
 from unembed.checkpoint.spec import AttentionSpec
 from unembed.checkpoint.tensors import missing_tensor_error, stored_tensors
 from unembed.errors import InputError, NotOnDisk, UnembedError
 from unembed.results.base import Record
 
-_WEIGHT_FILES = "*.safetensors", "*.gguf", "pytorch_model*.bin"
-_MAX_FOLDER_DEPTH = 4  # under checkpoints/
+_CLEAR_HINT = "`unembed models clear` frees its prepared copy."
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class ListedModel(Record):
     disk_bytes: int  # of all its files, in every revision
     runnable: bool = True
     problem: str = ""  # why it can't be run
+    shared_bytes: int = 0  # of disk_bytes, in files that a model earlier in the list has too
 
 
 @dataclass(frozen=True)
@@ -64,31 +66,18 @@ def _on_disk(name: str) -> Checkpoint:
     return locate(name, parts=Parts.CONFIG | Parts.WEIGHTS, download=False)
 
 
-def _saved_under(folder: Path, depth: int = _MAX_FOLDER_DEPTH) -> Iterator[Path]:
-    """Yield the folders below this one that hold weights."""
-    for child in sorted(folder.glob("[!.]*/")) if depth else ():
-        if any(any(child.glob(pattern)) for pattern in _WEIGHT_FILES):
-            yield child
-        yield from _saved_under(child, depth - 1)
-
-
 def _prepared_from(checkpoint: Checkpoint) -> list[Path]:
     own = checkpoint.adapter.file if checkpoint.adapter else checkpoint.weights[0]
     return [entry.path for entry in cache.readable_entries() if own in entry.weights]
 
 
-def _disk_bytes(files: Iterable[Path]) -> int:
-    """Add up the sizes of files, counting one that several links point to only once."""
-    return sum(file.stat().st_size for file in {file.resolve() for file in files} if file.is_file())
-
-
-def download_bytes(repo: str) -> int:
-    """Return the size of all of a repository's revisions in the Hub's cache."""
-    return _disk_bytes(hub_cache.repo_folder(repo).rglob("*"))
+def _sizes(files: Iterable[Path]) -> dict[Path, int]:
+    """Return the sizes of the files that exist, with a file that several links point to only once."""
+    return {file: file.stat().st_size for file in {file.resolve() for file in files} if file.is_file()}
 
 
 def list_models() -> list[ListedModel]:
-    """List the models under checkpoints/, in the Hub's cache, and wherever else one has been prepared from."""
+    """List the models under checkpoints/, in the Hub's cache, in other programs' stores, and any others once run."""
     cache.remove_obsolete()
     prepared_bytes = Counter[Path]()
     for entry in cache.readable_entries():
@@ -96,29 +85,32 @@ def list_models() -> list[ListedModel]:
             is_adapted = entry.weights[-1].name == ADAPTER_WEIGHTS
             prepared_bytes[entry.weights[-1 if is_adapted else 0]] += len(entry.data)
     alias_of = {repo: alias for alias, repo in aliases().items()}
-    listed: dict[Path, ListedModel] = {}
+    listed: list[ListedModel] = []
+    counted: set[Path] = set()
 
-    def add(name: str, folder: Path, disk_bytes: int) -> None:
-        alias = alias_of.get(name, "")
+    def add(stored: StoredModel) -> None:
+        name, alias = stored.name, alias_of.get(stored.name, "")
         try:
             model = _on_disk(name)
             adapter = model.adapter
-            first = adapter.file if adapter else model.weights[0]
-            size = first.stat().st_size if adapter else model.size
+            weights = (adapter.file,) if adapter else model.weights
+            sizes = _sizes(stored.files or weights)
+            base = model.name.removesuffix(f" + {adapter.name}") if adapter else ""
+            size, prepared = sum(_sizes(weights).values()), prepared_bytes.pop(weights[0], 0)
+            entry = ListedModel(name, alias, model.spec.family, size, prepared, str(weights[0].parent), base, 0)
         except (UnembedError, OSError) as error:
-            listed[folder] = ListedModel(name, alias, "", 0, 0, str(folder), "", disk_bytes, False, str(error))
-            return
-        base = model.name.removesuffix(f" + {adapter.name}") if adapter else ""
-        about = model.spec.family, size, prepared_bytes[first], str(first.parent), base
-        listed[first] = ListedModel(name, alias, *about, disk_bytes or size)
+            sizes = _sizes(stored.files)
+            entry = ListedModel(name, alias, "", 0, 0, str(stored.path), "", 0, False, str(error))
+        if disk_bytes := sum(sizes.values()):
+            shared_bytes = sum(size for file, size in sizes.items() if file in counted)
+            listed.append(replace(entry, disk_bytes=disk_bytes, shared_bytes=shared_bytes))
+            counted.update(sizes)
 
-    for folder in _saved_under(CHECKPOINTS):
-        add(folder.as_posix(), folder.resolve(), _disk_bytes(folder.iterdir()))
-    for repo in hub_cache.repos():
-        add(repo, hub_cache.repo_folder(repo), download_bytes(repo))
-    for first in sorted(prepared_bytes.keys() - listed.keys()):
-        add(str(first), first, 0)
-    return [model for model in listed.values() if model.disk_bytes]
+    for stored in chain(in_checkpoints(), in_hub_cache(), in_other_programs()):
+        add(stored)
+    for first in sorted(prepared_bytes):
+        add(StoredModel(str(first), first, []))
+    return listed
 
 
 def cache_use() -> tuple[Path, int]:
@@ -161,24 +153,34 @@ def describe(name: str) -> Description:
 
 
 def pull(name: str, to_checkpoints: bool = False) -> Path:
-    """Fetch a model and its default draft, or their latest files. A folder under checkpoints/ is never written over."""
-    repo, revision = hub_id(name)
+    """Fetch a model and its default draft, or their latest files, and return its folder or its GGUF file.
+
+    A folder under checkpoints/ is never written over.
+    """
+    if name.startswith((ollama.PREFIX, lm_studio.PREFIX)):
+        raise InputError(f"{name} is in another program's store, which is only read. Fetch it with that program.")
+    repo, revision, tag = hub_id(name)
     folder = CHECKPOINTS / repo.rpartition("/")[2]
     if to_checkpoints and folder.exists():
         raise InputError(f"{folder} exists already. Move it away first.")
-    on_disk = hub_cache.snapshot(repo, revision)
+    snapshot = None if tag else hub_cache.snapshot(repo, revision)
+    gguf = [] if snapshot else hub_cache.gguf_parts(repo, revision, tag, settle=hub.offline())
     if not to_checkpoints:
-        fetched = on_disk if on_disk and hub.offline() else hub.download(repo, revision)
-        if draft := default_draft(repo):
+        on_disk = gguf[0] if gguf else snapshot
+        fetched = on_disk if on_disk and hub.offline() else hub.download(repo, revision, tag)
+        if not tag and (draft := default_draft(repo)):
             with suppress(UnembedError):  # a run that lacks the draft says so
                 pull(draft)
         return fetched
     unfinished = folder.with_name(f".{folder.name}.part")
-    if on_disk:
-        shutil.copytree(on_disk, unfinished, dirs_exist_ok=True)
+    if snapshot:
+        fetched = shutil.copytree(snapshot, unfinished, dirs_exist_ok=True)
+    elif gguf:
+        unfinished.mkdir(parents=True, exist_ok=True)
+        fetched, *_ = (shutil.copyfile(part, unfinished / part.name) for part in gguf)
     else:
-        hub.download(repo, revision, unfinished)
-    return unfinished.rename(folder)
+        fetched = hub.download(repo, revision, tag, unfinished)
+    return unfinished.rename(folder) / fetched.absolute().relative_to(unfinished.absolute())
 
 
 def clear(name: str | None = None) -> int:
@@ -190,21 +192,39 @@ def clear(name: str | None = None) -> int:
     return sum(map(cache.remove, paths))
 
 
-def downloaded_repo(name: str) -> str:
-    """Return the repository in the Hub's cache that an alias or Hub id names. Anything else is an error."""
-    for repo in (name, aliases().get(name.lower())):
+def find_download(name: str) -> StoredModel:
+    """Return the download in the Hub's cache that an alias or Hub id names. Anything else is an error.
+
+    A repository's name stands for all of its files, and a tag for one GGUF file.
+    """
+    base, colon, tag = name.partition(":")
+    for repo in (base, aliases().get(base.lower(), base)):
         if repo in hub_cache.repos():
-            return repo
+            folder = hub_cache.repo_folder(repo)
+            if not colon:
+                return StoredModel(repo, folder, list(folder.rglob("*")))
+            for each, parts in hub_cache.gguf_files(repo).items():
+                if each.lower() == tag.lower():
+                    return StoredModel(f"{repo}:{each}", folder, parts)
+    if name.startswith(ollama.PREFIX):
+        raise InputError(f"{name} is Ollama's, so delete it with `ollama rm`. {_CLEAR_HINT}")
+    if name.startswith(lm_studio.PREFIX):
+        raise InputError(f"{name} is LM Studio's, so delete it there. {_CLEAR_HINT}")
     if Path(name).expanduser().exists() or (CHECKPOINTS / name).exists():
         raise InputError(f"{name} is your own, and not a download from the Hub, so delete it yourself.")
     hint = "Leave out the revision: all of them are deleted together." if "@" in name else "See `unembed models`."
     raise InputError(f"{name} is not among the downloads from the Hub. {hint}")
 
 
+def download_bytes(download: StoredModel) -> int:
+    return sum(_sizes(download.files).values())
+
+
 def remove(name: str) -> int:
     """Delete a download from the Hub and its prepared copies, and return their size in bytes."""
-    repo = downloaded_repo(name)
-    size = download_bytes(repo) + cache_use()[1]
-    hub_cache.delete(repo)
+    download = find_download(name)
+    size = download_bytes(download) + cache_use()[1]
+    repo, _, tag = download.name.partition(":")
+    hub_cache.delete(repo, download.files if tag else ())
     cache.remove_obsolete()
     return size - cache_use()[1]

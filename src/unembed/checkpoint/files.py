@@ -42,13 +42,14 @@ def file_names(folder: Path) -> list[str]:
 
 def has_only_pickles(names: Collection[str]) -> bool:
     is_pickled = any(name.startswith("pytorch_model") and name.endswith(".bin") for name in names)
-    return is_pickled and not any(name.endswith(".safetensors") for name in names)
+    return is_pickled and not has_safetensors(names)
 
 
-def reject_other_formats(where: str, names: Collection[str]) -> None:
-    """Raise an error that names the format, if the files include GGUF or pickled weights."""
-    if any(name.endswith(".gguf") for name in names):
-        raise CheckpointError(f"{where} is in llama.cpp's GGUF format. Use the safetensors model it was made from.")
+def has_safetensors(names: Collection[str]) -> bool:
+    return any(name.endswith(".safetensors") for name in names)
+
+
+def reject_pickles(where: str, names: Collection[str]) -> None:
     if any(name.endswith(_PICKLES) for name in names):
         raise CheckpointError(
             f"{where} has its weights in a pickle, which can run code and is never loaded. "
@@ -80,8 +81,8 @@ def main_weights_file(where: str, names: Collection[str], from_hub: bool = False
     if len(others) > 1:
         raise CheckpointError(f"{where} has several weight files ({', '.join(others[:3])}). Give the path of one.")
     if not others:
-        reject_other_formats(where, names)
-        raise CheckpointError(f"{where} has no .safetensors weights.")
+        reject_pickles(where, names)
+        raise CheckpointError(f"{where} has no .safetensors weights, and no model in a GGUF file.")
     return others[0]
 
 
@@ -113,7 +114,7 @@ def is_adapter(where: str, names: Collection[str], from_hub: bool) -> bool:
 
 def check_adapter(where: str, names: Collection[str]) -> None:
     if ADAPTER_WEIGHTS not in names:
-        reject_other_formats(where, [name for name in names if name.startswith("adapter_")])
+        reject_pickles(where, [name for name in names if name.startswith("adapter_")])
     for name in (ADAPTER_WEIGHTS, ADAPTER_CONFIG):
         if name not in names:
             raise CheckpointError(f"{where} is an adapter without its {name}. Save it with PEFT's save_pretrained().")

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from huggingface_hub import constants
 
-from unembed.checkpoint import files, hub_cache
+from unembed.checkpoint import files, gguf_names, hub_cache
 from unembed.checkpoint.catalog import aliases
 from unembed.checkpoint.config import Config, read_json
 from unembed.checkpoint.families import read_spec
@@ -79,7 +79,7 @@ def _translate_errors(repo: str, revision: str) -> Iterator[None]:
 
 
 def _list_files(repo: str, revision: str, timeout: float) -> tuple[str, list[str]]:
-    """Return a revision's commit and its top-level files. The client retries downloads, but not this request."""
+    """Return a revision's commit and its files. The client retries downloads, but not this request."""
     from huggingface_hub import errors, model_info
 
     delays = list(_RETRY_DELAYS_SECONDS)
@@ -91,7 +91,7 @@ def _list_files(repo: str, revision: str, timeout: float) -> tuple[str, list[str
                 raise
             time.sleep(delays.pop(0))
         else:
-            return info.sha or revision, [file.rfilename for file in info.siblings or [] if "/" not in file.rfilename]
+            return info.sha or revision, [file.rfilename for file in info.siblings or []]
 
 
 def _find_conversion(repo: str, commit: str) -> str | None:
@@ -109,10 +109,27 @@ def _find_conversion(repo: str, commit: str) -> str | None:
     return None
 
 
-def download(repo: str, revision: str = "main", into: Path | None = None, parts: Parts = Parts.ALL) -> Path:
-    """Download the `parts` of a model to the Hub's cache, or to the folder `into`, and return their folder."""
+def _top_level(names: list[str]) -> list[str]:
+    return [name for name in names if "/" not in name]
+
+
+def _wants_gguf(names: list[str], parts: Parts) -> bool:
+    """Return whether a repository's GGUF files are all that it has of these `parts`."""
+    top_level = _top_level(names)
+    has_other = files.tokenizer_files(top_level) if parts == Parts.TOKENIZER else files.has_safetensors(top_level)
+    return not has_other and bool(gguf_names.models(names))
+
+
+def download(
+    repo: str, revision: str = "main", tag: str = "", into: Path | None = None, parts: Parts = Parts.ALL
+) -> Path:
+    """Download the `parts` of a model to the Hub's cache, or to the folder `into`, and return their folder.
+
+    If there is a `tag`, or the repository has only GGUF files, download a GGUF file and return its first part.
+    """
     if offline():
-        raise UnembedError(f"{repo} is not on disk, and HF_HUB_OFFLINE forbids downloading it. Unset that once.")
+        name = f"{repo}:{tag}" if tag else repo
+        raise UnembedError(f"{name} is not on disk, and HF_HUB_OFFLINE forbids downloading it. Unset that once.")
     from huggingface_hub import hf_hub_download
 
     with _translate_errors(repo, revision):
@@ -122,14 +139,23 @@ def download(repo: str, revision: str = "main", into: Path | None = None, parts:
             # Fetch by commit. By branch, the first file would move the ref away from the last complete snapshot.
             return Path(hf_hub_download(repo, name, revision=commit, local_dir=into))
 
+        if tag or _wants_gguf(names, parts):
+            wanted = gguf_names.choose(repo, names, tag)
+            log.info("Downloading %s from %s", wanted[0], repo)
+            first, *_ = map(fetch, wanted)
+            if into is None:
+                for each in (tag, gguf_names.tag_of(wanted[0], names)):
+                    hub_cache.write_ref(repo, hub_cache.gguf_ref(revision, each), commit)
+            return first
         if "config.json" in names and Parts.CONFIG in parts:
             read_spec(Config(read_json(fetch("config.json"))))  # Reject the model before fetching gigabytes.
         ref = revision
-        if Parts.WEIGHTS in parts and files.has_only_pickles(names) and (converted := _find_conversion(repo, commit)):
+        has_only_pickles = files.has_only_pickles(_top_level(names))
+        if Parts.WEIGHTS in parts and has_only_pickles and (converted := _find_conversion(repo, commit)):
             log.info("%s has only pickles, so the Hub's own conversion to safetensors is used.", repo)
             commit, names = _list_files(repo, converted, _TIMEOUT_SECONDS)
             ref = hub_cache.conversion_ref(revision)
-        wanted = files.needed_files(repo, names, parts)
+        wanted = files.needed_files(repo, _top_level(names), parts)
         log.info("Downloading %s", repo if Parts.WEIGHTS in parts else f"the tokenizer of {repo}")
         folder = [fetch(name) for name in wanted][-1].parent
         if files.INDEX in wanted:

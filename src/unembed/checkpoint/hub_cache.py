@@ -5,14 +5,16 @@ for its constants (huggingface_hub 2.9). Either would be a large part of a warm 
 """
 
 import os
-from collections.abc import Iterable
+import re
+from collections.abc import Collection, Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from huggingface_hub import constants
 
-from unembed.checkpoint import files
+from unembed.checkpoint import files, gguf_names
 from unembed.checkpoint.files import Parts
-from unembed.errors import CheckpointError, UnembedError
+from unembed.errors import CheckpointError, InputError, UnembedError
 
 
 def repo_folder(repo: str) -> Path:
@@ -22,6 +24,16 @@ def repo_folder(repo: str) -> Path:
 def conversion_ref(revision: str) -> str:
     """Return the ref under which a revision's safetensors conversion is cached. Other tools use the plain ref."""
     return f"{revision}-as-safetensors"
+
+
+def gguf_ref(revision: str, tag: str) -> str:
+    """Return the ref under which a GGUF file is cached, so that fetching one never hides a file of an older commit."""
+    return f"{revision}-as-gguf-{re.sub(r'[^A-Z0-9]', '_', tag.upper()) or 'default'}"
+
+
+def _snapshot_folder(repo: str, revision: str) -> Path:
+    ref = repo_folder(repo) / "refs" / revision
+    return repo_folder(repo) / "snapshots" / (ref.read_text().strip() if ref.is_file() else revision)
 
 
 def _has_parts(folder: Path, parts: Parts) -> bool:
@@ -37,11 +49,38 @@ def _has_parts(folder: Path, parts: Parts) -> bool:
 def snapshot(repo: str, revision: str = "main", parts: Parts = Parts.ALL) -> Path | None:
     """Return a model's folder in the cache, or None unless these `parts` of it are there."""
     for name in (revision, conversion_ref(revision)):
-        ref = repo_folder(repo) / "refs" / name
-        folder = repo_folder(repo) / "snapshots" / (ref.read_text().strip() if ref.is_file() else name)
-        if _has_parts(folder, parts):
+        if _has_parts(folder := _snapshot_folder(repo, name), parts):
             return folder
     return None
+
+
+def gguf_parts(repo: str, revision: str, tag: str, settle: bool) -> list[Path]:
+    """Return the parts of the cached GGUF file that a tag names, or an empty list.
+
+    Without a tag, only the Hub can say which file is the default, or whether there are safetensors. So that is taken
+    from an earlier download, unless `settle` says to make do with any file that is here.
+    """
+    refs = [gguf_ref(revision, tag)]
+    if tag or settle:
+        folder = repo_folder(repo) / "refs"
+        refs += [revision, *sorted(ref.relative_to(folder).as_posix() for ref in folder.glob(f"{revision}-as-gguf-*"))]
+    for ref in refs:
+        folder = _snapshot_folder(repo, ref)
+        with suppress(InputError):
+            return [folder.resolve() / name for name in gguf_names.choose(repo, gguf_names.names_under(folder), tag)]
+    return []
+
+
+def gguf_files(repo: str) -> dict[str, list[Path]]:
+    """Map the tag of each of a repository's cached GGUF files to its parts, in every revision."""
+    snapshots = sorted(repo_folder(repo).glob("snapshots/*/"))
+    names = {name for folder in snapshots for name in gguf_names.names_under(folder)}
+    return {
+        gguf_names.tag_of(first, names): [
+            path for folder in snapshots for name in gguf_names.part_names(first) if (path := folder / name).is_file()
+        ]
+        for first in gguf_names.first_parts(names)
+    }
 
 
 def repos() -> list[str]:
@@ -49,18 +88,31 @@ def repos() -> list[str]:
     return [folder.name.removeprefix("models--").replace("--", "/") for folder in folders]
 
 
-def delete(repo: str) -> None:
-    """Delete every revision of a repository, and any shared blobs that no other repository uses."""
+def _blob(link: Path) -> Path:
+    """Return the repository's own blob for a file of a snapshot. That may be a link too, to a shared blob."""
+    return Path(os.path.normpath(link.parent / link.readlink())) if link.is_symlink() else link
+
+
+def delete(repo: str, only: Collection[Path] = ()) -> None:
+    """Delete every revision of a repository, or `only` these files of its snapshots.
+
+    A blob goes too, unless another file or another repository uses it.
+    """
     from huggingface_hub import DeleteCacheStrategy
 
     # The client's `delete_revisions` goes by commit, which a repository shares with its copy under an older name.
     nothing = frozenset[Path]()
     folder = repo_folder(repo)
-    repos = frozenset([folder])
+    kept = {path for path in folder.glob("snapshots/**/*") if path.is_file()}.difference(only) if only else set()
+    if kept:
+        unused = {*map(_blob, only)} - {*map(_blob, kept)}
+        links, blobs, repos = frozenset(only), frozenset(b for b in unused if b.parent == folder / "blobs"), nothing
+    else:
+        links, blobs, repos = nothing, nothing, frozenset([folder])
     DeleteCacheStrategy(
-        0, blobs=nothing, refs=nothing, repos=repos, snapshots=nothing, cache_dir=folder.parent
+        0, files=links, blobs=blobs, refs=nothing, repos=repos, snapshots=nothing, cache_dir=folder.parent
     ).execute()
-    if folder.exists():  # The client only logs its failures.
+    if any(path.exists() for path in blobs | repos):  # The client only logs its failures.
         raise UnembedError(f"Can't delete all of {folder}. Check its permissions, and that no program is using it.")
 
 

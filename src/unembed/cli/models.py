@@ -143,18 +143,17 @@ def remove(options: RemoveOptions) -> None:
     from unembed.api import inventory
     from unembed.systems.resources import format_bytes
 
-    repo = inventory.downloaded_repo(options.model)
+    download = inventory.find_download(options.model)
+    name = one_line(download.name)
     if not options.yes:
         if not system.is_terminal(sys.stdin):
-            raise InputError(f"There is no terminal to ask on. Give --yes to delete {repo}.")
-        question = (
-            f"Delete {one_line(repo)} ({format_bytes(inventory.download_bytes(repo))}) from the Hugging Face cache?"
-        )
+            raise InputError(f"There is no terminal to ask on. Give --yes to delete {name}.")
+        question = f"Delete {name} ({format_bytes(inventory.download_bytes(download))}) from the Hugging Face cache?"
         sys.stderr.write(f"{question} [y/N] ")
         sys.stderr.flush()
         if sys.stdin.readline().strip().lower() not in ("y", "yes"):
             raise UnembedError("Nothing was deleted.")
-    write_message(f"Deleted {repo}, which freed {format_bytes(inventory.remove(repo))}.")
+    write_message(f"Deleted {name}, which freed {format_bytes(inventory.remove(download.name))}.")
 
 
 SUBCOMMANDS = {"list": list_models, "show": show, "pull": pull, "rm": remove, "clear": clear}

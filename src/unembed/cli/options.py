@@ -37,14 +37,17 @@ def argument(metavar: str, help: str, default: Any = None, **more: Any) -> Any:
 
 
 def downloaded_names() -> list[str]:
-    from unembed.checkpoint.hub_cache import repos
+    from unembed.checkpoint.on_disk import in_hub_cache
 
-    downloaded = repos()
+    downloaded = [model.name for model in in_hub_cache()]
     return [*(alias for alias, repo in aliases().items() if repo in downloaded), *downloaded]
 
 
 def model_names() -> list[str]:
-    return [*dict.fromkeys([*aliases(), *downloaded_names()]), *(path.name for path in Path("checkpoints").glob("*/"))]
+    from unembed.checkpoint.on_disk import in_other_programs
+
+    own = [path.name for pattern in ("*/", "*.gguf") for path in Path("checkpoints").glob(pattern)]
+    return list(dict.fromkeys([*aliases(), *downloaded_names(), *own, *(each.name for each in in_other_programs())]))
 
 
 def _show_version(wanted: bool) -> None:

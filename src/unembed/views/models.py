@@ -27,7 +27,7 @@ def list_lines(models: list[ListedModel], width: int) -> list[Line]:
 
 
 def total_lines(models: list[ListedModel], cache_folder: Path, cache_bytes: int, width: int) -> list[Line]:
-    total = format_bytes(sum(model.disk_bytes for model in models))
+    total = format_bytes(sum(model.disk_bytes - model.shared_bytes for model in models))
     notes = [
         f"The total is {total} in {counted(len(models), 'model')}. `unembed models rm MODEL` deletes a download.",
         f"The cache in {one_line(str(cache_folder))} holds {format_bytes(cache_bytes)} more, "
