@@ -6,11 +6,12 @@ import json
 import logging
 import re
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from unembed.batch.results import BatchResults, frame_rows, is_pandas
 from unembed.batch.tables import TEXT_COLUMNS, TableRow, normalize_name
 from unembed.batch.template import RowTemplate, has_placeholders
 from unembed.errors import InputError, SettingError, UnembedError
@@ -58,9 +59,11 @@ def _misspelled_setting(key: str, settings: tuple[str, ...]) -> str | None:
     return by_bare_name[close[0]] if close else None
 
 
-def _parse_list(cell: str) -> list[Any] | None:
+def _parse_list(cell: object) -> list[Any] | None:
     """Parse a list as JSON, pandas or NumPy writes one, or return None."""
-    if not cell.startswith("["):
+    if isinstance(cell, list | tuple):
+        return list(cell)
+    if not isinstance(cell, str) or not cell.startswith("["):
         return None
     with suppress(ValueError, RecursionError):
         items: list[Any] = json.loads(cell)
@@ -71,8 +74,12 @@ def _parse_list(cell: str) -> list[Any] | None:
     return None
 
 
-def _parse_cell(name: str, cell: str) -> object:
+def _parse_cell(name: str, cell: object) -> object:
     """Parse a setting's value from a table's cell, with numbers and booleans as spreadsheets write them."""
+    if not isinstance(cell, str):
+        return cell
+    if not cell:
+        return None
     kind = SETTINGS[name].kind if name in SETTINGS else None
     if kind is None or (kind.option_type is str and name != "json_schema"):
         return cell
@@ -117,7 +124,8 @@ class RowReader:
         names = [self._column] if self._column is not None else _PROMPT_KEYS
         if isinstance(row, TableRow):
             wanted = set(map(normalize_name, names)) - {"messages", "ids"}
-            return [key for key in row if normalize_name(key) in wanted]
+            lists = [key for key in names if isinstance(row.get(key), list)]  # which only a DataFrame has
+            return lists or [key for key in row if normalize_name(key) in wanted]
         return [key for key in names if row.get(key) is not None]
 
     def _could_be_data(self, name: str) -> bool:
@@ -166,7 +174,7 @@ class RowReader:
         if key := self._choice_key(row):
             own["choice"] = row[key]
         if isinstance(row, TableRow):
-            own = {name: value for name, cell in own.items() if cell and (value := _parse_cell(name, cell)) is not None}
+            own = {name: value for name, cell in own.items() if (value := _parse_cell(name, cell)) is not None}
         if "choice" not in own and any(isinstance(each, RowTemplate) for each in self._choices):
             own["choice"] = [each if isinstance(each, str) else each.render(row) for each in self._choices]
         return own
@@ -220,7 +228,7 @@ class RowReader:
         if len(keys) != 1:
             raise InputError(f"A row needs exactly one of {', '.join(f'`{key}`' for key in _PROMPT_KEYS)}.")
         prompt = row[keys[0]]
-        if isinstance(row, TableRow) and not prompt.strip():
+        if isinstance(row, TableRow) and (prompt is None or (isinstance(prompt, str) and not prompt.strip())):
             raise InputError(f"The row's {keys[0]!r} is empty.")
         if keys[0] in ("messages", "ids") and isinstance(prompt, str) and self._column is None:
             raise InputError(f"`{keys[0]}` must be a list, not a string.")
@@ -234,12 +242,15 @@ def run_rows[Task, T](
     runner: Runner[Task, T],
     first_row: int,
     ready: Callable[[], bool],
-) -> Iterator[T | UnembedError]:
+) -> BatchResults[T]:
     """Make a task of each row with `start`, and yield the runner's results with their `row` and `fields` set.
 
     Rows are numbered from `first_row`, and `ready` says whether the next has arrived. Bad arguments raise at once.
     """
-    # Iterating over a string, a mapping or a data frame would give letters, keys or column names.
+    source = rows
+    if is_pandas(rows, "DataFrame"):
+        rows = frame_rows(rows)
+    # Iterating over a string, a mapping or another library's data frame would give letters, keys or columns.
     if isinstance(rows, str | bytes):
         raise InputError("A batch is a list of rows, not one string.")
     is_keyed = isinstance(rows, Mapping) or hasattr(rows, "columns")
@@ -249,22 +260,23 @@ def run_rows[Task, T](
         raise InputError(f"first_row must be a whole number, 0 or more, not {first_row!r}.")
     if not callable(ready):
         raise InputError("ready must be a function.")
-    pending_fields: deque[dict[str, Any]] = deque()
+    pending: deque[tuple[Row, dict[str, Any]]] = deque()
 
     def tasks() -> Iterator[Task | UnembedError]:
         for index, row in enumerate(rows, first_row):
-            pending_fields.append(reader.fields(row))
+            pending.append((row, reader.fields(row)))
             try:
                 task: Task | UnembedError = start(index, reader.split(row))
             except UnembedError as error:
                 task = error
             yield task
 
-    def results() -> Iterator[T | UnembedError]:
+    def results() -> Generator[tuple[int, object, T | UnembedError]]:
         outcome: Any
-        for index, outcome in enumerate(runner(tasks(), ready), first_row):
-            outcome.row = index
-            outcome.fields = pending_fields.popleft() or None
-            yield outcome
+        for place, outcome in enumerate(runner(tasks(), ready)):
+            row, fields = pending.popleft()
+            outcome.row = first_row + place
+            outcome.fields = fields or None
+            yield place, row, outcome
 
-    return results()
+    return BatchResults(results(), source)

@@ -29,8 +29,8 @@ class Dialect(NamedTuple):
     decimal_mark: str = "."
 
 
-class TableRow(dict[str, str]):
-    """Maps column names to a row's cells. Unlike in a JSON row, every value is a string."""
+class TableRow(dict[str, Any]):
+    """Maps column names to a row's cells. In a file every cell is a string, but a DataFrame's keep their types."""
 
     line = 0
     dialect = Dialect()

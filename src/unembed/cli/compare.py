@@ -109,5 +109,4 @@ def _compare_batch(first: RunConfig, second: RunConfig, options: CompareOptions)
 
 
 def _totals(result: Comparison) -> list[dict[str, Any]]:
-    cells = result.mean_kl, result.agreement, *result.logprobs, len(result.tokens)
-    return [dict(zip(_TOTAL_COLUMNS, cells, strict=True))]
+    return list(result.table("totals"))

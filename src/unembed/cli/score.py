@@ -13,7 +13,7 @@ from unembed.cli.output import result_output, show
 from unembed.cli.prompt_input import read_prompt
 from unembed.cli.setting_options import RunConfig, setting_options
 from unembed.errors import InputError
-from unembed.results.scores import Ranking, Score, choice_label
+from unembed.results.scores import Ranking, Score
 from unembed.settings.call import INTERVENTIONS, SCORING
 from unembed.settings.runtime import RUNTIME
 from unembed.views.formats import csv_rows
@@ -116,16 +116,7 @@ def _text(result: Score | Ranking) -> str:
 
 
 def _table_rows(result: Score | Ranking, by: str | None) -> Iterable[dict[str, Any]]:
-    if isinstance(result, Ranking):
-        best = max(result.choices, key=lambda choice: choice.ranking_score)
-        cells = {"best": choice_label(best.text), "prob": best.prob, "logprob": best.logprob}
-        return [
-            cells | {"correct": result.correct, "best_before": result.best_before and choice_label(result.best_before)}
-        ]
-    if by:
-        return csv_rows(result)
-    totals = ("logprob", "perplexity", "bits_per_byte", "logprob_before", "perplexity_before")
-    return [{name: getattr(result, name) for name in totals} | {"tokens": len(result.tokens)}]
+    return csv_rows(result) if by and isinstance(result, Score) else result.table("totals")
 
 
 def _columns(given: set[str], by: str | None) -> list[str]:

@@ -9,9 +9,12 @@ from dataclasses import fields
 from functools import cache
 from pathlib import Path
 from types import ModuleType
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
 from unembed.errors import InputError
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 type ThemeName = Literal["dark", "light"]
 type Cells = dict[str, Any]  # one row of a flat table, by column
@@ -129,6 +132,10 @@ class Result(Record):
         """Return what `save` writes to a .safetensors file, as arrays or lists of numbers by name."""
         raise NotImplementedError
 
+    def table_names(self) -> list[str]:
+        """List the kinds of table that this result has, with the default one first."""
+        return list(self._tables(lambda text, _: text))
+
     def table(self, kind: str | None = None, format_token: FormatToken = lambda text, _: text) -> Iterable[Cells]:
         """Yield a table's rows one at a time. Unlike `rows`, this leaves out the fields of a batch's input row."""
         tables = self._tables(format_token)
@@ -148,6 +155,12 @@ class Result(Record):
             own | {f"result_{name}" if name in own else name: cell for name, cell in each.items()}
             for each in self.table(kind)
         ]
+
+    def to_pandas(self, kind: str | None = None) -> "DataFrame":  # noqa: UP037 (help() evaluates it)
+        """Return `rows(kind)` as a DataFrame. pandas isn't installed with this package, so install it first."""
+        import pandas
+
+        return pandas.DataFrame(self.rows(kind))
 
     def save(self, path: str | os.PathLike[str], theme: ThemeName = "dark") -> None:
         """Save the view as a .png, .svg or .html file in a dark or light `theme`, or the arrays as .safetensors."""

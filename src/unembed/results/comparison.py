@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from unembed.results.base import Cells, FormatToken, Record, Result, Tables, columns, numbered, token_cells
+from unembed.results.base import Cells, FormatToken, Record, Result, Tables, cells, columns, numbered, token_cells
 from unembed.results.candidates import Candidate
 
 
@@ -48,7 +48,9 @@ class Comparison(Result):
     context: str = field(default="", repr=False, compare=False)  # the text that views show before the tokens
 
     def _tables(self, format_token: FormatToken) -> Tables:
-        return {"tokens": numbered(token.cells(format_token) for token in self.tokens)}
+        totals = cells(self, "mean_kl", "agreement") | {"logprob_a": self.logprobs[0], "logprob_b": self.logprobs[1]}
+        tokens = numbered(token.cells(format_token) for token in self.tokens)
+        return {"tokens": tokens, "totals": [totals | {"tokens": len(self.tokens)}]}
 
     def arrays(self) -> dict[str, Any]:
         return columns(self.tokens, ids="id", logprobs="logprobs", kl="kl")

@@ -4,8 +4,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from unembed.results.base import ALWAYS_IN_JSON, FormatToken, Record, Result, Tables, columns, numbered, token_cells
+from unembed.results.base import (
+    ALWAYS_IN_JSON,
+    FormatToken,
+    Record,
+    Result,
+    Tables,
+    cells,
+    columns,
+    numbered,
+    token_cells,
+)
 from unembed.results.candidates import Candidate
+from unembed.results.scores import choice_label
 from unembed.results.tool_calls import ToolCall
 
 type FinishReason = Literal["eos", "stop", "length", "context", "tool_calls"]
@@ -91,7 +102,9 @@ class Generation(Result):
 
     def _tables(self, format_token: FormatToken) -> Tables:
         rows = (token_cells(token, format_token, "logprob", "sample_logprob", "entropy") for token in self.tokens)
-        return {"tokens": numbered(rows)}
+        totals = cells(self, "text", "finish_reason", "reasoning", "matched")
+        totals |= {"text": choice_label(self.text)} if self.is_choice else {}
+        return {"tokens": numbered(rows), "totals": [totals]}
 
     def arrays(self) -> dict[str, Any]:
         return columns(self.tokens, ids="id", logprobs="logprob", sample_logprobs="sample_logprob", entropies="entropy")

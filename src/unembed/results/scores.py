@@ -36,7 +36,7 @@ class Score(Result):
 
     `logprob` is the natural-log probability of the whole text, and `tokens` has each token's. With `by="word"`, `words`
     has each word's surprisal in bits. `start_token` is the BOS token, if one was put first. A field that ends in
-    `_before` is the value without the interventions. `rows(kind)` gives the table "tokens" or "words".
+    `_before` is the value without the interventions. `rows(kind)` gives "tokens", "words" or "totals".
     """
 
     model: str
@@ -58,11 +58,16 @@ class Score(Result):
 
     def _tables(self, format_token: FormatToken) -> Tables:
         rows = (token_cells(token, format_token, "logprob", "rank", "logprob_before") for token in self.tokens)
+        totals = cells(self, "logprob", "perplexity", "bits_per_byte") | {"tokens": len(self.tokens)}
+        tables: Tables = {
+            "tokens": numbered(rows),
+            "totals": [totals | cells(self, "logprob_before", "perplexity_before")],
+        }
         if self.words is None:
-            return {"tokens": numbered(rows)}
+            return tables
         before = ["surprisal_before"] if self.interventions else []  # as a column even where it is None
         words = (word.to_dict() | {name: getattr(word, name) for name in before} for word in self.words)
-        return {"words": numbered(words), "tokens": numbered(rows)}
+        return {"words": numbered(words)} | tables
 
     def arrays(self) -> dict[str, Any]:
         return columns(self.tokens, ids="id", logprobs="logprob", ranks="rank")
@@ -117,7 +122,10 @@ class Ranking(Result):
             cells(each, "logprob", "prob", "normalized", "logprob_before", "prob_before") for each in self.choices
         )
         rows = ({"text": format_token(text, text.encode())} | row for text, row in zip(labels, numbers, strict=True))
-        return {"choices": rows}
+        best = max(self.choices, key=lambda choice: choice.ranking_score)
+        totals = {"best": choice_label(best.text)} | cells(best, "prob", "logprob") | cells(self, "correct")
+        totals |= {"best_before": choice_label(self.best_before)} if self.best_before else {}
+        return {"choices": rows, "totals": [totals]}
 
     def arrays(self) -> dict[str, Any]:
         return columns(self.choices, logprobs="logprob")
