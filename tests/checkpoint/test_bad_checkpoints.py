@@ -30,7 +30,7 @@ both_backends = pytest.mark.parametrize("backend", ["kernels", "torch"])
         ({"rope_interleaved": True}, "rope_interleaved"),
         ({"hidden_act": "mish"}, "hidden_act.*mish"),
         ({"model_type": "gemma3_text", "attn_logit_softcapping": 30.0}, "attn_logit_softcapping"),
-        ({"model_type": "gemma4_text", "enable_moe_block": True}, "enable_moe_block"),
+        ({"model_type": "olmoe", "num_experts": 4, "num_experts_per_tok": 5}, "num_experts_per_tok"),
         ({"model_type": "granitemoehybrid", "layer_types": ["mamba", "attention"]}, "Mamba"),
         ({"model_type": "opt", "do_layer_norm_before": False}, "350M"),
         ({"model_type": "mistral", "layer_types": ["chunked_attention"] * 2}, "layer_types"),

@@ -6,6 +6,7 @@ import pytest
 import torch
 from support.checkpoints import (
     FAMILIES,
+    GEMMA_EXPERTS,
     YARN,
     byte_level_tokenizer,
     random_ids,
@@ -43,6 +44,7 @@ VARIANTS = {name: (name, {}) for name in FAMILIES} | {
         "gemma4_text",
         {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "hidden_size_per_layer_input": 0},
     ),
+    "gemma4-experts": ("gemma4_text", GEMMA_EXPERTS),
     "convolutions-only": ("lfm2", {"full_attn_idxs": [], "conv_bias": True, "conv_L_cache": 5}),
     "lfm3-plain": (
         "lfm3",

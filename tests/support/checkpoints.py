@@ -67,6 +67,21 @@ FAMILIES = {
     | {"head_dim": 24, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
     | {"linear_key_head_dim": 11, "linear_value_head_dim": 37},
 }
+EXPERTS = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 45}
+GRANITE_EXPERTS = {"num_local_experts": 7, "num_experts_per_tok": 3}
+GEMMA_EXPERTS = {"enable_moe_block": True, "num_experts": 7, "top_k_experts": 3, "moe_intermediate_size": 45}
+MIXTURES = {
+    "granitemoe": FAMILIES["granite"] | GRANITE_EXPERTS,
+    "granitemoeshared": FAMILIES["granite"] | GRANITE_EXPERTS | {"shared_intermediate_size": 61},
+    "qwen3_moe": ROTARY | EXPERTS | WINDOWED | {"num_experts": 37, "mlp_only_layers": [0], "norm_topk_prob": True},
+    "qwen3_5_moe_text": FAMILIES["qwen3_5_text"] | EXPERTS | {"shared_expert_intermediate_size": 61},
+    "lfm2_moe": ROTARY
+    | EXPERTS
+    | {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"], "num_dense_layers": 1}
+    | {"routed_scaling_factor": 1.5},
+    "olmoe": ROTARY | {"num_experts": 7, "num_experts_per_tok": 3},
+}
+FAMILIES |= MIXTURES
 
 
 @cache
@@ -109,11 +124,13 @@ def randomise(model, seed=0, spread=0.15):
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():
         # A norm's weight that starts at zero is stored less one, and so stays near zero.
-        is_gain = parameter.dim() == 1 and name.endswith("weight") and bool(parameter.all())
+        is_gain = parameter.dim() == 1 and name.endswith(("weight", "scale")) and bool(parameter.all())
         parameter.copy_(torch.randn(parameter.shape, generator=generator) * spread + is_gain)
     for name, buffer in model.named_buffers():
         if name.endswith("layer_scalar"):
             buffer.uniform_(0.5, 1.5, generator=generator)
+        elif name.endswith("expert_bias"):
+            buffer.uniform_(-0.2, 0.2, generator=generator)
     return model
 
 
@@ -152,7 +169,8 @@ def edit_weights(folder, change):
 
 
 def reference(folder):
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    plainly = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **plainly)
     return model.eval().requires_grad_(False)
 
 

@@ -23,6 +23,9 @@ class TensorLayout:
     `names` maps a module or parameter of the decoder to the stored name, or to several names with spaces between them,
     whose tensors are stacked. `blocks` is the stored name of the list of blocks. `aliases` maps other spellings that
     checkpoints or adapters use for a module to the one in `names`.
+
+    Experts are stored in several ways, so their names are alternatives with ` | ` between them. A name with `*` in
+    place of the expert's number is one expert's matrix, and any other holds all the experts along its first axis.
     """
 
     names: dict[str, str] = field(default_factory=dict)
@@ -105,13 +108,31 @@ type Mixer = AttentionSpec | ShortConv | DeltaNet
 
 
 @dataclass(frozen=True)
+class ExpertsSpec:
+    """In a mixture of experts, a router scores `count` gated MLPs for each token, and the best `chosen` run."""
+
+    blocks: tuple[int, ...]  # These blocks have experts.
+    count: int
+    chosen: int
+    width: int  # This is the width of each expert's MLP.
+    sigmoid: bool = False  # The scores are the sigmoids of the router's logits, rather than their softmax.
+    selection_bias: bool = False  # A learned bias is added to the scores for choosing, but not for weighting.
+    normalized: bool = True  # The chosen scores are divided by their sum plus `eps`.
+    eps: float = 0.0
+    scale: float = 1.0  # This multiplies every weight.
+    gains: bool = False  # A learned scalar for each expert multiplies its weight.
+    shared_gate: bool = False  # The shared expert's output passes through a sigmoid gate.
+    own_norms: bool = False  # As in Gemma 4, the router, the experts and the shared expert have norms of their own.
+
+
+@dataclass(frozen=True)
 class Spec:
     family: str
     vocab: int
     max_positions: int  # This is the context length.
     width: int
     layers: tuple[Mixer, ...]
-    mlp_widths: tuple[int, ...]
+    mlp_widths: tuple[int, ...]  # In a block with experts, this is the shared expert's width, or 0 for none.
     activation: ActivationName
     eps: float
     tied: bool
@@ -133,6 +154,7 @@ class Spec:
     logit_cap: float = 0.0  # Logits are soft-capped at this, unless it is 0.
     layer_input_width: int = 0  # Each block gets a per-layer embedding of this width.
     stream_gains: bool = False  # Each block multiplies the residual stream by a learned scalar.
+    experts: ExpertsSpec | None = None
     layout: TensorLayout = field(default_factory=TensorLayout, hash=False)
     needs_bos: bool = False  # The model needs a BOS token even if its tokenizer adds none.
     gpt2_tokenizer: bool = False  # Without tokenizer.json, vocab.json and merges.txt are read as GPT-2's are.

@@ -31,6 +31,11 @@ class StoredTensor:
     shape: tuple[int, ...]
     dtype: str
     update: LowRank | None = None  # This is added to the tensor when it is read.
+    expert: int | None = None  # If set, only this index along the stored tensor's first axis is meant.
+
+    def of_expert(self, expert: int) -> StoredTensor:
+        """Return one expert's matrix, from a tensor that holds them all."""
+        return replace(self, shape=self.shape[1:], expert=expert)
 
     @property
     def parameters(self) -> int:

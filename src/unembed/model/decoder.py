@@ -3,13 +3,14 @@
 from torch import Tensor, nn
 
 from unembed.checkpoint.spec import Spec
+from unembed.model.experts import Mixture
 from unembed.model.layers import Activation, Embedding, Gain, Linear, Norm, PassState, Scale, Site, norm_if
 from unembed.model.mixers import mixer_for
 from unembed.model.per_layer_embeddings import PerLayerEmbeddings, PerLayerProjection
 
 
 class Block(nn.Module):
-    """A token mixer, usually attention, that lets a position see earlier ones, and then an MLP."""
+    """A token mixer, usually attention, that lets a position see earlier ones, and then an MLP, experts or both."""
 
     def __init__(self, spec: Spec, index: int) -> None:
         super().__init__()
@@ -25,10 +26,13 @@ class Block(nn.Module):
         self.attn_site = Site(f"{index}.attn", spec.width)
 
         self.mlp_norm = norm_if(spec.pre_norm, spec, spec.width)
-        self.up = Linear(spec.width, *up_widths, bias=spec.mlp_bias)
-        self.activation = Activation(spec.activation, spec.gated)
-        self.neurons_site = Site(f"{index}.neurons", mlp_width)
-        self.down = Linear(mlp_width, spec.width, bias=spec.mlp_bias)
+        self.has_mlp = mlp_width > 0
+        if self.has_mlp:
+            self.up = Linear(spec.width, *up_widths, bias=spec.mlp_bias)
+            self.activation = Activation(spec.activation, spec.gated)
+            self.neurons_site = Site(f"{index}.neurons", mlp_width)
+            self.down = Linear(mlp_width, spec.width, bias=spec.mlp_bias)
+        self.mixture = Mixture(spec, index, spec.experts) if spec.experts and index in spec.experts.blocks else None
         self.mlp_post_norm = norm_if(spec.post_norm, spec, spec.width)
         self.mlp_site = Site(f"{index}.mlp", spec.width)
 
@@ -41,7 +45,10 @@ class Block(nn.Module):
         return self.attn_site(self.scale(self.attn_post_norm(mixed)), state)
 
     def mlp(self, x: Tensor, state: PassState) -> Tensor:
-        transformed = self.down(self.neurons_site(self.activation(self.up(self.mlp_norm(x))), state))
+        normed = self.mlp_norm(x)
+        transformed = self.down(self.neurons_site(self.activation(self.up(normed)), state)) if self.has_mlp else None
+        if self.mixture:
+            transformed = self.mixture(x, normed, transformed, state)
         return self.mlp_site(self.scale(self.mlp_post_norm(transformed)), state)
 
     def forward(self, x: Tensor, layer_inputs: Tensor | None, positions: Tensor, state: PassState) -> Tensor:

@@ -54,6 +54,16 @@ class Embedding(LeafModule):
         return self.weight[ids].float() * self.scale
 
 
+def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Compute x · weightᵀ + bias in float32."""
+    if not x.is_cpu or len(x) > _MAX_THIN_ROWS:
+        return functional.linear(x, weight.float(), bias)
+    # The BLAS may run a thin product on only one thread, whereas torch spreads a batch of them over all.
+    parts = next(count for count in range(32, 0, -1) if len(weight) % count == 0)
+    y = torch.bmm(weight.float().unflatten(0, (parts, -1)), x.T.expand(parts, -1, -1)).flatten(0, 1).T.contiguous()
+    return y if bias is None else y + bias
+
+
 class Linear(LeafModule):
     """A linear layer. Given several `outputs`, it fuses that many projections, whose results lie side by side."""
 
@@ -63,19 +73,9 @@ class Linear(LeafModule):
         self.weight = parameter(sum(outputs), inputs)
         self.bias = parameter(sum(outputs)) if bias else None
         self.lora: tuple[Tensor, Tensor] | None = None  # the down and up projections of a LoRA adapter
-        self._parts = max(count for count in range(1, 33) if sum(outputs) % count == 0)
-
-    def _thin_product(self, x: Tensor) -> Tensor:
-        """Multiply as a batch, which torch spreads over threads. The BLAS may run a thin product on only one."""
-        parts = self.weight.float().unflatten(0, (self._parts, -1))
-        y = torch.bmm(parts, x.T.expand(self._parts, -1, -1)).flatten(0, 1).T.contiguous()
-        return y if self.bias is None else y + self.bias
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.is_cpu and len(x) <= _MAX_THIN_ROWS:
-            y = self._thin_product(x)
-        else:
-            y = functional.linear(x, self.weight.float(), self.bias)
+        y = product(x, self.weight, self.bias)
         if self.lora:
             down, up = self.lora
             y = y + functional.linear(functional.linear(x, down), up)

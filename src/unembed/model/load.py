@@ -12,6 +12,7 @@ from unembed.checkpoint.spec import OUTSIDE_BLOCKS, Quirk, Spec
 from unembed.checkpoint.tensors import ProjectionSlot, StoredTensor, deinterleave_heads, missing_tensor_error
 from unembed.errors import CheckpointError
 from unembed.model.decoder import Decoder
+from unembed.model.experts import ExpertLinear
 from unembed.model.layers import Gain, Linear
 
 CHUNK_ROWS = 2048
@@ -24,7 +25,7 @@ _GROUPS_PER_HEAD = {"qkv_by_head": 3, "gate_by_head": 2}
 def _read(stored: StoredTensor, rows: slice = slice(None)) -> Tensor:
     with safe_open(stored.file, "pt") as file:
         # This is a copy, so that nothing done to the file later can change or crash a running model.
-        tensor: Tensor = file.get_slice(stored.name)[rows].clone()
+        tensor: Tensor = file.get_slice(stored.name)[rows if stored.expert is None else (stored.expert, rows)].clone()
     if not torch.stack(tensor.aminmax()).isfinite().all():
         raise CheckpointError(f"Tensor `{stored.name}` holds NaN or infinite values. Use an earlier or intact copy.")
     if update := stored.update:
@@ -72,6 +73,43 @@ class WeightSource:
             yield _read(first, slice(row_start, min(row_start + CHUNK_ROWS, first.shape[0])))
 
 
+@dataclass(frozen=True)
+class ExpertsSource(WeightSource):
+    """The source of a parameter that has a matrix for each expert, each of which has a source of its own."""
+
+    experts: tuple[WeightSource, ...] = ()
+
+    def read(self) -> Tensor:
+        return torch.stack([expert.read().to(self.dtype) for expert in self.experts])
+
+
+def _checked(tensors: dict[str, StoredTensor], name: str, wanted: tuple[int, ...]) -> StoredTensor:
+    if name not in tensors:
+        raise missing_tensor_error(name)
+    if (part := tensors[name]).shape != wanted:
+        raise CheckpointError(f"Tensor `{part.name}` has shape {part.shape}, but config.json calls for {wanted}.")
+    return part
+
+
+def _experts_source(layer: ExpertLinear, block: str, names: str, tensors: dict[str, StoredTensor]) -> ExpertsSource:
+    """Find the experts' matrices in a stored `block`, under whichever of the alternative `names` it uses."""
+    count, outputs, inputs = layer.weight.shape
+    alternatives = [[f"{block}.{name}" for name in each.split()] for each in names.split(" | ")]
+    stored_names = next((each for each in alternatives if each[0].replace("*", "0") in tensors), alternatives[0])
+    shape = outputs // len(stored_names), inputs
+    parts: dict[str, StoredTensor] = {}
+    experts = []
+    for expert in range(count):
+        own = {}
+        for pattern in stored_names:
+            name = pattern.replace("*", str(expert))
+            is_stacked = name == pattern
+            parts[name] = _checked(tensors, name, (count, *shape) if is_stacked else shape)
+            own[name] = parts[name].of_expert(expert) if is_stacked else parts[name]
+        experts.append(WeightSource(own, None, None))
+    return ExpertsSource(parts, None, None, experts=tuple(experts))
+
+
 def _source(decoder: Decoder, name: str, tensors: dict[str, StoredTensor]) -> WeightSource:
     """Find the stored tensors for one of the decoder's parameters, such as blocks.3.mixer.qkv.bias."""
     layout = decoder.spec.layout
@@ -79,6 +117,8 @@ def _source(decoder: Decoder, name: str, tensors: dict[str, StoredTensor]) -> We
     layer = decoder.get_submodule(name.removesuffix(f".{kind}"))
     shape = decoder.get_parameter(name).shape
     quirk = layout.quirks.get(module_name)
+    if isinstance(layer, ExpertLinear):
+        return _experts_source(layer, f"{layout.blocks}.{path[1]}", layout.names[module_name], tensors)
 
     stored_names = [f"{module}.{kind}" for module in layout.names.get(module_name, "").split()]
     stored_names = stored_names or [layout.names[f"{module_name}.{kind}"]]
@@ -88,13 +128,8 @@ def _source(decoder: Decoder, name: str, tensors: dict[str, StoredTensor]) -> We
     repeats = shape[0] // decoder.spec.layers[int(path[1])].heads if quirk == "one_per_head" else 1
     parts = {}
     for stored_name, height in zip(stored_names, heights, strict=False):  # a block may lack keys or values of its own
-        if stored_name not in tensors:
-            raise missing_tensor_error(stored_name)
-        parts[stored_name] = part = tensors[stored_name]
         wanted = (height + 2 if quirk == "after_two" else height // repeats, *shape[1:])
-        wanted = wanted[::-1] if quirk == "transposed" else wanted
-        if part.shape != wanted:
-            raise CheckpointError(f"Tensor `{part.name}` has shape {part.shape}, but config.json calls for {wanted}.")
+        parts[stored_name] = _checked(tensors, stored_name, wanted[::-1] if quirk == "transposed" else wanted)
     interleaving = (
         (decoder.spec.layers[int(path[1])].heads, _GROUPS_PER_HEAD[quirk]) if quirk in _GROUPS_PER_HEAD else None
     )

@@ -14,6 +14,7 @@ MULTIMODAL = {
     "gemma4": "gemma4_text",
     "gemma4_unified": "gemma4_unified_text",
     "qwen3_5": "qwen3_5_text",
+    "qwen3_5_moe": "qwen3_5_moe_text",
     "qwen3_vl": "qwen3_vl_text",
     "lfm2_vl": "lfm2",
     "lfm3_vl": "lfm3",

@@ -6,9 +6,10 @@ from typing import Any
 
 from unembed.checkpoint.config import Config
 from unembed.checkpoint.rope import read_rope, rope_section
-from unembed.checkpoint.spec import ActivationName, AttentionSpec, Quirk, Spec
+from unembed.checkpoint.spec import ActivationName, AttentionSpec, ExpertsSpec, Quirk, Spec
 
 MAX_LAYERS = 1024
+MAX_EXPERTS = 1024
 _ACTIVATIONS: dict[str, ActivationName] = {
     "silu": "silu",
     "swish": "silu",
@@ -35,6 +36,11 @@ POST_NORM_NAMES = LLAMA_NAMES | {
     "attn_post_norm": "post_attention_layernorm",
     "mlp_norm": "pre_feedforward_layernorm",
     "mlp_post_norm": "post_feedforward_layernorm",
+}
+MOE_NAMES = LLAMA_NAMES | {
+    "router": "mlp.gate",
+    "experts_up": "mlp.experts.gate_up_proj | mlp.experts.*.gate_proj.weight mlp.experts.*.up_proj.weight",
+    "experts_down": "mlp.experts.down_proj | mlp.experts.*.down_proj.weight",
 }
 
 
@@ -109,6 +115,27 @@ def replace_in_layers(spec: Spec, selected: Sequence[bool] | None = None, **chan
     """Change fields of the AttentionSpec in the layers where `selected` is true, or by default in every layer."""
     layers = (replace(x, **changes) if selected is None or selected[i] else x for i, x in enumerate(spec.layers))
     return replace(spec, layers=tuple(layers))
+
+
+def with_experts(
+    config: Config,
+    spec: Spec,
+    *,
+    width: int,
+    shared_width: int = 0,
+    blocks: Sequence[int] | None = None,
+    chosen_key: str = "num_experts_per_tok",
+    **routing: Any,
+) -> Spec:
+    """Put experts of this `width` in place of the MLP of these `blocks`, or by default of every block.
+
+    `shared_width` is the shared expert's width, if there is one. `routing` has any further fields of `ExpertsSpec`.
+    """
+    count = config.size("num_local_experts" if config.get("num_local_experts") else "num_experts", maximum=MAX_EXPERTS)
+    blocks = range(len(spec.layers)) if blocks is None else blocks
+    experts = ExpertsSpec(tuple(blocks), count, config.size(chosen_key, maximum=count), width, **routing)
+    mlp_widths = tuple(shared_width if block in blocks else dense for block, dense in enumerate(spec.mlp_widths))
+    return replace(spec, experts=experts, mlp_widths=mlp_widths) if blocks else spec
 
 
 def with_sliding_window(config: Config, spec: Spec, default: list[bool], window: int | None = 4096) -> Spec:

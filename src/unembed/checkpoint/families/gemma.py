@@ -12,6 +12,7 @@ from unembed.checkpoint.families.family import (
     llama_spec,
     norms_minus_one,
     replace_in_layers,
+    with_experts,
     with_full_attention_rope,
     with_sliding_rope,
     with_sliding_window,
@@ -106,7 +107,6 @@ def _with_shared_kv(config: Config, layers: list[AttentionSpec], first_shared: i
 
 
 def _gemma4(config: Config) -> Spec:
-    config.forbid("enable_moe_block")
     if config.get("use_bidirectional_attention") == "vision":  # This affects only an image's tokens.
         config = config.updated(use_bidirectional_attention=None)
     config = config.with_defaults(rope_parameters=_GEMMA4_ROPES, num_key_value_heads=4)
@@ -121,7 +121,7 @@ def _gemma4(config: Config) -> Spec:
     layer_input_width = config.size("hidden_size_per_layer_input", 256, minimum=0)
     if layer_input_width and config.size("vocab_size_per_layer_input", 262_144) != spec.vocab:
         config.invalid("vocab_size_per_layer_input", "the same as `vocab_size`")
-    return replace(
+    spec = replace(
         spec,
         layers=tuple(_with_shared_kv(config, layers, first_shared)),
         mlp_widths=tuple(mlp_width if block < first_shared else shared_mlp_width for block in range(count)),
@@ -132,6 +132,11 @@ def _gemma4(config: Config) -> Spec:
         layer_input_width=layer_input_width,
         stream_gains=True,
     )
+    if not config.flag("enable_moe_block"):
+        return spec
+    width = config.size("moe_intermediate_size")
+    mixture = with_experts(config, spec, width=width, chosen_key="top_k_experts", gains=True, own_norms=True)
+    return replace(spec, experts=mixture.experts)  # Every MLP stays, as its block's shared expert.
 
 
 def _gemma4_unified(config: Config) -> Spec:
@@ -147,6 +152,14 @@ _GEMMA4_NAMES = POST_NORM_NAMES | {
     "input_out": "per_layer_projection",
     "input_post_norm": "post_per_layer_input_norm",
     "gain.weight": "layer_scalar",
+    "router_norm.weight": "router.scale",
+    "router": "router.proj",
+    "gating.gains": "router.per_expert_scale",
+    "experts_norm": "pre_feedforward_layernorm_2",
+    "experts_up": "experts.gate_up_proj",
+    "experts_down": "experts.down_proj",
+    "experts_post_norm": "post_feedforward_layernorm_2",
+    "shared_post_norm": "post_feedforward_layernorm_1",
 }
 FAMILIES = {
     "gemma": Family(_gemma, LLAMA_NAMES, norms_minus_one(LLAMA_NAMES)),

@@ -6,15 +6,17 @@ from dataclasses import replace
 from unembed.checkpoint.config import Config
 from unembed.checkpoint.families.family import (
     LLAMA_NAMES,
+    MOE_NAMES,
     Family,
     exact_quotient,
     llama_spec,
     norms_minus_one,
     replace_in_layers,
+    with_experts,
     with_full_attention_rope,
     with_sliding_rope,
 )
-from unembed.checkpoint.spec import DeltaNet, Mixer, ShortConv, Spec
+from unembed.checkpoint.spec import DeltaNet, Mixer, Quirk, ShortConv, Spec
 
 _LFM3_ROPES = {
     "sliding_attention": {"rope_theta": 1e4},
@@ -52,6 +54,21 @@ def _lfm2(config: Config) -> Spec:
         config.invalid("full_attn_idxs", "a list of layers")
     convolves = config.per_layer("layer_types", ("full_attention", "conv"), [i not in attending for i in blocks])
     return _with_mixer(spec, convolves, ShortConv(config.size("conv_L_cache", 3, minimum=2), config.flag("conv_bias")))
+
+
+def _lfm2_moe(config: Config) -> Spec:
+    spec = _lfm2(config.updated(block_ff_dim=None, block_auto_adjust_ff_dim=False))
+    return with_experts(
+        config,
+        spec,
+        width=config.size("moe_intermediate_size"),
+        blocks=range(config.size("num_dense_layers", 2, minimum=0), len(spec.layers)),
+        sigmoid=True,
+        selection_bias=config.flag("use_expert_bias", True),
+        normalized=config.flag("norm_topk_prob", True),
+        eps=1e-6,
+        scale=config.number("routed_scaling_factor", 1.0),
+    )
 
 
 def _lfm3_layer_types(config: Config, count: int) -> list[str]:
@@ -100,6 +117,13 @@ def _qwen3_5(config: Config) -> Spec:
     return _with_mixer(spec, config.per_layer("layer_types", ("full_attention", "linear_attention"), defaults), mixer)
 
 
+def _qwen3_5_moe(config: Config) -> Spec:
+    shared_width = config.size("shared_expert_intermediate_size")
+    spec = _qwen3_5(config.updated(intermediate_size=shared_width).with_defaults(num_key_value_heads=2))
+    width = config.size("moe_intermediate_size")
+    return with_experts(config, spec, width=width, shared_width=shared_width, shared_gate=True)
+
+
 _LFM2_NAMES = LLAMA_NAMES | {
     "norm": "embedding_norm",
     "attn_norm": "operator_norm",
@@ -112,6 +136,13 @@ _LFM2_NAMES = LLAMA_NAMES | {
     "mlp_norm": "ffn_norm",
     "up": "feed_forward.w1 feed_forward.w3",
     "down": "feed_forward.w2",
+}
+_LFM2_MOE_NAMES = _LFM2_NAMES | {
+    "router": "feed_forward.gate",
+    "gating.bias": "feed_forward.expert_bias",
+    "experts_up": "feed_forward.experts.*.w1.weight feed_forward.experts.*.w3.weight"
+    " | feed_forward.experts.gate_up_proj",
+    "experts_down": "feed_forward.experts.*.w2.weight | feed_forward.experts.down_proj",
 }
 _LFM3_NAMES = _LFM2_NAMES | {
     "q_norm": "self_attn.q_norm",
@@ -129,10 +160,18 @@ _QWEN3_5_NAMES = LLAMA_NAMES | {
     "delta_norm": "linear_attn.norm",
     "delta_out": "linear_attn.out_proj",
 }
+_QWEN3_5_MOE_NAMES = (MOE_NAMES | _QWEN3_5_NAMES) | {
+    "up": "mlp.shared_expert.gate_proj mlp.shared_expert.up_proj",
+    "down": "mlp.shared_expert.down_proj",
+    "shared_gate": "mlp.shared_expert_gate",
+}
+_QWEN3_5_QUIRKS: dict[str, Quirk] = norms_minus_one(LLAMA_NAMES) | {"qkv": "gate_by_head"}
 FAMILIES = {
     "lfm2": Family(_lfm2, _LFM2_NAMES),
+    "lfm2_moe": Family(_lfm2_moe, _LFM2_MOE_NAMES),
     "lfm3": Family(
         _lfm3, _LFM3_NAMES, {"head_gate": "one_per_head"}, aliases={"self_attn.g_proj": "self_attn.gate_proj"}
     ),
-    "qwen3_5_text": Family(_qwen3_5, _QWEN3_5_NAMES, norms_minus_one(LLAMA_NAMES) | {"qkv": "gate_by_head"}),
+    "qwen3_5_text": Family(_qwen3_5, _QWEN3_5_NAMES, _QWEN3_5_QUIRKS),
+    "qwen3_5_moe_text": Family(_qwen3_5_moe, _QWEN3_5_MOE_NAMES, _QWEN3_5_QUIRKS),
 }

@@ -5,10 +5,12 @@ from dataclasses import replace
 from unembed.checkpoint.config import Config
 from unembed.checkpoint.families.family import (
     LLAMA_NAMES,
+    MOE_NAMES,
     POST_NORM_NAMES,
     Family,
     llama_spec,
     replace_in_layers,
+    with_experts,
     with_full_attention_rope,
     with_sliding_rope,
     with_sliding_window,
@@ -58,6 +60,19 @@ def _qwen3_vl(config: Config) -> Spec:
     return replace(llama_spec(config, theta=5e5, head_dim=128), qk_norm="head")
 
 
+def _qwen3_moe(config: Config) -> Spec:
+    spec = replace(llama_spec(config.with_defaults(num_key_value_heads=4)), qk_norm="head")
+    blocks = range(len(spec.layers))
+    if config.flag("use_sliding_window"):
+        spec = with_sliding_window(config.updated(layer_types=None), spec, [True] * len(blocks))
+    dense, step = config.get("mlp_only_layers", []), config.size("decoder_sparse_step", 1)
+    if not isinstance(dense, list):
+        config.invalid("mlp_only_layers", "a list of layers")
+    sparse = [block for block in blocks if block not in dense and (block + 1) % step == 0]
+    width = config.size("moe_intermediate_size")
+    return with_experts(config, spec, width=width, blocks=sparse, normalized=config.flag("norm_topk_prob"))
+
+
 def _phi3(config: Config) -> Spec:
     section = rope_section(config)
     if section.get("rope_type", section.get("type")) in ("su", "yarn"):  # These are Phi-3's old names for LongRoPE.
@@ -83,6 +98,12 @@ def _olmo3(config: Config) -> Spec:
     return with_sliding_rope(config, spec, config.number("rope_theta"))
 
 
+def _olmoe(config: Config) -> Spec:
+    config.forbid("clip_qkv")
+    spec = replace(llama_spec(config, eps=1e-5), qk_norm="all")
+    return with_experts(config, spec, width=spec.mlp_widths[0], normalized=config.flag("norm_topk_prob"))
+
+
 def _smollm3(config: Config) -> Spec:
     spec = llama_spec(config, theta=2e6, tied=True)
     interval = config.size("no_rope_layer_interval", 4)
@@ -103,32 +124,48 @@ def _granite(config: Config) -> Spec:
     )
 
 
+def _granite_moe(config: Config) -> Spec:
+    spec = replace(_granite(config), mlp_bias=False)
+    shared_width = config.size("shared_intermediate_size", 0, minimum=0)
+    return with_experts(config, spec, width=spec.mlp_widths[0], shared_width=shared_width)
+
+
 def _granite4(config: Config) -> Spec:
-    """Read a Granite 4 config, and reject one that has Mamba layers or experts."""
-    spec = _granite(config)
+    """Read a Granite 4 config, and reject one that has Mamba layers."""
+    config = config.with_defaults(shared_intermediate_size=1024)
     kinds = config.get("layer_types")
     if not isinstance(kinds, list) or any(kind not in ("attention", "full_attention") for kind in kinds):
         config.unsupported("layer_types", "Mamba layers can't be run: use a Granite 4 model without an h in its name.")
-    if config.get("num_local_experts", 8) != 0:
-        config.unsupported("num_local_experts", "Use a Granite 4 model without experts.")
-    if config.get("position_embedding_type") != "rope":
-        spec = replace_in_layers(spec, rope=None)
-    return replace(spec, mlp_widths=(config.size("shared_intermediate_size", 1024),) * len(spec.layers))
+    if config.get("num_local_experts") == 0:
+        spec = _granite(config.updated(intermediate_size=config.size("shared_intermediate_size")))
+    else:
+        spec = _granite_moe(config)
+    return spec if config.get("position_embedding_type") == "rope" else replace_in_layers(spec, rope=None)
 
 
+_GRANITE_MOE_NAMES = LLAMA_NAMES | {
+    "up": "shared_mlp.input_linear",
+    "down": "shared_mlp.output_linear",
+    "router": "block_sparse_moe.router",
+    "experts_up": "block_sparse_moe.input_linear.weight | block_sparse_moe.experts.gate_up_proj",
+    "experts_down": "block_sparse_moe.output_linear.weight | block_sparse_moe.experts.down_proj",
+}
+_GRANITE_MOE_ALIASES = {"router.layer": "router"}
 FAMILIES = {
     "llama": Family(_llama, LLAMA_NAMES),
     "mistral": Family(_mistral, LLAMA_NAMES),
     "ministral3": Family(_ministral3, LLAMA_NAMES),
     "qwen2": Family(_qwen2, LLAMA_NAMES),
     "qwen3": Family(_qwen3, LLAMA_NAMES),
+    "qwen3_moe": Family(_qwen3_moe, MOE_NAMES),
     "qwen3_vl_text": Family(_qwen3_vl, LLAMA_NAMES),
     "smollm3": Family(_smollm3, LLAMA_NAMES),
     "phi3": Family(_phi3, LLAMA_NAMES | {"qkv": "self_attn.qkv_proj", "up": "mlp.gate_up_proj"}),
     "olmo2": Family(_olmo2, POST_NORM_NAMES),
     "olmo3": Family(_olmo3, POST_NORM_NAMES),
+    "olmoe": Family(_olmoe, MOE_NAMES),
     "granite": Family(_granite, LLAMA_NAMES),
-    "granitemoehybrid": Family(
-        _granite4, LLAMA_NAMES | {"up": "shared_mlp.input_linear", "down": "shared_mlp.output_linear"}
-    ),
+    "granitemoe": Family(_granite_moe, _GRANITE_MOE_NAMES, aliases=_GRANITE_MOE_ALIASES),
+    "granitemoeshared": Family(_granite_moe, _GRANITE_MOE_NAMES, aliases=_GRANITE_MOE_ALIASES),
+    "granitemoehybrid": Family(_granite4, _GRANITE_MOE_NAMES, aliases=_GRANITE_MOE_ALIASES),
 }
