@@ -26,7 +26,7 @@ def model(tiny):
 @pytest.fixture
 def server(model, monkeypatch):
     monkeypatch.setattr(connections, "CLIENT_TIMEOUT_SECONDS", 2)
-    app = application(model, "", {}, [])
+    app = application(model, [], {}, [])
     server = uvicorn.Server(uvicorn.Config(app, http=connections.TimeoutProtocol, lifespan="off", log_config=None))
     with listen("127.0.0.1", 0, has_key=False) as listener:
         server.address = listener.getsockname()

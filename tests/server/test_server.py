@@ -1,15 +1,10 @@
 """The server, through OpenAI's own client."""
 
-import http.client
 import json
-import re
 import signal
 import socket
-import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from types import SimpleNamespace
 
 import openai
 import pydantic
@@ -17,36 +12,12 @@ import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from support.checkpoints import edit_json, save_random, sentencepiece_tokenizer
-from support.running import TIMEOUT_SECONDS, command, cpu_seconds, error_message, needs_posix, run_json
+from support.running import TIMEOUT_SECONDS, cpu_seconds, error_message, needs_posix, run_json
+from support.serving import USER, ask, serving
 
 import unembed
 
-USER = [{"role": "user", "content": "The cat"}]
 UNCUT = {"top_k": 0, "top_p": 1}
-
-
-@contextmanager
-def serving(folder, *options, key="none"):
-    with subprocess.Popen(
-        command("unembed", "serve", "-m", folder, "--port", 0, *options), stderr=subprocess.PIPE, text=True
-    ) as process:
-        try:
-            port = int(next(m for line in process.stderr if (m := re.search(r":(\d+)/v1", line)))[1])
-            http_client = openai.DefaultHttpxClient(trust_env=False)
-            client = openai.OpenAI(
-                base_url=f"http://127.0.0.1:{port}/v1", api_key=key, max_retries=0, http_client=http_client
-            )
-            yield SimpleNamespace(
-                process=process,
-                port=port,
-                client=client,
-                complete=lambda prompt, **more: client.completions.create(model=str(folder), prompt=prompt, **more),
-                chat=lambda messages=USER, **more: client.chat.completions.create(
-                    model=str(folder), messages=messages, **more
-                ),
-            )
-        finally:
-            process.kill()
 
 
 @pytest.fixture(scope="module")
@@ -63,14 +34,6 @@ def local(tmp_path_factory):
 def server(local):
     with serving(local.checkpoint.folder) as running:
         yield running
-
-
-def ask(server, path, body=None, **headers):
-    connection = http.client.HTTPConnection("127.0.0.1", server.port, timeout=TIMEOUT_SECONDS)
-    data = body if isinstance(body, bytes | None) else json.dumps(body)
-    connection.request(headers.pop("method", "GET" if body is None else "POST"), path, data, headers)
-    response = connection.getresponse()
-    return SimpleNamespace(status=response.status, headers=response.headers, body=response.read())
 
 
 def wait_until_idle(server):
@@ -200,8 +163,9 @@ def test_response_format_is_enforced_and_content_may_be_parts(server, local):
 @pytest.mark.parametrize(
     ("options", "status", "named"),
     [
-        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, 400, "tools"),
-        ({"reasoning_effort": "high"}, 400, "reasoning_effort"),
+        ({"tools": [{"type": "custom", "custom": {"name": "f"}}]}, 400, "tools"),
+        ({"functions": [{"name": "f"}]}, 400, "functions"),
+        ({"reasoning_effort": "extreme"}, 400, "reasoning_effort"),
         ({"n": 129}, 400, "n"),
         ({"top_p": 7}, 400, "top_p"),
         ({"logprobs": True, "top_logprobs": 21}, 400, "top_logprobs"),
@@ -268,7 +232,8 @@ def test_a_reader_that_has_stalled_holds_nobody_up(server):
     "headers", [{"Host": "rebound.example:8000"}, {"Origin": "https://other.example"}, {"Origin": "null"}]
 )
 def test_a_web_page_on_another_origin_or_under_a_rebound_name_gets_nothing(server, headers):
-    for reply in (ask(server, "/v1/completions", {"prompt": "a"}, **headers), ask(server, "/v1/models", **headers)):
+    bodies = {"/v1/completions": {"prompt": "a"}, "/v1/responses": {"input": "a"}, "/v1/models": None}
+    for reply in (ask(server, path, body, **headers) for path, body in bodies.items()):
         assert (reply.status, list(json.loads(reply.body))) == (403, ["error"])
         assert not [name for name in reply.headers if name.lower().startswith("access-control")]
 
@@ -284,7 +249,7 @@ def test_a_key_and_allowed_origins_and_hosts(local):
         local.checkpoint.folder, "--api-key", "k", "--allow-origin", page, "--allow-host", "llm.example", key="k"
     ) as server:
         assert server.chat().choices
-        assert [ask(server, path).status for path in ("/health", "/v1/models")] == [200, 401]
+        assert [ask(server, path).status for path in ("/health", "/v1/models", "/v1/responses/a")] == [200, 401, 401]
         assert ask(server, "/v1/models", Authorization="Bearer wrong").status == 401
         assert ask(server, "/v1/models", Authorization="Bearer k", Host="llm.example").status == 200
         asking = {"method": "OPTIONS", "Origin": page, "Access-Control-Request-Method": "POST"}

@@ -16,6 +16,9 @@ from unembed.views.progress import write_message
 class ServeOptions(ModelOptions):
     host: str = option("Server", "ADDRESS", "The address to listen on. Default: 127.0.0.1.", default="127.0.0.1")
     port: int = option("Server", "N", "The port to listen on; 0 picks a free one. Default: 8000.", default=8000)
+    alias: Sequence[str] = option(
+        "Server", "NAME", "Also answer requests for this model name. '*' accepts any name.", default=()
+    )
     api_key: str | None = option(
         "Server", "KEY", "The key that clients must send. Required unless --host is loopback.", envvar="UNEMBED_API_KEY"
     )
@@ -27,10 +30,12 @@ class ServeOptions(ModelOptions):
     """
     # Serve at http://127.0.0.1:8000/v1
     unembed serve -m smollm2-instruct
+    # Serve a program that asks for another model by name
+    unembed serve -m smollm2-instruct --alias '*'
     # Accept other machines' requests, which must send the key
     UNEMBED_API_KEY=secret unembed serve -m smollm2-instruct --host 0.0.0.0
     """,
-    common="--model --host --port --api-key --allow-origin --config --adapter --device --threads --quantize",
+    common="--model --host --port --alias --api-key --allow-origin --config --adapter --device --threads --quantize",
     settings=setting_options(RUNTIME),
 )
 def serve(options: ServeOptions) -> None:
@@ -48,4 +53,5 @@ def serve(options: ServeOptions) -> None:
         model = config.open_model()
         access = Access(options.api_key or None, list(options.allow_origin), list(options.allow_host))
         message = f"Serving {model.name} at {url_of(listener)}/v1"
-        serve_until_stopped(listener, model, config.model_name, config.settings, access, lambda: write_message(message))
+        aliases = [config.model_name, *options.alias]
+        serve_until_stopped(listener, model, aliases, config.settings, access, lambda: write_message(message))

@@ -19,18 +19,23 @@ from starlette.routing import Route
 
 from unembed.api.model import Model
 from unembed.chat.messages import conversation
-from unembed.server.completion import Completion
+from unembed.loaded_model import GenerationRequest
+from unembed.server.completion import Completion, generation_requests
 from unembed.server.connections import CLIENT_TIMEOUT_SECONDS
 from unembed.server.engine_thread import EngineThread
 from unembed.server.errors import ApiError, api_error_for, json_response
-from unembed.server.parameters import Parameters, parse_messages, parse_parameters
-from unembed.server.responding import CompletionResponse, client_gone
+from unembed.server.parameters import Parameters, parse_messages, parse_parameters, parse_settings
+from unembed.server.responding import Reply, ReplySender, client_gone
+from unembed.server.responses.output import ResponseBuilder
+from unembed.server.responses.request import parse_request
+from unembed.server.responses.store import ResponseStore
 from unembed.settings.call import CONSTRAINTS, Settings
 
 MAX_BODY_BYTES = 4 << 20
 MAX_QUEUED_SEQUENCES = 512  # running or waiting
 _LARGE_CONSTRAINT_CHARACTERS = 10_000
 type Handler = Callable[[Request], Awaitable[Response]]
+type ReplyMaker = Callable[[list[GenerationRequest]], Reply]
 
 
 async def _json_body(request: Request) -> dict[str, Any]:
@@ -52,21 +57,23 @@ async def _json_body(request: Request) -> dict[str, Any]:
 
 
 class Service:
-    """Handles the routes for one model. `alias` is another name for it, and requests override the `defaults`."""
+    """Handles the routes for one model. `aliases` are other names for it, and requests override the `defaults`."""
 
-    def __init__(self, model: Model, alias: str, defaults: dict[str, Any]) -> None:
+    def __init__(self, model: Model, aliases: list[str], defaults: dict[str, Any]) -> None:
         self._model = model
-        self._names = (model.name, alias)
+        self._names = (model.name, *aliases)
         self._defaults = defaults
         self._engine_thread = EngineThread(model.engine)
         self._compiler = ThreadPoolExecutor(1)
         self._queued = 0
+        self._store = ResponseStore()
         self._card = {"id": model.name, "object": "model", "created": int(time.time()), "owned_by": "unembed"}
         self._card["max_model_len"] = model.max_positions
 
     def _check_name(self, name: object) -> None:
-        if name not in (None, "", *self._names):
-            raise ApiError(f"This server runs only {self._model.name!r}.", "model", 404, "model_not_found")
+        if name not in (None, "", *self._names) and "*" not in self._names:
+            advice = "Ask for that, or start the server with --alias '*' to accept any name."
+            raise ApiError(f"This server runs only {self._model.name!r}. {advice}", "model", 404, "model_not_found")
 
     async def _body(self, request: Request) -> dict[str, Any]:
         body = await _json_body(request)
@@ -83,21 +90,21 @@ class Service:
         self._check_name(request.path_params["name"])
         return json_response(self._card)
 
-    async def _prepare(self, parameters: Parameters, request: Request) -> Completion:
-        """Build the completion on a thread. Large constraints compile one at a time, so they can't take all threads."""
-        constraint_size = sum(len(str(parameters.settings.get(name, ""))) for name in CONSTRAINTS)
+    async def _prepare(self, parameters: Parameters, make_reply: ReplyMaker, request: Request) -> Reply:
+        """Start the reply on a thread. Large constraints compile one at a time, so they can't take all threads."""
+        constraint_size = sum(len(str(parameters.settings.get(name, ""))) for name in (*CONSTRAINTS, "tools"))
         threads = self._compiler if constraint_size > _LARGE_CONSTRAINT_CHARACTERS else None
         is_gone = threading.Event()
         watching = asyncio.create_task(client_gone(request.receive))
         watching.add_done_callback(lambda _: is_gone.set())
         try:
-            arguments = self._model, parameters, self._defaults, is_gone
-            return await asyncio.get_running_loop().run_in_executor(threads, Completion, *arguments)
+            return await asyncio.get_running_loop().run_in_executor(
+                threads, lambda: make_reply(generation_requests(self._model, parameters, self._defaults, is_gone))
+            )
         finally:
             watching.cancel()
 
-    async def complete(self, is_chat: bool, request: Request) -> Response:
-        parameters = parse_parameters(await self._body(request), is_chat)
+    async def _generate(self, parameters: Parameters, make_reply: ReplyMaker, request: Request) -> Response:
         texts = parameters.n * len(parameters.prompts)
         if self._queued + texts > MAX_QUEUED_SEQUENCES:
             raise ApiError(f"The queue is at its limit of {MAX_QUEUED_SEQUENCES} texts. Try again shortly.", status=429)
@@ -107,16 +114,34 @@ class Service:
 
         self._queued += texts
         try:
-            completion = await self._prepare(parameters, request)
+            reply = await self._prepare(parameters, make_reply, request)
         except BaseException:
             leave_the_queue()
             raise
-        return CompletionResponse(completion, parameters.stream, self._engine_thread, leave_the_queue)
+        return ReplySender(reply, parameters.stream, self._engine_thread, leave_the_queue)
+
+    async def complete(self, is_chat: bool, request: Request) -> Response:
+        parameters = parse_parameters(await self._body(request), is_chat)
+        return await self._generate(parameters, partial(Completion, self._model, parameters), request)
+
+    async def respond(self, request: Request) -> Response:
+        asked = parse_request(await self._body(request), self._store)
+        return await self._generate(asked.parameters, partial(ResponseBuilder, asked, self._store), request)
+
+    async def stored_response(self, request: Request) -> Response:
+        if request.query_params.get("stream") == "true":
+            raise ApiError("A stored response can't be streamed.", "stream")
+        return json_response(self._store.get(request.path_params["id"]).response)
+
+    async def delete_response(self, request: Request) -> Response:
+        self._store.delete(request.path_params["id"])
+        return json_response({"id": request.path_params["id"], "object": "response", "deleted": True})
 
     def _ids_of(self, body: dict[str, Any]) -> list[int]:
         prompts = self._model.prompts
         if body.get("messages") is not None:
-            return prompts.chat.prompt_for_turn(conversation(parse_messages(body["messages"]), None), Settings()).ids
+            settings = Settings(**parse_settings({"tools": body.get("tools")}))
+            return prompts.chat.prompt_for_turn(conversation(parse_messages(body["messages"]), None), settings).ids
         if not isinstance(body.get("prompt"), str):
             raise ApiError("Give a `prompt` that is a string, or `messages`.", "prompt")
         ids = self._model.tokenizer.encode(body["prompt"])
@@ -155,16 +180,20 @@ def _no_route(request: Request, error: Exception) -> Response:
     return ApiError(f"{error.detail}: {request.method} {request.url.path[:100]}.", status=error.status_code).response()
 
 
-def application(model: Model, alias: str, defaults: dict[str, Any], origins: list[str]) -> Starlette:
-    service = Service(model, alias, defaults)
+def application(model: Model, aliases: list[str], defaults: dict[str, Any], origins: list[str]) -> Starlette:
+    service = Service(model, aliases, defaults)
     routes = [
         _route("POST", "/v1/completions", partial(service.complete, False)),
         _route("POST", "/v1/chat/completions", partial(service.complete, True)),
+        _route("POST", "/v1/responses", service.respond),
+        _route("GET", "/v1/responses/{id}", service.stored_response),
+        _route("DELETE", "/v1/responses/{id}", service.delete_response),
         _route("GET", "/health", service.health),
         _route("GET", "/v1/models", service.models),
         _route("GET", "/v1/models/{name:path}", service.model),
         _route("POST", "/tokenize", service.tokenize),
         _route("POST", "/detokenize", service.detokenize),
     ]
-    cors = Middleware(CORSMiddleware, allow_origins=origins, allow_methods=["GET", "POST"], allow_headers=["*"])
+    methods = ["GET", "POST", "DELETE"]
+    cors = Middleware(CORSMiddleware, allow_origins=origins, allow_methods=methods, allow_headers=["*"])
     return Starlette(routes=routes, middleware=[cors] if origins else [], exception_handlers={HTTPException: _no_route})

@@ -2,17 +2,19 @@
 
 import codecs
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from unembed.decoding.logits_processor import LogitsProcessor
 from unembed.results.candidates import Candidate
 from unembed.results.generation import Generation, Token
 from unembed.results.scores import ScoredToken
+from unembed.results.tool_calls import ToolCallDelta
+from unembed.server.engine_thread import TokenOutput
 from unembed.server.parameters import Parameters
 
 type Json = dict[str, Any]
-_FINISH_REASONS = {"eos": "stop", "stop": "stop", "length": "length", "context": "length"}
+_FINISH_REASONS = {"eos": "stop", "stop": "stop", "length": "length", "context": "length", "tool_calls": "tool_calls"}
 
 
 class ScoredPrompt(NamedTuple):
@@ -25,6 +27,18 @@ def _chat_entry(candidate: Candidate) -> Json:
     return {"token": candidate.token, "logprob": candidate.logprob, "bytes": list(candidate.bytes)}
 
 
+def logprob_entries(tokens: Iterable[Token]) -> list[Json]:
+    """Format tokens' log-probabilities as the chat and Responses APIs both do."""
+    return [_chat_entry(token) | {"top_logprobs": list(map(_chat_entry, token.top_logprobs))} for token in tokens]
+
+
+def _call_delta(delta: ToolCallDelta) -> Json:
+    if delta.id is None:
+        return {"index": delta.index, "function": {"arguments": delta.arguments}}
+    function = {"name": delta.name, "arguments": delta.arguments}
+    return {"index": delta.index, "id": delta.id, "type": "function", "function": function}
+
+
 def prompt_logprobs(scored: list[ScoredToken], top: int) -> list[Json | None]:
     """Format the prompt's log-probabilities as vLLM does."""
 
@@ -35,8 +49,8 @@ def prompt_logprobs(scored: list[ScoredToken], top: int) -> list[Json | None]:
     return [None, *map(entries, scored)]
 
 
-class _ContentTokens:
-    """Holds each token back until its text appears in the content, which omits stop strings and the EOS token."""
+class ContentTokens:
+    """Holds each token of an answer back until its text appears, as that of a stop string or EOS token never does."""
 
     def __init__(self, strips_space: bool) -> None:
         self._hides_space = strips_space
@@ -46,7 +60,10 @@ class _ContentTokens:
         self._shown = 0
 
     def push(self, tokens: Sequence[Token], text: str) -> list[Token]:
+        """Take more tokens and the text that they add to the answer. Return the tokens that have now appeared."""
         for token in tokens:
+            if token.part:
+                continue
             if token.bytes:
                 self._held.append((self._decoded, token))
             self._decoded += len(self._decoder.decode(token.bytes.removeprefix(b" " if self._hides_space else b"")))
@@ -62,38 +79,41 @@ class ChatChoice:
     def __init__(self, index: int, parameters: Parameters, processor: LogitsProcessor) -> None:
         self._index = index
         self._wants_logprobs = parameters.logprobs is not None
-        self._content = _ContentTokens(processor.strips_space)
+        self._content = ContentTokens(processor.strips_space)
 
-    def _logprobs(self, tokens: Sequence[Token] | None) -> Json | None:
-        if not self._wants_logprobs or tokens is None:
+    def _logprobs(self, tokens: Sequence[Token], text: str) -> Json | None:
+        """List the answer's tokens and then those of the calls. Reasoning is apart, so the answer's come first."""
+        if not self._wants_logprobs:
             return None
-        entries = [
-            _chat_entry(token) | {"top_logprobs": list(map(_chat_entry, token.top_logprobs))} for token in tokens
-        ]
-        return {"content": entries, "refusal": None}
+        content = self._content.push(tokens, text) + [token for token in tokens if token.part == "tool_call"]
+        logprobs: Json = {"content": logprob_entries(content), "refusal": None}
+        if reasoning := [token for token in tokens if token.part == "reasoning"]:
+            logprobs["reasoning_content"] = logprob_entries(reasoning)
+        return logprobs
 
-    def _chunk(self, delta: Json, tokens: Sequence[Token] | None = None, finish_reason: str | None = None) -> Json:
-        return {
-            "index": self._index,
-            "delta": delta,
-            "logprobs": self._logprobs(tokens),
-            "finish_reason": finish_reason,
-        }
+    def _chunk(self, delta: Json, logprobs: Json | None = None, finish_reason: str | None = None) -> Json:
+        return {"index": self._index, "delta": delta, "logprobs": logprobs, "finish_reason": finish_reason}
 
     def first_chunk(self, prompt: ScoredPrompt) -> Json | None:
         return self._chunk({"role": "assistant", "content": ""})
 
-    def chunk(self, token: Token, text: str) -> Json:
-        return self._chunk({"content": text}, self._content.push([token], text))
+    def chunk(self, output: TokenOutput) -> Json:
+        delta: Json = {"content": output.text} if output.text or not output.token.part else {}
+        if output.reasoning:
+            delta["reasoning_content"] = output.reasoning
+        if output.tool_calls:
+            delta["tool_calls"] = list(map(_call_delta, output.tool_calls))
+        return self._chunk(delta, self._logprobs([output.token], output.text))
 
     def last_chunk(self, result: Generation) -> Json:
         return self._chunk({}, finish_reason=_FINISH_REASONS[result.finish_reason])
 
     def whole(self, prompt: ScoredPrompt, result: Generation) -> Json:
+        content = None if result.tool_calls and not result.text else result.text
         return {
             "index": self._index,
-            "message": {"role": "assistant", "content": result.text, "refusal": None},
-            "logprobs": self._logprobs(self._content.push(result.tokens, result.text)),
+            "message": result.message | {"content": content, "refusal": None},
+            "logprobs": self._logprobs(result.tokens, result.text),
             "finish_reason": _FINISH_REASONS[result.finish_reason],
         }
 
@@ -160,8 +180,8 @@ class TextChoice:
     def first_chunk(self, prompt: ScoredPrompt) -> Json | None:
         return self._choice("", [], prompt, None) if self._parameters.echo else None
 
-    def chunk(self, token: Token, text: str) -> Json:
-        return self._choice(text, [token], None, None)
+    def chunk(self, output: TokenOutput) -> Json:
+        return self._choice(output.text, [output.token], None, None)
 
     def last_chunk(self, result: Generation) -> Json:
         return self._choice("", [], None, result)

@@ -17,8 +17,26 @@ from unembed.server.parameters import Parameters
 from unembed.settings.call import UNFILTERED, overridden
 
 
-def sse_event(data: Json) -> str:
+def _sse_event(data: Json) -> str:
     return f"data: {json.dumps(data)}\n\n"
+
+
+def generation_requests(
+    model: Model, parameters: Parameters, defaults: dict[str, Any], client_gone: threading.Event
+) -> list[GenerationRequest]:
+    """Tokenize the prompts and compile any constraint. This can be slow, so it stops if the client goes."""
+    given = overridden(defaults, parameters.settings) | {"top": parameters.logprobs or 0}
+    if not parameters.is_chat:
+        given["chat"] = False
+    settings = model.defaults.settings(given, sampling=parameters.n > 1, fallback=UNFILTERED)  # as OpenAI does
+    only_scores = settings.max_tokens == 0 and not parameters.is_chat
+    requests = []
+    for prompt in parameters.prompts:
+        _check_connected(client_gone)
+        for request in model.generation_requests(prompt, settings, parameters.n, verbatim=only_scores):
+            _check_connected(client_gone)
+            requests.append(request)
+    return requests
 
 
 def _check_connected(client_gone: threading.Event) -> None:
@@ -27,29 +45,14 @@ def _check_connected(client_gone: threading.Event) -> None:
 
 
 class Completion:
-    """Holds one request's work. Creating one tokenizes the prompts and compiles any constraint, which can be slow."""
+    """The reply to a request of /v1/completions or /v1/chat/completions, with a choice for each of the `requests`."""
 
-    def __init__(
-        self, model: Model, parameters: Parameters, defaults: dict[str, Any], client_gone: threading.Event
-    ) -> None:
+    def __init__(self, model: Model, parameters: Parameters, requests: list[GenerationRequest]) -> None:
         self._parameters = parameters
-        given = overridden(defaults, parameters.settings) | {"top": parameters.logprobs or 0}
-        if not parameters.is_chat:
-            given["chat"] = False
-        settings = model.defaults.settings(given, sampling=parameters.n > 1, fallback=UNFILTERED)  # as OpenAI does
-        only_scores = settings.max_tokens == 0 and not parameters.is_chat
         choice_type = ChatChoice if parameters.is_chat else TextChoice
-
-        self.works: list[Work[Generation]] = []
-        self._choices: list[ChatChoice | TextChoice] = []
-        self._prompt_tokens = 0
-        for prompt in parameters.prompts:
-            _check_connected(client_gone)
-            for request in model.generation_requests(prompt, settings, parameters.n, verbatim=only_scores):
-                _check_connected(client_gone)
-                self._choices.append(choice_type(len(self.works), parameters, request.processor))
-                self.works.append(self._work(model, request))
-            self._prompt_tokens += len(request.processor.prompt.ids)
+        self.works = [self._work(model, request) for request in requests]
+        self._choices = [choice_type(index, parameters, request.processor) for index, request in enumerate(requests)]
+        self._prompt_tokens = sum(len(request.processor.prompt.ids) for request in requests[:: parameters.n])
         self._prompts: dict[int, ScoredPrompt] = {}
         self._results: dict[int, Generation] = {}
         prefix, kind = "cmpl", "text_completion"
@@ -77,7 +80,7 @@ class Completion:
         """Record an output of job `index`, and return the chunk that a stream would send for it."""
         choice = self._choices[index]
         if isinstance(item, TokenOutput):
-            return choice.chunk(item.token, item.text)
+            return choice.chunk(item)
         if isinstance(item, ScoredPrompt):
             self._prompts[index] = item
             return choice.first_chunk(item) if self._parameters.stream else None
@@ -89,18 +92,24 @@ class Completion:
 
     def _usage(self) -> Json:
         prompt, generated = self._prompt_tokens, sum(len(result.tokens) for result in self._results.values())
-        return {"prompt_tokens": prompt, "completion_tokens": generated, "total_tokens": prompt + generated}
+        usage: Json = {"prompt_tokens": prompt, "completion_tokens": generated, "total_tokens": prompt + generated}
+        if reasoning := sum(result.usage.reasoning_tokens or 0 for result in self._results.values()):
+            usage["completion_tokens_details"] = {"reasoning_tokens": reasoning}
+        return usage
 
     def events(self, outputs: list[tuple[int, Any]]) -> str:
         """Return the server-sent events for these outputs."""
         usage: Json = {"usage": None} if self._parameters.include_usage else {}
         chunks = filter(None, (self.take(index, item) for index, item in outputs))
-        text = "".join(sse_event(self._envelope | {"choices": [chunk]} | usage) for chunk in chunks)
+        text = "".join(_sse_event(self._envelope | {"choices": [chunk]} | usage) for chunk in chunks)
         if not self.is_finished:
             return text
         if self._parameters.include_usage:
-            text += sse_event(self._envelope | {"choices": [], "usage": self._usage()})
+            text += _sse_event(self._envelope | {"choices": [], "usage": self._usage()})
         return text + "data: [DONE]\n\n"
+
+    def error_events(self, error: ApiError) -> str:
+        return _sse_event(error.body)
 
     def whole(self) -> Json:
         choices = [choice.whole(self._prompts[i], self._results[i]) for i, choice in enumerate(self._choices)]

@@ -3,7 +3,7 @@
 import asyncio
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from unembed.engine.engine import Engine
 from unembed.engine.job import Job
 from unembed.engine.requests import Work
 from unembed.results.generation import Token
+from unembed.results.tool_calls import ToolCallDelta
 
 
 class TokenOutput(NamedTuple):
@@ -19,6 +20,8 @@ class TokenOutput(NamedTuple):
 
     token: Token
     text: str
+    reasoning: str
+    tool_calls: Sequence[ToolCallDelta]
 
 
 class RequestHandle:
@@ -36,7 +39,9 @@ class RequestHandle:
         for index, job in list(self.running.items()):
             while job.events:
                 event = job.events.popleft()
-                items.append((index, TokenOutput(event.token, event.text) if isinstance(event, Step) else event))
+                if isinstance(event, Step):
+                    event = TokenOutput(event.token, event.text, event.reasoning, event.tool_calls)
+                items.append((index, event))
             if job.done:
                 items.append((index, job.error or job.result()))
                 del self.running[index]

@@ -39,7 +39,7 @@ def url_of(listener: socket.socket) -> str:
 def serve_until_stopped(
     listener: socket.socket,
     model: Model,
-    alias: str,
+    aliases: list[str],
     defaults: dict[str, Any],
     access: Access,
     on_ready: Callable[[], None],
@@ -51,7 +51,7 @@ def serve_until_stopped(
     logging.getLogger("unembed").setLevel(logging.ERROR)  # notices can quote a prompt
 
     on_loopback = ip_address(listener.getsockname()[0]).is_loopback
-    app = Guard(application(model, alias, defaults, access.origins), access, on_loopback)
+    app = Guard(application(model, aliases, defaults, access.origins), access, on_loopback)
     config = uvicorn.Config(
         app, http=TimeoutProtocol, lifespan="off", ws="none", access_log=False, log_level="error", server_header=False
     )

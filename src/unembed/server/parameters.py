@@ -21,23 +21,27 @@ _ALIASES = {
     "random_seed": "seed",
     "chat_template_kwargs": "template_vars",
 }
-_TEXT_PARTS = ("text", "input_text", "output_text")
+# The `think_tokens` that each `reasoning_effort` stands for.
+_THINKING_BUDGETS = {"none": 0, "minimal": 128, "low": 512, "medium": 2048, "high": 8192}
+_THINKING_BUDGETS |= dict.fromkeys(("xhigh", "max"), sys.maxsize)
+_TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
 _REQUEST_SETTINGS = [name for name in SETTINGS if name not in ("top", "chat", "system")]
 _NO_EFFECT_ON_THE_ANSWER = (
-    *("model", "user", "metadata", "store", "service_tier", "safety_identifier", "prediction", "parallel_tool_calls"),
+    *("model", "user", "metadata", "store", "service_tier", "safety_identifier", "prediction"),
     *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "cache_prompt", "keep_alive"),
+    "max_tool_calls",  # This counts only hosted tools.
+    "truncation",  # A prompt that is too long is refused either way.
 )
 # Parameters that aren't implemented, with the values at which they have no effect and are accepted.
 _NEUTRAL_VALUES: dict[str, list[Any]] = {
-    "tools": [[]],
     "functions": [[]],
-    "tool_choice": ["none", "auto"],
     "function_call": ["none", "auto"],
     "modalities": [["text"]],
+    "background": [False],
     "suffix": [""],
     "best_of": [1],
     "use_beam_search": [False],
-    "verbosity": ["medium"],
+    "verbosity": ["low", "medium", "high"],  # This is only a hint, and some clients always send it.
     # As clients of vLLM, llama.cpp and Text Generation Inference send them.
     **{name: [0] for name in ("min_tokens", "mirostat", "top_a", "dynatemp_range", "xtc_probability", "n_probs")},
     **{name: [1] for name in ("tfs_z", "length_penalty", "num_beams")},
@@ -55,34 +59,46 @@ class Parameters:
     is_chat: bool
     prompts: list[Any]
     settings: dict[str, Any]  # checked
-    n: int
     stream: bool
-    include_usage: bool
-    echo: bool
     logprobs: int | None  # candidates for each token, if log-probabilities are wanted
-    prompt_logprobs: int | None
+    n: int = 1
+    include_usage: bool = False
+    echo: bool = False
+    prompt_logprobs: int | None = None
 
 
-def _flag(body: dict[str, Any], name: str) -> bool:
-    value = body.pop(name, False)
+def pop_flag(body: dict[str, Any], name: str, default: bool = False) -> bool:
+    value = body.pop(name, default)
     if not isinstance(value, bool):
         raise ApiError(f"`{name}` must be true or false.", name)
     return value
 
 
-def _count(body: dict[str, Any], name: str, least: int, most: int) -> int | None:
+def pop_count(body: dict[str, Any], name: str, least: int, most: int) -> int | None:
     value: int | None = body.pop(name, None)
     if value is not None and (type(value) is not int or not least <= value <= most):
         raise ApiError(f"`{name}` must be a whole number from {least} to {most}.", name)
     return value
 
 
-def _content(content: object) -> object:
+def pop_object(body: dict[str, Any], name: str) -> dict[str, Any]:
+    value = body.pop(name, {})
+    if not isinstance(value, dict):
+        raise ApiError(f"`{name}` must be an object.", name)
+    return without_nulls(value)
+
+
+def without_nulls(body: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in body.items() if value is not None}
+
+
+def joined_parts(content: object, param: str) -> object:
+    """Join a list of text parts into one text, and return anything else unchanged."""
     if not isinstance(content, list):
         return content
     for part in content:
         if not isinstance(part, dict) or part.get("type") not in _TEXT_PARTS or not isinstance(part.get("text"), str):
-            raise ApiError("Only text is implemented as a part of a message's `content`.", "messages")
+            raise ApiError("Only text is implemented as a part of a message's `content`.", param)
     return "\n".join(part["text"] for part in content)
 
 
@@ -92,9 +108,11 @@ def parse_messages(listed: object) -> list[dict[str, Any]]:
     messages = []
     for message in listed:
         role = "system" if message.get("role") == "developer" else message.get("role")
-        if role not in ("system", "user", "assistant") or message.get("tool_calls") or message.get("function_call"):
-            raise ApiError("Only system, user and assistant messages are implemented, and no `tools`.", "messages")
-        messages.append(message | {"role": role, "content": _content(message.get("content"))})
+        if role not in ("system", "user", "assistant", "tool"):
+            raise ApiError("A message's `role` must be system, developer, user, assistant or tool.", "messages")
+        if message.get("function_call"):
+            raise ApiError("`function_call` is not implemented. Use `tool_calls`.", "messages")
+        messages.append(message | {"role": role, "content": joined_parts(message.get("content"), "messages")})
     return messages
 
 
@@ -107,26 +125,32 @@ def _parse_prompts(prompt: object) -> list[Any]:
     return prompts
 
 
-def _parse_schema(response_format: object) -> dict[str, Any] | None:
-    match response_format:
+def format_settings(answer_format: object, param: str) -> dict[str, Any]:
+    """Return the settings that give the answer this format, which the request has under the name `param`."""
+    match answer_format:
         case {"type": "text"}:
-            return None
-        case {"type": "json_object" | "json_schema", "schema": dict(schema)}:  # as llama.cpp takes it
-            return schema
+            return {}
+        case {"type": "json_object" | "json_schema", "schema": dict(schema)}:  # as in /v1/responses and llama.cpp
+            return {"json_schema": schema}
         case {"type": "json_object"}:
-            return {"type": "object"}
+            return {"json_schema": {"type": "object"}}
         case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
-            return schema
-    raise ApiError("`response_format` must be text, json_object, or json_schema with a schema.", "response_format")
+            return {"json_schema": schema}
+    raise ApiError(f"`{param}` must be text, json_object, or json_schema with a schema.", param)
 
 
-def _parse_settings(body: dict[str, Any]) -> dict[str, Any]:
+def thinking_budget(effort: object, param: str) -> int:
+    if not isinstance(effort, str) or effort not in _THINKING_BUDGETS:
+        raise ApiError(f"`{param}` must be one of {', '.join(_THINKING_BUDGETS)}.", param)
+    return _THINKING_BUDGETS[effort]
+
+
+def parse_settings(body: dict[str, Any]) -> dict[str, Any]:
     """Translate the body's remaining parameters into settings, and reject any that aren't implemented."""
-    if "response_format" in body and (schema := _parse_schema(body.pop("response_format"))) is not None:
-        body["json_schema"] = schema
-    if body.get("reasoning_effort") == "none":
-        del body["reasoning_effort"]
-        body["think"] = False
+    if "response_format" in body:
+        body |= format_settings(body.pop("response_format"), "response_format")
+    if "reasoning_effort" in body:
+        body.setdefault("think_tokens", thinking_budget(body.pop("reasoning_effort"), "reasoning_effort"))
     if body.get("top_k") == -1:
         body["top_k"] = 0
     if type(body.get("seed")) is int and -SEED_COUNT < body["seed"] < 0:
@@ -157,32 +181,30 @@ def _parse_settings(body: dict[str, Any]) -> dict[str, Any]:
 
 
 def parse_parameters(request: dict[str, Any], is_chat: bool) -> Parameters:
-    body = {name: value for name, value in request.items() if value is not None}
+    body = without_nulls(request)
+    if body.get("tools") and not is_chat:
+        raise ApiError("`tools` are for a chat, so send them to /v1/chat/completions.", "tools")
     prompts = [parse_messages(body.pop("messages", None))] if is_chat else _parse_prompts(body.pop("prompt", None))
-    n = _count(body, "n", 1, MAX_SEQUENCES) or 1
+    n = pop_count(body, "n", 1, MAX_SEQUENCES) or 1
     if n * len(prompts) > MAX_SEQUENCES:
         raise ApiError(f"A request can ask for {MAX_SEQUENCES} texts at most, counting `n` for each prompt.", "prompt")
     if body.get("best_of") == n:
         del body["best_of"]
 
-    stream = _flag(body, "stream")
-    stream_options = body.pop("stream_options", {})
-    if not isinstance(stream_options, dict):
-        raise ApiError("`stream_options` must be an object.", "stream_options")
+    stream = pop_flag(body, "stream")
+    stream_options = pop_object(body, "stream_options")
     if is_chat:
-        top = _count(body, "top_logprobs", 0, MAX_LOGPROBS)
-        logprobs = top or 0 if _flag(body, "logprobs") else None
+        top = pop_count(body, "top_logprobs", 0, MAX_LOGPROBS)
+        logprobs = top or 0 if pop_flag(body, "logprobs") else None
         if top and logprobs is None:
             raise ApiError("`top_logprobs` needs `logprobs` to be true.", "top_logprobs")
     else:
         if isinstance(body.get("logprobs"), bool):  # as some clients send to both routes
             body["logprobs"] = body.pop("top_logprobs", 0) if body["logprobs"] else None
-        logprobs = _count(body, "logprobs", 0, MAX_LOGPROBS)
-    prompt_logprobs = _count(body, "prompt_logprobs", 0, MAX_LOGPROBS)
+        logprobs = pop_count(body, "logprobs", 0, MAX_LOGPROBS)
+    prompt_logprobs = pop_count(body, "prompt_logprobs", 0, MAX_LOGPROBS)
     if stream and prompt_logprobs is not None:
         raise ApiError("`prompt_logprobs` doesn't go with `stream`. Use `echo` and `logprobs`.", "prompt_logprobs")
-    echo = not is_chat and _flag(body, "echo")
+    echo = not is_chat and pop_flag(body, "echo")
     include_usage = stream_options.get("include_usage") is True
-    return Parameters(
-        is_chat, prompts, _parse_settings(body), n, stream, include_usage, echo, logprobs, prompt_logprobs
-    )
+    return Parameters(is_chat, prompts, parse_settings(body), stream, logprobs, n, include_usage, echo, prompt_logprobs)
