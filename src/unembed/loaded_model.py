@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterator
 from functools import cached_property
 from itertools import chain
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from unembed.backends.base import Backend
 from unembed.backends.choose import open_backend
@@ -19,14 +19,18 @@ from unembed.decoding.speculative.speculator import Speculator
 from unembed.draft_models import DraftModel, find_draft
 from unembed.engine.engine import Engine
 from unembed.engine.requests import Work, edited
-from unembed.interventions import edits_for
+from unembed.interventions.intervener import Intervener
 from unembed.prompts import PromptEncoder
 from unembed.results.base import Origin
 from unembed.results.generation import Generation
 from unembed.settings.call import SEED_COUNT, Settings
 from unembed.settings.defaults import Defaults
 from unembed.settings.runtime import Runtime
+from unembed.systems.resources import usable_cores
 from unembed.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from unembed.backends.gradients import Gradients
 
 
 class LoadedModel:
@@ -78,6 +82,17 @@ class LoadedModel:
                     self.speculator = Speculator(SelfDraft(backend) if backend.has_draft else None)
         return self.speculator
 
+    @cached_property
+    def intervener(self) -> Intervener:
+        prompts = self.prompts  # Holding the model itself would keep its weights after it is deleted.
+        return Intervener(self.engine, lambda prompt, settings: prompts.encode_for_inspection(prompt, settings).ids)
+
+    @cached_property
+    def gradients(self) -> Gradients:
+        from unembed.backends.gradients import Gradients
+
+        return Gradients(self.backend, self.checkpoint, self.runtime.threads or usable_cores())
+
     def logits_processor(self, prompt: object, settings: Settings) -> LogitsProcessor:
         """Tokenize a prompt, and return what applies the sampling settings and any constraint after it."""
         return LogitsProcessor(self.prompts.encode_for_generation(prompt, settings), settings, self.tokenizer)
@@ -85,7 +100,7 @@ class LoadedModel:
     def check_shared_settings(self, settings: Settings) -> None:
         """Reject a bad setting that all rows of a batch share, so that it fails the call once, and not every row."""
         LogitsProcessor(self.prompts.placeholder(settings), settings, self.tokenizer)
-        edits_for(settings, self.backend)
+        self.intervener.edits(settings, length=None)
 
     def generation_requests(
         self, prompt: object, settings: Settings, count: int = 1, *, seed: int | None = None, verbatim: bool = False
@@ -99,7 +114,7 @@ class LoadedModel:
         encoded = encode(prompt, settings)
         processors = (LogitsProcessor(encoded, settings, self.tokenizer) for _ in range(count))
         first = next(processors)  # which rejects a bad constraint before the weights are loaded
-        edits = edits_for(settings, self.backend, len(encoded.ids))
+        edits = self.intervener.edits(settings, len(encoded.ids))
         speculator = self.speculator if settings.speculate else None
         first_seed = settings.seed_or_random() if seed is None else seed
         return (

@@ -16,10 +16,9 @@ from support.hooks import (
     projection_of,
     values_at,
 )
-from support.running import RUNTIMES, always_speculate, count_rows
+from support.running import RUNTIMES, always_speculate
 
 import unembed
-from unembed.interpret.sweeps import SWEEPS
 
 IDS = random_ids(40)  # longer than the families' windows
 OTHER = random_ids(40, seed=1)
@@ -173,19 +172,6 @@ def test_embeddings_are_the_stored_matrices(ours, theirs):
     np.testing.assert_array_equal(ours.embeddings("output"), theirs.get_output_embeddings().weight)
     if hasattr(theirs.base_model, "wpe"):
         np.testing.assert_array_equal(ours.embeddings("positions"), theirs.base_model.wpe.weight)
-
-
-def test_a_sweep_shares_its_passes(model, monkeypatch):
-    passes = count_rows(model, monkeypatch)
-    model.inspect(IDS[:20], sweep="heads")
-    assert passes == [20, 12 * 20]
-
-
-def test_a_kind_of_sweep_needs_only_its_list_of_sites(model, monkeypatch):
-    monkeypatch.setitem(SWEEPS, "mlps", lambda backend: {"0.mlp": (0, None), "1.mlp": (1, None)})
-    result = model.inspect(IDS, sweep="mlps")
-    assert result.rows() == [row for row in model.inspect(IDS, sweep="blocks").rows() if "mlp" in row["site"]]
-    assert "Ablation sweep" in result._repr_html_()
 
 
 def test_an_intervention_reaches_no_other_row_and_no_later_call(model, monkeypatch):

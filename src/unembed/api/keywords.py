@@ -43,6 +43,7 @@ class CompareKeywords(PromptKeywords, total=False):
 
 class ScoreKeywords(CompareKeywords, total=False):
     ablate: Sites | None
+    mean_from: Sequence[Prompt] | None
     replace: Mapping[Any, Any] | None
     steer: Mapping[Any, Any] | None
 
@@ -86,7 +87,12 @@ class InspectKeywords(SamplingKeywords, total=False):
     heads: bool | None
     attention: Sites | None
     sweep: str | None
+    sweep_site: Literal["attn", "mlp"] | None
     patch_from: Prompt | None
+    noise: bool | None
+    subject: str | None
+    to: Sites | None
+    why: bool | None
     sites: Sites | None
     logits: bool | None
 

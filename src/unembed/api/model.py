@@ -139,7 +139,7 @@ class Model(LoadedModel):
         from unembed.decoding.tree import Tree
 
         processor = self.logits_processor(prompt, self.defaults.settings(checked(settings, EXPLORING), sampling=True))
-        return Tree(self.engine, self.prompts, processor, processor.settings.seed_or_random())
+        return Tree(self.engine, self.intervener, self.prompts, processor, processor.settings.seed_or_random())
 
     @expand_keywords
     def inspect(
@@ -156,8 +156,14 @@ class Model(LoadedModel):
             explain: Add the arithmetic from the final hidden state to the probability.
             heads: Add each attention head's direct logit attribution.
             attention: Add the attention patterns of these heads or blocks, such as "9.6".
-            sweep: Ablate each of the "heads" or "blocks" in turn, and report the change in the target logit.
+            sweep: Ablate each of the "heads", "blocks", "tokens", "positions" or "neurons" in turn, and report the
+                change in the target logit.
+            sweep_site: Make a sweep of positions change each block's "attn" or "mlp", and not the residual stream.
             patch_from: Make the sweep patch in the activations of this other prompt.
+            noise: Causal tracing: add noise to the embeddings, and make a sweep of positions restore each site.
+            subject: The part of the prompt that gets the noise, which is otherwise all of it.
+            to: Path patching: let each swept head's change reach only these sites, such as "9.6.q".
+            why: Add the prompt tokens, heads and neurons that the prediction depends on most.
             sites: Return the activations at these sites, such as "9.mlp".
             logits: Return the logits of the whole vocabulary.
             progress: A function that is called with the amount done and the total.
@@ -184,9 +190,11 @@ class Model(LoadedModel):
         from unembed.interpret.request import row_settings, split_keywords
 
         analyses, given = split_keywords(settings)
-        reader = RowReader(row_settings(bool(analyses.sweep)), column, template)
+        reader = RowReader(row_settings(bool(analyses.sweep), analyses.noise), column, template)
         start = row_starter(self, analyses, given)
-        return run_rows(rows, reader, start, partial(run_in_order, self.engine), first_row, ready)
+        # A sweep fills forward passes by itself, so running other rows beside it would only take memory.
+        may_read_ahead = (lambda: False) if analyses.sweep or analyses.why else ready
+        return run_rows(rows, reader, start, partial(run_in_order, self.engine), first_row, may_read_ahead)
 
     def embeddings(self, kind: Literal["input", "output", "positions"] = "input") -> Floats:
         """Return a copy of an embedding matrix, with a row for each token or position."""

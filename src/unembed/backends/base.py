@@ -37,7 +37,7 @@ class AllocatedFeed(NamedTuple):
 
 
 class Backend(ABC):
-    """A backend runs one model. Only the engine calls it, from one thread at a time."""
+    """A backend runs one model. It is called only within the engine's steps, so from one thread at a time."""
 
     name: str
     has_draft = False
@@ -51,16 +51,25 @@ class Backend(ABC):
         self.state_bytes = states.bytes_each  # 0 unless the model has recurrent layers
         self._allocator = Allocator(pages, states, spec.width)
 
-    def forward(self, feeds: list[Feed], sites: Collection[str] = (), draft: bool = False) -> dict[str, Floats]:
+    def forward(
+        self, feeds: list[Feed], sites: Collection[str] = (), draft: bool = False, blocks: range | None = None
+    ) -> dict[str, Floats]:
         """Run one forward pass over at most MAX_ROWS tokens, and store their hidden states in their sequences.
 
         The result has the activations at `sites`, with a row for each token. With `draft`, the draft model runs in
         place of the exact one. If the pass fails, the sequences are left as they were.
+
+        With `blocks`, only those run, and they start from a residual stream of zeros, which an edit must overwrite.
+        What the other blocks would have left in the KV cache or in the hidden states is then meaningless.
         """
         starts = [len(feed.sequence) for feed in feeds]
         try:
             allocated = [self._allocate(feed) for feed in feeds]
-            hidden, values = self._forward(allocated, sites, self._batch_edits(feeds, starts), draft)
+            edits = self._batch_edits(feeds, starts)
+            if blocks is None:
+                hidden, values = self._forward(allocated, sites, edits, draft)
+            else:
+                hidden, values = self._forward_blocks(allocated, sites, edits, blocks)
             row_start = 0
             for (sequence, tokens, _), start in zip(feeds, starts, strict=True):
                 sequence.set_hidden(start, hidden[row_start : row_start + len(tokens)])
@@ -138,6 +147,12 @@ class Backend(ABC):
         self, feeds: list[AllocatedFeed], sites: Collection[str], edits: dict[str, BatchedEdit], draft: bool
     ) -> tuple[Floats, dict[str, Floats]]:
         """Return the final hidden states, which need last only until the next call, and the activations at `sites`."""
+
+    @abstractmethod
+    def _forward_blocks(
+        self, feeds: list[AllocatedFeed], sites: Collection[str], edits: dict[str, BatchedEdit], blocks: range
+    ) -> tuple[Floats, dict[str, Floats]]:
+        """Do as `_forward` does, starting at the site of the residual stream that the first of the `blocks` reads."""
 
     @abstractmethod
     def _project(self, hidden: Floats, draft: bool) -> list[Logits]: ...

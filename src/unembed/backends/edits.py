@@ -13,14 +13,15 @@ from unembed.arrays import Floats
 class Edit:
     """An edit adds `values` to a site's columns from `first_column` on, or replaces them if it `overwrites`.
 
-    A vector applies to every position. A matrix has a row for each position, and leaves later positions alone.
-    Edits with the same effect are equal, so that they can be keys in the prefix cache.
+    A vector applies to every position. A matrix has a row for each position from `first_position` on, and leaves the
+    others alone. Edits with the same effect are equal, so that they can be keys in the prefix cache.
     """
 
     site: str
     values: Floats = field(compare=False)
     overwrites: bool = False
     first_column: int = 0
+    first_position: int = 0
     _contents: tuple[tuple[int, ...], bytes] = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -31,6 +32,9 @@ class Edit:
     @property
     def columns(self) -> slice:
         return slice(self.first_column, self.first_column + self.values.shape[-1])
+
+    def reaches(self, position: int) -> bool:
+        return self.values.ndim == 1 or 0 <= position - self.first_position < len(self.values)
 
 
 class BatchedEdit(NamedTuple):
@@ -49,7 +53,9 @@ class BatchedEdit(NamedTuple):
         values = edit.values
         count = len(positions)
         if values.ndim == 2:
-            values = values[positions.start : positions.stop]
+            offset = positions.start - edit.first_position
+            values = values[max(0, offset) : max(0, offset + count)]
+            row_start += max(0, -offset)
             count = len(values)
         cells = slice(row_start, row_start + count), edit.columns
         if edit.overwrites:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from functools import cached_property, partial
 from itertools import accumulate
@@ -28,6 +28,7 @@ from unembed.systems.resources import require_memory
 
 BLANK = 0  # the handle of a page or a recurrent state that stays all zeros
 _DISCARDED = 1  # the handle that takes states which must be written somewhere, but are never read
+type _Layers = Callable[[Tensor, Tensor, PassState], Tensor]  # gives the hidden states of tokens at some positions
 
 
 def _check_device(name: str) -> None:
@@ -148,6 +149,25 @@ class TorchBackend(Backend):
     def _forward(
         self, feeds: list[AllocatedFeed], sites: Collection[str], edits: dict[str, BatchedEdit], draft: bool
     ) -> tuple[Floats, dict[str, Floats]]:
+        return self._run(self.decoder, feeds, sites, edits)
+
+    def _forward_blocks(
+        self, feeds: list[AllocatedFeed], sites: Collection[str], edits: dict[str, BatchedEdit], blocks: range
+    ) -> tuple[Floats, dict[str, Floats]]:
+        decoder = self.decoder
+
+        def run_blocks(tokens: Tensor, positions: Tensor, state: PassState) -> Tensor:
+            entry = decoder.get_submodule(f"blocks.{blocks.start - 1}.residual_site" if blocks.start else "embed_site")
+            x = entry(torch.zeros(len(tokens), self.spec.width, dtype=torch.float32, device=self.device), state)
+            for index in blocks:
+                x = decoder.blocks[index](x, None, positions, state)
+            return decoder.norm(x)
+
+        return self._run(run_blocks, feeds, sites, edits)
+
+    def _run(
+        self, layers: _Layers, feeds: list[AllocatedFeed], sites: Collection[str], edits: dict[str, BatchedEdit]
+    ) -> tuple[Floats, dict[str, Floats]]:
         ends = list(accumulate(len(feed.tokens) for feed in feeds))
         hidden = np.empty((ends[-1], self.spec.width), np.float32)
         values: dict[str, Floats] = {site: np.empty((ends[-1], self.sites[site]), np.float32) for site in sites}
@@ -160,17 +180,17 @@ class TorchBackend(Backend):
                 values[site][rows] = x.cpu().numpy()
             return x
 
-        # Attention takes feeds of equal length, so all decode steps run as one batch, and each prefill runs alone.
-        singles = [i for i, feed in enumerate(feeds) if len(feed.tokens) == 1]
-        longer = [[i] for i, feed in enumerate(feeds) if len(feed.tokens) > 1]
+        by_length: dict[int, list[int]] = {}  # Attention takes feeds of equal length, such as all decode steps.
+        for i, feed in enumerate(feeds):
+            by_length.setdefault(len(feed.tokens), []).append(i)
         with computing(self.device, self._threads):
-            for group in filter(None, [singles, *longer]):
+            for group in by_length.values():
                 rows = [row for i in group for row in range(ends[i] - len(feeds[i].tokens), ends[i])]
                 group_hook = partial(hook, rows) if values or edits else None
-                hidden[rows] = self._run_decoder([feeds[i] for i in group], group_hook).cpu().numpy()
+                hidden[rows] = self._run_group(layers, [feeds[i] for i in group], group_hook).cpu().numpy()
         return hidden, values
 
-    def _run_decoder(self, feeds: list[AllocatedFeed], hook: Hook | None) -> Tensor:
+    def _run_group(self, layers: _Layers, feeds: list[AllocatedFeed], hook: Hook | None) -> Tensor:
         """Return the final hidden states of feeds that have equally many tokens."""
         pages = max(len(feed.handles) for feed in feeds)
         page_table = torch.tensor([feed.handles + [BLANK] * (pages - len(feed.handles)) for feed in feeds])
@@ -185,8 +205,7 @@ class TorchBackend(Backend):
         }
         memory = self._pages.tensors | self._states.tensors
         state = PassState(memory, slots.gather(1, positions).flatten(), slots, initial_states, new_states, hook)
-        hidden: Tensor = self.decoder(tokens.flatten(), positions.flatten(), state)
-        return hidden
+        return layers(tokens.flatten(), positions.flatten(), state)
 
     def _apply(self, module: torch.nn.Module, x: Floats) -> Floats:
         with computing(self.device, self._threads):

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 import typer
@@ -23,18 +24,21 @@ if TYPE_CHECKING:
     from unembed.results.inspection import Inspection
 
 _SHOW = "What to show"
-_SETTINGS = [name for name in INSPECTING if name != "seed"]
+_SWEEPS = "Sweeps"
 _HELP = {
+    "seed": "The random seed of --noise. Default: 0.",
     "top": "How many of the likeliest tokens to show; 0 shows all. Default: 10.",
     "choice": "Allow only tokens that start one of these texts.",
 }
 # A result's table is the first of these analyses that was asked for, or else its likeliest tokens.
 _COLUMNS = {
     "sweep": ["site", "change", "logprob_change", "layer", "head"],
+    "why": ["site", "change", "logprob_change", "layer", "head", "neuron", "position", "prob", "top_token", "top_prob"],
     "heads": ["layer", "head", "logit"],
     "attention": ["layer", "head", "query", "key", "weight"],
     "explain": ["id", "token", "part", "layer", "logit", "block"],
 }
+_SWEEP_COLUMNS = {"tokens": ["position"], "positions": ["position"], "neurons": ["neuron"]}
 
 
 @dataclass
@@ -46,6 +50,7 @@ class InspectOptions(BatchOptions, ModelOptions):
     positions: Literal["last", "all"] = option(
         _SHOW, "WHICH", "Show predictions at the last position (last, the default) or at each (all).", default="last"
     )
+    why: bool = switch(_SHOW, "Show which tokens, heads and neurons the prediction depends on.")
     layers: bool = switch(_SHOW, "Logit lens: show the prediction after each layer.")
     explain: bool = switch(_SHOW, "Show the arithmetic from hidden state to probability, and each layer's part in it.")
     heads: bool = switch(_SHOW, "Direct logit attribution: show what each attention head adds to the logit.")
@@ -55,13 +60,23 @@ class InspectOptions(BatchOptions, ModelOptions):
     site: Sequence[str] = option(
         "Output", "SITE", "Add the activations at this site, such as 9.6 or 9.mlp, to --save's arrays.", default=()
     )
-    sweep: Literal["heads", "blocks"] | None = option(
-        "Interventions",
+    sweep: Literal["heads", "blocks", "tokens", "positions", "neurons"] | None = option(
+        _SWEEPS,
         "WHAT",
-        "Ablate each head (heads), or each attention and MLP layer (blocks), in turn, and show how the logit changes.",
+        "Ablate each of the heads, blocks, tokens, positions or neurons in turn, and show how the logit changes.",
+    )
+    sweep_site: Literal["attn", "mlp"] | None = option(
+        _SWEEPS, "PART", "Make --sweep positions change each layer's attn or mlp, and not the residual stream."
     )
     patch_from: str | None = option(
-        "Interventions", "TEXT", "Activation patching: make --sweep use this prompt's activations instead of zeros."
+        _SWEEPS, "TEXT", "Activation patching: make --sweep use this prompt's activations instead of zeros."
+    )
+    noise: bool = switch(
+        _SWEEPS, "Causal tracing: add noise to the embeddings, and make --sweep positions restore each site."
+    )
+    subject: str | None = option(_SWEEPS, "TEXT", "The part of the prompt that gets --noise. Default: all of it.")
+    to: Sequence[str] = option(
+        _SWEEPS, "SITE", "Path patching: let each swept head's change reach only this site, such as 9.6.q.", default=()
     )
     summary: bool = switch(
         "Batches", "Show means and standard errors over the rows, for --sweep, --heads and --layers."
@@ -72,6 +87,8 @@ class InspectOptions(BatchOptions, ModelOptions):
     """
     # See the likeliest next tokens, and where " mat" ranks
     inspect-logits "The cat sat on the" --token " mat"
+    # See which words, heads and neurons a prediction depends on
+    inspect-logits "The Eiffel Tower is in the city of" --why
     # See what sampling options do to the probabilities
     inspect-logits "The cat sat on the" --temperature 1.5 --top-p 0.3
     # Watch the prediction form, layer by layer
@@ -79,15 +96,15 @@ class InspectOptions(BatchOptions, ModelOptions):
     # Find the attention heads that favour one token over another
     inspect-logits "Fire is" --token " hot" --versus " cold" --heads
     """,
-    common="--model --token --versus --top --layers --explain --heads --attention --sweep --format --save",
-    settings=setting_options([*_SETTINGS, *RUNTIME], _HELP, {"top": _SHOW}, show_defaults=False),
+    common="--model --token --versus --top --why --layers --explain --heads --attention --sweep --format --save",
+    settings=setting_options([*INSPECTING, *RUNTIME], _HELP, {"top": _SHOW, "seed": _SWEEPS}, show_defaults=False),
 )
 def inspect_logits(options: InspectOptions) -> None:
     """Show the probabilities of the next token, and how the model arrived at them.
 
     Sampling options, such as --temperature, add a column that shows the effect of only those that you give.
     """
-    config = RunConfig(options, _SETTINGS)
+    config = RunConfig(options, INSPECTING)
     saves_arrays = options.save is not None and options.save.suffix.lower() == ".safetensors"
     if options.site and not saves_arrays:
         raise InputError("--site saves activations to a file of arrays, so add --save NAME.safetensors.")
@@ -110,8 +127,9 @@ def inspect_logits(options: InspectOptions) -> None:
 
 def _analyses(options: InspectOptions) -> dict[str, Any]:
     """Return the API's keywords for the analyses that were asked for."""
-    same_names = "positions", "layers", "explain", "heads", "attention", "sweep", "patch_from"
-    keywords = {name: getattr(options, name) for name in same_names}
+    same_names = "positions", "why", "layers", "explain", "heads", "attention"
+    sweeping = "sweep", "sweep_site", "patch_from", "noise", "subject", "to"
+    keywords = {name: getattr(options, name) for name in (*same_names, *sweeping)}
     keywords["tokens"] = [unescaped(text) for text in options.token]
     keywords["versus"] = options.versus and unescaped(options.versus)
     keywords["sites"] = options.site
@@ -127,7 +145,8 @@ def _inspect_batch(config: RunConfig, options: InspectOptions) -> None:
         raise InputError(f"--format text has one value per row, so it can't show --{asked[0]}. Use csv or jsonl.")
     run = BatchRun(config, options, analyses | {"command": "inspect-logits"})
     results = run.model.inspect_batch(run.rows(), **analyses, **run.keywords)
-    run.write(results, ResultView(_text, _columns, csv_rows, row_settings=row_settings("sweep" in analyses)))
+    settings = row_settings("sweep" in analyses, options.noise)
+    run.write(results, ResultView(_text, partial(_columns, options.sweep), csv_rows, row_settings=settings))
 
 
 def _summarize_batch(config: RunConfig, options: InspectOptions) -> None:
@@ -159,7 +178,10 @@ def _text(result: Inspection) -> str:
     return result.positions[-1].top_logprobs[0].token
 
 
-def _columns(given: set[str]) -> list[str]:
+def _columns(sweep: str | None, given: set[str]) -> list[str]:
+    if sweep:
+        recovered = [] if given.isdisjoint({"patch_from", "noise"}) else ["recovered"]
+        return _COLUMNS["sweep"] + _SWEEP_COLUMNS.get(sweep, []) + recovered
     for asked, columns in _COLUMNS.items():
         if asked in given:
             return columns

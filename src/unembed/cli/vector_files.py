@@ -8,15 +8,18 @@ import safetensors
 from unembed.arrays import Floats
 from unembed.checkpoint.numpy_arrays import read_arrays
 from unembed.errors import InputError
+from unembed.interventions.sites import canonical_head_name
 
 _MAX_FILE_BYTES = 1 << 30
 
 
 def _tensor_for(site: str, path: Path) -> Floats:
-    """Return the file's only tensor, or the one that --save wrote for this site."""
+    """Return the file's only tensor, or the one that --save wrote for this site, with or without its position."""
     tensors = dict(read_arrays(path))
-    if f"site.{site}" in tensors:
-        tensors = {"own": tensors[f"site.{site}"]}
+    saved = {canonical_head_name(name.removeprefix("site.")): name for name in tensors if name.startswith("site.")}
+    wanted = canonical_head_name(site)
+    if name := saved.get(wanted) or saved.get(wanted.partition("@")[0]):
+        tensors = {name: tensors[name]}
     if len(tensors) != 1:
         names = ", ".join(sorted(tensors)[:4])
         raise InputError(f"{path} must hold one tensor, or one called site.{site}, but has {len(tensors)} ({names}).")
@@ -44,6 +47,11 @@ def _read(site: str, name: str) -> Floats:
         raise InputError(f"{path} is not a {suffix} file of plain numbers. Save it again.") from error
 
 
+def _as_rows(values: Floats) -> Floats:
+    """Drop the dimensions of size 1, except the last of a matrix, which is the width of a single neuron."""
+    return values if values.ndim == 2 else np.atleast_2d(values.squeeze())
+
+
 def _scale_of(text: str) -> float | None:
     try:
         return float(text) if abs(float(text)) < 1e30 else None
@@ -62,7 +70,7 @@ def steering_vectors(typed: list[str]) -> dict[str, Floats]:
             name, scale = rest, 1.0
         if scale is None or not name:
             raise InputError(f"--steer takes SITE:FILE:SCALE, such as 6:happy.npy:4, not {text!r}.")
-        vector = np.atleast_2d(_read(site, name).squeeze()) * scale
+        vector = _as_rows(_read(site, name)) * scale
         if site in vectors and vectors[site].shape != vector.shape:
             raise InputError(f"--steer has arrays of different shapes for the site {site}.")
         vectors[site] = vectors.get(site, 0) + vector

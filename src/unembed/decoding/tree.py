@@ -12,7 +12,7 @@ from unembed.decoding.sampler import SamplingDistribution
 from unembed.engine.engine import Engine
 from unembed.engine.requests import edited, next_logits
 from unembed.errors import InputError
-from unembed.interventions import edits_for
+from unembed.interventions.intervener import Intervener
 from unembed.prompts import PromptEncoder
 from unembed.results.candidates import Candidate, Prediction
 from unembed.settings.call import SEED_COUNT, Settings
@@ -29,14 +29,17 @@ class Node:
 class Tree:
     """A walk through the continuations of a prompt, which remembers the branches it took. Use it from one thread."""
 
-    def __init__(self, engine: Engine, prompts: PromptEncoder, processor: LogitsProcessor, seed: int) -> None:
+    def __init__(
+        self, engine: Engine, intervener: Intervener, prompts: PromptEncoder, processor: LogitsProcessor, seed: int
+    ) -> None:
         self._engine = engine
+        self._intervener = intervener
         self._prompts = prompts
         self._processor = processor
         self._seed = seed
         self.prompt = processor.prompt
         self.path = [Node()]
-        self._edits = edits_for(processor.settings, engine.backend, len(self.prompt.ids))
+        self._edits = intervener.edits(processor.settings, len(self.prompt.ids))
 
         @lru_cache(_CACHED_DISTRIBUTIONS)
         def distribution_after(ids: tuple[int, ...], edits: tuple[Edit, ...]) -> Distribution:
@@ -52,7 +55,7 @@ class Tree:
     @settings.setter
     def settings(self, settings: Settings) -> None:
         processor = LogitsProcessor(self.prompt, settings, self._processor.tokenizer)
-        self._edits = edits_for(settings, self._engine.backend, len(self.prompt.ids))
+        self._edits = self._intervener.edits(settings, len(self.prompt.ids))
         self._processor = processor  # This comes last, so that settings that are rejected change nothing.
 
     @property

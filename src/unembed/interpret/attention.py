@@ -9,7 +9,7 @@ from unembed.arrays import Floats, Mask
 from unembed.backends.base import Backend
 from unembed.engine.requests import ForwardRequest, Work, forward
 from unembed.errors import SettingError
-from unembed.interventions import canonical_head_name, heads_of
+from unembed.interventions.sites import canonical_head_name, heads_of
 from unembed.results.interpretability import Attention
 
 MAX_ATTENTION_WEIGHTS = 50_000_000

@@ -11,14 +11,10 @@ from unembed.arrays import Floats
 from unembed.backends.base import Backend
 from unembed.backends.edits import Edit
 from unembed.engine.requests import ForwardRequest, Work, forward
+from unembed.interventions.sites import stream_sites
 from unembed.results.interpretability import AttentionShare, Attribution, HeadShare, Part, TargetLogit
 
 _COMPONENTS = {"attn": "attention", "mlp": "mlp", "embed": "block_embedding"}
-
-
-def stream_sites(backend: Backend) -> tuple[str, ...]:
-    """Name the residual stream after the embedding and after each block."""
-    return "embed", *map(str, range(len(backend.spec.layers)))
 
 
 def component_sites(backend: Backend) -> dict[str, tuple[int, str]]:
@@ -97,7 +93,10 @@ def _stream_parts(
 def attribute_blocks(
     backend: Backend, values: dict[str, Floats], edits: tuple[Edit, ...], target: TargetLogit, logit: float
 ) -> Attribution:
-    """Split `logit` among the blocks. `values` has the last position's `stream_sites` and `component_sites`."""
+    """Split `logit` among the blocks.
+
+    `values` has the last position's `stream_sites` and `component_sites`, and `edits` are those that reach it.
+    """
     spec = backend.spec
     readout = _Readout(backend, values[stream_sites(backend)[-1]], edits, target)
     parts = _stream_parts(backend, values, edits, readout)
@@ -139,6 +138,7 @@ def attribute_heads(
     sites = final, *(f"{block}.{part}" for block in blocks for part in ("heads", "out", "attn"))
     states = yield from forward(ForwardRequest(ids, sites=sites, edits=edits))
     values = {site: rows[0] for site, rows in states.sites.items()}
+    edits = tuple(edit for edit in edits if edit.reaches(len(ids) - 1))
     readout = _Readout(backend, values[final], edits, target)
 
     # The output projection gets a row for each head's `z` alone, and then a row of zeros, which gives its bias.

@@ -7,7 +7,8 @@ import numpy as np
 from unembed.backends.edits import Edit
 from unembed.decoding.distribution import Distribution
 from unembed.engine.requests import ForwardRequest, Work, forward, project
-from unembed.interpret.attribution import attribute_blocks, component_sites, stream_sites
+from unembed.interpret.attribution import attribute_blocks, component_sites
+from unembed.interventions.sites import stream_sites
 from unembed.loaded_model import LoadedModel
 from unembed.results.interpretability import Explanation, Product, TargetLogit
 
@@ -20,6 +21,7 @@ def explain(
     sites = *stream_sites(backend), *component_sites(backend)
     states = yield from forward(ForwardRequest(ids, sites=sites, edits=edits))
     values = {site: rows[0] for site, rows in states.sites.items()}
+    edits = tuple(edit for edit in edits if edit.reaches(len(ids) - 1))
     logits = yield from project(np.concatenate([backend.normalize(states.sites["embed"]), states.hidden]))
     before_blocks, output = (Distribution(row, tokenizer) for row in logits)
     hidden = states.hidden[0].astype(np.float64)

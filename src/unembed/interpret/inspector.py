@@ -17,13 +17,15 @@ from unembed.decoding.predictions import Predictor
 from unembed.engine.requests import MAX_LOGIT_ROWS, ForwardRequest, Work, edited, forward, next_logits, project
 from unembed.errors import InputError, SettingError
 from unembed.interpret.attention import attention_patterns, chosen_heads
-from unembed.interpret.attribution import attribute_heads, stream_sites
+from unembed.interpret.attribution import attribute_heads
 from unembed.interpret.explanation import explain
 from unembed.interpret.request import InspectRequest
-from unembed.interpret.sweeps import Sweep
-from unembed.interventions import edits_for, heads_of, resolve_site
+from unembed.interpret.sweeping import SweepAnalysis
+from unembed.interpret.sweeps.sweep import SweepInputs
+from unembed.interpret.why import WhyAnalysis
+from unembed.interventions.sites import heads_of, resolve_site, stream_sites
 from unembed.loaded_model import LoadedModel
-from unembed.results.inspection import Inspection, LayerView, Named, Patching, Position
+from unembed.results.inspection import Inspection, LayerView, Named, Position
 from unembed.results.interpretability import TargetLogit
 from unembed.settings.call import SAMPLER_SETTINGS, UNFILTERED, Settings, checked, overridden
 
@@ -58,11 +60,9 @@ class Inspector:
         self._ids = encoded.ids
         self._processor = LogitsProcessor(encoded, settings, self._tokenizer)
         self._first_position = 0 if analyses.positions == "all" else len(self._ids) - 1
-        self._edits = edits_for(settings, backend, len(self._ids))
-        self._sites = {name: resolve_site(name, backend) for name in analyses.sites}
+        self._edits = model.intervener.edits(settings, len(self._ids))
+        self._sites = {name: resolve_site(name, backend).in_prompt(len(self._ids)) for name in analyses.sites}
         self._attention_heads = chosen_heads(analyses.attention, backend, len(self._ids))
-        source = analyses.patch_from
-        self._source_ids = None if source is None else prompts.encode_for_inspection(source, settings).ids
 
         asked = [(text, prompts.encode_continuation(encoded, text)) for text in analyses.tokens]
         versus = [(analyses.versus, prompts.encode_continuation(encoded, analyses.versus))] if analyses.versus else []
@@ -70,8 +70,10 @@ class Inspector:
         self._named_ids = list(dict.fromkeys(ids[0] for _, ids in self._named))
         self._target_ids = list(dict.fromkeys(ids[0] for _, ids in asked))
         self._versus = next((ids[0] for _, ids in versus), None)
-        self._sweep = Sweep(backend, analyses.sweep, self._ids, self._source_ids) if analyses.sweep else None
         self._check()
+        inputs = SweepInputs(model, settings, self._ids, self._edits)
+        self._sweep = SweepAnalysis(analyses.sweep, analyses, inputs) if analyses.sweep else None
+        self._why = WhyAnalysis(inputs) if analyses.why else None
 
     def _check(self) -> None:
         spec = self._backend.spec
@@ -97,24 +99,40 @@ class Inspector:
 
     def work(self, progress: bool) -> Work[Inspection]:
         """Compute the Inspection. With `progress`, a sweep emits Progress events as it goes."""
+        sites = (yield from self._read_sites()) if self._sites else {}
         result = yield from self._distributions()
+        result.sites = sites
         last = result.positions[-1]
         for text, ids in self._named:
             result.named.append((yield from self._score_text(text, ids, last)))
         analyses = self._analyses
-        if analyses.versus or analyses.explain or analyses.heads or analyses.sweep:
+        if analyses.versus or analyses.explain or analyses.heads or analyses.sweep or analyses.why:
             yield from self._analyse(result, progress)
         if self._attention_heads:
             work = attention_patterns(self._backend, self._ids, self._attention_heads)
             result.attention = yield from edited(work, self._edits)
         return result
 
+    def _read_sites(self) -> Work[dict[str, Floats]]:
+        """Read each site at the positions that are reported, or at the one that its name gives."""
+        count = len(self._ids)
+        rows = {
+            name: range(self._first_position, count) if place.position is None else [place.position]
+            for name, place in self._sites.items()
+        }
+        first = min(positions[0] for positions in rows.values())
+        sites = tuple(place.site for place in self._sites.values())
+        values = (yield from forward(ForwardRequest(self._ids, count - first, sites, self._edits))).sites
+        return {
+            name: values[place.site][np.subtract(rows[name], first), place.columns]
+            for name, place in self._sites.items()
+        }
+
     def _distributions(self) -> Work[Inspection]:
         spec = self._backend.spec
         stream = stream_sites(self._backend) if self._analyses.layers else ()
         plain = ForwardRequest(self._ids, wanted=len(self._ids) - self._first_position)
-        sites = *stream, *(place.site for place in self._sites.values())
-        states = yield from forward(replace(plain, sites=sites, edits=self._edits))
+        states = yield from forward(replace(plain, sites=stream, edits=self._edits))
         result = Inspection(
             *self._model.origin,
             prompt_ids=self._ids,
@@ -125,7 +143,7 @@ class Inspector:
             hidden=states.hidden,
             sampler=self._sampler or None,
             interventions=self._settings.interventions or None,
-            sites={name: states.sites[place.site][:, place.columns].copy() for name, place in self._sites.items()},
+            mean_from=len(self._settings.mean_from) or None,
         )
         if self._analyses.logits:
             result.logits = np.empty((plain.wanted, spec.vocab), np.float32)
@@ -215,11 +233,9 @@ class Inspector:
         if analyses.heads:
             result.heads, result.attention_shares = yield from attribute_heads(backend, self._ids, self._edits, target)
         if self._sweep:
-            sweeping = self._sweep.run(self._tokenizer, target, distribution, progress)
-            result.sweep = yield from edited(sweeping, self._edits)
-        if source := self._source_ids:
-            logits = yield from edited(next_logits(source), self._edits)
-            result.patch_from = Patching(source, list(map(self._token_text, source)), target.value(logits.values))
+            yield from self._sweep.add_to(result, target, progress)
+        if self._why:
+            result.why = yield from self._why.run(target, progress)
 
 
 def row_starter(
@@ -236,6 +252,7 @@ def row_starter(
             tokens=own.pop("token", analyses.tokens),
             versus=own.pop("versus", analyses.versus),
             patch_from=own.pop("patch_from", analyses.patch_from),
+            subject=own.pop("subject", analyses.subject),
         )
         return Inspector(model, row.prompt, own_analyses, overridden(given, checked(own))).work(progress=False)
 

@@ -11,9 +11,9 @@ from unembed.settings.call import INSPECTING, checked
 from unembed.settings.declaring import SITES, TEXTS, ValueType
 
 
-def row_settings(has_sweep: bool) -> list[str]:
-    """List the keys that a batch's row may set. Without a sweep, a `patch_from` column is the user's own data."""
-    return [*INSPECTING, "token", "versus", *(["patch_from"] if has_sweep else [])]
+def row_settings(has_sweep: bool, has_noise: bool) -> list[str]:
+    """List the keys that a batch's row may set. A `patch_from` or `subject` that has no use is the user's own data."""
+    return [*INSPECTING, "token", "versus", *(["patch_from"] if has_sweep else []), *(["subject"] if has_noise else [])]
 
 
 def _as_texts(value: object, kind: ValueType, what: str) -> tuple[str, ...]:
@@ -36,7 +36,12 @@ class InspectRequest:
     heads: bool = False
     attention: Sequence[str] = ()
     sweep: str | None = None  # a key of SWEEPS
+    sweep_site: Literal["attn", "mlp"] | None = None
     patch_from: Prompt | None = None
+    noise: bool = False
+    subject: str | None = None
+    to: Sequence[str] = ()
+    why: bool = False
     sites: Sequence[str] = ()
     logits: bool = False
 
@@ -44,18 +49,34 @@ class InspectRequest:
         self.tokens = _as_texts(self.tokens, TEXTS, "The tokens to find")
         self.attention = _as_texts(self.attention, SITES, "`attention`")
         self.sites = _as_texts(self.sites, SITES, "The sites to read")
+        self.to = _as_texts(self.to, SITES, "`to`")
         if self.positions not in ("last", "all"):
             raise InputError(f"positions must be last or all, not {self.positions!r}.")
+        for name in ("versus", "subject"):
+            if (text := getattr(self, name)) is not None and not (isinstance(text, str) and text):
+                raise SettingError(f"`{name}` must be text that isn't empty.")
+        self._check_sweep()
+
+    def _check_sweep(self) -> None:
         if self.sweep not in (None, *SWEEPS):
-            raise SettingError(f"`sweep` must be {' or '.join(SWEEPS)}, not {self.sweep!r}.")
-        if self.sweep and self.positions == "all":
-            raise SettingError("`sweep` measures only the last position, so it can't be combined with `positions` all.")
-        if self.patch_from is not None and not self.sweep:
+            raise SettingError(f"`sweep` must be one of {', '.join(SWEEPS)}, not {self.sweep!r}.")
+        if (self.sweep or self.why) and self.positions == "all":
+            name = "sweep" if self.sweep else "why"
             raise SettingError(
-                f"`patch_from` is the source of a sweep's activations, so add `sweep` {' or '.join(SWEEPS)}."
+                f"`{name}` measures only the last position, so it can't be combined with `positions` all."
             )
-        if self.versus is not None and not (isinstance(self.versus, str) and self.versus):
-            raise SettingError("`versus` must be text that isn't empty.")
+        if self.patch_from is not None and not self.sweep:
+            raise SettingError("`patch_from` is the source of a sweep's activations, so add `sweep`, such as heads.")
+        if self.sweep_site not in (None, "attn", "mlp"):
+            raise SettingError(f"`sweep_site` must be attn or mlp, not {self.sweep_site!r}.")
+        if (self.sweep_site or self.noise) and self.sweep != "positions":
+            raise SettingError(f"`{'noise' if self.noise else 'sweep_site'}` needs `sweep` positions.")
+        if self.noise and self.patch_from is not None:
+            raise SettingError("Give only one of `noise` and `patch_from`.")
+        if self.subject is not None and not self.noise:
+            raise SettingError("`subject` says which tokens get noise, so add `noise`.")
+        if self.to and self.sweep != "heads":
+            raise SettingError("`to` patches the paths from each head, so it needs `sweep` heads.")
 
 
 def split_keywords(keywords: Mapping[str, Any]) -> tuple[InspectRequest, dict[str, Any]]:

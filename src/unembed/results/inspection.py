@@ -7,7 +7,8 @@ from typing import Any
 from unembed.arrays import Floats
 from unembed.results.base import Cells, FormatToken, Record, Result, Tables, cells, columns
 from unembed.results.candidates import Prediction
-from unembed.results.interpretability import Attention, AttentionShare, Effect, Explanation, HeadShare, TargetLogit
+from unembed.results.interpretability import Attention, AttentionShare, Effect, Explanation, HeadShare, TargetLogit, Why
+from unembed.results.tool_calls import CallChance
 
 
 @dataclass(slots=True)
@@ -69,6 +70,19 @@ class Patching(Record):
     prompt_ids: list[int]
     prompt_tokens: list[str]
     logit: float  # the target logit after this prompt
+    prob: float  # of the target token
+
+
+@dataclass(slots=True)
+class Noise(Record):
+    """The noise that corrupts the prompt's embeddings in causal tracing, and what it does to the prediction."""
+
+    positions: list[int]
+    std: float  # the standard deviation
+    samples: int
+    seed: int
+    logit: float  # the target logit's mean over the samples
+    prob: float  # the geometric mean of the target token's probability
 
 
 @dataclass(slots=True, repr=False)
@@ -81,9 +95,11 @@ class Inspection(Result):
     - `explanation` and `heads` are the direct logit attribution by block and by head (`explain=True`, `heads=True`).
     - `attention` has attention patterns (`attention=`), and `sites` has activations (`sites=`).
     - `sweep` has the effect of ablation, or of activation patching, at each site (`sweep=`, `patch_from=`).
+    - `why` has the prompt tokens, heads and neurons that the prediction depends on most (`why=True`).
+    - `tool_call` has how likely the answer is to start with a call of each tool (`tools=`).
 
     `followed` is the target logit that attribution and sweeps measure. `rows(kind)` gives the table "candidates",
-    "parts", "heads", "attention" or "sweep".
+    "parts", "heads", "attention", "sweep" or "why".
     """
 
     model: str
@@ -103,7 +119,13 @@ class Inspection(Result):
     attention_shares: list[AttentionShare] | None = None
     attention: list[Attention] | None = None
     sweep: list[Effect] | None = None
+    sweep_kind: str | None = None
     patch_from: Patching | None = None
+    noise: Noise | None = None
+    to: list[str] | None = None  # the receivers of path patching
+    mean_from: int | None = None  # the number of prompts whose mean is what ablation puts in
+    why: Why | None = None
+    tool_call: CallChance | None = None
     interventions: list[str] | None = None
     row: int | None = field(default=None, compare=False)  # its input row in a batch, from 0
     fields: dict[str, Any] | None = field(default=None, compare=False)  # that row's other keys
@@ -118,6 +140,8 @@ class Inspection(Result):
         tables: Tables = {}
         if self.sweep is not None:
             tables["sweep"] = (effect.cells() for effect in self.sweep)
+        if self.why is not None:
+            tables["why"] = self.why.table(format_token)
         if self.heads is not None:
             tables["heads"] = (head.to_dict() for head in self.heads)
         if self.attention is not None:
@@ -130,6 +154,8 @@ class Inspection(Result):
             for each in self.positions
             for row in each.table(format_token)
         )
+        if self.tool_call is not None:
+            tables["tools"] = (tool.to_dict() for tool in self.tool_call.tools)
         return tables
 
     def arrays(self) -> dict[str, Any]:

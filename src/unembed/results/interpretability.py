@@ -23,6 +23,10 @@ class TargetLogit(Record):
             return float(logits[self.id])
         return float(logits[self.id]) - float(logits[self.versus_id])
 
+    def effect(self, effect: Effect) -> float:
+        """Return the change to go by. A lone token's logit also moves with a shift that all logits share."""
+        return effect.logprob_change if self.versus_id is None else effect.change
+
 
 @dataclass(slots=True)
 class Part(Record):
@@ -148,3 +152,41 @@ class Effect(Record):
         site = self.site if self.head is None else f"L{self.layer}H{self.head}"
         row = {"site": site} | cells(self, "change", "logprob_change") | {"layer": self.layer, "head": self.head}
         return row | cells(self, "neuron", "position", "recovered")
+
+
+@dataclass(slots=True, kw_only=True)
+class Cause(Effect):
+    """What ablating one site does, with the prediction that the model then makes."""
+
+    prob: float  # of the target token
+    top: Candidate  # the likeliest token
+
+
+@dataclass(slots=True)
+class Together(Record):
+    """The prediction that the model makes with several sites ablated at once."""
+
+    sites: list[str]
+    prob: float  # of the target token
+    top: Candidate  # the likeliest token
+
+
+@dataclass(slots=True)
+class Why(Record):
+    """What the prediction depends on, from `inspect(why=True)`.
+
+    `tokens` has every token of the prompt, in order. `heads` and `neurons` have those whose ablation costs the target
+    most, with the costliest first, and `together` has the run without all of those heads and neurons.
+    """
+
+    prob: float  # of the target token, with nothing ablated
+    tokens: list[Cause]
+    heads: list[Cause]
+    neurons: list[Cause]
+    together: Together | None
+
+    def table(self, format_token: FormatToken) -> Iterator[Cells]:
+        for each in (*self.tokens, *self.heads, *self.neurons):
+            place = {"neuron": each.neuron, "position": each.position}
+            top = {"top_token": format_token(each.top.token, each.top.bytes), "top_prob": each.top.prob}
+            yield each.cells() | place | {"prob": each.prob} | top

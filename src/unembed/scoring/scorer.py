@@ -10,7 +10,6 @@ from unembed.batch.rows import ParsedRow
 from unembed.batch.tables import normalize_name
 from unembed.engine.requests import ForwardRequest, Work, edited, forward
 from unembed.errors import InputError, SettingError
-from unembed.interventions import edits_for
 from unembed.loaded_model import LoadedModel
 from unembed.results.scores import Choice, Ranking, Score, ScoredToken, perplexity
 from unembed.scoring.answers import right_choice
@@ -73,6 +72,13 @@ def _fill_before(result: Any, unedited: Any) -> None:
                 _fill_before(*pair)
 
 
+def _with_vectors(settings: Settings) -> Settings:
+    """Reject values that have a row for each position, and take a single row as a vector."""
+    if any(values.size > values.shape[-1] for values in (*settings.replace.values(), *settings.steer.values())):
+        raise SettingError("In scoring, `replace` and `steer` take one vector for each site, not one per position.")
+    return replace(settings, replace={site: values.ravel() for site, values in settings.replace.items()})
+
+
 def _with_interventions[T: (Score, Ranking)](
     work: Callable[[int], Work[T]], settings: Settings, edits: tuple[Edit, ...]
 ) -> Work[T]:
@@ -104,7 +110,7 @@ class Scorer:
     def __init__(self, model: LoadedModel) -> None:
         # The model holds this scorer, so holding the model in turn would keep its weights after it is deleted.
         self._prompts = model.prompts
-        self._backend = model.backend
+        self._intervener = model.intervener
         self._max_positions = model.max_positions
         self._origin = model.origin
         self._token_sets = TokenSets(model.tokenizer)
@@ -116,10 +122,13 @@ class Scorer:
         Windowing.choose(window, stride, self._max_positions)
         return ScoringConfig(window, stride, checked(settings, SCORING), **more)
 
-    def _edits(self, settings: Settings) -> tuple[Edit, ...]:
-        edits = edits_for(settings, self._backend)
-        if any(edit.values.ndim > 1 for edit in edits):
-            raise SettingError("In scoring, `replace` and `steer` take one vector for each site, not one per position.")
+    def _edits(self, settings: Settings, passages: list[Passage], windowing: Windowing) -> tuple[Edit, ...]:
+        """Make the edits. Positions count through the context and the text, or back from the end of the context."""
+        settings = _with_vectors(settings)
+        longest = max(passages, key=lambda passage: len(passage.ids))
+        edits = self._intervener.edits(settings, len(longest.context), following=len(longest.ids))
+        if not windowing.holds(longest) and any(edit.values.ndim > 1 for edit in edits):
+            raise SettingError("A site can name a position only if the context and the text fit in one `window`.")
         return edits
 
     def score(self, text: object, context: object, options: ScoringConfig, progress: bool = False) -> Work[Score]:
@@ -128,7 +137,7 @@ class Scorer:
         settings = options.settings
         passage = PassageEncoder(self._prompts, settings).of_text(text, context)
         windowing = Windowing.choose(options.window, options.stride, self._max_positions, [passage])
-        edits = self._edits(settings)
+        edits = self._edits(settings, [passage], windowing)
         spans = word_spans(self._prompts.tokenizer, passage.text, passage.own_ids) if options.by == "word" else None
 
         def work(top: int) -> Work[Score]:
@@ -184,7 +193,7 @@ class Scorer:
                 result.answer, result.correct = right, best == right
             return result
 
-        return _with_interventions(work, settings, self._edits(settings))
+        return _with_interventions(work, settings, self._edits(settings, passages, windowing))
 
     def row_starter(
         self, context: object, choice: object, options: ScoringConfig
@@ -192,7 +201,7 @@ class Scorer:
         """Return the function that makes the work for each row of a batch."""
         shared_choices = () if choice is None else SETTINGS["choice"].check(choice)
         self._prompts.placeholder(options.settings)  # A bad shared setting must fail the call, and not each row.
-        self._edits(options.settings)
+        self._intervener.edits(_with_vectors(options.settings), length=None)
 
         def start(index: int, row: ParsedRow) -> Work[Score | Ranking]:
             own = row.settings

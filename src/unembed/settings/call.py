@@ -9,6 +9,7 @@ from typing import Any
 from unembed.errors import InputError, SettingError
 from unembed.settings.declaring import (
     BIASES,
+    PROMPTS,
     SCHEMA,
     SITE_VALUES,
     SITES,
@@ -66,7 +67,11 @@ class Settings:
         (),
         SITES,
         "Ablation: set the activations at a site to zero. A site is a head (9.6 is layer 9, head 6), a layer's "
-        "attention or MLP (9.attn, 9.mlp), or the residual stream after a layer (9). Numbers start at 0.",
+        "attention or MLP (9.attn, 9.mlp), a neuron (9.n123), or the residual stream after a layer (9). Add @4 or "
+        "@-1 for one position. Numbers start at 0.",
+    )
+    mean_from: tuple[Any, ...] = _intervention(
+        (), PROMPTS, "Mean ablation: set an ablated site to its mean over these prompts, and not to zero."
     )
     replace: Mapping[str, Any] = _intervention(
         {}, SITE_VALUES, "Activation patching: replace the activations at a site."
@@ -170,6 +175,8 @@ class Settings:
             raise SettingError(f"`{self.constraints[0]}` can't be combined with `stop` or `ignore_eos`.")
         if self.slide and self.choice:
             raise SettingError("`choice` can't be combined with `slide`.")
+        if self.slide and any("@" in site for name in INTERVENTIONS for site in getattr(self, name)):
+            raise SettingError("With `slide`, positions move, so a site can't name one.")
         activations = [*self.steer.values(), *self.replace.values()]
         if self.slide and any(len(values) > 1 and values.ndim > 1 for values in activations):
             raise SettingError("With `slide`, `replace` and `steer` take one vector, not a row for each position.")
@@ -181,7 +188,8 @@ class Settings:
     @property
     def interventions(self) -> list[str]:
         """Describe each intervention as results list it, such as `ablate 9.6`."""
-        return [f"{name} {site}" for name in INTERVENTIONS for site in getattr(self, name)]
+        verbs = {"ablate": "mean-ablate"} if self.mean_from else {}
+        return [f"{verbs.get(name, name)} {site}" for name in INTERVENTIONS for site in getattr(self, name)]
 
     @property
     def sampler_steps(self) -> list[str]:
@@ -220,7 +228,7 @@ def names_in(*groups: str) -> list[str]:
 
 
 CONSTRAINTS = names_in("constraint")
-INTERVENTIONS = names_in("intervention")
+INTERVENTIONS = [name for name in names_in("intervention") if name != "mean_from"]  # These name sites.
 PENALTIES = names_in("penalty")
 SAMPLER_SETTINGS = names_in("sampling", "penalty", "constraint")
 # These list the settings that apply to each kind of call. All settings apply to generating.

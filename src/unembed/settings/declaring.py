@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import field, fields
 from numbers import Integral, Real
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from unembed.errors import SettingError
@@ -143,6 +144,17 @@ def _site_values(value: Any) -> dict[str, Any]:
     return arrays
 
 
+def _prompts(value: Any) -> tuple[Any, ...]:
+    """Check only that this is a list of texts or of lists. Each prompt is checked when it is tokenized."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    _require(isinstance(value, list | tuple) and value)
+    prompts = tuple(each.tolist() if hasattr(each, "tolist") else each for each in value)
+    _require(all(isinstance(each, str | list | tuple) and each for each in prompts))
+    return prompts
+
+
+PROMPTS = ValueType("a list of prompts", _prompts, Path, "FILE")
 SITES = ValueType("a site's name in a string, or a list of them", _site_names, list[str], "SITE")
 SITE_VALUES = ValueType(
     "sites, each with a vector or a matrix of numbers within ±1e30", _site_values, list[str], "SITE:FILE"

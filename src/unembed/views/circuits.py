@@ -1,4 +1,4 @@
-"""Views of what each head or block does to the target logit: direct logit attribution, ablation and patching."""
+"""Views of what each head or block adds to the target logit, and the grid of sites that sweeps use too."""
 
 from unembed.results.inspection import Inspection
 from unembed.results.interpretability import Attribution, TargetLogit
@@ -15,7 +15,7 @@ def target_label(target: TargetLogit | Attribution | None) -> str:
     return " − ".join(clip(visible(each), 20) for each in (target.token, target.versus) if each is not None)
 
 
-def _extremes(values: dict[str, float], width: int) -> list[Line]:
+def extremes(values: dict[str, float], width: int) -> list[Line]:
     ordered = sorted(values, key=values.__getitem__)
     lines = []
     for title, sites, sign in (("highest", ordered[::-1], 1), ("lowest", ordered, -1)):
@@ -24,7 +24,7 @@ def _extremes(values: dict[str, float], width: int) -> list[Line]:
     return lines
 
 
-def _by_site(values: dict[str, float], width: int, **totals: list[float]) -> list[Line]:
+def by_site(values: dict[str, float], width: int, **totals: list[float]) -> list[Line]:
     """Show a value for each site, with a row for each block. `totals` are further columns of a heat map.
 
     Numbered parts of a block, such as 9.6, make a heat map. Named parts, such as 9.mlp, make a table with bars.
@@ -39,14 +39,14 @@ def _by_site(values: dict[str, float], width: int, **totals: list[float]) -> lis
         columns = [Column("block", [(block, "dim") for block in blocks])]
         for part in parts:
             columns += signed_columns(part, [row[part] for row in blocks.values()], largest, min(width, MAX_WIDTH) // 8)
-        return table(columns, width) + _extremes(values, width)
+        return table(columns, width) + extremes(values, width)
     scale = signed(largest)
     rows = []
     for i, (block, row) in enumerate(blocks.items()):
         cells = [(short_number(row[part]), scale(row[part])) if part in row else ("", "") for part in parts]
         rows.append((block, cells + [(short_number(column[i]), "") for column in totals.values()]))
     titles = ["block", *(f".{part}" for part in parts), *totals]
-    return [*heat_map(titles, rows, 4, width), signed_legend(scale, "logit"), *_extremes(values, width)]
+    return [*heat_map(titles, rows, 4, width), signed_legend(scale, "logit"), *extremes(values, width)]
 
 
 def head_lines(result: Inspection, width: int) -> list[Line]:
@@ -59,21 +59,4 @@ def head_lines(result: Inspection, width: int) -> list[Line]:
         totals = {"rest": [each.rest for each in result.attention_shares]} | totals
         intro += ", and its rest is the bias and whatever else comes from no head"
     lines = section(f"Direct logit attribution by head: {target_label(result.followed)}", width, f"{intro}.")
-    return lines + _by_site({f"{each.layer}.{each.head}": each.logit for each in result.heads}, width, **totals)
-
-
-def sweep_lines(result: Inspection, width: int) -> list[Line]:
-    assert result.sweep and result.followed
-    target = target_label(result.followed)
-    method, what = "Ablation sweep", "is zeroed"
-    if source := result.patch_from:
-        text = clip(visible("".join(source.prompt_tokens)).replace("␣", " "), 200)
-        method, what = "Activation patching", f"takes its values from “{text}”, where it is {source.logit:.2f}"
-    intro = f"How it changes when one site, at every position, {what}."
-    lines = section(f"{method}: the logit of {target}", width, intro)
-    lines += _by_site({each.site: each.change for each in result.sweep}, width)
-    if result.followed.versus is None:
-        intro = "The same runs, measured by log-probability, which ignores a change that all logits share."
-        lines += [[], *section(f"{method}: the log-probability of {target}", width, intro)]
-        lines += _by_site({each.site: each.logprob_change for each in result.sweep}, width)
-    return lines
+    return lines + by_site({f"{each.layer}.{each.head}": each.logit for each in result.heads}, width, **totals)

@@ -5,15 +5,17 @@ from itertools import accumulate
 from unembed.results.inspection import Inspection, Named
 from unembed.settings.call import described
 from unembed.views.attention import attention_lines
-from unembed.views.circuits import head_lines, sweep_lines, target_label
+from unembed.views.circuits import head_lines, target_label
 from unembed.views.colours import tint, tint_legend
 from unembed.views.escape import visible
 from unembed.views.explanation import explanation_sections
 from unembed.views.formats import counted
 from unembed.views.lens import lens_lines
 from unembed.views.lines import Column, Line, bits, clip, facts, heading, paragraph, percent, stacked, table
+from unembed.views.sweeps import sweep_lines
 from unembed.views.tokens import before_columns, prediction_columns, relative_bars, sampler_columns, token_label
 from unembed.views.vocabulary import token_chips
+from unembed.views.why import why_lines
 
 
 def _prompt(result: Inspection, width: int) -> list[Line]:
@@ -113,4 +115,9 @@ def inspection_lines(result: Inspection, width: int) -> list[Line]:
         sections.append(attention_lines(result.attention, result.prompt_tokens, width))
     if result.sweep:
         sections.append(sweep_lines(result, width))
+    if result.why:
+        # It tells of the prompt and the prediction itself, so alone it takes their place and fits on one screen.
+        is_alone = not (result.explanation or result.heads or result.attention or result.sweep or result.sampler)
+        sections = [] if is_alone and not result.positions[-1].layers else sections
+        sections.append(why_lines(result, width))
     return stacked(sections)

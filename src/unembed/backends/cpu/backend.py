@@ -180,6 +180,28 @@ class KernelBackend(Backend):
     def _forward(
         self, feeds: list[AllocatedFeed], sites: Collection[str], edits: dict[str, BatchedEdit], draft: bool
     ) -> tuple[Floats, dict[str, Floats]]:
+        name = "draft" if draft else "decoder"
+        return self._run(self._programs[name], self._outputs[name], feeds, sites, edits)
+
+    def _forward_blocks(
+        self, feeds: list[AllocatedFeed], sites: Collection[str], edits: dict[str, BatchedEdit], blocks: range
+    ) -> tuple[Floats, dict[str, Floats]]:
+        ops = self._programs["decoder"].ops
+        # A program reaches the sites in the order that they are listed.
+        site_ops = dict(zip(self.sites, np.flatnonzero(ops["opcode"] == layout.OpCode.SITE), strict=True))
+        start = site_ops[str(blocks.start - 1) if blocks.start else "embed"]
+        stop = site_ops[str(blocks.stop - 1)] + 1 if blocks.stop < len(self.spec.layers) else len(ops)
+        self._view(ops[start]["x"])[:] = 0
+        return self._run(Program(ops[start:stop]), self._outputs["decoder"], feeds, sites, edits)
+
+    def _run(
+        self,
+        program: Program,
+        output: Floats,
+        feeds: list[AllocatedFeed],
+        sites: Collection[str],
+        edits: dict[str, BatchedEdit],
+    ) -> tuple[Floats, dict[str, Floats]]:
         # The call holds bare addresses, so each array needs a name that keeps it alive until the call ends.
         tokens, page_table, q_tile_starts = array("q"), array("q"), array("q")
         count = positions = 0
@@ -209,9 +231,8 @@ class KernelBackend(Backend):
             call.row_states = address(row_states)
             call.feed_starts = address(feed_starts)
             call.feed_count = len(feeds)
-        name = "draft" if draft else "decoder"
-        self._threads.run(self._programs[name], count)
-        return self._outputs[name][:count], values
+        self._threads.run(program, count)
+        return output[:count], values
 
     def _plan_split_kv(self, q_tiles: int, q_tile_rows: int, positions: int) -> tuple[Array, ...]:
         """Split attention by segment if threads would otherwise be idle, and return the arrays that this needs."""
