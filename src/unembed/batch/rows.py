@@ -81,7 +81,7 @@ def _parse_cell(name: str, cell: object) -> object:
     if not cell:
         return None
     kind = SETTINGS[name].kind if name in SETTINGS else None
-    if kind is None or (kind.option_type is str and name != "json_schema"):
+    if kind is None or (kind.option_type is str and name not in ("json_schema", "tools")):
         return cell
     if kind in (TEXTS, SITES):
         return _parse_list(cell) or cell

@@ -19,6 +19,7 @@ from unembed.results.generation import Generation
 from unembed.settings.call import CONSTRAINTS, SETTINGS
 from unembed.settings.runtime import RUNTIME
 from unembed.systems import system
+from unembed.views.answers import AnswerWriter, call_records, piped_answer
 from unembed.views.escape import write_text
 from unembed.views.formats import counted, without, write_json
 from unembed.views.progress import ProgressBar, write_message
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from unembed.views.live import LiveView
 
 _STEP_KEYS = "any key: next · c: continue · q: quit"
+_NO_ANSWER = "The model was still thinking at the limit, so there is no answer. Raise -n, or give --think-tokens."
 
 
 @dataclass
@@ -57,6 +59,8 @@ class GenerateOptions(BatchOptions, ModelOptions):
     cat notes.txt | generate --chat "Summarise this."
     # Allow only certain answers
     generate --chat "Is a whale a fish?" --choice Yes --choice No
+    # Let a chat model ask for a tool to be called
+    generate --tools weather.json "Is it raining in Oslo?"
     # Run every row of a table
     generate --batch tickets.csv --chat --template 'Urgent? {body}' -o out.csv
     """,
@@ -122,18 +126,19 @@ def _show_stream(stream: Stream, options: GenerateOptions, sets_temperature: boo
         elif options.step:
             write_message(_STEP_KEYS)
 
-        as_text = options.format in (None, "text") and not (view and system.is_terminal(sys.stdout))
-        if as_text:
+        writer = None
+        if options.format in (None, "text") and not (view and system.is_terminal(sys.stdout)):
+            writer = AnswerWriter(sys.stdout)
             write_text(sys.stdout, stream.prompt.text if options.echo else "")
-            stack.callback(write_text, sys.stdout, "\n")
+            stack.callback(lambda: writer.close(result))
         for event in _paced(stream, options, view, wait_for_key):
             if isinstance(event, Generation):
                 result = event
                 continue
             if view:
                 view.add(event)
-            if as_text:
-                write_text(sys.stdout, event.text)
+            if writer:
+                writer.add(event)
             elif options.format == "jsonl":
                 write_json(sys.stdout, event.token)
     return result
@@ -181,6 +186,8 @@ def _paced(
 def _stats(result: Generation) -> str:
     usage, timings = result.usage, result.timings
     generated = f"generated: {counted(usage.completion_tokens, 'token')}"
+    if usage.reasoning_tokens:
+        generated += f" ({usage.reasoning_tokens:,} thinking)"
     if timings.tokens_per_second:
         generated += f" at {timings.tokens_per_second:,.1f} tok/s"
     if timings.drafted:
@@ -202,7 +209,7 @@ def _generate_samples(config: RunConfig, options: GenerateOptions, count: int) -
                 write_json(sys.stdout, result)
             else:
                 heading = f"── seed {result.seed}\n" if system.is_terminal(sys.stdout) else ""
-                write_text(sys.stdout, f"{heading}{result.prompt if options.echo else ''}{result.text}\n")
+                write_text(sys.stdout, f"{heading}{result.prompt if options.echo else ''}{piped_answer(result)}\n")
             error = error or _constraint_error(result)
             bar.update(f"{done:,} of {count:,} samples", done / count)
     if error:
@@ -216,18 +223,25 @@ def _generate_batch(config: RunConfig, options: GenerateOptions) -> None:
     def text(result: Generation) -> str:
         return result.prompt + result.text if options.echo else result.text
 
+    def line(result: Generation) -> str:
+        return (result.prompt if options.echo else "") + piped_answer(result)
+
+    def columns(given: set[str]) -> list[str]:
+        may_have = {"tool_calls": "tools" in given}
+        return ["text", "finish_reason", *(name for name in may_have if may_have[name] and not is_old_table)]
+
     def table_rows(result: Generation) -> list[dict[str, Any]]:
-        # A table that was started with a version 1 journal has choices with their spaces, and must go on that way.
-        is_label = result.is_choice and not (options.echo or (run.file and run.file.version == 1))
-        return [
-            {"text": choice_label(result.text) if is_label else text(result), "finish_reason": result.finish_reason}
-        ]
+        is_label = result.is_choice and not (options.echo or is_old_table)
+        cells = {"text": choice_label(result.text) if is_label else text(result), "finish_reason": result.finish_reason}
+        return [cells | {"reasoning": result.reasoning, "tool_calls": call_records(result) or None}]
 
     run = BatchRun(config, options, {"command": "generate", "echo": options.echo})
+    # A table that was started with a version 1 journal must go on with its columns, and with its choices' spaces.
+    is_old_table = run.file is not None and run.file.version == 1
     if run.file:
         run.keywords["seed"] = run.file.seed
     results = run.model.generate_batch(run.rows(), **run.keywords)
-    view = ResultView(text, lambda given: ["text", "finish_reason"], table_rows, _constraint_error)
+    view = ResultView(line, columns, table_rows, _constraint_error, row_settings=["tools"])
     run.write(_with_summary(results, options.stats), view)
 
 
@@ -260,10 +274,16 @@ def report_ending(result: Generation) -> None:
         write_message(notice)
 
 
+def _ended_in_thought(result: Generation) -> bool:
+    return bool(result.tokens) and result.tokens[-1].part == "reasoning"
+
+
 def _constraint_error(result: Generation) -> str | None:
     if result.matched is False and result.finish_reason == "context":
         context = f"The model's context of {result.usage.total_tokens:,} tokens"
         return f"{context} ended before the constraint was met. Shorten the prompt, or what must follow it."
+    if result.matched is False and _ended_in_thought(result):
+        return _NO_ANSWER
     if result.matched is False:
         return "The output reached its limit before the constraint was met. Raise -n, or bound the pattern."
     return None
@@ -275,6 +295,8 @@ def _truncation_notice(result: Generation) -> str | None:
         return None
     if result.finish_reason == "context":
         return f"Stopped at the end of the model's context of {result.usage.total_tokens:,} tokens. --slide goes on."
+    if result.finish_reason == "length" and _ended_in_thought(result):
+        return _NO_ANSWER
     if result.finish_reason == "length" and result.is_answer:
         limit = counted(result.usage.completion_tokens, "token")
         return f"The answer was cut at the limit of {limit}. Raise -n for the rest."

@@ -68,14 +68,24 @@ def _variables(pairs: list[str]) -> dict[str, Any]:
     return variables
 
 
-def _schema(inline_or_path: str) -> Any:
-    is_inline = inline_or_path.lstrip().startswith("{")
+def _json(inline_or_path: str, subject: str) -> Any:
+    is_inline = inline_or_path.lstrip().startswith(("{", "["))
     text = inline_or_path if is_inline else read_file(Path(inline_or_path))
     fenced = re.fullmatch(r"\s*(```|~~~)[^\n]*\n(.*)\n\s*\1\s*", text, re.DOTALL)  # as copied from a chat or Markdown
     try:
-        schema = json.loads(fenced[2] if fenced else text)
+        return json.loads(fenced[2] if fenced else text)
     except (json.JSONDecodeError, RecursionError) as error:
-        raise InputError(f"The JSON schema is not valid JSON ({error}).") from error
+        raise InputError(f"{subject} is not valid JSON ({error}).") from error
+
+
+def _tools(inline_or_path: str) -> Any:
+    """Read a list of tools, which may be under the key `tools` as in a request's body, or a single tool."""
+    tools = _json(inline_or_path, "The list of tools")
+    return tools.get("tools", [tools]) if isinstance(tools, dict) else tools
+
+
+def _schema(inline_or_path: str) -> Any:
+    schema = _json(inline_or_path, "The JSON schema")
     if not isinstance(schema, dict):
         raise InputError(f"The JSON schema must be an object, not {json.dumps(schema)[:40]}.")
     return schema
@@ -105,6 +115,7 @@ _PARSERS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "replace": (_replacements, "FILE is .npy or .safetensors, as in 9.6:mean.npy."),
     "steer": (_steering_vectors, "FILE is .npy or .safetensors, and the optional X scales it, as in 6:happy.npy:4."),
     "template_vars": (_variables, "For example, enable_thinking=false."),
+    "tools": (_tools, "Give a JSON file, or the JSON itself."),
     "json_schema": (_schema, "Give a file, or the schema itself."),
     "grammar": (_grammar, "Give a file, or the grammar itself."),
 }

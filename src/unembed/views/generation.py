@@ -32,14 +32,18 @@ def _alternatives(result: Generation, width: int) -> list[Line]:
 
 
 def _pieces(result: Generation) -> list[tuple[bytes, str]]:
-    """Return each token's bytes and style, without any stop string that the text leaves out."""
-    whole = b"".join(token.bytes for token in result.tokens)
+    """Return each token's bytes and style, without any stop string that the text leaves out. Reasoning is dim."""
+    whole = b"".join(token.bytes for token in result.tokens if not token.part)
     text = result.text.encode()
     left = whole.find(text) + len(text) if text in whole else len(whole)
     pieces = []
     for token in result.tokens:
-        pieces.append((token.bytes[:left], tint(token.prob)))
-        left = max(0, left - len(token.bytes))
+        style = tint(token.prob)
+        if token.part:
+            pieces.append((token.bytes, f"dim {style}".strip() if token.part == "reasoning" else style))
+        else:
+            pieces.append((token.bytes[:left], style))
+            left = max(0, left - len(token.bytes))
     return pieces
 
 

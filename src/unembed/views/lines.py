@@ -18,7 +18,13 @@ type Line = list[Span]
 type Cell = str | Span | Line
 
 MAX_WIDTH = 100  # of headings and prose; tables may use a wider screen
-FINISH_REASONS = {"eos": "the model ended it", "stop": "stopped", "length": "token limit", "context": "context full"}
+FINISH_REASONS = {
+    "eos": "the model ended it",
+    "stop": "stopped",
+    "length": "token limit",
+    "context": "context full",
+    "tool_calls": "the model called a tool",
+}
 _PIECES = re.compile(r"\n|[ \t]|[^ \t\n]+")
 
 

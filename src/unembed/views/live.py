@@ -8,6 +8,7 @@ from unembed.decoding.distribution import Distribution
 from unembed.decoding.stream import Step
 from unembed.results.candidates import Candidate
 from unembed.results.generation import Generation
+from unembed.views.answers import AnswerLayout
 from unembed.views.colours import ACCENT, tint, tint_legend
 from unembed.views.escape import visible
 from unembed.views.lines import FINISH_REASONS, Flow, Line, bar, bits, clip, crop, facts, heading, length, percent
@@ -54,6 +55,7 @@ class LiveView:
         self._before = before
         self._flow = Flow(screen.size[0])
         self._flow.add(prompt, "dim")
+        self._layout = AnswerLayout()
         self._step: Step | None = None
         self._generated: list[int] = []
         self._shows_sampled = False  # becomes true once the sampler changes a probability
@@ -107,7 +109,8 @@ class LiveView:
         self._step = step
         self._generated.append(step.token.id)
         self._shows_sampled |= abs(step.token.sample_logprob - step.token.logprob) > 1e-3
-        self._flow.add(step.text, tint(step.token.prob))
+        for span in self._layout.spans(step, tint(step.token.prob)):
+            self._flow.add(*span)
         if time.monotonic() >= self._next_frame_time:
             self.draw()
 

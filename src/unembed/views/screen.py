@@ -29,7 +29,9 @@ class Screen:
         columns, rows = os.get_terminal_size(self.stream.fileno())
         return max(8, (columns or 80) - 1), rows or 24
 
-    def _styled(self, text: str, style: str) -> str:
+    def styled(self, text: str, style: str) -> str:
+        if not self.can_redraw:
+            return text
         if style not in self._codes:
             from rich.color import ColorSystem
             from rich.style import Style
@@ -43,7 +45,7 @@ class Screen:
         if not self.can_redraw:
             return "".join(text for text, _ in line).rstrip(" ")
         runs = groupby(line, key=lambda span: span[1])
-        return "".join(self._styled("".join(text for text, _ in spans), style) for style, spans in runs)
+        return "".join(self.styled("".join(text for text, _ in spans), style) for style, spans in runs)
 
     def show(self, lines: Iterable[Line]) -> None:
         for line in lines:
