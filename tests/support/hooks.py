@@ -1,12 +1,17 @@
 """The decoder's sites, as hooks on a Transformers model."""
 
+import re
+import sys
 from contextlib import ExitStack, contextmanager
+from unittest.mock import patch
 
 import torch
 
 _BLOCKS = ("layers", "h", "decoder.layers")
 _PROJECTIONS = ("self_attn.o_proj", "attn.c_proj", "attention.dense", "attn.attention.out_proj")
 _PROJECTIONS += ("self_attn.out_proj", "self_attn.dense", "conv.out_proj", "linear_attn.out_proj")
+_DOWN_PROJECTIONS = ("mlp.down_proj", "mlp.c_proj", "mlp.dense_4h_to_h", "mlp.fc2", "fc2", "feed_forward.w2")
+_DOWN_PROJECTIONS += ("shared_mlp.output_linear", "mlp.shared_expert.down_proj")
 
 
 def _first(module, paths):
@@ -51,10 +56,64 @@ def _module_of(block, part):
     return block
 
 
+def _in_part(change, index):
+    """Make a change of some rows or columns into a change of the whole."""
+
+    def change_whole(x):
+        x = x.clone()
+        x[index] = change(x[index].clone())
+        return x
+
+    return change_whole
+
+
+def _input_hook(module, change):
+    def before(_, inputs):
+        return change(inputs[0].flatten(0, -2)).view(inputs[0].shape), *inputs[1:]
+
+    return module.register_forward_pre_hook(before)
+
+
+def _attention_hook(model, block, head, part, change):
+    """Change queries, keys or values as they enter attention. That is done in place, for the blocks that share them."""
+    attention = _first(block, ("self_attn", "attn.attention", "attn", "attention"))
+    scale = attention.scaling if model.config.model_type == "opt" and part == "q" else 1
+
+    def edit(*qkv):
+        x = qkv["qkv".index(part)][0]
+        if head is not None:
+            x = x[head * len(x) // qkv[0].shape[1]][None]
+        rows = x.transpose(0, 1)
+        rows.copy_(change(rows.flatten(1) / scale).view(rows.shape) * scale)
+
+    is_method = hasattr(attention, "_attn")
+    owner, name = (attention, "_attn") if is_method else (sys.modules[attention.__module__], "eager_attention_forward")
+    attend = getattr(owner, name)
+
+    def attend_changed(*arguments, **keywords):
+        if is_method or arguments[0] is attention:
+            edit(*(arguments[:3] if is_method else arguments[1:4]))
+        return attend(*arguments, **keywords)
+
+    return patch.object(owner, name, attend_changed)
+
+
 def _hook(model, site, change):
     """Register a hook at a site. `change` maps its (positions, width) activations to new ones."""
+    site, _, position = site.partition("@")
+    if position:
+        change = _in_part(change, [int(position)])
+    if site == "embed" and model.config.model_type.startswith("gemma4"):  # Its blocks' own embeddings are made from it.
+        return model.get_input_embeddings().register_forward_hook(lambda _, inputs, output: change(output[0])[None])
+    if site == "embed":
+        return _input_hook(blocks_of(model)[0], change)
     number, _, part = site.partition(".")
     block = blocks_of(model)[int(number)]
+    if found := re.fullmatch(r"(?:(\d+)\.)?([qkv])", part):
+        return _attention_hook(model, block, found[1] and int(found[1]), found[2], change)
+    if part.startswith("n"):
+        neurons = slice(None) if part == "neurons" else [int(part[1:])]
+        return _input_hook(_first(block, _DOWN_PROJECTIONS), _in_part(change, (slice(None), neurons)))
     if part.isdigit():
 
         def before(_, inputs):
@@ -87,7 +146,8 @@ def logits_with(model, ids, changes=None):
         return model(torch.tensor([ids])).logits[0]
 
 
-def values_at(model, ids, sites):
+def values_at(model, ids, sites, changes=None):
     seen = {}
-    logits_with(model, ids, {site: lambda x, site=site: seen.setdefault(site, x.clone()) for site in sites})
+    with hooked(model, changes or {}):
+        logits_with(model, ids, {site: lambda x, site=site: seen.setdefault(site, x.clone()) for site in sites})
     return seen

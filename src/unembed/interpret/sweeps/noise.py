@@ -18,7 +18,7 @@ def _positions_of(subject: str, ids: list[int], model: LoadedModel) -> range:
     pieces = [model.tokenizer.piece(token).bytes for token in ids]
     wanted = subject.strip().encode(errors="replace")
     start = b"".join(pieces).find(wanted)
-    if start < 0:
+    if start < 0 or not wanted:
         raise SettingError(f"The prompt doesn't contain the `subject` {subject[:40]!r}.")
     ends = list(accumulate(map(len, pieces)))
     return range(sum(end <= start for end in ends), 1 + sum(end < start + len(wanted) for end in ends))
