@@ -108,10 +108,17 @@ def _replacements(typed: list[str]) -> Any:
     return replacements(typed)
 
 
+def _prompts(path: Path) -> Any:
+    from unembed.cli.prompt_files import prompts_in
+
+    return prompts_in(path)
+
+
 # These settings have a syntax of their own on the command line. Each has a parser, and a sentence for its help.
 _PARSERS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "stop": (lambda texts: list(map(unescaped, texts)), ESCAPES_HELP),
     "logit_bias": (_biases, r"For example, ' mat=-5', '\n=2' or '198=-inf'."),
+    "mean_from": (_prompts, "FILE has a prompt on each line, or is a table as for --batch."),
     "replace": (_replacements, "FILE is .npy or .safetensors, as in 9.6:mean.npy."),
     "steer": (_steering_vectors, "FILE is .npy or .safetensors, and the optional X scales it, as in 6:happy.npy:4."),
     "template_vars": (_variables, "For example, enable_thinking=false."),

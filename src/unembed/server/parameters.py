@@ -25,7 +25,8 @@ _ALIASES = {
 _THINKING_BUDGETS = {"none": 0, "minimal": 128, "low": 512, "medium": 2048, "high": 8192}
 _THINKING_BUDGETS |= dict.fromkeys(("xhigh", "max"), sys.maxsize)
 _TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
-_REQUEST_SETTINGS = [name for name in SETTINGS if name not in ("top", "chat", "system")]
+# Measuring the means for `mean_from` is unbounded work that a client's leaving wouldn't cancel.
+_REQUEST_SETTINGS = [name for name in SETTINGS if name not in ("mean_from", "top", "chat", "system")]
 _NO_EFFECT_ON_THE_ANSWER = (
     *("model", "user", "metadata", "store", "service_tier", "safety_identifier", "prediction"),
     *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "cache_prompt", "keep_alive"),
