@@ -46,7 +46,8 @@ class LoadedModel:
         self.tokenizer = Tokenizer(self.checkpoint)
         self.prompts = PromptEncoder(self.checkpoint, self.tokenizer)
         self.max_positions = self.checkpoint.spec.max_positions
-        self.defaults = Defaults(self.checkpoint.generation_config, self.tokenizer.size, self.max_positions)
+        source = "generation_config.json" if self.checkpoint.config else "sampling defaults"
+        self.defaults = Defaults(self.checkpoint.generation_config, self.tokenizer.size, self.max_positions, source)
         self.origin = Origin(self.name, self.runtime.quantize)
         # Each process has its own lock, since a forked child could inherit one that is held.
         self._load_locks: dict[int, threading.Lock] = {}

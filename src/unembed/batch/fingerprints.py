@@ -33,13 +33,14 @@ def fingerprints(model: LoadedModel) -> dict[int, dict[str, Any]]:
     """Return a model's fingerprint for each version of the journal. Errors name a part that changed by its key."""
     checkpoint, runtime = model.checkpoint, model.runtime
     folder, adapter = checkpoint.tokenizer.folder, checkpoint.adapter
+    gguf, tokenizer_files = checkpoint.tokenizer.gguf, [folder / name for name in _TOKENIZER_FILES]
     hashes = {
         "model": _hash_files(checkpoint.weights),
         "model config": _hash_config(checkpoint.config),
         "generation config": _hash_config(checkpoint.generation_config),
-        "tokenizer": _hash_files(folder / name for name in _TOKENIZER_FILES),
+        "tokenizer": _hash_files(set(gguf[:1]) - set(checkpoint.weights) if gguf else tokenizer_files),
         "tokenizer config": _hash_config(model.tokenizer.config),
-        "chat template": _hash_files(folder / name for name in TEMPLATES),
+        "chat template": _hash_files(folder / name for name in TEMPLATES if not gguf),
     }
     if adapter:
         hashes["adapter"] = _hash_files([adapter.file])

@@ -43,7 +43,9 @@ def _shared_vocab_size(first: LoadedModel, second: LoadedModel) -> int:
     """Count the ids that both models have. One may have added tokens, or rows that only pad its embedding."""
     one, other = first.tokenizer, second.tokenizer
     size = min(one.size, other.size)
-    token = next((i for i in range(size) if one.inner.id_to_token(i) != other.inner.id_to_token(i)), None)
+    renamed = (i for i in range(size) if one.inner.id_to_token(i) != other.inner.id_to_token(i))
+    # A GGUF file may spell a token differently, as with spaces in the place of Gemma's `▁▁`.
+    token = next((i for i in renamed if one.piece(i).bytes != other.piece(i).bytes), None)
     if token is None:
         return size if one.size != other.size else min(model.checkpoint.spec.vocab for model in (first, second))
     why = f"token {token} is {one.piece(token).text!r} in one and {other.piece(token).text!r} in the other"

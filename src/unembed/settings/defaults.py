@@ -17,7 +17,7 @@ OBEYED = {name: name for name in (*_SAMPLING, "presence_penalty", "frequency_pen
     "no_repeat_ngram_size": "no_repeat_ngram",
     "stop_strings": "stop",
 }
-# These fields change the text in Transformers but not here. Each has the value at which it does nothing.
+# These fields change the text in Transformers or llama.cpp, but not here. Each has the value at which it does nothing.
 IGNORED: dict[str, Any] = {
     "num_beams": 1,
     "num_beam_groups": 1,
@@ -42,13 +42,21 @@ IGNORED: dict[str, Any] = {
     "token_healing": False,
     "dola_layers": None,
     "watermarking_config": None,
+    "mirostat": 0,
+    "xtc_probability": 0,
 }
 
 
 class Defaults:
-    """Holds the settings from a model's generation_config.json, which is given as `config`."""
+    """Holds the settings from a model's generation_config.json, which is given as `config`.
 
-    def __init__(self, config: Mapping[str, Any], vocab: int, max_positions: int) -> None:
+    `source` is what messages call it, since a GGUF file has the same settings in another form.
+    """
+
+    def __init__(
+        self, config: Mapping[str, Any], vocab: int, max_positions: int, source: str = "generation_config.json"
+    ) -> None:
+        self._source = source
         self._is_greedy = config.get("do_sample") is False
         self._ignored = [name for name, neutral in IGNORED.items() if config.get(name) not in (None, neutral)]
         if isinstance(config.get("max_length"), int) and config["max_length"] >= max_positions:
@@ -63,14 +71,14 @@ class Defaults:
             banned += [word[0] for word in words if len(word) == 1]
             self._bans = {token: -math.inf for token in banned if 0 <= token < vocab}
         except (InputError, TypeError) as error:
-            raise CheckpointError(f"In the model's generation_config.json: {error}") from error
+            raise CheckpointError(f"In the model's {source}: {error}") from error
         if any(len(word) > 1 for word in words):
             self._ignored.append("bad_words_ids of several tokens")
 
     def _warn_once(self) -> None:
         ignored, self._ignored = self._ignored, []
         if ignored:
-            log.warning("Ignoring these fields of the model's generation_config.json: %s.", ", ".join(ignored))
+            log.warning("Ignoring these fields of the model's %s: %s.", self._source, ", ".join(ignored))
 
     def settings(self, given: Mapping[str, Any], sampling: bool = False, fallback: Mapping[str, Any] = {}) -> Settings:
         """Complete the settings in `given`, which must have been checked.
@@ -82,6 +90,8 @@ class Defaults:
         if any(name in given for name in CONSTRAINTS):
             for name in ("stop", "no_repeat_ngram"):  # These could keep a constraint from being met.
                 values.pop(name, None)
+        if given.get("ignore_eos"):
+            values.pop("stop", None)  # Ollama's models list their end tokens here too.
         sampling = sampling or any(name in given for name in _SAMPLING)
         if sampling and not values.get("temperature", True):
             del values["temperature"]

@@ -10,26 +10,41 @@ import tokenizers
 
 from unembed.checkpoint.config import read_json
 from unembed.checkpoint.locate import Checkpoint
+from unembed.checkpoint.resolve import ModelLocation
 from unembed.errors import CheckpointError, InputError
 from unembed.text.long_texts import encode_in_chunks
-from unembed.text.tokenizer_cache import load_token_bytes
+from unembed.text.tokenizer_cache import load_cached, load_token_bytes
 from unembed.text.tokenizer_files import special_tokens_map
 
 
 class Tokenizer:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
-        folder = checkpoint.tokenizer.folder
-        self.config = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
+        self._own_ids: dict[str, list[int]] = {}  # The tokenizer itself lists these, by fields such as `eos_token_id`.
+        if checkpoint.tokenizer.gguf:
+            self._load_gguf(checkpoint.tokenizer)
+        else:
+            folder = checkpoint.tokenizer.folder
+            self.config = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
+            self.token_bytes = load_token_bytes(checkpoint, self.config)
         self.special_tokens_map = special_tokens_map(self.config)
-        self.token_bytes = load_token_bytes(checkpoint, self.config)
         self.inner = self.token_bytes.inner
         self.size = self.token_bytes.size  # The model's ids from this one up only pad the embedding.
         self.piece = self.token_bytes.piece
 
+    def _load_gguf(self, location: ModelLocation) -> None:
+        from unembed.text.gguf_chat import chat_config
+        from unembed.text.gguf_tokenizer import GGUFVocabulary
+
+        vocabulary = GGUFVocabulary(location.gguf[0])
+        self.token_bytes = load_cached(location.gguf[0], self._checkpoint.spec.vocab, vocabulary.build)
+        inner = self.token_bytes.inner
+        self.config = vocabulary.special_tokens_map(inner) | chat_config(vocabulary.metadata, location.modelfile)
+        self._own_ids = {"eos_token_id": vocabulary.end_ids(inner)}
+
     def _configured_ids(self, role: str) -> list[int]:
         named: list[Any] = []
-        for config in (self._checkpoint.generation_config, self._checkpoint.config):
+        for config in (self._checkpoint.generation_config, self._checkpoint.config, self._own_ids):
             value = config.get(f"{role}_token_id")
             named += value if isinstance(value, list) else [value]
         if name := self.special_tokens_map.get(f"{role}_token"):
