@@ -7,7 +7,7 @@ from pathlib import Path
 
 from unembed.checkpoint.config import Config, read_json
 from unembed.checkpoint.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, check_adapter, file_names
-from unembed.checkpoint.spec import Spec
+from unembed.checkpoint.spec import Spec, TensorLayout
 from unembed.checkpoint.tensors import AdapterChanges, LowRank, StoredTensor, check_precision, read_headers
 from unembed.errors import CheckpointError
 
@@ -80,8 +80,26 @@ def _canonical_name(name: str, spec: Spec) -> str:
     return f"{spec.layout.names['head']}{bare.removeprefix('lm_head')}" if bare.startswith("lm_head") else bare
 
 
+def _for_gguf(adapter: Adapter, usual: TensorLayout, layout: TensorLayout) -> Adapter:
+    """Give the embedding and the head that an adapter changes their names in a GGUF file's `layout`."""
+    names = {usual.weight_name(module): layout.weight_name(module) for module in ("embed", "head")}
+
+    def renamed[T](changes: dict[str, T]) -> dict[str, T]:
+        if others := changes.keys() - names.keys():
+            raise CheckpointError(
+                f"The adapter {adapter.name} replaces `{min(others)}`. Over a GGUF file, it can replace only the "
+                "embedding and the head. Use the safetensors model as its base."
+            )
+        return {names[name]: change for name, change in changes.items()}
+
+    shared, own, updates = adapter.changes.shared, adapter.changes.own, adapter.changes.updates
+    return replace(adapter, changes=AdapterChanges(renamed(shared), renamed(own), renamed(updates)))
+
+
 def read_adapter(name: str, folder: Path, spec: Spec) -> Adapter:
     """Read the adapter in `folder` for the base model that `spec` describes. No tensor's values are read."""
+    if usual := spec.layout.converted_from:
+        return _for_gguf(read_adapter(name, folder, replace(spec, layout=usual)), usual, spec.layout)
     check_adapter(str(folder), file_names(folder))
     config = read_adapter_config(folder)
     adapter = Adapter(name, folder / ADAPTER_WEIGHTS)

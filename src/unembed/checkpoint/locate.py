@@ -62,10 +62,29 @@ def _find_base(adapter: ModelLocation, parts: Parts, download: bool) -> ModelLoc
 def _find_tokenizer(*locations: ModelLocation | None) -> ModelLocation | None:
     """Return the first location that has a tokenizer. A Trainer's checkpoint may keep it in the folder above."""
     for location in filter(None, locations):
+        if location.gguf:
+            return location
         for folder in filter(None, (location.folder, location.trainer_folder)):
             if files.tokenizer_files(files.file_names(folder)):
                 return location._replace(folder=folder)
     return None
+
+
+def _read_model(model: ModelLocation, parts: Parts) -> tuple[tuple[Path, ...], dict[str, Any], Spec]:
+    """Return a model's weight files, the values of its config.json, and its Spec."""
+    if model.gguf:
+        from unembed.checkpoint.gguf.architectures import gguf_spec
+        from unembed.checkpoint.gguf.model_file import open_model
+
+        return model.gguf, {}, gguf_spec(open_model(model.gguf))
+    weights = files.weight_files(model.folder, model.named_file, bool(model.repo)) if Parts.WEIGHTS in parts else ()
+    if not (model.folder / "config.json").is_file():
+        raise CheckpointError(f"{model.folder} has no config.json. Put the model's config beside its weights.")
+    config = Config(read_json(model.folder / "config.json"))
+    spec = read_spec(config)
+    # A multimodal model may keep the ids of its special tokens in the text model's section.
+    values = config.section("text_config").values | {k: v for k, v in config.values.items() if v is not None}
+    return weights, values, spec
 
 
 def locate(
@@ -93,14 +112,7 @@ def locate(
         tuned = base
         base = _find_base(tuned, parts & ~Parts.TOKENIZER if _find_tokenizer(tuned) else parts, download)
 
-    weights = files.weight_files(base.folder, base.named_file, bool(base.repo)) if Parts.WEIGHTS in parts else ()
-    if not (base.folder / "config.json").is_file():
-        raise CheckpointError(f"{base.folder} has no config.json. Put the model's config beside its weights.")
-    config = Config(read_json(base.folder / "config.json"))
-    spec = read_spec(config)
-    # A multimodal model may keep the ids of its special tokens in the text model's section.
-    values = config.section("text_config").values | {k: v for k, v in config.values.items() if v is not None}
-
+    weights, values, spec = _read_model(base, parts)
     found_tokenizer = _find_tokenizer(given_tokenizer) if given_tokenizer else _find_tokenizer(tuned, base)
     if found_tokenizer is None and (given_tokenizer or Parts.TOKENIZER in parts):
         raise files.no_tokenizer_error(os.fspath(tokenizer or base.name))

@@ -32,6 +32,7 @@ class TensorLayout:
     quirks: dict[str, Quirk] = field(default_factory=dict)
     blocks: str = "layers"
     aliases: dict[str, str] = field(default_factory=dict)
+    converted_from: TensorLayout | None = None  # A GGUF file's layout has its family's here, which adapters use.
 
     def without_aliases(self, name: str) -> str:
         for alias, module in self.aliases.items():

@@ -1,4 +1,4 @@
-"""List a checkpoint's tensors from its safetensors headers.
+"""List a checkpoint's tensors from its safetensors or GGUF headers.
 
 They are keyed by canonical name: the stored name without the prefix, such as `model.`, that its wrappers added.
 """
@@ -8,13 +8,16 @@ import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from safetensors import SafetensorError, safe_open
 
 from unembed.checkpoint.config import check_not_lfs_pointer
 from unembed.checkpoint.spec import Spec, TensorLayout
 from unembed.errors import CheckpointError
+
+if TYPE_CHECKING:
+    from unembed.checkpoint.gguf.blocks import GgufTensor
 
 _COMPARE_CHUNK_ROWS = 8192
 _ITEM_BYTES = {"F32": 4, "F16": 2, "BF16": 2}
@@ -29,13 +32,18 @@ class StoredTensor:
     name: str  # This is the full name, as in the file.
     file: Path
     shape: tuple[int, ...]
-    dtype: str
+    dtype: str  # This is F32, F16, BF16 or one of ggml's quantised types, such as Q4_K.
     update: LowRank | None = None  # This is added to the tensor when it is read.
     expert: int | None = None  # If set, only this index along the stored tensor's first axis is meant.
+    gguf: GgufTensor | None = None  # If set, the tensor is read through this.
 
     def of_expert(self, expert: int) -> StoredTensor:
         """Return one expert's matrix, from a tensor that holds them all."""
-        return replace(self, shape=self.shape[1:], expert=expert)
+        return replace(self, shape=self.shape[1:], expert=expert, gguf=self.gguf and self.gguf.of_expert(expert))
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.dtype not in _ITEM_BYTES
 
     @property
     def parameters(self) -> int:
@@ -43,7 +51,7 @@ class StoredTensor:
 
     @property
     def size(self) -> int:
-        return self.parameters * _ITEM_BYTES[self.dtype]
+        return self.gguf.size if self.gguf and self.is_quantized else self.parameters * _ITEM_BYTES[self.dtype]
 
 
 @dataclass(frozen=True)
@@ -93,7 +101,7 @@ def raise_adapter_mismatch(tensor: StoredTensor) -> NoReturn:
 
 
 def check_precision(tensor: StoredTensor) -> None:
-    if tensor.dtype not in _ITEM_BYTES:
+    if tensor.is_quantized:
         raise CheckpointError(
             f"Tensor `{tensor.name}` is {tensor.dtype}: pre-quantised or unusual. Use float32, float16 or bf16 weights."
         )
@@ -136,7 +144,11 @@ def canonical_names(names: Collection[str], layout: TensorLayout) -> dict[str, s
 def _same_values(first: StoredTensor, second: StoredTensor) -> bool:
     if first == second:
         return True
-    if first.update or second.update or first.shape != second.shape or len(first.shape) != 2:
+    if (
+        any(each.update or each.gguf for each in (first, second))
+        or first.shape != second.shape
+        or len(first.shape) != 2
+    ):
         return False
     for row_start in range(0, first.shape[0], _COMPARE_CHUNK_ROWS):
         rows = slice(row_start, min(row_start + _COMPARE_CHUNK_ROWS, first.shape[0]))
@@ -173,11 +185,15 @@ def _apply_changes(changes: AdapterChanges, tensors: dict[str, StoredTensor], sp
     _drop_tied_head(tensors, spec)
 
 
-def stored_tensors(spec: Spec, files: tuple[Path, ...], changes: AdapterChanges) -> dict[str, StoredTensor]:
-    """Return the decoder's tensors by canonical name, with an adapter's `changes` applied.
+def _from_gguf(spec: Spec, files: tuple[Path, ...]) -> dict[str, StoredTensor]:
+    from unembed.checkpoint.gguf.model_file import open_model
+    from unembed.checkpoint.gguf.tensors import gguf_tensors
 
-    Other tensors, such as a value head or a vision tower, are left out.
-    """
+    tensors = gguf_tensors(open_model(files), spec)
+    return {name: StoredTensor(x.name, x.file, x.shape, x.dtype, gguf=x) for name, x in tensors.items()}
+
+
+def _from_safetensors(spec: Spec, files: tuple[Path, ...]) -> dict[str, StoredTensor]:
     unwrapped = {_INNER_WRAPPERS.sub("", tensor.name): tensor for tensor in read_headers(files)}
     if unmerged := next((name for name in unwrapped if ".base_layer." in name), None):
         raise CheckpointError(
@@ -189,13 +205,22 @@ def stored_tensors(spec: Spec, files: tuple[Path, ...], changes: AdapterChanges)
     _drop_tied_head(weights, spec)
     for tensor in weights.values():
         check_precision(tensor)
+    return weights
+
+
+def stored_tensors(spec: Spec, files: tuple[Path, ...], changes: AdapterChanges) -> dict[str, StoredTensor]:
+    """Return the decoder's tensors by canonical name, with an adapter's `changes` applied.
+
+    Other tensors, such as a value head or a vision tower, are left out.
+    """
+    weights = _from_gguf(spec, files) if spec.layout.converted_from else _from_safetensors(spec, files)
     if changes:
         _apply_changes(changes, weights, spec)
     return weights
 
 
 def missing_tensor_error(name: str) -> CheckpointError:
-    return CheckpointError(f"The weights have no tensor `{name}`, which config.json calls for.")
+    return CheckpointError(f"The weights have no tensor `{name}`, which the model's config calls for.")
 
 
 def deinterleave_heads(rows: Any, heads: int, groups: int) -> Any:

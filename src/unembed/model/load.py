@@ -3,12 +3,13 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import reduce
+from typing import NamedTuple
 
 import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from unembed.checkpoint.spec import OUTSIDE_BLOCKS, Quirk, Spec
+from unembed.checkpoint.spec import OUTSIDE_BLOCKS, Quirk, Spec, TensorLayout
 from unembed.checkpoint.tensors import ProjectionSlot, StoredTensor, deinterleave_heads, missing_tensor_error
 from unembed.errors import CheckpointError
 from unembed.model.decoder import Decoder
@@ -22,10 +23,21 @@ _DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _GROUPS_PER_HEAD = {"qkv_by_head": 3, "gate_by_head": 2}
 
 
-def _read(stored: StoredTensor, rows: slice = slice(None)) -> Tensor:
+def _dtype(stored: StoredTensor) -> torch.dtype:
+    return torch.float32 if stored.is_quantized else _DTYPES[stored.dtype]
+
+
+def _read_stored(stored: StoredTensor, rows: slice) -> Tensor:
+    if stored.gguf:
+        return torch.from_numpy(stored.gguf.read(rows)).to(_dtype(stored))
     with safe_open(stored.file, "pt") as file:
         # This is a copy, so that nothing done to the file later can change or crash a running model.
         tensor: Tensor = file.get_slice(stored.name)[rows if stored.expert is None else (stored.expert, rows)].clone()
+    return tensor
+
+
+def _read(stored: StoredTensor, rows: slice = slice(None)) -> Tensor:
+    tensor = _read_stored(stored, rows)
     if not torch.stack(tensor.aminmax()).isfinite().all():
         raise CheckpointError(f"Tensor `{stored.name}` holds NaN or infinite values. Use an earlier or intact copy.")
     if update := stored.update:
@@ -45,10 +57,15 @@ class WeightSource:
 
     @property
     def dtype(self) -> torch.dtype:
-        return reduce(torch.promote_types, [_DTYPES[part.dtype] for part in self.parts.values()])
+        return reduce(torch.promote_types, [_dtype(part) for part in self.parts.values()])
+
+    @property
+    def is_quantized(self) -> bool:
+        """Return whether every part is in one of ggml's quantised types, and so can be read as blocks."""
+        return all(part.is_quantized for part in self.parts.values())
 
     def read(self) -> Tensor:
-        """Read the whole parameter. A matrix keeps its stored precision, and anything else becomes float32."""
+        """Read the whole parameter. A matrix keeps its floating-point type, and anything else becomes float32."""
         parts = [_read(part) for part in self.parts.values()]
         if self.interleaving:
             parts[0] = deinterleave_heads(parts[0], *self.interleaving)
@@ -87,7 +104,7 @@ def _checked(tensors: dict[str, StoredTensor], name: str, wanted: tuple[int, ...
     if name not in tensors:
         raise missing_tensor_error(name)
     if (part := tensors[name]).shape != wanted:
-        raise CheckpointError(f"Tensor `{part.name}` has shape {part.shape}, but config.json calls for {wanted}.")
+        raise CheckpointError(f"Tensor `{part.name}` has shape {part.shape}, but the config calls for {wanted}.")
     return part
 
 
@@ -110,29 +127,47 @@ def _experts_source(layer: ExpertLinear, block: str, names: str, tensors: dict[s
     return ExpertsSource(parts, None, None, experts=tuple(experts))
 
 
-def _source(decoder: Decoder, name: str, tensors: dict[str, StoredTensor]) -> WeightSource:
-    """Find the stored tensors for one of the decoder's parameters, such as blocks.3.mixer.qkv.bias."""
-    layout = decoder.spec.layout
+class _Stacking(NamedTuple):
+    """A stacking says how a layout's tensors make one parameter. The last three fields are a WeightSource's."""
+
+    heights: dict[str, int]  # This gives the number of the parameter's rows that each stored tensor fills.
+    quirk: Quirk | None
+    interleaving: tuple[int, int] | None
+    repeats: int
+
+
+def _stacking(decoder: Decoder, layout: TensorLayout, name: str) -> _Stacking:
     *path, module_name, kind = name.split(".")
     layer = decoder.get_submodule(name.removesuffix(f".{kind}"))
-    shape = decoder.get_parameter(name).shape
+    height = len(decoder.get_parameter(name))
     quirk = layout.quirks.get(module_name)
-    if isinstance(layer, ExpertLinear):
-        return _experts_source(layer, f"{layout.blocks}.{path[1]}", layout.names[module_name], tensors)
 
     stored_names = [f"{module}.{kind}" for module in layout.names.get(module_name, "").split()]
     stored_names = stored_names or [layout.names[f"{module_name}.{kind}"]]
     if module_name not in OUTSIDE_BLOCKS:
         stored_names = [f"{layout.blocks}.{path[1]}.{each}" for each in stored_names]
-    heights = layer.outputs if isinstance(layer, Linear) and len(stored_names) > 1 else shape[:1]
-    repeats = shape[0] // decoder.spec.layers[int(path[1])].heads if quirk == "one_per_head" else 1
-    parts = {}
-    for stored_name, height in zip(stored_names, heights, strict=False):  # a block may lack keys or values of its own
-        wanted = (height + 2 if quirk == "after_two" else height // repeats, *shape[1:])
-        parts[stored_name] = _checked(tensors, stored_name, wanted[::-1] if quirk == "transposed" else wanted)
+    heights = layer.outputs if isinstance(layer, Linear) and len(stored_names) > 1 else [height]
+    repeats = height // decoder.spec.layers[int(path[1])].heads if quirk == "one_per_head" else 1
     interleaving = (
         (decoder.spec.layers[int(path[1])].heads, _GROUPS_PER_HEAD[quirk]) if quirk in _GROUPS_PER_HEAD else None
     )
+    # There may be more names than heights, since a block may lack keys or values of its own.
+    return _Stacking(dict(zip(stored_names, heights, strict=False)), quirk, interleaving, repeats)
+
+
+def _source(decoder: Decoder, name: str, tensors: dict[str, StoredTensor]) -> WeightSource:
+    """Find the stored tensors for one of the decoder's parameters, such as blocks.3.mixer.qkv.bias."""
+    layout = decoder.spec.layout
+    *path, module_name, kind = name.split(".")
+    layer = decoder.get_submodule(name.removesuffix(f".{kind}"))
+    if isinstance(layer, ExpertLinear):
+        return _experts_source(layer, f"{layout.blocks}.{path[1]}", layout.names[module_name], tensors)
+
+    heights, quirk, interleaving, repeats = _stacking(decoder, layout, name)
+    parts = {}
+    for stored_name, height in heights.items():
+        wanted = (height + 2 if quirk == "after_two" else height // repeats, *decoder.get_parameter(name).shape[1:])
+        parts[stored_name] = _checked(tensors, stored_name, wanted[::-1] if quirk == "transposed" else wanted)
     return WeightSource(parts, quirk, interleaving, repeats)
 
 
@@ -151,22 +186,23 @@ def _find_sources(decoder: Decoder, tensors: dict[str, StoredTensor]) -> dict[st
     )
     for name, tensor in tensors.items():
         if name not in used and not name.startswith(spare):
-            raise CheckpointError(f"The weights hold `{tensor.name}`, which config.json has no use for: they disagree.")
+            raise CheckpointError(f"The weights hold `{tensor.name}`, which the config has no use for: they disagree.")
     return sources
 
 
 def projections(decoder: Decoder, sources: dict[str, WeightSource]) -> dict[str, ProjectionSlot]:
-    """Return where each stored matrix of the blocks lies in the decoder's fused layers, by the matrix's name."""
+    """Return where each matrix of the blocks lies in the decoder's fused layers, by its name in an adapter."""
+    layout = decoder.spec.layout.converted_from or decoder.spec.layout
     slots = {}
     for layer_name, layer in decoder.blocks.named_modules(prefix="blocks"):
         if isinstance(layer, Linear):
-            source = sources[f"{layer_name}.weight"]
+            stacking = _stacking(decoder, layout, f"{layer_name}.weight")
             outputs, inputs = layer.weight.shape
             row_start = 0
-            for name, height in zip(source.parts, layer.outputs if len(source.parts) > 1 else [outputs], strict=True):
-                interleaving = None if row_start else source.interleaving
+            for name, height in stacking.heights.items():
+                interleaving = None if row_start else stacking.interleaving
                 slots[name] = ProjectionSlot(
-                    layer_name, outputs, row_start, height, inputs, interleaving, source.repeats
+                    layer_name, outputs, row_start, height, inputs, interleaving, stacking.repeats
                 )
                 row_start += height
     return slots

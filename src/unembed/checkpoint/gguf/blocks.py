@@ -4,12 +4,12 @@ Importing the `gguf` package is slow, so it waits until a tensor is needed, whic
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
-from unembed.arrays import Array
+from unembed.arrays import Array, Ints
 from unembed.checkpoint.gguf.header import TensorRecord, raise_damaged
 from unembed.errors import CheckpointError
 
@@ -31,6 +31,7 @@ class GgufTensor:
     row_bytes: int
     rows: tuple[int, ...] | None = None  # If set, row i is the stored row `rows[i]`.
     columns: tuple[int, ...] | None = None  # If set, column i is the stored column `columns[i]`.
+    is_minus_exp: bool = False  # If set, the file has -exp(x) in place of each value x.
 
     @classmethod
     def of(cls, record: TensorRecord) -> GgufTensor:
@@ -54,6 +55,21 @@ class GgufTensor:
             raise_damaged(record.file, f"`{record.name}` runs past the end of the file")
         return cls(record.name, record.file, record.shape, dtype, record.offset, row_bytes)
 
+    @property
+    def size(self) -> int:
+        return self.shape[0] * self.row_bytes
+
+    def part(self, start: int, height: int) -> GgufTensor:
+        """Return `height` of the stored rows, from `start` on."""
+        return replace(self, shape=(height, *self.shape[1:]), offset=self.offset + start * self.row_bytes)
+
+    def with_rows(self, order: Ints) -> GgufTensor:
+        return replace(self, shape=(len(order), *self.shape[1:]), rows=tuple(order.tolist()))
+
+    def of_expert(self, expert: int) -> GgufTensor:
+        """Return one expert's matrix, from a tensor that holds them all."""
+        return replace(self.part(expert, 1), shape=self.shape[1:], row_bytes=self.row_bytes // self.shape[1])
+
     def read_blocks(self, rows: slice = slice(None)) -> Array:
         """Return a range of rows as uint8, of shape [rows, bytes in a row]. The columns stay in the stored order."""
         wanted = range(self.shape[0])[rows] if self.rows is None else self.rows[rows]
@@ -61,18 +77,16 @@ class GgufTensor:
         data = np.fromfile(self.file, np.uint8, count * self.row_bytes, offset=self.offset + first * self.row_bytes)
         if len(data) < count * self.row_bytes:
             raise_damaged(self.file, f"`{self.name}` runs past the end of the file")
-        data = data.reshape(count, self.row_bytes)
-        return data if self.rows is None else data[np.array(wanted) - first]
+        stored = data.reshape(count, self.row_bytes)
+        return stored if self.rows is None else stored[np.array(wanted) - first]
 
     def read(self, rows: slice = slice(None)) -> Array:
-        """Return a range of rows. A quantised type becomes float32, and a bfloat16 is given as its uint16 bits."""
+        """Return a range of rows as float32."""
         import gguf
 
         data = self.read_blocks(rows)
-        if self.dtype in FLOAT_TYPES:
-            values = data.view({"F32": "<f4", "F16": "<f2", "BF16": "<u2"}[self.dtype])
-        else:
-            with np.errstate(all="ignore"):  # The caller reports values that aren't finite.
-                values = gguf.dequantize(data, gguf.GGMLQuantizationType[self.dtype])
+        with np.errstate(all="ignore"):  # The caller reports values that aren't finite.
+            values = gguf.dequantize(data, gguf.GGMLQuantizationType[self.dtype])
+            values = np.log(-values) if self.is_minus_exp else values
         values = values.reshape(len(data), *self.shape[1:])
         return values if self.columns is None else values.take(self.columns, -1)

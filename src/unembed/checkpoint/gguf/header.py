@@ -18,6 +18,7 @@ MAX_HEADER_BYTES = 128 << 20
 MAX_ARRAY_ITEMS = 1 << 22  # This is for all of a file's arrays together.
 MAX_ENTRIES = 1 << 15  # A file may have this many metadata keys, and this many tensors.
 _MAX_DIMENSIONS = 4
+_MAX_FLOATS = 4096
 _NUMBER_FORMATS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
 _read_length = struct.Struct("<Q").unpack_from
@@ -163,3 +164,15 @@ def read_header(path: Path) -> Header:
 
 def read_metadata(path: Path) -> dict[str, Any]:
     return read_header(path).metadata
+
+
+def read_float32(record: TensorRecord) -> list[float]:
+    """Return the values of a short float32 vector, such as RoPE's factors."""
+    if record.type_id != 0 or len(record.shape) != 1 or record.shape[0] > _MAX_FLOATS:
+        raise_damaged(record.file, f"`{record.name}` is not a short vector of float32")
+    with record.file.open("rb") as file:
+        file.seek(record.offset)
+        data = file.read(4 * record.shape[0])
+    if len(data) < 4 * record.shape[0]:
+        raise_damaged(record.file, f"`{record.name}` runs past the end of the file")
+    return list(struct.unpack(f"<{record.shape[0]}f", data))
