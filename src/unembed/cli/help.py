@@ -16,7 +16,7 @@ _MIN_COLUMNS = 50
 _MAX_COLUMNS = 100
 _NAME_COLUMNS = 26  # A longer option name gets a line to itself.
 _SECTIONS = ["Input", "What to show", "Scoring", "Server", "Length", "Constrained output", "Sampling", "Penalties"]
-_SECTIONS += ["Interventions", "Output", "Batches", "Model", "Other"]
+_SECTIONS += ["Interventions", "Sweeps", "Output", "Batches", "Model", "Other"]
 
 
 def _wrap(text: str, first: str = "", indent: int = 0) -> str:
