@@ -43,12 +43,12 @@ class TopK(LeafModule):
 
 
 class ExpertLinear(nn.Module):
-    """A linear layer with a matrix for each expert. As in `Linear`, several `outputs` lie side by side."""
+    """A linear layer with a matrix for each expert."""
 
-    def __init__(self, count: int, inputs: int, *outputs: int) -> None:
+    def __init__(self, count: int, inputs: int, outputs: int) -> None:
         super().__init__()
-        self.outputs = outputs
-        self.weight = parameter(count, sum(outputs), inputs)
+        self.weight = parameter(count, outputs, inputs)
+        self.bias = None
 
     def forward(self, x: Tensor, expert: int) -> Tensor:
         return product(x, self.weight[expert])
@@ -59,7 +59,7 @@ class Experts(LeafModule):
 
     def __init__(self, spec: Spec, experts: ExpertsSpec) -> None:
         super().__init__()
-        self.experts_up = ExpertLinear(experts.count, spec.width, experts.width, experts.width)
+        self.experts_up = ExpertLinear(experts.count, spec.width, 2 * experts.width)  # gates, then values
         self.activation = Activation(spec.activation, gated=True)
         self.experts_down = ExpertLinear(experts.count, experts.width, spec.width)
 

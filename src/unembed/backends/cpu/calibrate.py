@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from unembed.model.cached_layers import Attend, Convolve, DeltaRule, memory_shapes
 from unembed.model.decoder import Decoder
+from unembed.model.experts import ExpertLinear, Experts
 from unembed.model.layers import Embedding, Linear, PassState
-from unembed.model.load import CHUNK_ROWS, WeightSource
+from unembed.model.load import CHUNK_ROWS, ExpertsSource, WeightSource
 
 # The first position's activations are huge and unlike the rest. They would spoil the means, but need precision too.
 _FIRST_POSITION_WEIGHT = 0.1
@@ -24,8 +25,19 @@ class WeightReader:
     """
 
     def __init__(self, sources: Mapping[Tensor, WeightSource], on_read: Callable[[int], None]) -> None:
-        self._sources = sources
+        self._sources = dict(sources)
         self._on_read = on_read
+        self._experts: dict[Tensor, list[Tensor]] = {}
+
+    def matrices(self, weight: Tensor) -> list[Tensor]:
+        """Return the matrices in a weight, which are each expert's or else just itself. Nothing is read."""
+        if weight.dim() == 2:
+            return [weight]
+        if weight not in self._experts:
+            self._experts[weight] = list(weight.unbind())
+            if isinstance(source := self._sources.get(weight), ExpertsSource):
+                self._sources |= zip(self._experts[weight], source.experts, strict=True)
+        return self._experts[weight]
 
     def whole(self, weight: Tensor) -> Tensor:
         if weight not in self._sources:
@@ -86,10 +98,12 @@ def run_uncached(decoder: Decoder, tokens: Tensor) -> Tensor:
 
 def calibrate(
     decoder: Decoder, reader: WeightReader, ids: list[int]
-) -> tuple[dict[Linear, ActivationStatistics], Tensor]:
+) -> tuple[dict[nn.Module, ActivationStatistics], Tensor]:
     """Run the decoder on `ids`, and return the statistics of each linear layer's input and the final hidden states."""
-    statistics = {}
-    weights = {layer: layer.weight for layer in decoder.modules() if isinstance(layer, Linear | Embedding)}
+    statistics: dict[nn.Module, ActivationStatistics] = {}
+    weights = {
+        layer: layer.weight for layer in decoder.modules() if isinstance(layer, Linear | Embedding | ExpertLinear)
+    }
 
     def load(layer: Linear | Embedding, arguments: tuple[Tensor]) -> Tensor:
         [x] = arguments
@@ -100,13 +114,26 @@ def calibrate(
         statistics[layer] = ActivationStatistics.of(x)
         return x
 
-    def unload(layer: Linear | Embedding, arguments: object, output: object) -> None:
+    def load_expert(layer: ExpertLinear, arguments: tuple[Tensor, int]) -> tuple[Tensor, int]:
+        x, expert = arguments
+        layer.weight = nn.Parameter(reader.whole(reader.matrices(layer.weight)[expert])[None], requires_grad=False)
+        return x, 0
+
+    def measure_experts(layer: Experts, arguments: tuple[Tensor, ...]) -> None:
+        statistics[layer.experts_up] = ActivationStatistics.of(arguments[0])
+
+    def unload(layer: Linear | Embedding | ExpertLinear, arguments: object, output: object) -> None:
         layer.weight = weights[layer]
 
     with ExitStack() as hooks:
         for layer in weights:
-            hooks.enter_context(layer.register_forward_pre_hook(load))
+            hooks.enter_context(
+                layer.register_forward_pre_hook(load_expert if isinstance(layer, ExpertLinear) else load)
+            )
             hooks.enter_context(layer.register_forward_hook(unload))
+        for module in decoder.modules():
+            if isinstance(module, Experts):
+                hooks.enter_context(module.register_forward_pre_hook(measure_experts))
         hidden = run_uncached(decoder, torch.tensor(ids[: decoder.spec.max_positions] or [0]))
     statistics[decoder.head] = ActivationStatistics.of(hidden)
     return statistics, hidden

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from unembed.backends import cache
 from unembed.backends.cpu.calibrate import CALIBRATION_COST, WeightReader, calibrate
@@ -16,8 +16,14 @@ from unembed.backends.cpu.storing import WeightWriter
 from unembed.checkpoint.locate import Checkpoint
 from unembed.checkpoint.tensors import stored_tensors
 from unembed.model.decoder import Decoder
+from unembed.model.experts import ExpertLinear
 from unembed.model.layers import Linear
-from unembed.model.load import load_decoder, projections, readout_vectors
+from unembed.model.load import ExpertsSource, WeightSource, load_decoder, projections, readout_vectors
+
+
+def _load_unless_matrix(source: WeightSource, meta: Tensor) -> Tensor:
+    """Give matrices only their shapes and dtypes, since they are read from disk one at a time."""
+    return meta.to(source.dtype) if meta.dim() == 2 or isinstance(source, ExpertsSource) else source.read()
 
 
 def convert(
@@ -32,10 +38,7 @@ def convert(
     """Write a model's prepared copy, calibrated on `ids`, and `report` the fraction that is done as it goes."""
     tensors = stored_tensors(checkpoint.spec, checkpoint.weights, checkpoint.changes)
     with torch.no_grad(), torch.device("cpu"), torch.autocast("cpu", enabled=False):  # whatever the caller has set
-        # Matrices get only their shapes and dtypes, and are read from disk one at a time.
-        decoder, sources = load_decoder(
-            checkpoint.spec, tensors, lambda source, meta: meta.to(source.dtype) if meta.dim() == 2 else source.read()
-        )
+        decoder, sources = load_decoder(checkpoint.spec, tensors, _load_unless_matrix)
         # Progress counts the weights read. Quantizing reads a matrix twice, packing once, and a draft head twice more.
         weights, head = sum(weight.numel() for weight in decoder.parameters()), decoder.head.weight.numel()
         total = (CALIBRATION_COST + 2) * weights + (2 * head if int8 else weights + 3 * head)
@@ -65,10 +68,10 @@ def write_programs(
     """Write every program with its weights, calibrated on `ids`, and return each linear layer's index by program."""
     statistics, hidden = calibrate(decoder, reader, ids) if int8 or self_draft else ({}, torch.empty(0))
 
-    def quantizer(layer: Linear) -> Quantized:
+    def quantizer(layer: Linear | ExpertLinear) -> list[Quantized]:
         # A draft model is about a third of the stored size, except its head, whose errors go straight into the logits.
         is_wide = int8 or layer is decoder.head or layer.weight.dtype == torch.float32
-        return quantize(reader, layer.weight, statistics[layer], 8 if is_wide else 5)
+        return quantize(reader, layer.weight, statistics.get(layer), 8 if is_wide else 5)
 
     lowering = Lowering(WeightWriter(writer.write, reader, lanes))
     lower = partial(lowering.program, width=decoder.spec.width)
@@ -83,7 +86,7 @@ def write_programs(
         writer.write_checked("draft", lower(decoder, quantizer=quantizer))
         linears["draft"] = lowering.linears
         draft_head = DraftHead(decoder, reader, hidden)
-        statistics |= draft_head.statistics
+        statistics.update(draft_head.statistics.items())
         writer.write_checked("draft_head", lower(draft_head, quantizer=quantizer))
     for name, vector in readout_vectors(decoder, reader.chunks(decoder.head.weight)).items():
         writer.write_checked(name, vector.numpy().tobytes())

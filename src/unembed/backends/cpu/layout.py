@@ -23,12 +23,17 @@ class OpCode(IntEnum):
     ROPE = auto()
     STORE_KV = auto()
     SITE = auto()
+    GATE = auto()
+    TOP_K = auto()
+    DISPATCH = auto()
+    COMBINE = auto()
     LINEAR = auto()
     ATTENTION = auto()
     CONVOLVE = auto()
     DELTA_RULE = auto()
     REFINE = auto()
     SUMMARIZE = auto()
+    GROUP = auto()
 
 
 class ActivationCode(IntEnum):
@@ -68,6 +73,7 @@ OP = np.dtype(
         ("out", MATRIX),
         ("inputs", "i8"),  # the width of x
         ("outputs", "i8"),  # the width of out
+        ("fan_out", "i8"),  # the rows of x for each token, if that is not 1, as between DISPATCH and COMBINE
         # EMBED, NORM, LINEAR, CONVOLVE, DELTA_RULE and REFINE
         ("weight", "i8"),
         ("bias", "i8"),
@@ -98,16 +104,22 @@ OP = np.dtype(
         # STORE_KV, ATTENTION, CONVOLVE and DELTA_RULE
         ("cache_offset", "i8"),  # the floats before its own part of a page or a recurrent state
         ("taps", "i4"),
-        # ACTIVATE
+        # ACTIVATE, and GATE, which has SIGMOID or else 0 for the softmax
         ("function", "i4"),
         # SUMMARIZE
         ("with_softmax", "i4"),
+        # The operations of kernels/experts.py, and LINEAR with a matrix for each expert
+        ("groups", MATRIX),  # the table that GROUP writes
+        ("expert_bytes", "i8"),  # from one expert's weight to the next's, or 0 in an ordinary LINEAR
+        ("expert_bias_bytes", "i8"),
+        ("chosen", "i4"),  # the experts for each token
+        ("normalized", "i4"),
         # SITE
         ("site", "i4"),
     ],
     align=True,
 )
-WORKSPACE_FIELDS = ("x", "y", "z", "rates", "out")
+WORKSPACE_FIELDS = ("x", "y", "z", "rates", "out", "groups")
 WEIGHT_FIELDS = ("weight", "bias", "means", "smoothing")
 
 # The token behind a row of activations. `first_page` is where its sequence starts in the page table.

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 import numpy as np
+import torch
 from torch import Tensor, fx, nn
 
 from unembed.backends.base import MAX_ROWS
@@ -21,10 +22,10 @@ from unembed.backends.cpu.storing import FORMATS, WeightWriter
 from unembed.backends.pages import PAGE_TOKENS
 from unembed.checkpoint.spec import Rope
 from unembed.errors import KernelsUnavailable
-from unembed.model import layers
+from unembed.model import experts, layers
 from unembed.model.cached_layers import Attend, Convolve, DeltaRule
 
-type Quantizer = Callable[[layers.Linear], Quantized]
+type Quantizer = Callable[[layers.Linear | experts.ExpertLinear], list[Quantized]]  # one for each matrix
 # The kernels find these arguments in the call's own records, rather than in the workspace.
 _IMPLICIT = ("tokens", "positions", "state")
 
@@ -37,6 +38,7 @@ class Value:
     stride: int
     width: int
     column: int = 0
+    fan_out: int = 1  # the rows for each token
 
     @property
     def operand(self) -> tuple[int, int]:
@@ -46,6 +48,14 @@ class Value:
         begin = max(self.column, other.column)
         end = min(self.column + self.width, other.column + other.width)
         return self.buffer == other.buffer and begin < end
+
+
+@dataclass(frozen=True, kw_only=True)
+class Route(Value):
+    """Each token's `chosen` experts, with the table that groups them by expert (see kernels/experts.py)."""
+
+    chosen: int
+    groups: Value
 
 
 class _CacheLayout:
@@ -83,6 +93,7 @@ class Lowering:
         self.state = _CacheLayout()
         self._writer = writer
         self._buffers: list[Value] = []
+        self._expert_scratch: Value | None = None
         # The rest describe the program that is being made.
         self.linears: dict[str, int] = {}  # the index of each linear layer's operation
         self._ops: list[dict[str, Any]] = []
@@ -133,11 +144,13 @@ class Lowering:
         match target, self._arguments(node):
             case operator.add, [Value() as x, Value() as y] if x.width == y.width:
                 return self._emit(OpCode.ADD, x, x.width, y=y)
-            case operator.mul, [Value() as x, Value() as y] if x.width == y.width:
-                return self._emit(OpCode.MULTIPLY, x, x.width, y=y)
+            case operator.mul, [Value() as x, Value() as y] if y.width in (x.width, 1):
+                return self._emit(OpCode.MULTIPLY, x, x.width, y=y, inputs=y.width)
             case operator.getitem, [Value() as x, (slice(start=None, stop=None, step=None), slice(step=None) as part)]:
                 start, stop, _ = part.indices(x.width)
                 return replace(x, column=x.column + start, width=stop - start)
+            case operator.getitem, [Route() as route, 0 | 1]:  # the ids and the weights are both in the route
+                return route
             case nn.Identity() | layers.Scale(factor=1, cap=0), [Value() as x]:
                 return x
             case layers.Scale() as layer, [Value() as x]:
@@ -156,8 +169,7 @@ class Lowering:
                 weights = self._vectors(weight=layer.weight, bias=layer.bias)
                 return self._emit(OpCode.NORM, x, x.width, norm_size=len(layer.weight), epsilon=layer.eps, **weights)
             case layers.Activation() as layer, [Value() as x]:
-                outputs = x.width // 2 if layer.gated else x.width
-                return self._emit(OpCode.ACTIVATE, x, outputs, function=ActivationCode[layer.name.upper()])
+                return self._activation(layer, x)
             case layers.Rotary() as layer, [Value() as x, "positions"]:
                 return self._rotary(layer, x)
             case Attend() as layer, [Value() as q, Value() as k, Value() as v, "positions", "state"]:
@@ -169,6 +181,14 @@ class Lowering:
                 return self._convolution(layer, x)
             case DeltaRule() as layer, [Value() as q, Value() as k, Value() as v, Value() as rates, "state"]:
                 return self._delta_rule(layer, q, k, v, rates)
+            case experts.Gating() as layer, [Value() as logits]:
+                return self._gating(layer, logits)
+            case experts.TopK() as layer, [Value() as weights]:
+                return self._route(weights, layer.count)
+            case experts.Experts() as layer, [Value() as x, Route() as route, weights] if weights == route:
+                up = self._linear(layer.experts_up, x, route, dispatch=True)
+                down = self._linear(layer.experts_down, self._activation(layer.activation, up), route)
+                return self._emit(OpCode.COMBINE, replace(down, fan_out=1), down.width, y=route, chosen=route.chosen)
             case layers.Site() as layer, [Value() as x, "state"] if self._is_only_reader(node, x):  # it edits x
                 self.sites[layer.name] = x.width
                 site = list(self.sites).index(layer.name)
@@ -180,21 +200,49 @@ class Lowering:
         holders = [holder for holder, value in self._live.items() if value.overlaps(x)]
         return all(list(holder.users) == [node] for holder in holders)
 
-    def _buffer(self, width: int, avoid: Value | None = None) -> Value:
+    def _buffer(self, width: int, avoid: Value | None = None, fan_out: int = 1) -> Value:
         # A row has room to overrun by a vector, and an odd number of cache lines, so that rows don't evict each other.
         stride = layout.round_up(width, 32) + 48
         busy = {value.buffer for value in (*self._live.values(), avoid) if value}
         for value in self._buffers:
-            if value.stride == stride and value.buffer not in busy:
+            if (value.stride, value.fan_out) == (stride, fan_out) and value.buffer not in busy:
                 return replace(value, width=width)
-        self._buffers.append(Value(self.workspace_bytes, stride, width))
-        self.workspace_bytes += 4 * stride * MAX_ROWS
+        self._buffers.append(Value(self.workspace_bytes, stride, width, fan_out=fan_out))
+        self.workspace_bytes += 4 * stride * MAX_ROWS * fan_out
         return self._buffers[-1]
 
     def _emit(self, opcode: OpCode, x: Value, outputs: int, **fields: Any) -> Value:
-        out = self._buffer(outputs, avoid=x)
-        self._ops.append({"opcode": opcode, "x": x, "inputs": x.width, "out": out, "outputs": outputs, **fields})
+        out = self._buffer(outputs, avoid=x, fan_out=x.fan_out)
+        shape = {"inputs": x.width, "outputs": outputs, "fan_out": x.fan_out}
+        self._ops.append({"opcode": opcode, "x": x, "out": out, **shape, **fields})
         return out
+
+    def _activation(self, layer: layers.Activation, x: Value) -> Value:
+        outputs = x.width // 2 if layer.gated else x.width
+        return self._emit(OpCode.ACTIVATE, x, outputs, function=ActivationCode[layer.name.upper()])
+
+    def _scratch_for(self, count: int) -> Value:
+        """Return a buffer that only the routing of `count` experts uses, and that ends up as its table of groups."""
+        if not self._expert_scratch:
+            stride = 2 * layout.round_up(count, 32)
+            self._expert_scratch = Value(self.workspace_bytes, stride, stride)
+            self.workspace_bytes += 4 * stride * MAX_ROWS
+        return self._expert_scratch
+
+    def _gating(self, layer: experts.Gating, logits: Value) -> Value:
+        spec = layer.experts
+        gains = spec.scale * (torch.ones(spec.count) if layer.gains is None else layer.gains)
+        function = ActivationCode.SIGMOID if spec.sigmoid else 0
+        fields = {"function": function, "chosen": spec.chosen, "normalized": spec.normalized, "epsilon": spec.eps}
+        weights = self._vectors(weight=gains, bias=layer.bias)
+        return self._emit(OpCode.GATE, logits, spec.count, y=self._scratch_for(spec.count), **fields, **weights)
+
+    def _route(self, weights: Value, chosen: int) -> Route:
+        scratch = self._scratch_for(weights.width)
+        rows = self._emit(OpCode.TOP_K, weights, 3 * chosen, y=scratch, chosen=chosen)
+        fields = {"x": rows, "inputs": weights.width, "chosen": chosen, "groups": scratch}
+        self._ops.append({"opcode": OpCode.GROUP, **fields})
+        return Route(rows.buffer, rows.stride, rows.width, chosen=chosen, groups=scratch)
 
     def _embedding(self, weight: Tensor, scale: float, by_position: bool) -> Value:
         width = weight.shape[1]
@@ -232,23 +280,39 @@ class Lowering:
 
     def _refinement(self, head: layers.Linear, estimates: Value, x: Value) -> Value:
         assert self._quantizer
-        quantized = self._quantizer(head)
+        [quantized] = self._quantizer(head)
         vectors = self._vectors(smoothing=quantized.smoothing, means=quantized.means)
         weight, bias = self._writer.quantized(quantized, head.bias, in_panels=False)
         return self._emit(OpCode.REFINE, x, estimates.width, y=estimates, weight=weight, bias=bias, **vectors)
 
-    def _linear(self, layer: layers.Linear, x: Value) -> Value:
-        outputs, inputs = layer.weight.shape
-        if self._quantizer is None:
-            weights = {"bias": self._writer.bias(layer.bias, outputs), "weight": self._writer.matrix(layer.weight)}
-            return self._emit(OpCode.LINEAR, x, outputs, format=FORMATS[layer.weight.dtype], **weights)
-        quantized = self._quantizer(layer)
-        vectors = self._vectors(smoothing=quantized.smoothing, means=quantized.means)
-        words = math.ceil(inputs / layout.GROUP_SIZE) * layout.GROUP_WORDS
-        x = self._emit(OpCode.QUANTIZE, x, words, bits=quantized.bits, **vectors)
-        weight, bias = self._writer.quantized(quantized, layer.bias)
-        weights = {"weight": weight, "bias": bias, "format": WeightFormat.INTEGER, "bits": quantized.bits}
-        return self._emit(OpCode.LINEAR, x, outputs, inputs=inputs, **weights)
+    def _linear(
+        self, layer: layers.Linear | experts.ExpertLinear, x: Value, route: Route | None = None, dispatch: bool = False
+    ) -> Value:
+        """Lower a linear layer. With a `route`, each expert multiplies its group of rows, which `dispatch` makes."""
+        outputs, inputs = layer.weight.shape[-2:]
+        fields: dict[str, Any]
+        if self._quantizer is None or isinstance(layer, experts.Router):
+            bias = self._writer.bias(layer.bias, outputs)
+            offsets = [(self._writer.matrix(each), bias) for each in self._writer.reader.matrices(layer.weight)]
+            fields = {"format": FORMATS[layer.weight.dtype]}
+        else:
+            matrices = self._quantizer(layer)
+            vectors = self._vectors(smoothing=matrices[0].smoothing, means=matrices[0].means)
+            words = math.ceil(inputs / layout.GROUP_SIZE) * layout.GROUP_WORDS
+            x = self._emit(OpCode.QUANTIZE, x, words, bits=matrices[0].bits, **vectors)
+            offsets = [self._writer.quantized(each, layer.bias) for each in matrices]
+            fields = {"format": WeightFormat.INTEGER, "bits": matrices[0].bits}
+        if route:
+            x = self._dispatch(x, route) if dispatch else x
+            [(weight_step, bias_step)] = np.unique(np.diff(offsets, axis=0), axis=0)
+            fields |= {"groups": route.groups, "expert_bytes": weight_step, "expert_bias_bytes": bias_step}
+        return self._emit(OpCode.LINEAR, x, outputs, inputs=inputs, weight=offsets[0][0], bias=offsets[0][1], **fields)
+
+    def _dispatch(self, x: Value, route: Route) -> Value:
+        out = self._buffer(x.width, avoid=x, fan_out=route.chosen)
+        fields = {"x": x, "y": route, "out": out, "inputs": x.width, "chosen": route.chosen}
+        self._ops.append({"opcode": OpCode.DISPATCH, **fields})
+        return out
 
     def _vectors(self, **tensors: Tensor | None) -> dict[str, int]:
         return {field: self._writer.vector(tensor) for field, tensor in tensors.items()}

@@ -14,6 +14,7 @@ from unembed.model.load import CHUNK_ROWS
 
 _SMOOTHING_STRENGTH = 0.5  # how far to even out the inputs' sizes at the weights' expense
 _ROWS_AT_ONCE = 256
+_EXPERTS_TO_SAMPLE = 8
 
 
 class QuantizedRows(NamedTuple):
@@ -54,13 +55,23 @@ def _round(rows: Tensor, means: Tensor, smoothing: Tensor, bits: int) -> Quantiz
     return QuantizedRows(steps.flatten(1).to(torch.uint8), scale[..., 0], wide @ means)
 
 
-def quantize(reader: WeightReader, weight: Tensor, inputs: ActivationStatistics, bits: int) -> Quantized:
-    """Quantize a matrix, whose rows are read only as the result's `rows` are taken.
+def quantize(reader: WeightReader, weight: Tensor, inputs: ActivationStatistics | None, bits: int) -> list[Quantized]:
+    """Quantize each matrix of a weight. A matrix's rows are read only as its result's `rows` are taken.
 
     The inputs' mean goes through the exact weights into the bias. As in SmoothQuant and AWQ, inputs that vary more
-    are scaled down and their weights up, which gives those weights more precision.
+    are scaled down and their weights up, which gives those weights more precision. Experts share these two vectors,
+    so their down projections, whose inputs have nothing in common, come without `inputs` and are plainly rounded.
     """
-    sizes = sample_rows(reader, weight, 1024).square().mean(0).sqrt()
-    smoothing = (_relative(sizes) / _relative(inputs.stds)) ** _SMOOTHING_STRENGTH
-    parts = (part for chunk in reader.chunks(weight) for part in chunk.split(_ROWS_AT_ONCE))
-    return Quantized(bits, inputs.means, smoothing, (_round(part, inputs.means, smoothing, bits) for part in parts))
+    matrices = reader.matrices(weight)
+    means, smoothing = torch.zeros(weight.shape[-1]), torch.ones(weight.shape[-1])
+    if inputs:
+        sampled = matrices[:_EXPERTS_TO_SAMPLE]
+        sizes = torch.cat([sample_rows(reader, each, 1024 // len(sampled)) for each in sampled]).square().mean(0).sqrt()
+        means, smoothing = inputs.means, (_relative(sizes) / _relative(inputs.stds)) ** _SMOOTHING_STRENGTH
+
+    def rows(matrix: Tensor) -> Iterator[QuantizedRows]:
+        for chunk in reader.chunks(matrix):
+            for part in chunk.split(_ROWS_AT_ONCE):
+                yield _round(part, means, smoothing, bits)
+
+    return [Quantized(bits, means, smoothing, rows(matrix)) for matrix in matrices]

@@ -15,7 +15,7 @@ from unembed.backends.cpu.calibrate import WeightReader, run_uncached
 from unembed.backends.cpu.convert import write_programs
 from unembed.backends.logits import Logits
 from unembed.backends.pages import KVSequence
-from unembed.checkpoint.spec import ActivationName, AttentionSpec, DeltaNet, Rope, ShortConv, Spec
+from unembed.checkpoint.spec import ActivationName, AttentionSpec, DeltaNet, ExpertsSpec, Rope, ShortConv, Spec
 from unembed.model.decoder import Decoder
 from unembed.model.layers import Activation
 from unembed.systems import system
@@ -42,6 +42,7 @@ _SPEC = Spec(
     embed_scale=8.0,
     residual_scale=0.5,
     logit_cap=20.0,
+    experts=ExpertsSpec(blocks=(3,), count=6, chosen=4, width=40, gains=True, shared_gate=True),
 )
 _ACTIVATIONS: tuple[ActivationName, ...] = ("silu", "gelu", "gelu_tanh", "relu")
 _BATCH_ROWS = (*range(1, 14), 200)  # every height of tile, and then more than a segment of attention
@@ -57,10 +58,10 @@ def _random_decoder() -> Decoder:
     state = {}
     for name, empty in decoder.named_parameters():
         values = torch.randn(empty.shape)
-        if empty.dim() == 2:
-            state[name] = (values / empty.shape[1] ** 0.5).to(next(precisions))
+        if empty.dim() == 2 or ".experts." in name:
+            state[name] = (values / empty.shape[-1] ** 0.5).to(next(precisions))
         else:
-            state[name] = 1 + values / 4 if name.endswith("weight") else values / 10
+            state[name] = 1 + values / 4 if name.endswith(("weight", "gains")) else values / 10
     decoder.load_state_dict(state, assign=True)
     for block, activation in zip(decoder.blocks, _ACTIVATIONS, strict=True):
         block.activation = Activation(activation, gated=True)

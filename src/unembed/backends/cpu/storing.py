@@ -28,7 +28,7 @@ class WeightWriter:
     def __init__(self, write: Callable[[memoryview], int], reader: WeightReader, lanes: int) -> None:
         self.lanes = lanes
         self._write = write
-        self._reader = reader
+        self.reader = reader
         self._offsets: dict[Tensor, int] = {}
         self._zeros: dict[int, Tensor] = {}
         self.vector(torch.zeros(0))  # so that no real weight has offset 0
@@ -50,7 +50,7 @@ class WeightWriter:
 
     def matrix(self, weight: Tensor) -> int:
         if weight not in self._offsets:
-            packed = (pack.pack_floats(_array(chunk), self.lanes) for chunk in self._reader.chunks(weight))
+            packed = (pack.pack_floats(_array(chunk), self.lanes) for chunk in self.reader.chunks(weight))
             self._offsets[weight] = self._write_all(packed)
         return self._offsets[weight]
 

@@ -131,7 +131,8 @@ def with_experts(
 
     `shared_width` is the shared expert's width, if there is one. `routing` has any further fields of `ExpertsSpec`.
     """
-    count = config.size("num_local_experts" if config.get("num_local_experts") else "num_experts", maximum=MAX_EXPERTS)
+    count_key = "num_local_experts" if config.get("num_local_experts") else "num_experts"
+    count = config.size(count_key, minimum=2, maximum=MAX_EXPERTS)
     blocks = range(len(spec.layers)) if blocks is None else blocks
     experts = ExpertsSpec(tuple(blocks), count, config.size(chosen_key, maximum=count), width, **routing)
     mlp_widths = tuple(shared_width if block in blocks else dense for block, dense in enumerate(spec.mlp_widths))

@@ -7,7 +7,7 @@ asleep or has lost its core delays nobody, unless it is in the middle of a task.
 
 import numpy as np
 
-from unembed.backends.cpu.kernels import rowwise
+from unembed.backends.cpu.kernels import experts, rowwise
 from unembed.backends.cpu.kernels.attention import attend, store_kv
 from unembed.backends.cpu.kernels.matmul import linear
 from unembed.backends.cpu.kernels.recurrence import convolve, delta_rule
@@ -57,9 +57,16 @@ def _is_row_wise(op: Struct) -> bool:
 
 
 @kernel
+def _panel_count(op: Struct) -> int:
+    return int(-(-op.outputs // LANES))
+
+
+@kernel
 def _task_count(op: Struct, call: Struct) -> int:
     if op.opcode == OpCode.LINEAR:
-        return int(-(-op.outputs // LANES))
+        return int(experts.group_count(op) * _panel_count(op))
+    if op.opcode == OpCode.GROUP:
+        return 1
     if op.opcode == OpCode.ATTENTION:
         return int(call.q_tile_count * op.kv_heads * call.splits)
     if op.opcode == OpCode.DELTA_RULE:
@@ -92,6 +99,14 @@ def _run_row(op: Struct, call: Struct, row: int) -> None:
         rowwise.embed(op, call, row)
     elif op.opcode == OpCode.MULTIPLY:
         rowwise.multiply(op, row)
+    elif op.opcode == OpCode.GATE:
+        experts.gate(op, row)
+    elif op.opcode == OpCode.TOP_K:
+        experts.top_k(op, row)
+    elif op.opcode == OpCode.DISPATCH:
+        experts.dispatch(op, row)
+    elif op.opcode == OpCode.COMBINE:
+        experts.combine(op, row)
     else:
         rowwise.scale_row(op, row)
 
@@ -110,7 +125,15 @@ def _stage_end(call: Struct, index: int) -> int:
 def _run_task(call: Struct, index: int, task: int, thread: int) -> None:
     op = op_at(call.ops, index)
     if op.opcode == OpCode.LINEAR:
-        linear(op, call.row_count, task)
+        rows, panel = call.row_count, task
+        if op.expert_bytes:
+            group, panel = task // _panel_count(op), task % _panel_count(op)
+            scratch = call.scratch.address + 4 * thread * call.scratch.stride
+            rows = experts.write_product(op, group, scratch)
+            op = op_at(scratch, 0)
+        linear(op, rows, panel)
+    elif op.opcode == OpCode.GROUP:
+        experts.group(op, call.row_count)
     elif op.opcode == OpCode.ATTENTION:
         attend(op, call, task, thread)
     elif op.opcode == OpCode.REFINE:
@@ -122,8 +145,10 @@ def _run_task(call: Struct, index: int, task: int, thread: int) -> None:
     elif op.opcode == OpCode.CONVOLVE:
         convolve(op, call, task)
     else:
+        begin, end = task * ROWS_PER_TASK, min(call.row_count, (task + 1) * ROWS_PER_TASK)
         for each in range(index, _stage_end(call, index)):
-            for row in range(task * ROWS_PER_TASK, min(call.row_count, (task + 1) * ROWS_PER_TASK)):
+            fan_out = max(1, op_at(call.ops, each).fan_out)
+            for row in range(begin * fan_out, end * fan_out):
                 _run_row(op_at(call.ops, each), call, row)
 
 

@@ -118,9 +118,10 @@ def add(op: Struct, row: int) -> None:
 
 @kernel
 def multiply(op: Struct, row: int) -> None:
+    """Multiply x by y, which is as wide as x, or else one number. `inputs` is the width of y."""
     x, y, out = row_of(op.x, row), row_of(op.y, row), row_of(op.out, row)
     for i in range(0, op.outputs, LANES):
-        store(out + i, load(x + i) * load(y + i))
+        store(out + i, load(x + i) * y[0] if op.inputs == 1 else load(x + i) * load(y + i))
 
 
 @kernel
