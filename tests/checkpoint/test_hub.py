@@ -7,10 +7,12 @@ import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from urllib.parse import unquote
 
 import numpy as np
 import pytest
 from safetensors.numpy import save
+from support.gguf_text import save_gguf
 from support.running import error_message, needs_posix, run, run_json
 
 from unembed.checkpoint.hub import _translate_errors
@@ -29,7 +31,7 @@ def hub(tiny, tmp_path):
 
     class Handler(BaseHTTPRequestHandler):
         def answer(self):
-            path = self.path.split("?")[0]
+            path = unquote(self.path.split("?")[0])
             name = path.split("/resolve/")[-1].partition("/")[2]
             if "/nothing" in path:
                 return 404, {"X-Error-Code": "RepoNotFound"}, b""
@@ -77,6 +79,7 @@ def hub(tiny, tmp_path):
         server.pulls, server.history, server.converted = [], [CONVERTED, server.commit], {}
         server.env = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HUB_CACHE": str(tmp_path / "hub")}
         server.env |= {"HF_HUB_OFFLINE": "0", "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1", "NO_PROXY": "127.0.0.1"}
+        server.env |= dict.fromkeys(("HOME", "USERPROFILE", "OLLAMA_MODELS"), str(tmp_path))  # for no other stores
         yield server
         server.shutdown()
 
@@ -295,3 +298,65 @@ def test_an_adapter_comes_from_the_hub(hub, tiny):
 def test_an_error_without_a_message_is_named_by_its_type():
     with pytest.raises(UnembedError, match=r"\(TimeoutError\)"), _translate_errors("owner/name", "main"):
         raise TimeoutError
+
+
+@pytest.fixture
+def gguf_hub(hub, tmp_path):
+    """Serve a repository that has GGUF files, of which one is split, and only a config.json of the usual ones."""
+    folder = tmp_path / "repository"
+    for seed, name in enumerate(("m-Q4_K_M", "m-Q8_0", "F16/m-F16")):
+        save_gguf(folder / f"{name}.gguf", seed=seed, tensors_in_a_part=6 * ("/" in name))
+    hub.files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*.gguf")}
+    hub.files |= {"config.json": b"{}", "mmproj-F16.gguf": b"a projector"}
+    return hub
+
+
+def fetched_for(hub, name, **changes):
+    """Tokenize with a model, and return the files that were fetched, or None if no request was made at all."""
+    hub.requests.clear()
+    run("unembed", "tokenize", "The cat", "-m", name, env=hub.env | changes)
+    files = [unquote(request).split(hub.commit + "/")[1] for request in hub.requests if request.startswith("GET /own")]
+    return files if hub.requests else None
+
+
+def test_a_tag_fetches_only_its_gguf_file_and_only_once(gguf_hub):
+    assert fetched_for(gguf_hub, "own/model:f16") == [f"F16/m-F16-0000{part}-of-00002.gguf" for part in (1, 2)]
+    gguf_hub.commit = "d" * 40
+    assert fetched_for(gguf_hub, "own/model") == ["m-Q4_K_M.gguf"]
+    for name in ("own/model:F16", "own/model", "own/model:Q4_K_M"):
+        assert fetched_for(gguf_hub, name) is None
+    code = "import sys, unembed; unembed.tokenize('a', 'own/model:F16'); print(*sys.modules)"
+    assert "huggingface_hub.hf_api" not in run("python", "-c", code, env=gguf_hub.env).out.split()
+    assert "tags are F16, Q4_K_M, Q8_0" in error_message("generate", "hi", "-m", "own/model:Q2_K", env=gguf_hub.env)
+
+
+def test_safetensors_stay_the_default_beside_gguf_files(hub, fresh_cache, tmp_path):
+    hub.files["m-Q8_0.gguf"] = save_gguf(tmp_path / "m.gguf").read_bytes()
+    assert fetched_for(hub, "own/model:Q8_0") == ["m-Q8_0.gguf"]
+    assert "tokenizer.json" in fetched_for(hub, "own/model")
+    run("unembed", "models", "pull", "own/model", env=hub.env)
+    assert [model["name"] for model in run_json("unembed", "models", env=hub.env)] == ["own/model:Q8_0", "own/model"]
+
+
+def test_a_gguf_file_that_llama_cpp_downloaded_is_used(gguf_hub, tmp_path):
+    save_gguf(tmp_path / "hub/models--own--model/snapshots" / gguf_hub.commit / "m-Q8_0.gguf")
+    (tmp_path / "hub/models--own--model/refs").mkdir()
+    (tmp_path / "hub/models--own--model/refs/main").write_text(gguf_hub.commit)
+    assert fetched_for(gguf_hub, "own/model:Q8_0") is fetched_for(gguf_hub, "own/model", HF_HUB_OFFLINE="1") is None
+
+
+def test_rm_deletes_one_gguf_file_and_the_repository_with_the_last(gguf_hub, fresh_cache, tmp_path):
+    here = {"env": gguf_hub.env, "cwd": tmp_path}
+    for tag in ("F16", "Q8_0"):
+        fetched_for(gguf_hub, f"own/model:{tag}")
+    assert "freed" in run("unembed", "models", "rm", "own/model:f16", "--yes", **here).err
+    [left] = run_json("unembed", "models", **here)
+    assert (left["name"], left["runnable"]) == ("own/model:Q8_0", True)
+    assert len(list(fresh_cache.glob("tokenizer-" + "?" * 16))) == 1
+    blobs = [path.stat().st_size for path in (tmp_path / "hub").glob("models--*/blobs/*")]
+    assert blobs in ([left["disk_bytes"]], [])  # There are none where links can't be made.
+    for name in ("own/model:Q8_0", "own/other:F16"):  # The one is copied from the cache, and the other is downloaded.
+        mine = run("unembed", "models", "pull", name, "--checkpoints", **here)
+        assert (tmp_path / mine.out.strip()).read_bytes() in gguf_hub.files.values()
+    run("unembed", "models", "rm", "own/model:Q8_0", "--yes", **here)
+    assert not (tmp_path / "hub/models--own--model").exists()

@@ -16,10 +16,11 @@ from unembed.checkpoint.locate import Checkpoint, locate
 from unembed.checkpoint.on_disk import StoredModel, in_checkpoints, in_hub_cache, in_other_programs
 from unembed.checkpoint.resolve import CHECKPOINTS, hub_id
 from unembed.checkpoint.spec import AttentionSpec
-from unembed.checkpoint.tensors import missing_tensor_error, stored_tensors
+from unembed.checkpoint.tensors import StoredTensor, missing_tensor_error, stored_tensors
 from unembed.errors import InputError, NotOnDisk, UnembedError
 from unembed.results.base import Record
 
+_FLOAT_NAMES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 _CLEAR_HINT = "`unembed models clear` frees its prepared copy."
 
 
@@ -118,6 +119,15 @@ def cache_use() -> tuple[Path, int]:
     return cache.location(), sum(map(cache.size_on_disk, cache.entries()))
 
 
+def _quantized_types(tensors: Iterable[StoredTensor]) -> str:
+    """List the quantised types among the tensors, with the one that holds the most parameters first."""
+    parameters = Counter[str]()
+    for tensor in tensors:
+        if tensor.is_quantized:
+            parameters[tensor.dtype] += tensor.parameters
+    return ", ".join(dtype for dtype, _ in parameters.most_common())
+
+
 def describe(name: str) -> Description:
     model = _on_disk(name)
     spec = model.spec
@@ -142,7 +152,7 @@ def describe(name: str) -> Description:
         head_dim=attention.head_dim,
         context=spec.max_positions,
         vocab_size=spec.vocab,
-        dtype={"F32": "float32", "F16": "float16", "BF16": "bfloat16"}[head.dtype],
+        dtype=_quantized_types(tensors.values()) or _FLOAT_NAMES[head.dtype],
         parameters=sum(tensor.parameters for tensor in tensors.values()),
         bytes=model.size,
         tied=tied,

@@ -43,7 +43,7 @@ def models(names: Collection[str]) -> list[str]:
 def matching(names: Collection[str], tag: str) -> str | None:
     """Return the file that a tag names, or the default one if the tag is empty. A file's own name is a tag too."""
     if tag.endswith(SUFFIX):
-        return next((name for name in first_parts(names) if tag in (name, Path(name).name)), None)
+        return min((name for name in first_parts(names) if f"/{name}".endswith(f"/{tag}")), key=len, default=None)
     candidates = models(names)
     for each in [tag] if tag else _DEFAULT_TAGS:
         for name in candidates:

@@ -27,7 +27,7 @@ class FormatOptions(Options):
 class NameOptions(Options):
     model: str = argument(
         "MODEL",
-        "An alias such as gpt2, a Hugging Face id, a folder, or a name under checkpoints/.",
+        "An alias such as gpt2, a Hugging Face id, a folder, a GGUF file or ollama:NAME.",
         default=Parameter.empty,
         autocompletion=model_names,
     )
@@ -47,7 +47,7 @@ class PullOptions(NameOptions):
 class RemoveOptions(Options):
     model: str = argument(
         "MODEL",
-        "An alias such as gpt2, or a Hugging Face id.",
+        "An alias such as gpt2, or a Hugging Face id, with :TAG for one GGUF file.",
         default=Parameter.empty,
         autocompletion=downloaded_names,
     )
@@ -115,7 +115,7 @@ def show(options: ShowOptions) -> None:
 
 @command("unembed models pull HuggingFaceTB/SmolLM2-360M", common="--checkpoints")
 def pull(options: PullOptions) -> None:
-    """Download a model from the Hugging Face Hub, and print its folder."""
+    """Download a model from the Hugging Face Hub, and print its folder or its GGUF file."""
     from unembed.api import inventory
 
     typer.echo(inventory.pull(options.model, options.checkpoints))
@@ -138,7 +138,8 @@ def clear(options: ClearOptions) -> None:
 def remove(options: RemoveOptions) -> None:
     """Delete a model that was downloaded from the Hub, with its cached copies.
 
-    Other programs that use the Hugging Face cache would have to download it again. Your own folders are never deleted.
+    Other programs that use the Hugging Face cache would have to download it again. Your own files are never deleted,
+    and nor are Ollama's or LM Studio's.
     """
     from unembed.api import inventory
     from unembed.systems.resources import format_bytes

@@ -22,7 +22,7 @@ class Runtime:
         env=False,
     )
     tokenizer: str | None = _runtime(
-        None, name_or_path("MODEL"), "Use the tokenizer of this model or folder.", env=False
+        None, name_or_path("MODEL"), "Use the tokenizer of this model, folder or GGUF file.", env=False
     )
     draft: str | None = _runtime(
         None,
