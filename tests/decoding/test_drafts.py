@@ -98,7 +98,7 @@ def test_a_draft_with_another_vocabulary_is_refused(tiny, tmp_path):
 def test_pulling_a_model_fetches_its_draft_too_but_does_not_fail_with_it(tmp_path, monkeypatch):
     asked = []
 
-    def download(repo, revision):
+    def download(repo, *_):
         asked.append(repo)
         if len(asked) > 1:
             raise UnembedError("The Hub can't be reached.")
@@ -108,3 +108,16 @@ def test_pulling_a_model_fetches_its_draft_too_but_does_not_fail_with_it(tmp_pat
     monkeypatch.setattr(inventory.hub, "offline", lambda: False)
     assert inventory.pull("smollm2-1.7b-instruct") == tmp_path
     assert asked == ["HuggingFaceTB/SmolLM2-1.7B-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"]
+
+
+def test_a_self_draft_reads_only_the_start_and_the_end_of_a_long_kv_cache(tmp_path):
+    backend = unembed.load(save_random(tmp_path, max_position_embeddings=2048)).backend
+    feed(backend, whole := KVSequence(), random_ids(1280))
+
+    def depends_on(page, draft):
+        pages = [whole.pages[3] if index == page else each for index, each in enumerate(whole.pages)]
+        found = [feed(backend, KVSequence((), [*whole.tokens], [*each]), [7], draft) for each in (whole.pages, pages)]
+        return not np.array_equal(*found)
+
+    assert [depends_on(page, draft=True) for page in (0, 8, 23, 24, 39)] == [True, False, False, True, True]
+    assert depends_on(8, draft=False)

@@ -26,6 +26,8 @@ from unembed.systems.resources import require_memory
 
 _SLAB_BYTES = 32 << 20
 _FIRST_ROPE_POSITIONS = 256
+# In a long text the KV cache outweighs the self-draft, which attends to the first segment and only this many more.
+_DRAFT_SEGMENTS = 3
 _PROGRAMS = ("decoder", "norm", "head", "embed_rows", "positions_rows", "head_rows", "draft", "draft_head")
 
 
@@ -221,6 +223,7 @@ class KernelBackend(Backend):
         call.page_table = page_table.buffer_info()[0]
         call.q_tile_starts = q_tile_starts.buffer_info()[0]
         call.q_tile_count = len(q_tile_starts) - 1
+        call.recent_segments = _DRAFT_SEGMENTS if program is self._programs.get("draft") else 0
         _split_buffers = self._plan_split_kv(len(q_tile_starts) - 1, min(count, self._q_tile_rows), positions)
         if positions > len(self._rope_table):
             self._make_rope_table(2 * positions)
@@ -238,7 +241,7 @@ class KernelBackend(Backend):
         """Split attention by segment if threads would otherwise be idle, and return the arrays that this needs."""
         call = self._threads.call
         has_enough_tasks = q_tiles * self._fewest_kv_heads >= 2 * call.threads or call.threads == 1
-        if positions <= layout.SEGMENT_TOKENS or has_enough_tasks:
+        if positions <= layout.SEGMENT_TOKENS or has_enough_tasks or call.recent_segments:
             call.splits = 1
             return ()
         call.splits = math.ceil(positions / layout.SEGMENT_TOKENS)

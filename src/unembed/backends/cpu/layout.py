@@ -137,6 +137,7 @@ CALL = np.dtype(
         ("row_count", "i8"),
         ("q_tile_starts", "i8"),  # the first row of each query tile, then the row count
         ("q_tile_count", "i8"),
+        ("recent_segments", "i8"),  # if not 0, attention sees only the first segment and this many at the end
         ("splits", "i8"),  # for split-KV attention, the most segments that a query tile sees, and otherwise 1
         ("partials", MATRIX),  # each split's softmax accumulators
         ("splits_done", "i8"),  # a counter for each query tile and KV head

@@ -175,6 +175,8 @@ def attend(op: Struct, call: Struct, task: int, thread: int) -> None:
             store(queries + (j * stride + i), load(q + i) * op.factor)
 
     for index in range(first_segment, segment_end):
+        if call.recent_segments and first_segment < index < segment_end - call.recent_segments:
+            continue
         accs = merged + (count * stride if index > first_segment else 0)
         if is_split:
             accs = row_of(call.partials, task)
