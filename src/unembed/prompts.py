@@ -13,7 +13,8 @@ from numbers import Integral
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from unembed.arrays import Ints
-from unembed.chat.messages import Message, conversation, is_continued, transcript
+from unembed.chat.answer_format import AnswerFormat
+from unembed.chat.messages import Message, character_count, conversation, is_continued, transcript
 from unembed.checkpoint.files import TEMPLATES
 from unembed.checkpoint.locate import Checkpoint
 from unembed.errors import CheckpointError, InputError, PromptTooLong, SettingError
@@ -22,7 +23,7 @@ from unembed.text.dropped_text import find_dropped_text
 from unembed.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from unembed.chat.encoding import ChatEncoder, GenerationPrompt
+    from unembed.chat.encoding import ChatEncoder
 
 log = logging.getLogger(__name__)
 type Prompt = str | Sequence[int] | Ints | Sequence[Mapping[str, Any]]
@@ -40,6 +41,7 @@ class EncodedPrompt(NamedTuple):
     strips_space: bool = False  # A leading space belongs to the prompt, so it is stripped from the output.
     requires_space: bool = False  # The next token must start with a space.
     added_bos: str = ""  # This names a BOS token that is among the ids but not in the text.
+    answer_format: AnswerFormat = AnswerFormat()
 
     @property
     def is_chat(self) -> bool:
@@ -52,14 +54,16 @@ class IdPrompt(NamedTuple):
     ids: list[int]
 
 
+def _check_length(length: int, what: str) -> None:
+    if length > MAX_TEXT_CHARACTERS:
+        raise InputError(f"The {what} has {length:,} characters, and the limit is {MAX_TEXT_CHARACTERS:,}. Split it.")
+
+
 def check_text(text: object, what: str = "text") -> str:
     """Return `text` if it is a string within the size limit. `what` is its name in error messages."""
     if not isinstance(text, str):
         raise InputError(f"The {what} must be a string, not {type(text).__name__}.")
-    if len(text) > MAX_TEXT_CHARACTERS:
-        raise InputError(
-            f"The {what} has {len(text):,} characters, and the limit is {MAX_TEXT_CHARACTERS:,}. Split it."
-        )
+    _check_length(len(text), what)
     return text
 
 
@@ -78,17 +82,26 @@ class PromptEncoder:
     @cached_property
     def chat(self) -> ChatEncoder:
         """Return the model's chat encoder, or raise an InputError if it has no chat template."""
-        if not self.tokenizer.config.get("chat_template"):
+        if not (self.tokenizer.config.get("chat_template") or self._checkpoint.tokenizer.gguf):
             self._checkpoint.tokenizer.fetch_missing(TEMPLATES)
+        note = self.tokenizer.config.get("chat_template_note")
         if chat := self._load_chat():
+            if note:
+                log.warning("%s", note)
             return chat
-        name = self._checkpoint.name
-        raise InputError(f"{name} has no chat template. Use an instruction-tuned model, or give a plain prompt.")
+        problem = f"{self._checkpoint.name} has no chat template. {note or ''}".rstrip()
+        raise InputError(f"{problem} Use an instruction-tuned model, or give a plain prompt.")
 
     @property
     def has_chat_template(self) -> bool:
-        has_files = any((self._checkpoint.tokenizer.folder / name).is_file() for name in TEMPLATES)
+        location = self._checkpoint.tokenizer
+        has_files = not location.gguf and any((location.folder / name).is_file() for name in TEMPLATES)
         return bool(has_files or self.tokenizer.config.get("chat_template"))
+
+    @property
+    def can_think(self) -> bool:
+        """Return whether the model has markers for reasoning, so that its answers may have some."""
+        return self.has_chat_template and self.chat.thinking is not None
 
     def _turn_delimiter_ids(self) -> list[int]:
         """Return the tokens between a question and its answer. As BOS, one would open a turn and not a document."""
@@ -125,10 +138,10 @@ class PromptEncoder:
             raise InputError(f"A prompt must be a string, a list of messages or a list of token ids, not {shown}.")
         if not all(isinstance(item, Integral) and not isinstance(item, bool) for item in items):
             messages = conversation(items, settings.system if settings.is_chat else None)
-            check_text("".join(message["content"] for message in messages), "conversation")
+            _check_length(character_count(messages), "conversation")
             return messages
         if settings.is_chat:
-            raise SettingError("A prompt of token ids can't be combined with `chat` or `system`.")
+            raise SettingError("A prompt of token ids can't be combined with `chat`, `system` or `tools`.")
         vocab = self._checkpoint.spec.vocab
         if wrong := [token for token in items if not 0 <= token < vocab]:
             raise InputError(f"No token has the id {wrong[0]}: this model's ids run from 0 to {vocab - 1}.")
@@ -149,7 +162,8 @@ class PromptEncoder:
         """Add or remove a conversation's BOS token as `bos` says. By default, the template decides."""
         if bos is False and ids[: len(self.start_ids)] == self.start_ids:
             return ids[len(self.start_ids) :]
-        return self.with_bos(ids, bos, default=[])
+        # A GGUF file's template may leave the BOS token to the tokenizer, since llama.cpp adds it to conversations too.
+        return self.with_bos(ids, bos, default=self.tokenizer.added_bos_ids if self._checkpoint.tokenizer.gguf else [])
 
     def _added_names(self, text_ids: list[int], started: list[int]) -> str:
         return "".join(self.tokenizer.piece(token).text for token in started[: max(0, len(started) - len(text_ids))])
@@ -170,14 +184,27 @@ class PromptEncoder:
             text, ids, tokenizer.eos_ids, (), strips_space, requires_space, self._added_names(text_ids, ids)
         )
 
-    def _from_chat_prompt(self, messages: list[Message], prompt: GenerationPrompt, bos: bool | None) -> EncodedPrompt:
-        end_ids = list(dict.fromkeys(self.tokenizer.eos_ids + self.chat.template.end_ids))
-        ids = self.chat_with_bos(prompt.ids, bos) or self.start_ids
+    def _encode_chat(self, messages: list[Message], settings: Settings, is_free: bool) -> EncodedPrompt:
+        """Encode a conversation. `is_free` says that its answer is neither constrained nor inspected."""
+        chat = self.chat
+        prompt = (chat.prompt_for_turn if is_free else chat.prompt_for_answer)(messages, settings)
+        end_ids = self.tokenizer.eos_ids + chat.template.end_ids
+        if settings.tools and chat.tool_form.end_marker:
+            end_ids += self.tokenizer.encode(chat.tool_form.end_marker)[-1:]
+        ids = self.chat_with_bos(prompt.ids, settings.bos) or self.start_ids
         if not ids:
             raise InputError("The chat template writes nothing for these messages.")
-        requires_space = prompt.requires_space and not self.tokenizer.token_bytes.implies_spaces
-        added_bos = self._added_names(prompt.ids, ids)
-        return EncodedPrompt(prompt.text, ids, end_ids, messages, prompt.requires_space, requires_space, added_bos)
+        may_have_space = is_free and chat.answers_start_with_space and not is_continued(messages)
+        return EncodedPrompt(
+            prompt.text,
+            ids,
+            list(dict.fromkeys(end_ids)),
+            messages,
+            strips_space=prompt.requires_space or may_have_space,
+            requires_space=prompt.requires_space and not self.tokenizer.token_bytes.implies_spaces,
+            added_bos=self._added_names(prompt.ids, ids),
+            answer_format=chat.answer_format(messages, prompt, settings, think_by_default=is_free),
+        )
 
     def _encode(self, parsed: str | IdPrompt | list[Message], settings: Settings, inspecting: bool) -> EncodedPrompt:
         if isinstance(parsed, IdPrompt):
@@ -186,15 +213,11 @@ class PromptEncoder:
             return EncodedPrompt(text, ids, self.tokenizer.eos_ids, added_bos=self._added_names(parsed.ids, ids))
 
         if isinstance(parsed, str):
-            if settings.think is not None or settings.template_vars:
-                log.warning("Thinking and template variables do nothing for a plain prompt, only in a chat.")
+            if settings.think is not None or settings.tools or settings.template_vars:
+                log.warning("Thinking, tools and template variables do nothing for a plain prompt, only in a chat.")
             encoded = self.encode_text(parsed, settings.bos, heal_space=not inspecting)
-        elif inspecting or settings.constraints:
-            encoded = self._from_chat_prompt(parsed, self.chat.prompt_for_answer(parsed, settings), settings.bos)
         else:
-            encoded = self._from_chat_prompt(parsed, self.chat.prompt_for_turn(parsed, settings), settings.bos)
-            if self.chat.answers_start_with_space and not is_continued(parsed):
-                encoded = encoded._replace(strips_space=True)
+            encoded = self._encode_chat(parsed, settings, is_free=not (inspecting or settings.constraints))
         if pieces := self.dropped_text(encoded):
             log.warning("The model won't see %s in the prompt: its tokenizer has no token for that.", pieces)
         return encoded
@@ -209,11 +232,13 @@ class PromptEncoder:
     def _encode_within_context(self, prompt: object, settings: Settings, inspecting: bool) -> EncodedPrompt:
         limit = self._checkpoint.spec.max_positions
         parsed = self.parse(prompt, settings)
+        _ = settings.call_rules  # which rejects a `tool_choice` that the tools can't meet
         remedy = "Shorten it." if inspecting or settings.choice else "Shorten it, or use `slide` to read only its end."
         if settings.slide:
             return self._encode(parsed, settings, inspecting)
         if not isinstance(parsed, IdPrompt):
-            characters = len(parsed) if isinstance(parsed, str) else sum(len(each["content"]) for each in parsed)
+            characters = len(parsed) if isinstance(parsed, str) else character_count(parsed)
+            characters += len(str(settings.tools)) if settings.tools else 0
             if characters > max(1 << 20, _MAX_CHARACTERS_PER_TOKEN * limit):
                 raise PromptTooLong(
                     f"The prompt has {characters:,} characters, far beyond the context of {limit} tokens. {remedy}"

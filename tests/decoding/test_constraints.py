@@ -53,7 +53,7 @@ def test_a_rejected_proposal_leaves_no_trace_in_the_mask(model):
         json_schema={"type": "array", "items": {"anyOf": [{"type": "boolean"}, flags, {"type": "null"}]}}
     )
     used, fresh = (
-        GrammarConstraint(settings, model.prompts.encode_for_generation("", settings), model.tokenizer)
+        GrammarConstraint.of(settings, model.prompts.encode_for_generation("", settings), model.tokenizer)
         for _ in range(2)
     )
     proposal, real = (model.tokenizer.encode(text) for text in ("[[false", "[[]"))

@@ -2,18 +2,20 @@
 
 import logging
 from bisect import bisect_left
-from collections.abc import Generator
+from collections.abc import Generator, Mapping
 from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, Unpack
 
 from unembed.api.keywords import GenerateKeywords, expand_keywords
-from unembed.chat.messages import Message
+from unembed.chat.answer_parser import AnswerParser
+from unembed.chat.call_parser import to_json
+from unembed.chat.messages import Message, character_count, to_json_data
 from unembed.chat.session import SessionFile
 from unembed.decoding.stream import Step, Stream
 from unembed.errors import InputError, PromptTooLong
 from unembed.prompts import Prompt, PromptEncoder, check_text
-from unembed.results.generation import Generation
+from unembed.results.generation import Generation, assistant_message
 from unembed.settings.call import EXPLORING, MAX_TEXT_CHARACTERS, SEED_COUNT, Settings, checked, overridden
 
 if TYPE_CHECKING:
@@ -82,7 +84,7 @@ class Conversation:
         return messages[: starts[0]] + messages[starts[min(count, len(starts) - 1)] :] if starts else messages
 
     def _fits(self, messages: list[Message], tokens: int) -> bool:
-        if sum(len(message["content"]) for message in messages) > MAX_TEXT_CHARACTERS:
+        if character_count(messages) > MAX_TEXT_CHARACTERS:
             return False
         try:
             return len(self._model.prompts.encode_for_generation(messages, Settings(**self.settings)).ids) <= tokens
@@ -116,7 +118,7 @@ class Conversation:
         self._answers += 1
 
         def events() -> Generator[Step | Generation]:
-            steps: list[tuple[int, str]] = []
+            steps: list[tuple[int, str, str]] = []  # a whole Step would keep its logits alive
             result = None
             try:
                 with closing(stream):
@@ -124,12 +126,13 @@ class Conversation:
                         if isinstance(event, Generation):
                             result = event
                         else:
-                            steps.append((event.token.id, event.text))
+                            steps.append((event.token.id, event.text, event.reasoning))
                             yield event
             finally:  # an answer that is stopped is kept as far as it got
                 if steps or result:
-                    self._last_ids = [token for token, _ in steps if token not in stream.prompt.end_ids]
-                    self._save([*messages, {"role": "assistant", "content": "".join(text for _, text in steps)}])
+                    self._last_ids = [token for token, _, _ in steps if token not in stream.prompt.end_ids]
+                    text, reasoning = "".join(step[1] for step in steps), "".join(step[2] for step in steps)
+                    self._save([*messages, result.message if result else assistant_message(text, reasoning, None)])
             assert result
             yield result
 
@@ -139,6 +142,35 @@ class Conversation:
         """Stream the answer to a message, as `Model.stream` does. The turn is kept once the stream ends."""
         return self._answer([*self.messages, {"role": "user", "content": check_text(text)}])
 
+    def give_results(self, results: Mapping[str, object]) -> Stream:
+        """Stream the answer to the results of the last answer's tool calls.
+
+        `results` maps each call's `id` to its result, which is sent as JSON unless it is a string.
+        """
+        ids = [call.get("id") for call in self.messages[-1].get("tool_calls") or ()] if self.messages else []
+        if not ids:
+            raise InputError("The last answer has no tool calls.")
+        if not isinstance(results, Mapping) or set(results) != set(ids):
+            raise InputError(
+                f"Give a result for each of the last answer's calls, by its id: {', '.join(map(str, ids))}."
+            )
+        texts = (each if isinstance(each, str) else to_json(to_json_data(each)) for each in map(results.get, ids))
+        replies = [{"role": "tool", "tool_call_id": id, "content": text} for id, text in zip(ids, texts, strict=True)]
+        return self._answer([*self.messages, *replies])
+
+    def clear(self) -> None:
+        """Forget every turn. The system message and the settings stay."""
+        self._last_ids = None
+        self._turns_dropped = 0
+        self._save([message for message in self.messages[:1] if message["role"] == "system"])
+
+    def _last_answer_start(self) -> int:
+        """Return how many messages the last answer replies to, which can end in tools' results."""
+        start = self._last_turn_start()
+        return (
+            max((i for i, each in enumerate(self.messages) if i > start and each["role"] == "tool"), default=start) + 1
+        )
+
     def _last_turn_start(self) -> int:
         starts = self._turn_starts(self.messages)
         if not starts:
@@ -147,7 +179,7 @@ class Conversation:
 
     def retry(self) -> Stream:
         """Stream a new answer to the last message, which replaces the old one."""
-        return self._answer(self.messages[: self._last_turn_start() + 1])
+        return self._answer(self.messages[: self._last_answer_start()])
 
     def undo(self) -> str:
         """Take back the last turn, and return its message."""
@@ -160,18 +192,23 @@ class Conversation:
 
     def explore(self) -> "Tree":
         """Return the tree of answers to the last message, positioned at the end of the current answer."""
-        start = self._last_turn_start()
+        start = self._last_answer_start()
         settings = {name: value for name, value in self.settings.items() if name in EXPLORING}
-        tree = self._model.explore(self._truncated(self.messages[: start + 1]), **settings)
+        if "think_tokens" in self.settings and self._model.prompts.chat.template.has_thinking_switch:
+            settings.setdefault("think", self.settings["think_tokens"] > 0)
+        tree = self._model.explore(self._truncated(self.messages[:start]), **settings)
         if self._last_ids is not None:
             for token in self._last_ids:
                 tree.forward(token)
-        elif self.messages[start + 1 :]:
+        elif self.messages[start:]:
             tree.write(self.messages[-1]["content"])
         return tree
 
     def take_answer(self, tree: "Tree") -> None:
         """Replace the last answer by the current text of a `tree` from `explore`."""
         text = tree.text.removeprefix(" ") if tree.prompt.strips_space else tree.text
+        parser = AnswerParser(tree.prompt.answer_format, tree.settings, id_seed=tree.prompt.text)
+        whole = parser.push(text, final=True)
         self._last_ids = [token.id for token in tree.tokens]
-        self._save([*self.messages[: self._last_turn_start() + 1], {"role": "assistant", "content": text}])
+        answer = assistant_message(whole.text, whole.reasoning, parser.calls)
+        self._save([*self.messages[: self._last_answer_start()], answer])

@@ -7,9 +7,13 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from unembed.arrays import common_prefix_length
+from unembed.chat.answer_format import AnswerFormat, ThinkingMarkers
 from unembed.chat.markup import nonce, strip_marks
 from unembed.chat.messages import Message, is_continued
+from unembed.chat.probing import learn_thinking
+from unembed.chat.reasoning import place_reasoning, separate_reasoning
 from unembed.chat.template import THINKING_VARIABLES, ChatTemplate
+from unembed.chat.tool_forms import ToolForm
 from unembed.errors import InputError
 from unembed.settings.call import Settings
 from unembed.text.tokenizer import Tokenizer
@@ -38,30 +42,75 @@ class EncodedAnswer(NamedTuple):
     ids: list[int]
 
 
+def _with_thinking_switch(settings: Settings, think_by_default: bool) -> dict[str, Any]:
+    """Return the template's variables, with thinking switched on or off unless that is left to the template."""
+    variables = dict(settings.template_vars)
+    if settings.think is not None:
+        return variables | dict.fromkeys(THINKING_VARIABLES, settings.think)
+    if settings.think_tokens is None and think_by_default:
+        return variables
+    return dict.fromkeys(THINKING_VARIABLES, bool(settings.think_tokens)) | variables
+
+
 class ChatEncoder:
     def __init__(self, template_source: str, tokenizer: Tokenizer) -> None:
         self.template = ChatTemplate(template_source, tokenizer)
         self._tokenizer = tokenizer
 
+    @cached_property
+    def thinking(self) -> ThinkingMarkers | None:
+        """Return the markers of the model's reasoning, or None if it has none."""
+        return learn_thinking(self.template)
+
+    @cached_property
+    def tool_form(self) -> ToolForm:
+        return ToolForm(self.template)
+
+    def _render(self, messages: list[Message], variables: Mapping[str, Any], add_generation_prompt: bool) -> str:
+        """Render a conversation with its reasoning, tools and calls put where the template wants them."""
+        has_tools = bool(variables.get("tools")) or any("tool_calls" in message for message in messages)
+        earlier = len(messages) if add_generation_prompt else len(messages) - 1
+        if self.thinking:
+            messages = [separate_reasoning(each, self.thinking) for each in messages[:earlier]] + messages[earlier:]
+
+        def adapt(messages: list[Message], variables: dict[str, Any]) -> tuple[list[Message], dict[str, Any]]:
+            messages = place_reasoning(messages, self.thinking) if self.thinking else messages
+            return self.tool_form.adapt(messages, variables) if has_tools else (messages, variables)
+
+        return self.template.render(messages, variables, add_generation_prompt, adapt, has_tools)
+
+    def answer_format(
+        self, messages: list[Message], prompt: GenerationPrompt, settings: Settings, think_by_default: bool
+    ) -> AnswerFormat:
+        """Return what may follow a prompt from `prompt_for_turn`, which thinks by default, or `prompt_for_answer`."""
+        calls = self.tool_form.syntax if settings.tools else None
+        if not (markers := self.thinking):
+            return AnswerFormat(calls=calls)
+        if is_continued(messages):
+            text = messages[-1]["content"].lstrip()
+            is_open, may_open = text.startswith(markers.opening) and markers.closing not in text, False
+        else:
+            text = prompt.text.rstrip()
+            is_open = text.endswith((markers.opening + markers.after_opening).rstrip())
+            is_asked = any(map(_with_thinking_switch(settings, think_by_default).get, THINKING_VARIABLES))
+            may_open = (think_by_default or is_asked) and not text.endswith(markers.closing)
+        return AnswerFormat(markers if is_open or may_open else None, is_open, calls)
+
     def _variables(self, settings: Settings, think_by_default: bool) -> dict[str, Any]:
-        variables = dict(settings.template_vars)
-        if settings.think is not None:
-            variables |= dict.fromkeys(THINKING_VARIABLES, settings.think)
-            if not self.template.has_thinking_switch:
-                log.warning("The model's chat template has no switch for thinking.")
-        elif not think_by_default:
-            variables = dict.fromkeys(THINKING_VARIABLES, False) | variables
-        return variables
+        if settings.think is not None and not self.template.has_thinking_switch:
+            log.warning("The model's chat template has no switch for thinking.")
+        tools = {"tools": settings.tools} if settings.tools and settings.tool_choice != "none" else {}
+        return _with_thinking_switch(settings, think_by_default) | tools
 
     def _without_final_space(self, marked: str) -> GenerationPrompt:
         """Encode the text without its final space, which models expect at the start of the next token."""
-        return GenerationPrompt(marked, self.template.encoder.encode(marked.removesuffix(" ")), marked.endswith(" "))
+        return GenerationPrompt(marked, self.template.encode(marked.removesuffix(" ")), marked.endswith(" "))
 
     def _encode_before_word(self, marked: str) -> GenerationPrompt:
         """Encode the text as if a word followed it, which can give other tokens than at the end of a text."""
         token_bytes = self._tokenizer.token_bytes
         word = self._tokenizer.sample_word
-        ids = self.template.encoder.encode(marked + word)
+        ids = self.template.encode(marked + word)
         popped = b""
         while ids and len(popped.lstrip(b" ")) < len(word.encode()):
             popped = token_bytes.piece(ids.pop()).bytes + popped
@@ -74,7 +123,7 @@ class ChatEncoder:
     def _render_extended(self, messages: list[Message], text: str, variables: Mapping[str, Any]) -> str:
         """Render the conversation with `text` appended to its last message."""
         last = messages[-1] | {"content": messages[-1]["content"] + text}
-        return self.template.render([*messages[:-1], last], variables, add_generation_prompt=False)
+        return self._render([*messages[:-1], last], variables, add_generation_prompt=False)
 
     def _prompt_at_end(self, messages: list[Message], variables: Mapping[str, Any]) -> GenerationPrompt:
         """Encode up to the end of the last message's content or, if that is empty, to where its turn starts."""
@@ -84,12 +133,14 @@ class ChatEncoder:
                 raise InputError("The chat template leaves out the last message, so it can't be continued.")
             return self._without_final_space(before)._replace(suffix=after)
         if not found or any(map(variables.get, THINKING_VARIABLES)):  # Thinking comes before the content.
-            before = self.template.render(messages[:-1], variables, add_generation_prompt=True)
+            before = self._render(messages[:-1], variables, add_generation_prompt=True)
         return self._encode_before_word(before)._replace(suffix=after if found else "")
 
     @staticmethod
     def with_answer_turn(messages: list[Message]) -> list[Message]:
         """Append an empty assistant message, unless the last message is already the assistant's."""
+        if "tool_calls" in messages[-1]:
+            raise InputError("The last message has tool calls, so add each result as a message with the role `tool`.")
         return messages if messages[-1]["role"] == "assistant" else [*messages, {"role": "assistant", "content": ""}]
 
     def prompt_for_answer(self, messages: list[Message], settings: Settings) -> GenerationPrompt:
@@ -102,7 +153,7 @@ class ChatEncoder:
         messages = self.with_answer_turn(messages)
         if is_continued(messages):
             return self._prompt_at_end(messages, variables)
-        return self._without_final_space(self.template.render(messages[:-1], variables, add_generation_prompt=True))
+        return self._without_final_space(self._render(messages[:-1], variables, add_generation_prompt=True))
 
     @cached_property
     def answers_start_with_space(self) -> bool:
@@ -137,7 +188,7 @@ class ChatEncoder:
         self, prompt: GenerationPrompt, tail: GenerationPrompt, tail_ids_alone: list[int], marked_answer: str
     ) -> EncodedAnswer:
         """Encode an answer together with the prompt's tail, which gives the same tokens as the whole text would."""
-        joint = self.template.encoder.encode(tail.marked + marked_answer)
+        joint = self.template.encode(tail.marked + marked_answer)
         kept = common_prefix_length(joint, tail.ids)
         start = max(kept, common_prefix_length(joint, tail_ids_alone))
         context = prompt.ids
@@ -151,6 +202,6 @@ class ChatEncoder:
         shared = common_prefix_length(prompt.marked, rendered)
         if shared == len(rendered):
             return self._encode_separately(prompt, text)  # The template doesn't render answers at all.
-        ids = self.template.encoder.encode(rendered)
+        ids = self.template.encode(rendered)
         start = common_prefix_length(ids, prompt.ids)
         return EncodedAnswer(ids[:start], strip_marks(rendered[shared:]), ids[start:])

@@ -23,6 +23,10 @@ def nonce() -> str:
 
 
 _MARK = nonce()
+# Before rendering, the mark of a whole name also has its token's id, which shows if the template removes the name.
+_NAME_MARK = nonce()
+_ID_DIGITS = 9
+_NAME_MARKS = re.compile(rf"{_NAME_MARK}(\d{{{_ID_DIGITS}}})")
 
 
 def strip_marks(text: str) -> str:
@@ -52,7 +56,7 @@ class ControlTokenEncoder:
 
     def __init__(self, tokenizer: Tokenizer, control_ids: Collection[int]) -> None:
         self._tokenizer = tokenizer
-        self._control_ids = set(control_ids)
+        self.control_ids = set(control_ids)
         self._id_of = {name: token for token in control_ids if (name := tokenizer.inner.id_to_token(token))}
         self._lengths = sorted({len(name) for name in self._id_of}, reverse=True)
         self._first_characters = re.compile("|".join({re.escape(name[0]) for name in self._id_of}) or "(?!)")
@@ -65,12 +69,28 @@ class ControlTokenEncoder:
                     yield match.start(), name
                     break
 
+    def _marked(self, text: str, other_mark: str) -> str:
+        marks = {start: f"{_NAME_MARK}{self._id_of[name]:0{_ID_DIGITS}}" for start, name in self._find_names(text)}
+        return self._first_characters.sub(lambda match: marks.get(match.start(), other_mark) + match[0], text)
+
     def mark_names(self, text: str) -> str:
-        return _insert_marks(text, (start for start, _ in self._find_names(text)))
+        return self._marked(text, other_mark="")
 
     def mark_first_characters(self, text: str) -> str:
         """Mark every character that could begin a name, since a template may cut or join text to form one."""
-        return self._first_characters.sub(lambda match: _MARK + match[0], text)
+        return self._marked(text, other_mark=_MARK)
+
+    def settle_marks(self, rendered: str) -> str:
+        """Drop the mark of each name that the template removed, which would turn its own next token into text."""
+        pieces = _NAME_MARKS.split(rendered)
+        texts = [strip_marks(piece) for piece in pieces[::2]]
+        text = "".join(texts)
+        starts = accumulate(map(len, texts))
+        names = (self._tokenizer.inner.id_to_token(int(token)) or "" for token in pieces[1::2])
+        pieces[1::2] = [
+            _MARK if text.startswith(name, start) else "" for name, start in zip(names, starts, strict=False)
+        ]
+        return "".join(pieces)
 
     def prune_marks(self, marked: str) -> str:
         """Remove every mark that doesn't stand before a control token's name."""
@@ -92,7 +112,7 @@ class ControlTokenEncoder:
         """Encode rendered text, so that only the names without a mark become control tokens."""
         ids = self._tokenizer.encode(strip_marks(marked))
         names = self._unmarked_names(marked)
-        if [token for token in ids if token in self._control_ids] == [self._id_of[name] for _, name in names]:
+        if [token for token in ids if token in self.control_ids] == [self._id_of[name] for _, name in names]:
             return ids
         return self._encode_strictly(marked, names)
 
@@ -100,7 +120,7 @@ class ControlTokenEncoder:
         """Encode text that continues a message, without any control token."""
         ids = []
         for token in self._tokenizer.encode_continuation(text):
-            ids += self._encode_as_text(token, text) if token in self._control_ids else [token]
+            ids += self._encode_as_text(token, text) if token in self.control_ids else [token]
         return ids
 
     @cached_property
@@ -130,7 +150,7 @@ class ControlTokenEncoder:
         text = strip_marks("".join([*parts, marked[end:]]))
         ids = []
         for token in encode_in_chunks(strict, text):
-            ids += self._encode_as_text(token, text) if token in self._control_ids else [real_ids.get(token, token)]
+            ids += self._encode_as_text(token, text) if token in self.control_ids else [real_ids.get(token, token)]
         return ids
 
     def _encode_as_text(self, token: int, text: str) -> list[int]:
@@ -139,4 +159,4 @@ class ControlTokenEncoder:
         unknown = [] if tokenizer.unknown_id is None else [tokenizer.unknown_id]
         if [token] == unknown and tokenizer.piece(token).text.strip() not in text:
             return unknown
-        return tokenizer.token_bytes.search(tokenizer.piece(token).bytes, self._control_ids) or unknown
+        return tokenizer.token_bytes.search(tokenizer.piece(token).bytes, self.control_ids) or unknown

@@ -7,7 +7,8 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from unembed.chat import sandbox
-from unembed.chat.markup import ControlTokenEncoder, copy_marks, nonce
+from unembed.chat.answer_format import MARKER
+from unembed.chat.markup import ControlTokenEncoder, copy_marks, nonce, strip_marks
 from unembed.chat.messages import Message, to_json_data
 from unembed.checkpoint.config import read_json
 from unembed.checkpoint.locate import Checkpoint
@@ -19,15 +20,18 @@ THINKING_VARIABLES = ("enable_thinking", "thinking")  # Templates switch thinkin
 _ROLES = ("system", "user", "assistant")
 _PROBE_ROLES = (_ROLES, _ROLES[1:], _ROLES[1:2])
 _SLOTS = [nonce() for _ in range(4)]  # These stand in for the messages of a sample conversation.
+# This rewrites messages and variables, after their text has been marked, to what a template can render.
+type Adapter = Callable[[list[Message], dict[str, Any]], tuple[list[Message], dict[str, Any]]]
 
 
 def read_template(checkpoint: Checkpoint, tokenizer: Tokenizer) -> str | None:
     """Return the source of a checkpoint's default chat template, or None if it has none."""
+    source = tokenizer.config.get("chat_template")
     try:
-        if (path := checkpoint.tokenizer.folder / "chat_template.jinja").is_file():
-            return path.read_text("utf-8-sig")
-        source = tokenizer.config.get("chat_template")
-        source = source or read_json(checkpoint.tokenizer.folder / "chat_template.json").get("chat_template")
+        if not checkpoint.tokenizer.gguf:  # The files beside a GGUF file needn't belong to it.
+            if (path := checkpoint.tokenizer.folder / "chat_template.jinja").is_file():
+                return path.read_text("utf-8-sig")
+            source = source or read_json(checkpoint.tokenizer.folder / "chat_template.json").get("chat_template")
         if isinstance(source, list):
             source = {entry["name"]: entry["template"] for entry in source}
     except (UnicodeError, KeyError, TypeError) as error:
@@ -51,7 +55,7 @@ class _ContentFormat(NamedTuple):
 
 class ChatTemplate:
     def __init__(self, source: str, tokenizer: Tokenizer) -> None:
-        self._source = source
+        self.source = source
         self._tokenizer = tokenizer
 
     def _render(
@@ -66,7 +70,7 @@ class ChatTemplate:
             for message in messages
         ]
         defaults = {"tools": None, "documents": None, **self._tokenizer.special_tokens_map}
-        return sandbox.render(self._source, {**defaults, **variables, "messages": messages})
+        return sandbox.render(self.source, {**defaults, **variables, "messages": messages})
 
     def _probe(self, roles: Sequence[str], roles_with_parts: Collection[str] | None = None) -> str | None:
         """Render a sample conversation with these roles, or return None if the template rejects it."""
@@ -97,11 +101,30 @@ class ChatTemplate:
                 break
         return best
 
+    def sample(self, messages: list[Message], **variables: Any) -> str:
+        """Render sample messages, or return an empty text if the template rejects them."""
+        try:
+            return self._render(messages, {"add_generation_prompt": False} | variables)
+        except sandbox.TemplateTimeout:
+            raise
+        except InputError:
+            return ""
+
+    def sample_prompt(self, thinks: bool) -> str:
+        """Render the prompt for an answer to a sample question, with thinking on or off."""
+        switches = dict.fromkeys(THINKING_VARIABLES, thinks)
+        return self.sample([{"role": "user", "content": "?"}], add_generation_prompt=True, **switches)
+
     @cached_property
     def has_thinking_switch(self) -> bool:
-        question = [{"role": "user", "content": "?"}]
-        on, off = (dict.fromkeys(THINKING_VARIABLES, x) | {"add_generation_prompt": True} for x in (True, False))
-        return self._render(question, on) != self._render(question, off)
+        return self.sample_prompt(thinks=True) != self.sample_prompt(thinks=False)
+
+    @cached_property
+    def takes_system_message(self) -> bool:
+        return _SLOTS[0] in (self._probe(_ROLES) or "")
+
+    def has_token(self, name: str) -> bool:
+        return self._tokenizer.inner.token_to_id(name) is not None
 
     def _merge_system_message(self, messages: list[Message]) -> list[Message]:
         """Move the system message into the first user message, if the template would drop it."""
@@ -111,13 +134,21 @@ class ChatTemplate:
         log.warning("The system message goes before the user's, since the chat template leaves out a system message.")
         return [messages[1] | {"content": f"{messages[0]['content']}\n\n{messages[1]['content']}"}, *messages[2:]]
 
-    def render(self, messages: list[Message], variables: Mapping[str, Any], add_generation_prompt: bool) -> str:
-        """Render messages to marked text (see `markup.py`), for `self.encoder` to encode."""
+    def render(
+        self,
+        messages: list[Message],
+        variables: Mapping[str, Any],
+        add_generation_prompt: bool,
+        adapt: Adapter,
+        has_tools: bool,
+    ) -> str:
+        """Render messages to marked text (see `markup.py`), for `encode` to encode."""
+        encoder = self._encoder_with_tools if has_tools else self.encoder
 
         def marked_with(mark: Callable[[str], str]) -> tuple[list[Message], dict[str, Any]]:
             # A variable that stands for a special token, such as eos_token, is the template's own to write.
             values = {k: to_json_data(v, str.__str__ if k.endswith("_token") else mark) for k, v in variables.items()}
-            return to_json_data(messages, mark), values | {"add_generation_prompt": add_generation_prompt}
+            return adapt(to_json_data(messages, mark), values | {"add_generation_prompt": add_generation_prompt})
 
         messages = self._merge_system_message(messages)
         given = marked_with(str.__str__)
@@ -125,11 +156,11 @@ class ChatTemplate:
         self._reject_dropped_roles(*given)
         self._warn_of_dropped_turns(messages, text)
         # Marks must not change the rendering. If they do, as when a template looks for <think>, try with fewer.
-        for mark in (self.encoder.mark_first_characters, self.encoder.mark_names):
+        for mark in (encoder.mark_first_characters, encoder.mark_names):
             if (marked := marked_with(mark)) == given:
                 return text
-            if (marked_text := copy_marks(text, self._render(*marked))) is not None:
-                return self.encoder.prune_marks(marked_text)
+            if (marked_text := copy_marks(text, encoder.settle_marks(self._render(*marked)))) is not None:
+                return encoder.prune_marks(marked_text)
         raise InputError("A message holds a special token's name, which this chat template can't keep as text.")
 
     def _reject_dropped_roles(self, messages: list[Message], variables: Mapping[str, Any]) -> None:
@@ -190,6 +221,17 @@ class ChatTemplate:
         ends = [token for token in tokenizer.eos_ids if token in added]
         delimiting = self.added_ids(self.delimiters.full_text)
         return ControlTokenEncoder(tokenizer, {*tokenizer.special_ids, *ends, *delimiting})
+
+    @cached_property
+    def _encoder_with_tools(self) -> ControlTokenEncoder:
+        """Treat every marker as a control token, so that no tool's result can close its own part or forge a call."""
+        added = self._tokenizer.inner.get_added_tokens_decoder()
+        markers = [token for token, each in added.items() if MARKER.fullmatch(each.content)]
+        return ControlTokenEncoder(self._tokenizer, {*self.encoder.control_ids, *markers})
+
+    def encode(self, marked: str) -> list[int]:
+        """Encode text from `render`. Only text that has marks can need the wider set of control tokens."""
+        return (self.encoder if marked == strip_marks(marked) else self._encoder_with_tools).encode(marked)
 
     @cached_property
     def end_ids(self) -> list[int]:

@@ -3,7 +3,9 @@
 import sys
 
 from unembed.backends.logits import Logits
+from unembed.decoding.answer import Answer
 from unembed.decoding.constraints.choices import ChoiceConstraint
+from unembed.decoding.constraints.markers import accepts
 from unembed.decoding.context_shift import ContextShift
 from unembed.decoding.distribution import Distribution
 from unembed.decoding.logits_processor import LogitsProcessor
@@ -16,7 +18,6 @@ from unembed.prompts import render_prompt
 from unembed.results.base import Origin
 from unembed.results.generation import FinishReason, Generation, Timings, Token, Usage
 from unembed.settings.call import PLAIN_MAX_TOKENS
-from unembed.text.detokenizer import Detokenizer
 
 
 class TextGenerator:
@@ -37,8 +38,8 @@ class TextGenerator:
 
         self._ids = list(prompt.ids)
         self._generated: list[Token] = []
-        self._detokenizer = Detokenizer(settings.stop)
-        self._text_parts: list[str] = []
+        self._answer = Answer(prompt, settings, seed)
+        self._takes_likeliest_choice = settings.takes_likeliest_choice
         self._timings = Timings()
         self._finish_reason: FinishReason | None = "stop" if processor.is_over(self._ids) else self._limit_reached()
 
@@ -47,10 +48,7 @@ class TextGenerator:
         self._clock = clock
         self._began = clock.now()
         self._streaming = streaming
-        if self._finish_reason is None and self._processor.settings.takes_likeliest_choice:
-            yield from self._generate_likeliest_choice()
-        else:
-            yield from self._decode(speculator)
+        yield from self._decode(speculator)
         return self._result()
 
     def _decode(self, speculator: Speculator | None) -> Work[None]:
@@ -70,6 +68,9 @@ class TextGenerator:
         """Sample a token from each row of logits, for as long as that accepts the proposal before the next row."""
         self._timings.drafted += len(proposals)
         for row, proposal in zip(logits, [*proposals, None], strict=True):
+            if choices := self._choice_to_rank(row):
+                yield from self._generate_likeliest_choice(choices)
+                break
             # A Step keeps its logits alive, and mustn't keep those of every job that shared the forward pass.
             step = self._sample(row.copy() if self._streaming else row)
             self._timings.accepted += step.token.id == proposal
@@ -78,11 +79,18 @@ class TextGenerator:
             if self._finish_reason or step.token.id != proposal:
                 break
 
-    def _generate_likeliest_choice(self) -> Work[None]:
-        constraint = self._processor.constraint
-        assert isinstance(constraint, ChoiceConstraint)
+    def _choice_to_rank(self, logits: Logits) -> ChoiceConstraint | None:
+        """Return the choices if the likeliest is wanted and starts here, as opposed to thinking or a tool call."""
+        processor, choices = self._processor, self._processor.text_constraint
+        if not (self._takes_likeliest_choice and processor.is_at_answer(self._ids)):
+            return None
+        assert isinstance(choices, ChoiceConstraint)
+        sampling = processor.process(Distribution(logits, processor.tokenizer).ranked, self._ids)
+        return choices if accepts(choices, [sampling.draw(self._seed, len(self._ids)).token]) else None
+
+    def _generate_likeliest_choice(self, constraint: ChoiceConstraint) -> Work[None]:
         room = self._context.size - len(self._ids)
-        choice = yield from constraint.likeliest(room)
+        choice = yield from constraint.likeliest(self._ids, room)
         # The search has left these hidden states in the prefix cache.
         result = yield from forward(ForwardRequest(self._ids + choice[:-1], wanted=len(choice)))
         for count, (token, hidden) in enumerate(zip(choice, result.hidden, strict=True), 1):
@@ -123,12 +131,14 @@ class TextGenerator:
             self._finish_reason = "stop"
         else:
             self._finish_reason = self._limit_reached()
-        text = self._detokenizer.push(data, final=self._finish_reason is not None)
-        self._text_parts.append(text)
-        if self._detokenizer.stopped:
+        delta = self._answer.push(record, data, final=self._finish_reason is not None)
+        if self._answer.is_stopped:
             self._finish_reason = "stop"
+        elif self._finish_reason in ("eos", "stop") and self._answer.tool_calls:
+            self._finish_reason = "tool_calls"
         self._update_timings()
-        return Step(record, text, sampling, self._timings.tokens_per_second, is_last=self._finish_reason is not None)
+        speed, is_last = self._timings.tokens_per_second, self._finish_reason is not None
+        return Step(record, delta.text, sampling, speed, is_last, delta.reasoning, delta.tool_calls)
 
     def _update_timings(self) -> None:
         timings = self._timings
@@ -142,8 +152,10 @@ class TextGenerator:
     def _result(self) -> Generation:
         assert self._finish_reason
         prompt, settings = self._processor.prompt, self._processor.settings
-        text = "".join(self._text_parts)
-        matched = self._finish_reason in ("eos", "stop") if settings.constraints else None
+        text = self._answer.text
+        has_constrained_text = settings.constraints and self._finish_reason != "tool_calls"
+        matched = self._finish_reason in ("eos", "stop") if has_constrained_text else None
+        reasoning_tokens = sum(token.part == "reasoning" for token in self._generated) or None
         if matched and settings.json_schema is not None:
             from unembed.decoding.constraints.schemas import reject_repeated_keys
 
@@ -156,8 +168,10 @@ class TextGenerator:
             seed=self._seed,
             finish_reason=self._finish_reason,
             tokens=self._generated,
-            usage=Usage(len(prompt.ids), len(self._generated), len(self._ids)),
+            usage=Usage(len(prompt.ids), len(self._generated), len(self._ids), reasoning_tokens),
             timings=self._timings,
+            reasoning=self._answer.reasoning,
+            tool_calls=self._answer.tool_calls,
             matched=matched,
             interventions=settings.interventions or None,
             is_answer=prompt.is_chat,

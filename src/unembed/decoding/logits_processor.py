@@ -1,12 +1,14 @@
 """The logits processor, which generating, speculating, inspecting and exploring all share."""
 
 import math
-from typing import Protocol
 
 import numpy as np
 
 from unembed.arrays import Mask
+from unembed.decoding.constraints.base import ANY_TOKEN, Constraint, FreeText
 from unembed.decoding.constraints.choices import ChoiceConstraint
+from unembed.decoding.constraints.thinking import ThinkingConstraint
+from unembed.decoding.constraints.tool_calls import ToolCallConstraint
 from unembed.decoding.sampler import Sampler, SamplingDistribution
 from unembed.decoding.top_k import TopK
 from unembed.prompts import EncodedPrompt
@@ -14,22 +16,13 @@ from unembed.settings.call import Settings
 from unembed.text.tokenizer import Tokenizer
 
 
-class Constraint(Protocol):
-    """The interface of constrained decoding."""
-
-    strips_space: bool  # If so, the first token may begin with a space that isn't part of the text.
-
-    def allowed(self, generated: list[int]) -> Mask | None:
-        """Return the mask of tokens that may follow, or None if the text is complete and nothing can."""
-
-
-def _constraint(settings: Settings, prompt: EncodedPrompt, tokenizer: Tokenizer) -> Constraint | None:
+def _text_constraint(settings: Settings, prompt: EncodedPrompt, tokenizer: Tokenizer) -> Constraint | None:
     if settings.choice:
         return ChoiceConstraint(settings.choice, prompt, tokenizer)
     if settings.constraints:
         from unembed.decoding.constraints.grammar import GrammarConstraint
 
-        return GrammarConstraint(settings, prompt, tokenizer)
+        return GrammarConstraint.of(settings, prompt, tokenizer)
     return None
 
 
@@ -43,7 +36,13 @@ class LogitsProcessor:
         self.prompt = prompt
         self.settings = settings
         self.tokenizer = tokenizer
-        self.constraint = _constraint(settings, prompt, tokenizer)
+        self.text_constraint = constraint = _text_constraint(settings, prompt, tokenizer)
+        free = FreeText(prompt.strips_space)
+        if prompt.answer_format.calls:
+            constraint = ToolCallConstraint(constraint or free, settings, prompt, tokenizer)
+        if prompt.answer_format.thinking and (constraint or settings.think_tokens is not None):
+            constraint = ThinkingConstraint(constraint or free, settings, prompt, tokenizer)
+        self.constraint = constraint  # This covers any thinking and tool calls too.
         self.strips_space = self.constraint.strips_space if self.constraint else prompt.strips_space
         self._sampler = Sampler(settings, tokenizer, len(prompt.ids))
 
@@ -60,13 +59,21 @@ class LogitsProcessor:
     def allowed(self, tokens: list[int]) -> Mask | None:
         """Return the mask of tokens that may follow a text that isn't over, or None if any token may."""
         start = len(self.prompt.ids)
-        if self.constraint and len(tokens) >= start:
-            return self.constraint.allowed(tokens[start:])
+        mask = self.constraint.allowed(tokens[start:]) if self.constraint and len(tokens) >= start else ANY_TOKEN
+        if mask is not ANY_TOKEN:
+            return mask
         if self.prompt.requires_space and len(tokens) == start:
             allowed = np.zeros(self.tokenizer.size, bool)
             allowed[self.tokenizer.token_bytes.space_ids] = True
             return allowed
         return None
+
+    def is_at_answer(self, tokens: list[int]) -> bool:
+        """Return whether the next token could be the first of the answer, which comes after any thinking."""
+        generated = tokens[len(self.prompt.ids) :]
+        if isinstance(self.constraint, ThinkingConstraint):
+            return self.constraint.answer_start(generated) == len(generated)
+        return not generated
 
     def process(self, logits: TopK, tokens: list[int]) -> SamplingDistribution:
         """Return the distribution that the next token is sampled from, which is empty once a constraint is complete."""
@@ -75,4 +82,17 @@ class LogitsProcessor:
             return SamplingDistribution(
                 np.zeros(0, int), np.zeros(0), np.full(size, -math.inf), allowed=np.zeros(size, bool)
             )
-        return self._sampler.process(logits, tokens, self.allowed(tokens))
+        return self._sampler.process(logits, tokens, self._without_unwanted_markers(logits, tokens))
+
+    def _without_unwanted_markers(self, logits: TopK, tokens: list[int]) -> Mask | None:
+        """Return the allowed tokens, less the start of a call or of thinking if the model would rather write text.
+
+        A constraint rules out most ways to start a text, so a call would otherwise win however unlikely it was.
+        """
+        allowed, text = self.allowed(tokens), self.text_constraint
+        if allowed is None or text is None or text is self.constraint or len(tokens) < len(self.prompt.ids):
+            return allowed
+        if not self.is_at_answer(tokens) or allowed[logits.first(len(allowed)).best_first(1)[0]]:
+            return allowed
+        starts = text.allowed([])
+        return allowed if starts is None or self.settings.call_rules.is_required else starts

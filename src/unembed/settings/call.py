@@ -173,6 +173,8 @@ class Settings:
             raise SettingError(f"Give only one of `{self.constraints[0]}` and `{self.constraints[1]}`.")
         if self.constraints and (self.stop or self.ignore_eos):
             raise SettingError(f"`{self.constraints[0]}` can't be combined with `stop` or `ignore_eos`.")
+        if self.tools and self.ignore_eos:
+            raise SettingError("`tools` can't be combined with `ignore_eos`.")
         if self.slide and self.choice:
             raise SettingError("`choice` can't be combined with `slide`.")
         if self.slide and any("@" in site for name in INTERVENTIONS for site in getattr(self, name)):

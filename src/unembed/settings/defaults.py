@@ -92,6 +92,8 @@ class Defaults:
                 values.pop(name, None)
         if given.get("ignore_eos"):
             values.pop("stop", None)  # Ollama's models list their end tokens here too.
+        if given.get("tools"):
+            values.pop("no_repeat_ngram", None)  # A call repeats what the prompt says about its tool.
         sampling = sampling or any(name in given for name in _SAMPLING)
         if sampling and not values.get("temperature", True):
             del values["temperature"]

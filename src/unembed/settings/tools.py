@@ -10,7 +10,8 @@ from unembed.errors import SettingError
 from unembed.settings.declaring import ValueType
 
 type Tool = dict[str, Any]  # This is {"type": "function", "function": {"name", "description", "parameters"}}.
-_NAME = re.compile(r"[\w.:/-]{1,128}", re.ASCII)
+NAME_CHARACTER = "[A-Za-z0-9_.:/-]"
+_SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema")  # These are OpenAI's, Anthropic's and MCP's.
 _MODES = ("auto", "none", "required")
 _MAX_TOOLS = 512
 
@@ -30,16 +31,16 @@ def _function(given: object) -> Mapping[str, Any]:
 def _tool(given: object) -> Tool:
     function = _function(given)
     name = function["name"]
-    if not _NAME.fullmatch(name):
+    if not re.fullmatch(NAME_CHARACTER + "{1,128}", name):
         raise SettingError(f"A tool's name must be 1 to 128 letters, digits or any of _-.:/, not {name[:60]!r}.")
     description = function.get("description") or ""
-    parameters = function.get("parameters") or {"type": "object", "properties": {}}
+    parameters = next(filter(None, map(function.get, _SCHEMA_KEYS)), {"type": "object", "properties": {}})
     if not isinstance(description, str):
         raise SettingError(f"The description of the tool {name!r} must be a string.")
     if not isinstance(parameters, Mapping) or parameters.get("type", "object") != "object":
         raise SettingError(f"The parameters of the tool {name!r} must be a JSON schema of the type 'object'.")
     try:
-        parameters = json.loads(json.dumps(parameters, allow_nan=False))
+        parameters = json.loads(json.dumps(parameters, allow_nan=False, ensure_ascii=False).encode())
     except (TypeError, ValueError, RecursionError) as error:
         raise SettingError(f"The parameters of the tool {name!r} must be plain JSON ({error}).") from error
     strict = {"strict": True} if function.get("strict") is True else {}

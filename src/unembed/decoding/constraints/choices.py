@@ -82,8 +82,8 @@ class ChoiceConstraint:
         allowed[self._prompt.end_ids] = node.ends_a_choice
         return allowed
 
-    def likeliest(self, room: int) -> Work[list[int]]:
-        """Find the ids of the likeliest choice by best-first search, with `room` tokens left in the context.
+    def likeliest(self, before: list[int], room: int) -> Work[list[int]]:
+        """Find the ids of the likeliest choice after the ids `before` by best-first search, in `room` tokens.
 
         A choice that begins another, as 1 begins 10, doesn't get the probability of going on into that one.
         """
@@ -93,7 +93,7 @@ class ChoiceConstraint:
             prefixes: list[_Prefix] = []
             while heap and heap[0].node and len(prefixes) < _PREFIXES_PER_PASS:
                 prefixes.append(heapq.heappop(heap))
-            results = yield from forward_together([ForwardRequest(self._prompt.ids + each.ids) for each in prefixes])
+            results = yield from forward_together([ForwardRequest(before + each.ids) for each in prefixes])
             logits = yield from project(np.concatenate([each.hidden for each in results]))
             for (cost, _, ids, node), row in zip(prefixes, logits, strict=True):
                 assert node

@@ -10,6 +10,7 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper, regex_to_lark
 
 from unembed.arrays import Mask, common_prefix_length
+from unembed.decoding.constraints.schema_libraries import Schema
 from unembed.decoding.constraints.schemas import MAX_ALTERNATIVES, enforceable
 from unembed.errors import InputError, UnembedError
 from unembed.prompts import EncodedPrompt
@@ -95,9 +96,20 @@ def _compiled(tokenizer: Tokenizer, end_ids: tuple[int, ...], source: str) -> LL
     return LLMatcher(_vocabulary(tokenizer, end_ids), source, log_level=0, limits=_LIMITS)
 
 
+def json_rule(schema: Schema) -> str:
+    """Return the Lark expression for JSON that follows a schema from `enforceable`."""
+    return "%json " + json.dumps(schema | {"x-guidance": _JSON_STYLE}, ensure_ascii=False)
+
+
+def grammar_problem(lark: str) -> str | None:
+    """Return why a grammar can't be compiled, or None if it can."""
+    is_error, messages = LLMatcher.validate_grammar_with_warnings(lark, limits=_LIMITS)
+    return _explain_error(messages[0]) if is_error else None
+
+
 @lru_cache(64)
 def _json_rule(schema: str) -> str:
-    return "%json " + json.dumps(enforceable(json.loads(schema)) | {"x-guidance": _JSON_STYLE}, ensure_ascii=False)
+    return json_rule(enforceable(json.loads(schema)))
 
 
 def _lark(settings: Settings, tokenizer: Tokenizer) -> str:
@@ -126,22 +138,17 @@ class _State(NamedTuple):
 
 
 class GrammarConstraint:
-    """The Constraint for the settings `regex`, `json_schema` and `grammar`.
+    """The Constraint for a text that follows the grammar `lark`. Error messages call the grammar `kind`.
 
     To roll back, it keeps copies of the matcher, because a mask can be stale after llguidance's own rollback.
     """
 
-    def __init__(self, settings: Settings, prompt: EncodedPrompt, tokenizer: Tokenizer) -> None:
-        self._kind = _KINDS[settings.constraints[0]]
+    def __init__(self, lark: str, kind: str, prompt: EncodedPrompt, tokenizer: Tokenizer) -> None:
+        self._kind = kind
         self._tokenizer = tokenizer
         self._end_ids = prompt.end_ids
         if tokenizer.token_bytes.marks_word_ends:
             raise InputError(f"A {self._kind} can't be used with a tokenizer that marks the ends of words.")
-        try:
-            lark = _lark(settings, tokenizer)
-            lark.encode()
-        except UnicodeError as error:
-            raise InputError(f"The {self._kind} is not valid UTF-8.") from error
         # A special token spells its name like any other, but only where the constraint asks for that name.
         unescaped = lark.replace("\\", "")
         self._unnamed_specials = [
@@ -160,6 +167,17 @@ class GrammarConstraint:
         self._first = self._start(lark, space)
         self._consumed: list[int] = []
         self._states = deque([self._first], _MAX_ROLLBACK_TOKENS)  # There is one for each recent token of `_consumed`.
+
+    @classmethod
+    def of(cls, settings: Settings, prompt: EncodedPrompt, tokenizer: Tokenizer) -> GrammarConstraint:
+        """Return the constraint for the setting `regex`, `json_schema` or `grammar`."""
+        kind = _KINDS[settings.constraints[0]]
+        try:
+            lark = _lark(settings, tokenizer)
+            lark.encode()
+        except UnicodeError as error:
+            raise InputError(f"The {kind} is not valid UTF-8.") from error
+        return cls(lark, kind, prompt, tokenizer)
 
     def _takes_a_space_first(self, lark: str) -> bool:
         try:

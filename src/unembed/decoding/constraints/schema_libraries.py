@@ -25,9 +25,14 @@ _ONLY_THESE = re.compile(r"\^?\[((?:\\.|[^\]\\^])(?:\\.|[^\]\\])*)\]\*\$")
 # Each negative look-ahead at the start of a pattern maps to a plain pattern that says the same.
 _NEGATIONS = {r"\.": r"^([^.]|$)", r".*\.\.": r"^([^.]|\.[^.])*\.?$"}
 _IMPLIED_BY_DURATION = r"(?!.*W)", r"(?=\d|T\d)", r"(?=\d)"  # Zod's pattern has these; the format implies them.
-_NAME_PATTERNS = {
+_DATE = "[1-9][0-9]{3}-((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
+_TIME = r"([01][0-9]|2[0-3]):[0-5][0-9]:[0-5][0-9](\.[0-9]+)?(Z|[+-]([01][0-9]|2[0-3]):[0-5][0-9])"
+# llguidance knows formats only for JSON's values, so these patterns stand in for them elsewhere.
+FORMAT_PATTERNS = {
     "uuid": "^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$",
-    "date": "^[1-9][0-9]{3}-((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)$",
+    "date": f"^{_DATE}$",
+    "time": f"^{_TIME}$",
+    "date-time": f"^{_DATE}T{_TIME}$",
 }
 
 
@@ -82,8 +87,8 @@ def _rewrite_dictionary(schema: Schema, root: Schema) -> Schema:
         return schema
     if limits.keys() == {"const"}:
         limits = {"enum": [limits["const"]]}
-    if limits.keys() == {"format"} and str(limits["format"]) in _NAME_PATTERNS:
-        limits = {"pattern": _NAME_PATTERNS[limits["format"]]}
+    if limits.keys() == {"format"} and str(limits["format"]) in FORMAT_PATTERNS:
+        limits = {"pattern": FORMAT_PATTERNS[limits["format"]]}
     if limits.keys() <= {"minLength", "maxLength"}:
         limits = {"pattern": f"^.{{{limits.get('minLength', 0)},{limits.get('maxLength', '')}}}$"}
     match limits:

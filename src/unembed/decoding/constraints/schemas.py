@@ -209,6 +209,29 @@ def enforceable(schema: Schema) -> Schema:
     return closed
 
 
+def loosened(schema: Any, root: Schema, can_enforce: Callable[[Schema], bool]) -> Any:
+    """Return a copy of a schema within `root` that has only what can be enforced, for tools, which users seldom write.
+
+    `can_enforce` says whether llguidance accepts a schema, which decides on each pattern and format.
+    """
+    if not isinstance(schema, dict):
+        return schema if isinstance(schema, bool) else True
+    kept = (*_ASSERTIONS, "$defs", "definitions", "nullable")
+    loose = {key: value for key, value in rewrite_for_llguidance(schema, root).items() if key in kept}
+    for key in (*_UNENFORCEABLE, "additionalItems"):
+        loose.pop(key, None)
+    for key in loose.keys() & {"pattern", "format"}:
+        if not can_enforce({"type": "string", key: loose[key]}):
+            del loose[key]
+    if "oneOf" in loose and "anyOf" not in loose:
+        loose["anyOf"] = loose.pop("oneOf")
+    if isinstance(loose.get("items"), list):  # This is how older drafts write a tuple.
+        loose["prefixItems"] = loose.pop("items")
+    if not isinstance(loose.get("required", []), list):
+        del loose["required"]
+    return _map_subschemas(loose, lambda inner, keyword, path: loosened(inner, root, can_enforce))
+
+
 def reject_repeated_keys(text: str) -> None:
     """Raise an error if a JSON object has a key twice. No grammar prevents that, and a parser would lose a value."""
 
