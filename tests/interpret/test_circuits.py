@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from support.checkpoints import FAMILIES, random_ids, reference, save_random
+from support.checkpoints import FAMILIES, MIXTURES, random_ids, reference, save_random
 from support.hooks import (
     blocks_of,
     final_norm,
@@ -23,9 +23,10 @@ import unembed
 IDS = random_ids(40)  # longer than the families' windows
 OTHER = random_ids(40, seed=1)
 PAIR = {"tokens": ["a"], "versus": "b"}
+CASES = [pytest.param(family, marks=pytest.mark.large if family in MIXTURES else ()) for family in FAMILIES]
 
 
-@pytest.fixture(scope="module", params=FAMILIES)
+@pytest.fixture(scope="module", params=CASES)
 def theirs(request, tmp_path_factory):
     return reference(save_random(tmp_path_factory.mktemp(request.param), request.param))
 

@@ -8,7 +8,16 @@ import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from support.checkpoints import FAMILIES, VOCAB, edit_json, random_ids, reference, reference_logprobs, save_random
+from support.checkpoints import (
+    FAMILIES,
+    MIXTURES,
+    VOCAB,
+    edit_json,
+    random_ids,
+    reference,
+    reference_logprobs,
+    save_random,
+)
 from support.running import error_message, logprobs_of, run, run_json
 
 import unembed
@@ -46,10 +55,28 @@ def assert_matches(base, folder, expected):
         np.testing.assert_allclose(found, expected, atol=1e-3, rtol=0)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family not in MIXTURES])
 def test_every_linear_layer_of_every_family(tmp_path, family):
     base = save_random(tmp_path / "base", family)
     assert_matches(base, tmp_path / "lora", save_adapter(base, tmp_path / "lora", fan_in_fan_out=family == "gpt2"))
+
+
+def test_a_mixture_of_experts_takes_an_adapter_on_its_attention_and_shared_expert(tmp_path):
+    base = save_random(tmp_path / "base", "granitemoeshared")
+    targets = r".*(self_attn\..*|shared_mlp\..*_linear)"
+    assert_matches(base, tmp_path / "lora", save_adapter(base, tmp_path / "lora", target_modules=targets))
+
+
+def test_an_adapter_on_the_experts_is_rejected_in_both_of_its_forms(tmp_path):
+    base = save_random(tmp_path / "base", "olmoe")
+    save_adapter(base, stacked := tmp_path / "stacked", target_modules=[], target_parameters=["experts.down_proj"])
+    with pytest.raises(unembed.CheckpointError, match=r"target_parameters.*merge_and_unload"):
+        unembed.load(base, adapter=stacked)
+    save_adapter(base, separate := tmp_path / "separate", target_modules=["q_proj"])
+    path = separate / "adapter_model.safetensors"
+    save_file(renamed("self_attn.q_proj", "mlp.experts.3.up_proj")(load_file(path)), path)
+    with pytest.raises(unembed.CheckpointError, match=r"tunes the experts.*merge_and_unload"):
+        unembed.load(base, adapter=separate)
 
 
 CASES = {

@@ -24,7 +24,8 @@ def save(folder, kind, tied, family=None):
     config = transformers.AutoConfig.for_model(
         kind, text_config=text, vision_config=dict(tower), tie_word_embeddings=tied
     )
-    model = randomise(transformers.AutoModelForImageTextToText.from_config(config, attn_implementation="eager"))
+    plainly = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    model = randomise(transformers.AutoModelForImageTextToText.from_config(config, **plainly))
     model.save_pretrained(folder)
     byte_level_tokenizer().save(str(folder / "tokenizer.json"))
     return model.eval().requires_grad_(False)

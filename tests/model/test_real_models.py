@@ -11,7 +11,7 @@ SHORT = "The cat sat on the"
 LONG = (ROOT / "src/unembed/backends/calibration.txt").read_text("utf-8") + SHORT * 14
 MODELS = ["smollm2", "gpt2", "distilgpt2", "pythia-160m", "EleutherAI/gpt-neo-125m"]
 LARGE_NAMES = ["smollm2-360m-instruct", "smollm2-1.7b-instruct", "ibm-granite/granite-4.0-350m", "microsoft/phi-1_5"]
-LARGE_NAMES += ["HuggingFaceTB/SmolLM3-3B"]
+LARGE_NAMES += ["HuggingFaceTB/SmolLM3-3B", "ibm-granite/granite-3.1-1b-a400m-instruct"]
 LARGE = [pytest.param(name, marks=pytest.mark.large) for name in LARGE_NAMES]
 
 

@@ -45,6 +45,10 @@ SHAPES = {
     "LFM3-1.7B": ("lfm3", sizes(2048, 7680, 16, 4, head_dim=128)),
     "Qwen3-0.6B": ("qwen3", sizes(1024, 3072, 16, 8, head_dim=128)),
     "LFM2-350M": ("lfm2", sizes(1024, 6656, 16, 8, block_multiple_of=256)),
+    "Qwen3-30B-A3B": (
+        "qwen3_moe",
+        sizes(2048, 6144, 32, 4, head_dim=128, num_experts=128, num_experts_per_tok=8, moe_intermediate_size=768),
+    ),
     "Qwen3.5-0.8B": (
         "qwen3_5_text",
         sizes(1024, 3584, 8, 2, head_dim=256, linear_num_key_heads=16, linear_num_value_heads=16)

@@ -52,7 +52,7 @@ def _module_of(block, part):
     if part == "attn":
         return after_attention or projection_of(block)
     if part == "mlp":
-        return after_mlp or _first(block, ("mlp", "shared_mlp", "feed_forward", "fc2"))
+        return after_mlp or _first(block, ("mlp", "shared_mlp", "block_sparse_moe", "feed_forward", "fc2"))
     return block
 
 
@@ -125,10 +125,13 @@ def _hook(model, site, change):
 
     scale = getattr(block, "residual_multiplier", 1) if part else 1
 
-    def after(_, inputs, output):
+    def after(module, inputs, output):
         if isinstance(output, tuple):
             return change(output[0][0])[None], *output[1:]
-        return change(output.flatten(0, -2) * scale).view(output.shape) / scale
+        # Granite adds its experts' output to its shared MLP's in the block itself.
+        is_shared = module is getattr(block, "shared_mlp", None) and getattr(block, "block_sparse_moe", None)
+        routed = block.block_sparse_moe(*inputs) if is_shared else 0
+        return change((output + routed).flatten(0, -2) * scale).view(output.shape) / scale - routed
 
     return _module_of(block, part).register_forward_hook(after)
 

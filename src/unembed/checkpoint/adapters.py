@@ -20,6 +20,8 @@ _WRAPPERS = "model|transformer|decoder|language_model|text_model|module|_orig_mo
 _NON_TEXT_MODULES = re.compile(
     r"\b((vision|audio)_(tower|model)|visual|multi_modal_projector|connector|embed_(vision|audio))\."
 )
+_EXPERT_MODULES = re.compile(r"\b(experts|block_sparse_moe\.(input|output)_linear)\.")
+_MERGE_HINT = "Merge the adapter with PEFT's merge_and_unload(), and save that."
 _LORA_FACTOR = re.compile(r"(.+)\.lora_(embedding_)?([AB])(\.default)?(\.weight)?")
 
 
@@ -42,10 +44,9 @@ class Adapter:
 def read_adapter_config(folder: Path) -> Config:
     """Read an adapter's config, and reject every kind of adapter but plain LoRA for a language model."""
     config = Config(read_json(folder / ADAPTER_CONFIG), ADAPTER_CONFIG)
-    hint = "Merge the adapter with PEFT's merge_and_unload(), and save that."
     if str(config.get("peft_type", "LORA")).upper() != "LORA":
-        config.unsupported("peft_type", f"Only LoRA is. {hint}")
-    config.forbid(*_NOT_IMPLEMENTED, hint=hint)
+        config.unsupported("peft_type", f"Only LoRA is. {_MERGE_HINT}")
+    config.forbid(*_NOT_IMPLEMENTED, hint=_MERGE_HINT)
     if config.get("init_lora_weights", True) not in _INITS_THAT_KEEP_BASE_WEIGHTS:
         config.unsupported("init_lora_weights", "It changes the base's weights too: have PEFT convert or merge it.")
     if config.get("task_type", "CAUSAL_LM") not in ("CAUSAL_LM", "FEATURE_EXTRACTION"):
@@ -109,6 +110,8 @@ def read_adapter(name: str, folder: Path, spec: Spec) -> Adapter:
         if _NON_TEXT_MODULES.search(key) or ".original_module." in key:  # Text never passes through these.
             continue
         check_precision(tensor)
+        if _EXPERT_MODULES.search(key):
+            raise CheckpointError(f"The adapter tunes the experts (`{key}`), which is not implemented. {_MERGE_HINT}")
         if match := _LORA_FACTOR.fullmatch(key):
             factors.setdefault((match[1], bool(match[2])), {})[match[3]] = tensor
         elif ".base_layer." in key:

@@ -124,6 +124,8 @@ def _experts_source(layer: ExpertLinear, block: str, names: str, tensors: dict[s
             parts[name] = _checked(tensors, name, (count, *shape) if is_stacked else shape)
             own[name] = parts[name].of_expert(expert) if is_stacked else parts[name]
         experts.append(WeightSource(own, None, None))
+    if len({expert.dtype for expert in experts}) > 1:
+        raise CheckpointError(f"The experts of `{block}` differ in precision. Save them all in the same one.")
     return ExpertsSource(parts, None, None, experts=tuple(experts))
 
 
