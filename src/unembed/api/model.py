@@ -19,6 +19,7 @@ from unembed.api.keywords import (
     expand_keywords,
 )
 from unembed.arrays import Floats
+from unembed.batch.results import BatchResults
 from unembed.batch.rows import ParsedRow, Row, RowReader, run_rows
 from unembed.decoding.context_shift import ContextShift
 from unembed.decoding.distribution import Distribution
@@ -100,11 +101,12 @@ class Model(LoadedModel):
         first_row: int = 0,
         ready: Callable[[], bool] = lambda: True,
         **settings: Unpack[GenerateKeywords],
-    ) -> Iterator[Generation | UnembedError]:
+    ) -> BatchResults[Generation]:
         """Yield a Generation for each row, in order, or the error of a row that fails. Row i uses seed + i.
 
         Args:
-            rows: Each is a prompt, or a mapping with a prompt, settings of its own and any other keys.
+            rows: Each is a prompt, or a mapping with a prompt, settings of its own and any other keys. A pandas
+                DataFrame is read as a table, and `to_pandas()` on the results gives one back.
             column: The key that holds each row's prompt.
             template: A prompt to fill in from each row, such as "Ticket: {body}".
             first_row: The number of the first row, when continuing an earlier batch.
@@ -184,7 +186,7 @@ class Model(LoadedModel):
         first_row: int = 0,
         ready: Callable[[], bool] = lambda: True,
         **settings: Unpack[InspectKeywords],
-    ) -> Iterator["Inspection | UnembedError"]:
+    ) -> BatchResults["Inspection"]:
         """Run `inspect` on rows as `generate_batch` takes them. A row may set `token`, `versus` and `patch_from`."""
         from unembed.interpret.inspector import row_starter
         from unembed.interpret.request import row_settings, split_keywords
@@ -238,6 +240,8 @@ class Model(LoadedModel):
         window: int | None = None,
         stride: int | None = None,
         by: Literal["token", "word"] = "token",
+        regions: str | None = None,
+        split_punctuation: bool = False,
         progress: ProgressCallback | None = None,
         **settings: Unpack[ScoreKeywords],
     ) -> "Score":
@@ -248,9 +252,13 @@ class Model(LoadedModel):
             window: The most tokens that the model reads at once. A longer text is scored in a sliding window.
             stride: How many tokens the window moves at a time.
             by: "word" adds each word's surprisal.
+            regions: A mark, such as "|", that divides the text into regions whose words to sum. It isn't scored.
+            split_punctuation: Count the punctuation before and after a word as words of their own.
             progress: A function that is called with the number of tokens done and the total.
         """
-        options = self.scoring.options(window, stride, settings, by=by)
+        options = self.scoring.options(
+            window, stride, settings, by=by, regions=regions, split_punctuation=split_punctuation
+        )
         work = self.scoring.score(text, context, options, progress=progress is not None)
         return self.engine.run_reporting(work, progress)
 
@@ -289,9 +297,11 @@ class Model(LoadedModel):
         window: int | None = None,
         stride: int | None = None,
         by: Literal["token", "word"] = "token",
+        regions: str | None = None,
+        split_punctuation: bool = False,
         normalize: Literal["tokens", "bytes"] | None = None,
         **settings: Unpack[ScoreKeywords],
-    ) -> Iterator["Score | Ranking | UnembedError"]:
+    ) -> BatchResults["Score | Ranking"]:
         """Run `score`, or `rank` where there is a `choice`, on rows as `generate_batch` takes them.
 
         A row may set its own `context` and `choice`, and its `answer` says which choice is right.
@@ -299,7 +309,9 @@ class Model(LoadedModel):
         from unembed.scoring.scorer import ROW_SETTINGS
 
         reader = RowReader(ROW_SETTINGS, column, template, choice)
-        options = self.scoring.options(window, stride, settings, by=by, normalize=normalize)
+        options = self.scoring.options(
+            window, stride, settings, by=by, regions=regions, split_punctuation=split_punctuation, normalize=normalize
+        )
         start = self.scoring.row_starter(context, choice, options)
         return run_rows(rows, reader, start, partial(run_in_order, self.engine), first_row, ready)
 
@@ -335,7 +347,7 @@ class Model(LoadedModel):
         window: int | None = None,
         stride: int | None = None,
         **settings: Unpack[CompareKeywords],
-    ) -> Iterator["Comparison | UnembedError"]:
+    ) -> BatchResults["Comparison"]:
         """Run `compare` on rows as `generate_batch` takes them."""
         from unembed.scoring.comparer import ROW_SETTINGS, Comparer
 

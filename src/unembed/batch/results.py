@@ -37,7 +37,7 @@ def _lines(outcome: Result | UnembedError, kind: str | None) -> list[Cells]:
     if isinstance(outcome, UnembedError):
         return [{"row": outcome.row, "error": str(outcome)}]
     if kind is None:
-        kind = next((name for name in ("words", "totals") if name in outcome.table_names()), None)
+        kind = next((name for name in ("regions", "words", "totals") if name in outcome.table_names()), None)
     return [{"row": getattr(outcome, "row", None)} | line for line in list(outcome.table(kind)) or [{}]]
 
 
@@ -59,7 +59,7 @@ class BatchResults[T](Iterator[T | UnembedError]):
     def to_pandas(self, kind: str | None = None) -> "DataFrame":  # noqa: UP037 (help() evaluates it)
         """Run the rows that are left, and return their own columns, then `row`, the results' columns and `error`.
 
-        `kind` names a table of each result, as in `rows`. By default it is "words" or "totals", if there is one.
+        `kind` names a table of each result, as in `rows`. By default it is any "regions", "words" or "totals".
         If the rows came from pandas, each line has its row's index.
         """
         import pandas

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from unembed.batch.resume import RowFlags
 from unembed.cli.command import command
-from unembed.cli.options import ModelOptions, ScoringOptions, option
+from unembed.cli.options import ModelOptions, ScoringOptions, option, switch
 from unembed.cli.output import result_output, show
 from unembed.cli.prompt_input import read_prompt
 from unembed.cli.setting_options import RunConfig, setting_options
@@ -34,9 +34,18 @@ class ScoreOptions(ScoringOptions, ModelOptions):
     by: Literal["token", "word"] | None = option(
         "Scoring", "UNIT", "Report each token (token), or each word with its surprisal (word)."
     )
+    regions: str | None = option(
+        "Scoring", "MARK", "With --by word, sum the words between these marks in the text, such as '|'."
+    )
+    split_punctuation: bool = switch("Scoring", "With --by word, count the punctuation around a word as its own word.")
     normalize: Literal["tokens", "bytes"] | None = option(
         "Scoring", "UNIT", "Divide each choice's log-probability by its length. UNIT is tokens or bytes."
     )
+
+    @property
+    def word_keywords(self) -> dict[str, Any]:
+        given = {"by": self.by, "regions": self.regions, "split_punctuation": self.split_punctuation or None}
+        return {name: value for name, value in given.items() if value is not None}
 
 
 @command(
@@ -57,8 +66,9 @@ def score(options: ScoreOptions) -> None:
     """Measure how likely a text is, or which of several continuations is likeliest."""
     config = RunConfig(options, _SETTINGS)
     has_choices = "choice" in config.settings
-    if options.by and has_choices:
-        raise InputError(f"--by {options.by} splits a text's score, so it can't be combined with --choice.")
+    if options.word_keywords and has_choices:
+        flag = next(iter(options.word_keywords)).replace("_", "-")
+        raise InputError(f"--{flag} splits a text's score, so it can't be combined with --choice.")
     if options.batch:
         return _score_batch(config, options)
     if options.normalize and not has_choices:
@@ -73,9 +83,9 @@ def _score_text(config: RunConfig, options: ScoreOptions, text: str | list[int])
 
     model = config.open_model()
     with ProgressBar() as bar:
-        keywords = options.scoring_keywords | config.settings
-        result = model.score(text, by=options.by or "token", progress=bar.counting("tokens"), **keywords)
-    items = "tokens" if result.words is None else "words"
+        keywords = options.scoring_keywords | options.word_keywords | config.settings
+        result = model.score(text, progress=bar.counting("tokens"), **keywords)
+    items = result.table_names()[0]
     show(result, options, items, lambda screen: screen.show(score_lines(result, screen.size[0], screen.has_colour)))
 
 
@@ -102,9 +112,7 @@ def _score_batch(config: RunConfig, options: ScoreOptions) -> None:
 
     if options.by and options.format == "text":
         raise InputError("--format text has one value per row, so it can't show --by. Use csv or jsonl.")
-    keywords: dict[str, Any] = options.scoring_keywords | {"normalize": options.normalize}
-    if options.by:
-        keywords["by"] = options.by
+    keywords: dict[str, Any] = options.scoring_keywords | options.word_keywords | {"normalize": options.normalize}
     run = BatchRun(config, options, keywords | {"command": "score"})
     results = run.model.score_batch(run.rows(), **keywords, **run.keywords)
     columns, rows = partial(_columns, by=options.by), partial(_table_rows, by=options.by)
@@ -122,6 +130,8 @@ def _table_rows(result: Score | Ranking, by: str | None) -> Iterable[dict[str, A
 def _columns(given: set[str], by: str | None) -> list[str]:
     if by == "word":
         columns = ["index", "word", "start", "end", "logprob", "surprisal", "token_surprisal"]
+        if "regions" in given:
+            columns[1:4] = ["text", "start", "end", "word_count"]
         before = ["surprisal_before"]
     elif by == "token" and "choice" not in given:
         columns, before = ["index", "id", "token", "logprob", "rank"], ["logprob_before"]

@@ -28,6 +28,21 @@ class Word(Record):
     surprisal: float | None  # in bits, and like `logprob` corrected for the space that ends the word
     token_surprisal: float | None  # the plain sum over its tokens
     surprisal_before: float | None = None
+    region: int | None = None  # the index of the region that it is in
+
+
+@dataclass(slots=True)
+class Region(Record):
+    """A marked part of a scored text. Its numbers are the sums of its words', or None if one of those has none."""
+
+    text: str
+    start: int  # an offset in the text without its marks
+    end: int
+    word_count: int
+    logprob: float | None
+    surprisal: float | None
+    token_surprisal: float | None
+    surprisal_before: float | None = None
 
 
 @dataclass(slots=True, repr=False)
@@ -35,8 +50,10 @@ class Score(Result):
     """How likely a model finds a text, as `Model.score` returns it.
 
     `logprob` is the natural-log probability of the whole text, and `tokens` has each token's. With `by="word"`, `words`
-    has each word's surprisal in bits. `start_token` is the BOS token, if one was put first. A field that ends in
-    `_before` is the value without the interventions. `rows(kind)` gives "tokens", "words" or "totals".
+    has each word's surprisal in bits, and `regions` has their sums over any marked regions.
+    `start_token` is the BOS token, if one was put first. A field that ends in
+    `_before` is the value without the interventions. `rows(kind)` gives "tokens", "words", "regions" or
+    "totals".
     """
 
     model: str
@@ -49,6 +66,7 @@ class Score(Result):
     window: int
     stride: int
     words: list[Word] | None = None
+    regions: list[Region] | None = None
     interventions: list[str] | None = None
     logprob_before: float | None = None
     perplexity_before: float | None = None
@@ -63,11 +81,12 @@ class Score(Result):
             "tokens": numbered(rows),
             "totals": [totals | cells(self, "logprob_before", "perplexity_before")],
         }
-        if self.words is None:
-            return tables
         before = ["surprisal_before"] if self.interventions else []  # as a column even where it is None
-        words = (word.to_dict() | {name: getattr(word, name) for name in before} for word in self.words)
-        return {"words": numbered(words)} | tables
+        for kind, parts in (("words", self.words), ("regions", self.regions)):
+            if parts:
+                lines = (part.to_dict() | {name: getattr(part, name) for name in before} for part in parts)
+                tables = {kind: numbered(lines)} | tables
+        return tables
 
     def arrays(self) -> dict[str, Any]:
         return columns(self.tokens, ids="id", logprobs="logprob", ranks="rank")

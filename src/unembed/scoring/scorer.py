@@ -14,6 +14,7 @@ from unembed.loaded_model import LoadedModel
 from unembed.results.scores import Choice, Ranking, Score, ScoredToken, perplexity
 from unembed.scoring.answers import right_choice
 from unembed.scoring.passages import Passage, PassageEncoder, is_empty, shown_context
+from unembed.scoring.regions import MarkedText
 from unembed.scoring.token_scorer import TokenScorer
 from unembed.scoring.windows import Windowing
 from unembed.scoring.words import TokenSets, WordScorer, word_spans
@@ -30,11 +31,17 @@ class ScoringConfig:
     stride: int | None
     given: dict[str, Any]  # checked settings
     by: str = "token"
+    regions: str | None = None  # the mark between them
+    split_punctuation: bool = False
     normalize: str | None = None
 
     def __post_init__(self) -> None:
         if self.by not in ("token", "word"):
             raise SettingError(f"`by` must be token or word, not {self.by!r}.")
+        if self.regions is not None and not (isinstance(self.regions, str) and self.regions.strip(" ")):
+            raise SettingError("`regions` must be the mark that stands between them, such as |.")
+        if (self.regions or self.split_punctuation) and self.by != "word":
+            raise SettingError("`regions` and `split_punctuation` are for words, so add `by` word.")
         if self.normalize not in (None, "tokens", "bytes"):
             raise SettingError(f"`normalize` must be tokens or bytes, not {self.normalize!r}.")
 
@@ -63,11 +70,11 @@ def _total_logprob(tokens: list[ScoredToken]) -> float:
 
 
 def _fill_before(result: Any, unedited: Any) -> None:
-    """Set each field `x_before` of a result, and of its tokens, words and choices, to the unedited model's `x`."""
+    """Set each field `x_before` of a result, and of its parts, to the unedited model's `x`."""
     for name in (each.name for each in fields(result)):
         if name.endswith("_before"):
             setattr(result, name, getattr(unedited, name.removesuffix("_before")))
-        elif name in ("tokens", "words", "choices") and getattr(result, name):
+        elif name in ("tokens", "words", "regions", "choices") and getattr(result, name):
             for pair in zip(getattr(result, name), getattr(unedited, name), strict=True):
                 _fill_before(*pair)
 
@@ -135,19 +142,25 @@ class Scorer:
         if options.normalize:
             raise SettingError("`normalize` ranks choices, so it needs `choice`.")
         settings = options.settings
-        passage = PassageEncoder(self._prompts, settings).of_text(text, context)
+        marked = MarkedText.parse(text, options.regions, not is_empty(context)) if options.regions else None
+        passage = PassageEncoder(self._prompts, settings).of_text(marked.text if marked else text, context)
         windowing = Windowing.choose(options.window, options.stride, self._max_positions, [passage])
         edits = self._edits(settings, [passage], windowing)
-        spans = word_spans(self._prompts.tokenizer, passage.text, passage.own_ids) if options.by == "word" else None
+        spans = []
+        if options.by == "word":
+            spans = word_spans(self._prompts.tokenizer, passage.text, passage.own_ids, options.split_punctuation)
+        if marked:
+            marked.check(spans)
 
         def work(top: int) -> Work[Score]:
-            words = WordScorer(self._token_sets, passage, spans) if spans else None
+            words = WordScorer(self._token_sets, passage, spans, options.split_punctuation) if spans else None
             # The last word's surprisal needs the distribution after it, which a dummy token brings.
             extended = replace(passage, ids=[*passage.ids, 0]) if words else passage
             observe = words.observe if words else None
             [tokens] = yield from self._scorer.score([extended], windowing, top, progress, observe)
             del tokens[len(passage.ids) :]
             logprob = _total_logprob(tokens)
+            scored_words = words.words(tokens) if words else None
             return Score(
                 *self._origin,
                 logprob=logprob,
@@ -157,7 +170,8 @@ class Scorer:
                 start_token=passage.start_token,
                 window=windowing.size,
                 stride=windowing.stride,
-                words=words.words(tokens) if words else None,
+                words=scored_words,
+                regions=marked.regions(scored_words) if marked and scored_words else None,
                 context=shown_context(context, settings),
             )
 

@@ -1,6 +1,7 @@
 """The surprisal of words, from the probabilities of their tokens.
 
-A word is what stands between white space, or one character of a script that is written without spaces.
+A word is what stands between white space, or one character of a script that is written without spaces. The
+punctuation at either end of it can be split off, and then counts as a word of its own.
 
 Most tokens start with the space before their word, so a word's own tokens don't yet say that it is over: `vet` may
 still become `veteran`. The probability of the space that ends it is therefore moved to it from the word after
@@ -14,7 +15,7 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cache, cached_property
-from itertools import accumulate
+from itertools import accumulate, takewhile
 from typing import NamedTuple
 
 import numpy as np
@@ -64,6 +65,21 @@ def _words(text: str) -> list[_WordRange]:
     return words
 
 
+def _is_punctuation(character: str) -> bool:
+    return unicodedata.category(character).startswith("P")
+
+
+def _split_punctuation(text: str, word: _WordRange) -> list[_WordRange]:
+    """Split a word into any punctuation before it, itself and any punctuation after it."""
+    own = text[word.start : word.end]
+    leading, trailing = (len(list(takewhile(_is_punctuation, each))) for each in (own, reversed(own)))
+    if leading == len(own):
+        return [word]
+    start, end = word.start + leading, word.end - trailing
+    parts = _WordRange(word.start, start, False), word._replace(start=start, end=end), word._replace(start=end)
+    return [part for part in parts if part.start < part.end]
+
+
 def _without_spaces(text: str) -> str:
     return "".join(text.split())
 
@@ -92,7 +108,7 @@ def _spans(words: list[_WordRange], sizes: list[int], pieces: list[bytes], decod
     )
 
 
-def word_spans(tokenizer: Tokenizer, text: str, ids: Sequence[int]) -> list[WordSpan]:
+def word_spans(tokenizer: Tokenizer, text: str, ids: Sequence[int], split_punctuation: bool) -> list[WordSpan]:
     """Match words to tokens by counting characters other than white space, which a tokenizer may change."""
 
     @cache
@@ -100,6 +116,8 @@ def word_spans(tokenizer: Tokenizer, text: str, ids: Sequence[int]) -> list[Word
         return len(_without_spaces(tokenizer.token_bytes.bytes_of(tokenizer.encode(word)).decode(errors="replace")))
 
     words = _words(text)
+    if split_punctuation:
+        words = [part for word in words for part in _split_punctuation(text, word)]
     if not words:
         raise InputError("The text has no words.")
     pieces = [tokenizer.piece(token).bytes for token in ids]
@@ -116,6 +134,14 @@ def _starts_with_space(data: bytes) -> bool:
     return data[:4].decode(errors="replace")[:1].isspace()
 
 
+def _is_closing_punctuation(data: bytes) -> bool:
+    """Return whether a token is punctuation that can follow a word, as `,` is and `'s` isn't."""
+    if data == b"\xe2\x80":  # which starts a curly quote or a dash, in a vocabulary that has no whole one
+        return True
+    start = data.decode(errors="replace").split(maxsplit=1)[:1]
+    return bool(start) and all(map(_is_punctuation, start[0]))
+
+
 class TokenSets:
     """Finds the sets of tokens whose total probability a word's surprisal depends on."""
 
@@ -130,6 +156,11 @@ class TokenSets:
         return np.array(sorted({*spaced, *tokenizer.eos_ids, *tokenizer.special_ids} & {*range(tokenizer.size)}), int)
 
     @cached_property
+    def word_endings_and_punctuation(self) -> Ints:
+        table = self.tokenizer.token_bytes.table
+        return np.union1d(self.word_endings, np.flatnonzero([_is_closing_punctuation(data) for data in table]))
+
+    @cached_property
     def _sorted(self) -> list[tuple[bytes, int]]:
         return sorted((data, token) for token, data in enumerate(self.tokenizer.token_bytes.table))
 
@@ -141,19 +172,25 @@ class TokenSets:
 class WordScorer:
     """Computes `words`, once `observe` has seen the distribution before each scored token and after the last."""
 
-    def __init__(self, sets: TokenSets, passage: Passage, spans: list[WordSpan]) -> None:
+    def __init__(self, sets: TokenSets, passage: Passage, spans: list[WordSpan], split_punctuation: bool) -> None:
         self._passage = passage
         self._spans = spans
         # The tokens that would end the word before a boundary. Their total probability goes to that word.
         self._closing_tokens: dict[int, dict[Boundary, Ints]] = defaultdict(dict)  # by the token's index
         self._closing_logprobs: dict[Boundary, float] = {}
         ids = passage.own_ids
-        for boundary, needs_space in [(Boundary(0), True), *((span.last, span.needs_space) for span in spans)]:
+        context = sets.tokenizer.token_bytes.bytes_of(passage.context[-4:]).decode(errors="replace")
+        ends = ((span.last, span.needs_space, passage.text[span.end - 1]) for span in spans)
+        for boundary, needs_space, last_character in [(Boundary(0), True, context[-1:] or "."), *ends]:
             data = sets.tokenizer.piece(ids[boundary.token]).bytes if boundary.token < len(ids) else b" "
             if boundary.offset:  # CJK tokens often hold parts of two characters, and must be split between them
                 self._closing_tokens[boundary.token][boundary] = sets.starting_with(data[: boundary.offset])
-            elif needs_space and _starts_with_space(data) and not sets.tokenizer.token_bytes.marks_word_ends:
-                self._closing_tokens[boundary.token][boundary] = sets.word_endings
+            elif needs_space and not sets.tokenizer.token_bytes.marks_word_ends:
+                # Punctuation that is split off ends a word as a space does, but more of it only makes itself longer.
+                ends_at_punctuation = split_punctuation and not _is_punctuation(last_character)
+                if _starts_with_space(data) or (ends_at_punctuation and _is_closing_punctuation(data)):
+                    endings = sets.word_endings_and_punctuation if ends_at_punctuation else sets.word_endings
+                    self._closing_tokens[boundary.token][boundary] = endings
 
     def observe(self, index: int, distribution: Distribution) -> None:
         for boundary, tokens in self._closing_tokens.get(index + self._passage.unscored, {}).items():

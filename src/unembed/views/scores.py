@@ -2,12 +2,13 @@
 
 import heapq
 import math
+from collections.abc import Sequence
 
-from unembed.results.scores import Ranking, Score, Word
+from unembed.results.scores import Ranking, Region, Score, Word
 from unembed.views.colours import tint, tint_legend
-from unembed.views.escape import reversible, visible
+from unembed.views.escape import one_line, reversible, visible
 from unembed.views.formats import counted
-from unembed.views.lines import Column, Line, bar_column, bits, clip, facts, heading, percent, stacked, table
+from unembed.views.lines import MAX_WIDTH, Column, Line, bar_column, bits, clip, facts, heading, percent, stacked, table
 from unembed.views.tokens import relative_bars, tinted_text, token_label
 
 _MAX_TOKENS_LISTED = 24
@@ -35,10 +36,29 @@ def _token_table(result: Score, width: int) -> list[Line]:
     return [heading(title, width), *table(columns, width)]
 
 
-def _word_table(words: list[Word], is_edited: bool, width: int) -> list[Line]:
+def _surprisal_columns(parts: Sequence[Word | Region], is_edited: bool, width: int) -> list[Column]:
     def in_bits(surprisal: float | None) -> str:
         return "unscored" if surprisal is None else f"{surprisal:.2f} bits"
 
+    return [
+        *([Column("before", [in_bits(part.surprisal_before) for part in parts])] if is_edited else []),
+        Column("surprisal", [in_bits(part.surprisal) for part in parts]),
+        relative_bars([part.surprisal or 0 for part in parts], min(24, width // 5), drop=2),
+    ]
+
+
+def _region_table(regions: list[Region], is_edited: bool, width: int) -> list[Line]:
+    columns = [
+        Column("#", [(str(index), "dim") for index in range(len(regions))], drop=3),
+        Column(
+            "region", [(clip(one_line(region.text), min(width, MAX_WIDTH) // 2), "bold") for region in regions], "<"
+        ),
+        *_surprisal_columns(regions, is_edited, width),
+    ]
+    return [heading("Regions", width), *table(columns, width)]
+
+
+def _word_table(words: list[Word], is_edited: bool, width: int) -> list[Line]:
     title = "Words"
     if len(words) > _MAX_WORDS_LISTED:
         title = "Most surprising words"
@@ -46,9 +66,7 @@ def _word_table(words: list[Word], is_edited: bool, width: int) -> list[Line]:
     columns = [
         Column("start", [(f"{word.start:,}", "dim") for word in words], drop=3),
         Column("word", [(token_label(word.word, width), "bold") for word in words], "<"),
-        *([Column("before", [in_bits(word.surprisal_before) for word in words])] if is_edited else []),
-        Column("surprisal", [in_bits(word.surprisal) for word in words]),
-        relative_bars([word.surprisal or 0 for word in words], min(24, width // 5), drop=2),
+        *_surprisal_columns(words, is_edited, width),
     ]
     return [heading(title, width), *table(columns, width)]
 
@@ -83,6 +101,8 @@ def score_lines(result: Score, width: int, with_text: bool = True) -> list[Line]
         sections.append(_word_table(result.words, bool(result.interventions), width))
     else:
         sections.append(_token_table(result, width))
+    if result.regions:
+        sections.append(_region_table(result.regions, bool(result.interventions), width))
     return stacked([*sections, _totals(result, width)])
 
 
