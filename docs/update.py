@@ -103,9 +103,12 @@ def save_screenshot(path):
     """Run `generate` in a terminal emulator, and save what it leaves on the screen as a picture."""
     sys.path.insert(0, str(DOCS.parent / "tests"))
     import pyte
+    from rich._export_format import CONSOLE_SVG_FORMAT
+    from rich.console import Console
+    from rich.text import Text
     from support.terminal import Terminal
 
-    from unembed.views.saving import save
+    from unembed.views.export import THEMES
 
     pyte.graphics.TEXT[2] = "+italics"  # The emulator has no dim text, so italics stand for it.
     with Terminal("generate", "The cat sat on the", "--seed", 1, "-n", 37, columns=78) as terminal:
@@ -114,8 +117,11 @@ def save_screenshot(path):
     for y in range(terminal.screen.cursor.y):
         cells = (terminal.screen.buffer[y][x] for x in range(78))
         lines.append([("".join(cell.data for cell in run), style) for style, run in groupby(cells, style_of)])
-    path.unlink()
-    save(path, "unembed", "dark", lambda: lines, dict)
+    console = Console(file=io.StringIO(), record=True, width=78, color_system="256")
+    for line in lines:
+        console.print(Text.assemble(*line), no_wrap=True)
+    template = re.sub(r"@font-face \{\{.*?\}\}", "", CONSOLE_SVG_FORMAT, flags=re.S)  # which would load a web font
+    path.write_text(console.export_svg(title="", theme=THEMES["dark"], code_format=template))
 
 
 if __name__ == "__main__":

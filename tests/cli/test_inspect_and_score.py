@@ -126,7 +126,7 @@ def test_hostile_text_stays_text_in_images(smollm, tmp_path):
     page.feed((tmp_path / "out.html").read_text("utf-8"))
     assert not any("script" in tag for tag in tags + [element.tag for element in svg.iter()])
     for text in ("".join(svg.itertext()), "".join(texts)):
-        assert r"<script>alert(1)</script>␣\x1b[2J␣&amp;" in text
+        assert r"<script>alert(1)</script> \x1b[2J &amp;" in text.replace("␣", " ")
         assert "https:" not in text
 
 

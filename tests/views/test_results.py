@@ -4,12 +4,11 @@ import html
 import itertools
 import pickle
 import re
-import xml.etree.ElementTree
 
 import numpy as np
 import pandas
 import pytest
-from PIL import Image
+from matplotlib.image import AxesImage
 from rich.color import blend_rgb
 from safetensors.numpy import load_file
 from support.checkpoints import save_random
@@ -38,6 +37,7 @@ def results(model):
         model.similar("<", context=HOSTILE),
         model.tokenize(HOSTILE),
         model.inspect(HOSTILE, sweep="heads"),
+        unembed.summarize(model.inspect_batch([HOSTILE] * 2, sweep="tokens", heads=True, layers=True)),
     ]
 
 
@@ -74,22 +74,12 @@ def test_a_batchs_rows_keep_their_own_fields(model):
     ]
 
 
-def test_every_result_saves_in_every_form(results, tmp_path):
+def test_every_result_saves_as_html_and_as_arrays(results, tmp_path):
     for result, theme in zip(results, itertools.cycle(THEMES)):
-        for suffix in ("png", "svg", "html", "safetensors"):
+        for suffix in ("html", "safetensors"):
             result.save(tmp_path / f"saved.{suffix}", theme)  # over the one before
-        with Image.open(tmp_path / "saved.png") as image:
-            assert image.getpixel((0, 0)) == THEMES[theme].background_color
-            assert len(image.getcolors(1 << 20)) > 20
-        xml.etree.ElementTree.parse(tmp_path / "saved.svg")
         assert THEMES[theme].background_color.hex in (tmp_path / "saved.html").read_text("utf-8")
         assert load_file(tmp_path / "saved.safetensors")
-
-
-def test_someone_elses_png_is_not_replaced(results, tmp_path):
-    Image.new("RGB", (9, 9)).save(tmp_path / "photo.png")
-    with pytest.raises(unembed.InputError, match="wasn't saved by unembed"):
-        results[0].save(tmp_path / "photo.png")
 
 
 # Machado, Oliveira and Fernandes (2009), at full severity, on linear RGB.
@@ -125,6 +115,16 @@ def test_steps_are_readable_and_apart_for_colour_blind_readers(scale, theme):
         assert lighter / darker > 3.7
     for eye, (one, other) in itertools.product(EYES, itertools.combinations(steps, 2)):
         assert max(np.linalg.norm(lab(a, eye) - lab(b, eye)) for a, b in zip(one, other, strict=True)) > 20, eye
+
+
+@pytest.mark.parametrize("theme", THEMES)
+def test_a_figures_scale_is_ordered_and_two_sided_for_colour_blind_readers(model, theme):
+    [image] = model.inspect("a", heads=True).figure(theme).findobj(AxesImage)
+    for eye in EYES:
+        steps = [lab(255 * colour[:3], eye) for colour in image.cmap(np.linspace(0, 1, 9))]
+        away_from_zero = np.diff([step[0] for step in steps]) * np.repeat([-1, 1], 4)
+        assert len(set(np.sign(away_from_zero))) == 1, eye
+        assert min(np.linalg.norm(steps[i] - steps[8 - i]) for i in range(3)) > 20, eye
 
 
 def test_11_bits_and_22_bits_differ():

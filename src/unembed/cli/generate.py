@@ -105,7 +105,7 @@ def _generate_one(config: RunConfig, options: GenerateOptions) -> None:
     elif options.format == "jsonl":
         write_json(sys.stdout, without(result, "tokens"))
     if options.save:
-        result.save(options.save, options.theme or "dark")
+        result.save(options.save, options.theme)
     if options.stats:
         write_message(_stats(result))
     report_ending(result)

@@ -123,10 +123,10 @@ class ResultOptions(OutputOptions):
         "Output", "FORMAT", "The output format: text (default), json, jsonl, csv or tsv."
     )
     save: Path | None = option(
-        "Output", "FILE", "Also save the result as an image (.png, .svg, .html) or as arrays (.safetensors)."
+        "Output", "FILE", "Also save a figure (.png, .svg, .pdf), this view (.html) or arrays (.safetensors)."
     )
     theme: Literal["dark", "light"] | None = option(
-        "Output", "NAME", "The colours of a saved image: dark (default) or light."
+        "Output", "NAME", "The colours of what is saved: light or dark. Default: light, but dark for HTML."
     )
 
 

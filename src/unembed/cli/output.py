@@ -28,7 +28,7 @@ def choose_format(given: str | None, path: Path | None, allow_markup: bool = Fal
     if extension in _BINARY.split() or (extension in _MARKUP.split() and not (given or allow_markup)):
         raise InputError(
             f"-o can't write .{extension} files. It writes .csv and .tsv, which spreadsheets open, .json, .jsonl and "
-            ".txt. For images and arrays, use --save."
+            ".txt. For figures and arrays, use --save."
         )
     return given or (extension if extension in ("json", "jsonl", "csv", "tsv") else None)
 
@@ -61,7 +61,7 @@ def result_output(options: ResultOptions, allow_markup: bool = False) -> Iterato
 
         check_destination(options.save)
     elif options.theme:
-        raise InputError("--theme is for a saved image, so add --save.")
+        raise InputError("--theme is for a saved figure, so add --save.")
     with stdout_to(options.output):
         yield
 
@@ -86,4 +86,4 @@ def show(result: Result, options: ResultOptions, items: str | None, as_text: Cal
         sys.stdout.flush()
     finally:
         if options.save:
-            result.save(options.save, options.theme or "dark")
+            result.save(options.save, options.theme)

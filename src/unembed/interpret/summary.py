@@ -78,9 +78,9 @@ def _inspections(results: Iterable[Inspection | UnembedError], errors: list[Unem
             raise InputError(f"Only inspections can be summarized, not a {type(result).__name__}.")
         if len(result.positions) > 1:
             raise InputError("A summary is of each prompt's last position, so inspect only that one.")
-        origins.add((result.model, result.quantize))
+        origins.add((result.model, result.quantize, result.sweep_kind, result.sweep_method))
         if len(origins) > 1:
-            raise InputError("A summary is of one model, but these inspections are of several.")
+            raise InputError("A summary is of one experiment, but these rows differ in their model or their sweep.")
         yield result
 
 
@@ -113,11 +113,12 @@ def summarize(results: Iterable[Inspection | UnembedError]) -> Summary:
         records[kind].append(kind(**dict(identity), **{name: each.result() for name, each in means.items()}))
     [output] = records[MeanOutput]
     summary = Summary(result.model, result.quantize, output.entropy.count, len(errors), shared, output)
+    summary.sweep_kind, summary.to, summary.sweep_method = result.sweep_kind, result.to, result.sweep_method
     sweep = records[MeanEffect]
     if len(lengths) > 1 and any(each.position is not None for each in sweep):
         log.warning("The prompts have %d to %d tokens, and are lined up at their start.", min(lengths), max(lengths))
     if any(each.neuron is not None for each in sweep):  # Each row tries its own neurons, and one row proves little.
-        sweep.sort(key=lambda each: -abs(each.change.mean * each.change.count))
+        sweep.sort(key=lambda each: -abs(getattr(each, summary.effect_field).mean) * each.change.count)
     lists = {"layers": records[MeanLayer], "heads": records[MeanHeadShare], "sweep": sweep}
     filled: dict[str, Any] = {
         name: each for name, each in (lists | {"interventions": [*interventions]}).items() if each

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 from unembed.errors import InputError
 
 if TYPE_CHECKING:
+    from matplotlib.figure import Figure
     from pandas import DataFrame
 
 type ThemeName = Literal["dark", "light"]
@@ -162,6 +163,14 @@ class Result(Record):
 
         return pandas.DataFrame(self.rows(kind))
 
-    def save(self, path: str | os.PathLike[str], theme: ThemeName = "dark") -> None:
-        """Save the view as a .png, .svg or .html file in a dark or light `theme`, or the arrays as .safetensors."""
+    def figure(self, theme: ThemeName = "light") -> "Figure":  # noqa: UP037 (help() evaluates it)
+        """Return the Matplotlib figure that `save` writes, in a light or dark `theme`, for you to change."""
+        figure: Figure = Result.load_renderer().figure(self, theme)
+        return figure
+
+    def save(self, path: str | os.PathLike[str], theme: ThemeName | None = None) -> None:
+        """Save a figure as .png, .svg or .pdf, the terminal's view as .html, or the arrays as .safetensors.
+
+        By default, the `theme` is light for a figure and dark for HTML.
+        """
         Result.load_renderer().save(self, Path(path), theme)

@@ -136,6 +136,15 @@ class Inspection(Result):
     logits: Floats | None = field(default=None, repr=False, compare=False)  # (positions, vocabulary)
     sites: dict[str, Floats] = field(default_factory=dict, repr=False, compare=False)  # each (positions, its width)
 
+    @property
+    def sweep_method(self) -> str:
+        """The name of the sweep's kind of experiment, for a title."""
+        if self.to:
+            return "Path patching"
+        if self.noise:
+            return "Causal tracing"
+        return "Activation patching" if self.patch_from else "Ablation sweep"
+
     def _tables(self, format_token: FormatToken) -> Tables:
         tables: Tables = {}
         if self.sweep is not None:

@@ -1,6 +1,6 @@
 """The result of averaging inspections over the rows of a batch."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from unembed.results.base import Cells, FormatToken, Record, Result, Tables
@@ -96,7 +96,15 @@ class Summary(Result):
     layers: list[MeanLayer] | None = None
     heads: list[MeanHeadShare] | None = None
     sweep: list[MeanEffect] | None = None
+    sweep_kind: str | None = None
+    to: list[str] | None = None  # the receivers of path patching
     interventions: list[str] | None = None  # those that any row had
+    sweep_method: str = field(default="", repr=False)  # as an inspection's
+
+    @property
+    def effect_field(self) -> str:
+        """The field of `sweep` to go by. A lone token's logit also moves with a shift that all logits share."""
+        return "change" if self.output.logit_difference else "logprob_change"
 
     def _tables(self, format_token: FormatToken) -> Tables:
         lists = {"sweep": self.sweep, "heads": self.heads, "layers": self.layers, "output": [self.output]}

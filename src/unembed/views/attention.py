@@ -13,7 +13,7 @@ from unembed.views.lines import Column, Line, Span, clip, facts, section, stacke
 
 _MAX_GRIDS = 6
 _MAX_GRID_COLUMNS = 200
-_SCORES = {"previous_token": "previous token", "duplicate_token": "duplicate token", "induction": "induction"}
+SCORES = {"previous_token": "previous token", "duplicate_token": "duplicate token", "induction": "induction"}
 
 
 def _cell(weight: float, size: int) -> Span:
@@ -52,7 +52,7 @@ def _grid(head: Attention, tokens: list[str], width: int) -> list[Line]:
             for key, weight in zip(keys, weights, strict=True)
         ]
         columns.append(Column("then" if place else "most", cells, "<", drop=1 if count <= room else place))
-    scores = [f"{title} {score:.0%}" for name, title in _SCORES.items() if (score := getattr(head, name)) is not None]
+    scores = [f"{title} {score:.0%}" for name, title in SCORES.items() if (score := getattr(head, name)) is not None]
     return [
         *section(f"Attention of head {head.layer}.{head.head}", width, intro),
         *table(columns, width),
@@ -78,7 +78,7 @@ def _overview(heads: list[Attention], tokens: list[str], width: int) -> list[Lin
         *heat_map(["block", *(f".{number}" for number in numbers)], rows, size, width, "<"),
         shade_legend("weight"),
     ]
-    for name, title in _SCORES.items():
+    for name, title in SCORES.items():
         if getattr(heads[0], name) is not None:
             best = heapq.nlargest(5, heads, key=lambda each: getattr(each, name))
             named = [f"{each.layer}.{each.head} {getattr(each, name):.0%}" for each in best]

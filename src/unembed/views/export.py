@@ -1,8 +1,6 @@
-"""Exports lines as HTML or SVG, in a light or dark theme."""
+"""Exports lines as HTML, in a light or dark theme."""
 
 import html
-import io
-import re
 from functools import cache
 from itertools import groupby
 
@@ -10,7 +8,7 @@ from rich.color_triplet import ColorTriplet
 from rich.style import Style
 from rich.terminal_theme import TerminalTheme
 
-from unembed.views.lines import Line, length
+from unembed.views.lines import Line
 
 _UNUSED_PALETTE = [(0, 0, 0)] * 8  # no view uses the first 16 colours, which differ between terminals
 THEMES = {
@@ -58,16 +56,3 @@ def html_page(lines: list[Line], title: str, theme: TerminalTheme) -> bytes:
     colours = f"background:{theme.background_color.hex};color:{theme.foreground_color.hex}"
     head = f'<!DOCTYPE html>\n<meta charset="utf-8">\n<title>{html.escape(title)}</title>'
     return f'{head}\n<body style="{colours}">\n{html_block(lines)}\n</body>\n'.encode()
-
-
-def svg(lines: list[Line], theme: TerminalTheme) -> bytes:
-    from rich._export_format import CONSOLE_SVG_FORMAT
-    from rich.console import Console
-    from rich.segment import Segment, Segments
-
-    console = Console(file=io.StringIO(), record=True, width=max(40, *map(length, lines)), color_system="256")
-    spans = (span for line in lines for span in [*line, ("\n", "")])
-    console.print(Segments(Segment(text, Style.parse(style) if style else None) for text, style in spans))
-    # Rich's template loads a web font, and a saved figure shouldn't make network requests.
-    template = re.sub(r"@font-face \{\{.*?\}\}", "", CONSOLE_SVG_FORMAT, flags=re.S)
-    return console.export_svg(title="", theme=theme, code_format=template).encode()

@@ -37,10 +37,10 @@ def _with_error(value: Mean | None, form: str) -> str:
     return f"{value.mean:{form}}" + ("" if value.se is None else f" ± {value.se:{form.lstrip('+')}}")
 
 
-def _columns(records: Sequence[Any]) -> list[Column]:
+def _columns(records: Sequence[Any], first: str = "") -> list[Column]:
     """Make a column of each number that the records have. If space is short, the last ones are left out."""
     columns: list[Column] = []
-    for name, (title, form) in _MEASURES.items():
+    for name, (title, form) in sorted(_MEASURES.items(), key=lambda pair: pair[0] != first):
         values = [getattr(record, name, None) for record in records]
         if any(values):
             columns.append(Column(title, [_with_error(value, form) for value in values], drop=len(columns)))
@@ -72,14 +72,18 @@ def _by_site(records: Sequence[Any], measure: str, tokens: list[str | None], wid
         scale = signed(max(abs(getattr(each, measure).mean) for each in records))
         means = [[each and getattr(each, measure).mean for each in row] for row in grid.cells]
         cells = [[("", "") if mean is None else (short_number(mean), scale(mean)) for mean in row] for row in means]
-        titles, size = [f".{column}" for column in grid.columns], 5 if grid.across == "part" else 4
-        if grid.across == "position":
-            titles, size = [visible(tokens[column] or f"@{column}") for column in grid.columns], 6
-        lines += heat_map(["block", *titles], list(zip(grid.layers, cells, strict=True)), size, width)
-        lines += [signed_legend(scale, "logit"), []]
+        titles, rows = [f".{column}" for column in grid.columns], list(zip(grid.layers, cells, strict=True))
+        if grid.across == "position":  # A row for each token leaves room for its text.
+            labels = [f"{clip(visible(tokens[column] or ''), 12)} @{column}" for column in grid.columns]
+            titles, rows = grid.layers, list(zip(labels, map(list, zip(*cells, strict=True)), strict=True))
+        lines += heat_map(["block", *titles], rows, max(4, *map(len, titles)), width)
+        lines += [signed_legend(scale, _MEASURES[measure][0]), []]
         records = heapq.nlargest(_LARGEST_LISTED, records, lambda each: abs(getattr(each, measure).mean))
     largest = records[:_LARGEST_LISTED]
-    columns = [Column("site", [(clip(site_name(each), 20), "bold") for each in largest], "<"), *_columns(largest)]
+    columns = [
+        Column("site", [(clip(site_name(each), 20), "bold") for each in largest], "<"),
+        *_columns(largest, measure),
+    ]
     columns.append(Column("rows", [f"{getattr(each, measure).count:,}" for each in largest]))
     return lines + table(columns, width)
 
@@ -94,6 +98,7 @@ def summary_lines(result: Summary, width: int) -> list[Line]:
         )
         sections.append(intro + _by_site(result.heads, "logit", result.prompt_tokens, width))
     if result.sweep:
-        intro = section("Sweep", width, "How the target logit changes when one site does, on average.")
-        sections.append(intro + _by_site(result.sweep, "change", result.prompt_tokens, width))
+        target = "logit difference" if result.effect_field == "change" else "target token's log-probability"
+        intro = section(result.sweep_method, width, f"How the {target} changes with each site, on average.")
+        sections.append(intro + _by_site(result.sweep, result.effect_field, result.prompt_tokens, width))
     return stacked(sections)

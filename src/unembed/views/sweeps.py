@@ -18,15 +18,6 @@ _SUBJECTS = {
 }
 
 
-def sweep_method(result: Inspection) -> str:
-    """Name the kind of experiment, for a title."""
-    if result.to:
-        return "Path patching"
-    if result.noise:
-        return "Causal tracing"
-    return "Activation patching" if result.patch_from else "Ablation sweep"
-
-
 def _quoted(tokens: list[str]) -> str:
     return f"“{clip(visible(''.join(tokens)).replace('␣', ' '), 200)}”"
 
@@ -57,7 +48,7 @@ def _largest_shares(effects: list[Effect], width: int) -> list[Line]:
 def _grids(result: Inspection, effects: list[Effect], width: int) -> list[Line]:
     """Show heads or blocks, by the target logit and, for a lone token, again by its log-probability."""
     assert result.followed
-    method, target = sweep_method(result), target_label(result.followed)
+    method, target = result.sweep_method, target_label(result.followed)
     intro = section(f"{method}: the logit of {target}", width, f"How it changes when {_what_is_done(result)}.")
     sections = [intro + by_site({each.site: each.change for each in effects}, width)]
     if result.followed.versus is None:
@@ -78,7 +69,7 @@ def _whole_number(value: float) -> str:
 def _by_position(result: Inspection, effects: list[Effect], width: int) -> list[Line]:
     """Show a row for each token and a column for each block, as the ROME paper does."""
     assert result.followed
-    method, target = sweep_method(result), target_label(result.followed)
+    method, target = result.sweep_method, target_label(result.followed)
     title = f"{method}: the {'logit' if result.followed.versus else 'log-probability'} of {target}"
     has_shares = effects[0].recovered is not None
     value = _percent_recovered if has_shares else result.followed.effect
@@ -121,7 +112,7 @@ def _listed(result: Inspection, effects: list[Effect], width: int) -> list[Line]
     columns.append(change)
     if effects[0].recovered is not None:
         columns.append(Column("recovered", [f"{each.recovered:.0%}" for each in effects]))
-    heading = f"{sweep_method(result)}: the logit of {target_label(result.followed)}"
+    heading = f"{result.sweep_method}: the logit of {target_label(result.followed)}"
     return section(heading, width, intro) + table([*columns, bars], width)
 
 
