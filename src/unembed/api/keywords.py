@@ -86,6 +86,7 @@ class InspectKeywords(SamplingKeywords, total=False):
     explain: bool | None
     heads: bool | None
     attention: Sites | None
+    experts: bool | None
     sweep: str | None
     sweep_site: Literal["attn", "mlp"] | None
     patch_from: Prompt | None

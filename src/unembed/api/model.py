@@ -158,6 +158,7 @@ class Model(LoadedModel):
             explain: Add the arithmetic from the final hidden state to the probability.
             heads: Add each attention head's direct logit attribution.
             attention: Add the attention patterns of these heads or blocks, such as "9.6".
+            experts: Add the experts that each block chooses, in a mixture of experts.
             sweep: Ablate each of the "heads", "blocks", "tokens", "positions" or "neurons" in turn, and report the
                 change in the target logit.
             sweep_site: Make a sweep of positions change each block's "attn" or "mlp", and not the residual stream.

@@ -36,6 +36,7 @@ _COLUMNS = {
     "why": ["site", "change", "logprob_change", "layer", "head", "neuron", "position", "prob", "top_token", "top_prob"],
     "heads": ["layer", "head", "logit"],
     "attention": ["layer", "head", "query", "key", "weight"],
+    "experts": ["layer", "position", "expert", "weight"],
     "explain": ["id", "token", "part", "layer", "logit", "block"],
 }
 _SWEEP_COLUMNS = {"tokens": ["position"], "positions": ["position"], "neurons": ["neuron"]}
@@ -57,6 +58,7 @@ class InspectOptions(BatchOptions, ModelOptions):
     attention: Sequence[str] = option(
         _SHOW, "SITE", "Show the attention pattern of a head (9.6 is layer 9, head 6), a layer (9) or all.", default=()
     )
+    experts: bool = switch(_SHOW, "Show which experts each layer chooses, in a mixture of experts.")
     site: Sequence[str] = option(
         "Output", "SITE", "Add the activations at this site, such as 9.6 or 9.mlp, to --save's arrays.", default=()
     )
@@ -127,7 +129,7 @@ def inspect_logits(options: InspectOptions) -> None:
 
 def _analyses(options: InspectOptions) -> dict[str, Any]:
     """Return the API's keywords for the analyses that were asked for."""
-    same_names = "positions", "why", "layers", "explain", "heads", "attention"
+    same_names = "positions", "why", "layers", "explain", "heads", "attention", "experts"
     sweeping = "sweep", "sweep_site", "patch_from", "noise", "subject", "to"
     keywords = {name: getattr(options, name) for name in (*same_names, *sweeping)}
     keywords["tokens"] = [unescaped(text) for text in options.token]

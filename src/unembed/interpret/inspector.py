@@ -20,6 +20,7 @@ from unembed.interpret.attention import attention_patterns, chosen_heads
 from unembed.interpret.attribution import attribute_heads
 from unembed.interpret.explanation import explain
 from unembed.interpret.request import InspectRequest
+from unembed.interpret.routing import experts_of, routings
 from unembed.interpret.sweeping import SweepAnalysis
 from unembed.interpret.sweeps.sweep import SweepInputs
 from unembed.interpret.why import WhyAnalysis
@@ -63,6 +64,7 @@ class Inspector:
         self._edits = model.intervener.edits(settings, len(self._ids))
         self._sites = {name: resolve_site(name, backend).in_prompt(len(self._ids)) for name in analyses.sites}
         self._attention_heads = chosen_heads(analyses.attention, backend, len(self._ids))
+        self._experts = experts_of(backend) if analyses.experts else None
 
         asked = [(text, prompts.encode_continuation(encoded, text)) for text in analyses.tokens]
         versus = [(analyses.versus, prompts.encode_continuation(encoded, analyses.versus))] if analyses.versus else []
@@ -111,6 +113,9 @@ class Inspector:
         if self._attention_heads:
             work = attention_patterns(self._backend, self._ids, self._attention_heads)
             result.attention = yield from edited(work, self._edits)
+        if self._experts:
+            result.experts = yield from edited(routings(self._experts, self._ids, self._first_position), self._edits)
+            result.expert_count = self._experts.count
         return result
 
     def _read_sites(self) -> Work[dict[str, Floats]]:
@@ -244,6 +249,8 @@ def row_starter(
     """Check what the rows of a batch share, and return the function that makes the work for each."""
     model.check_shared_settings(Settings(**given))
     chosen_heads(analyses.attention, model.backend, positions=1)
+    if analyses.experts:
+        experts_of(model.backend)
 
     def start(index: int, row: ParsedRow) -> Work[Inspection]:
         own = row.settings

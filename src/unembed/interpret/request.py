@@ -35,6 +35,7 @@ class InspectRequest:
     explain: bool = False
     heads: bool = False
     attention: Sequence[str] = ()
+    experts: bool = False
     sweep: str | None = None  # a key of SWEEPS
     sweep_site: Literal["attn", "mlp"] | None = None
     patch_from: Prompt | None = None

@@ -7,7 +7,16 @@ from typing import Any
 from unembed.arrays import Floats
 from unembed.results.base import Cells, FormatToken, Record, Result, Tables, cells, columns
 from unembed.results.candidates import Prediction
-from unembed.results.interpretability import Attention, AttentionShare, Effect, Explanation, HeadShare, TargetLogit, Why
+from unembed.results.interpretability import (
+    Attention,
+    AttentionShare,
+    Effect,
+    Explanation,
+    HeadShare,
+    Routing,
+    TargetLogit,
+    Why,
+)
 from unembed.results.tool_calls import CallChance
 
 
@@ -94,12 +103,13 @@ class Inspection(Result):
     - `positions[i].layers` is the logit lens, and `residual` is the residual stream (`layers=True`).
     - `explanation` and `heads` are the direct logit attribution by block and by head (`explain=True`, `heads=True`).
     - `attention` has attention patterns (`attention=`), and `sites` has activations (`sites=`).
+    - `experts` has the routing in a mixture of experts (`experts=True`).
     - `sweep` has the effect of ablation, or of activation patching, at each site (`sweep=`, `patch_from=`).
     - `why` has the prompt tokens, heads and neurons that the prediction depends on most (`why=True`).
     - `tool_call` has how likely the answer is to start with a call of each tool (`tools=`).
 
     `followed` is the target logit that attribution and sweeps measure. `rows(kind)` gives the table "candidates",
-    "parts", "heads", "attention", "sweep" or "why".
+    "parts", "heads", "attention", "experts", "sweep" or "why".
     """
 
     model: str
@@ -118,6 +128,8 @@ class Inspection(Result):
     heads: list[HeadShare] | None = None
     attention_shares: list[AttentionShare] | None = None
     attention: list[Attention] | None = None
+    experts: list[Routing] | None = None
+    expert_count: int | None = None  # in each block that has experts
     sweep: list[Effect] | None = None
     sweep_kind: str | None = None
     patch_from: Patching | None = None
@@ -155,6 +167,8 @@ class Inspection(Result):
             tables["heads"] = (head.to_dict() for head in self.heads)
         if self.attention is not None:
             tables["attention"] = (row for head in self.attention for row in head.table())
+        if self.experts is not None:
+            tables["experts"] = (row for routing in self.experts for row in routing.table())
         if self.explanation is not None:
             tables["parts"] = self.explanation.table(format_token)
         difference = cells(self, "logit_difference", "logit_difference_before")

@@ -1,4 +1,4 @@
-"""The parts of an inspection that hold direct logit attribution, attention patterns and sweeps."""
+"""The parts of an inspection that hold direct logit attribution, attention patterns, routing and sweeps."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -132,6 +132,20 @@ class Attention(Record):
         for query, weights in enumerate(self.pattern):
             for key, weight in enumerate(weights[: query + 1].tolist()):
                 yield {"layer": self.layer, "head": self.head, "query": query, "key": key, "weight": weight}
+
+
+@dataclass(slots=True)
+class Routing(Record):
+    """The experts that one block runs for one token, and the weights of their outputs, with the largest first."""
+
+    layer: int  # the block, from 0
+    position: int
+    ids: list[int]
+    weights: list[float]
+
+    def table(self) -> Iterator[Cells]:
+        for expert, weight in zip(self.ids, self.weights, strict=True):
+            yield {"layer": self.layer, "position": self.position, "expert": expert, "weight": weight}
 
 
 @dataclass(slots=True)

@@ -12,6 +12,7 @@ from unembed.views.explanation import explanation_sections
 from unembed.views.formats import counted
 from unembed.views.lens import lens_lines
 from unembed.views.lines import Column, Line, bits, clip, facts, heading, paragraph, percent, stacked, table
+from unembed.views.routing import routing_lines
 from unembed.views.sweeps import sweep_lines
 from unembed.views.tokens import before_columns, prediction_columns, relative_bars, sampler_columns, token_label
 from unembed.views.vocabulary import token_chips
@@ -113,11 +114,13 @@ def inspection_lines(result: Inspection, width: int) -> list[Line]:
         sections.append(head_lines(result, width))
     if result.attention:
         sections.append(attention_lines(result.attention, result.prompt_tokens, width))
+    if result.experts:
+        sections.append(routing_lines(result, width))
     if result.sweep:
         sections.append(sweep_lines(result, width))
     if result.why:
         # It tells of the prompt and the prediction itself, so alone it takes their place and fits on one screen.
         is_alone = not (result.explanation or result.heads or result.attention or result.sweep or result.sampler)
-        sections = [] if is_alone and not result.positions[-1].layers else sections
+        sections = [] if is_alone and not (result.positions[-1].layers or result.experts) else sections
         sections.append(why_lines(result, width))
     return stacked(sections)
