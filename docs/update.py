@@ -1,6 +1,6 @@
 """Regenerate the parts of the docs that come from real runs: python docs/update.py [PAGE ...]
 
-Those are the output of every example, the tables of settings, and the README's picture. An example is either a
+Those are the output of every example, the tables of settings, and the pictures. An example is either a
 `console` block, or a `bash` or `python` block that is followed by a `text` block. A script that shouldn't be run
 goes in an `sh` block. Name some pages to update only those.
 """
@@ -130,3 +130,5 @@ if __name__ == "__main__":
         path.write_text(with_outputs(with_settings(path.read_text())))
     if not named:
         save_screenshot(DOCS / "generate.svg")
+        [command] = re.findall(r"inspect-logits .* lens\.png", (DOCS / "figures.md").read_text())
+        output_of(f"cd '{DOCS}' && {command}")
