@@ -122,9 +122,9 @@ class EntryWriter:
         self._file = file
         self.manifest: dict[str, Any] = {"checked": {}, "checksum": 0}
 
-    def write(self, data: bytes | memoryview) -> int:
-        """Append data at the start of a cache line, and return its offset."""
-        padding = bytes(-self._file.tell() % 64)
+    def write(self, data: bytes | memoryview, is_aligned: bool = True) -> int:
+        """Append data, by default at the start of a cache line, and return its offset."""
+        padding = bytes(-self._file.tell() % 64 * is_aligned)
         offset = self._file.tell() + len(padding)
         for part in (padding, data):
             self._file.write(part)

@@ -38,6 +38,16 @@ class Checkpoint:
     def changes(self) -> AdapterChanges:
         return self.adapter.changes if self.adapter else AdapterChanges()
 
+    @cached_property
+    def is_quantized(self) -> bool:
+        """Whether this is a GGUF file with any quantised tensor."""
+        if not self.spec.layout.converted_from:
+            return False
+        from unembed.checkpoint.gguf.header import FLOAT_TYPE_IDS, read_header
+
+        records = (record for path in self.weights for record in read_header(path).tensors.values())
+        return any(record.type_id not in FLOAT_TYPE_IDS for record in records)
+
     @property
     def size(self) -> int:
         """Return the size of the weight files in bytes."""

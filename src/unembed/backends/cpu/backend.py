@@ -74,8 +74,8 @@ class _Head:
         self._stride = layout.round_up(self._summary_column + layout.SUMMARY_WORDS, lanes)
         first_id = (self._summary_column + layout.SUMMARY_IDS) // 2
         self._best = slice(first_id, first_id + min(TOP_IDS, self._vocab))
-        self._program = Program(np.concatenate([ops, np.zeros(1, layout.OP)], dtype=layout.OP))
-        last, summary = fields_of(self._program.ops)[-2:]
+        self.program = Program(np.concatenate([ops, np.zeros(1, layout.OP)], dtype=layout.OP))
+        last, summary = fields_of(self.program.ops)[-2:]
         summary.opcode = layout.OpCode.SUMMARIZE
         summary.inputs = self._vocab
         summary.with_softmax = with_softmax
@@ -89,7 +89,7 @@ class _Head:
         logits_out, logits_in, summary_out = self._operands
         logits_out.address = logits_in.address = ctypes.addressof(ctypes.c_char.from_buffer(result.data))
         summary_out.address = logits_out.address + 4 * self._summary_column
-        threads.run(self._program, len(hidden))
+        threads.run(self.program, len(hidden))
         sums = result[:, self._summary_column : self._summary_column + 3].tolist()
         best = result.view(np.int64)[:, self._best]
         values = result[:, : self._vocab]
@@ -132,7 +132,9 @@ class KernelBackend(Backend):
         self._q_tile_rows = max(1, layout.TILE_QUERIES // group)
         queries = max(layout.TILE_QUERIES, group)
         scratch_floats = max(_scratch_floats(layer, queries, self._lanes) for layer in spec.layers)
-        self._threads = ThreadPool(code, threads, max(scratch_floats, layout.REFINE_TOKENS))
+        self._threads = ThreadPool(
+            code, threads, max(scratch_floats, layout.REFINE_TOKENS, layout.block_scratch_floats(self._lanes))
+        )
         weakref.finalize(self, self._threads.close)
 
     def share_threads(self, other: Backend) -> None:
@@ -151,6 +153,12 @@ class KernelBackend(Backend):
         padding = np.zeros((positions, self._lanes))
         self._rope_table = np.concatenate([*columns, padding], axis=1, dtype=np.float32)
         self._rope_operand = address(self._rope_table), self._rope_table.shape[1]
+
+    def round_activations(self) -> None:
+        """Multiply a GGUF file's quantised weights by one int8 slice of each row, from now on."""
+        self.is_quantized = True
+        for program in (*self._programs.values(), *(head.program for head in self._heads)):
+            program.ops["slices"] = 1
 
     def add_lora(self, adapter: Adapter) -> None:
         from unembed.backends.cpu.lora import LoraProgram

@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import IO
 
 from unembed.backends import cache
-from unembed.backends.cpu import integrity
+from unembed.backends.cpu import ggml, integrity
 from unembed.backends.cpu.target import Target
 from unembed.checkpoint.locate import Checkpoint
 from unembed.checkpoint.tensors import stored_tensors
@@ -83,8 +83,10 @@ def prepared_size(checkpoint: Checkpoint, int8: bool, self_draft: bool) -> int:
     spec = checkpoint.spec
     tensors = stored_tensors(spec, checkpoint.weights, checkpoint.changes).values()
     weights, stored = sum(each.parameters for each in tensors), sum(each.size for each in tensors)
-    if not (int8 or self_draft):
-        return stored
+    if not (int8 or self_draft):  # a quantised type that the kernels lack is widened to float32
+        return stored + sum(
+            4 * each.parameters - each.size for each in tensors if each.is_quantized and each.dtype not in ggml.TYPES
+        )
     head = spec.vocab * spec.width
     embeddings = (head if spec.tied else 2 * head) + spec.vocab * spec.layer_input_width * len(spec.layers)
     blocks = max(0, weights - embeddings)

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from unembed.arrays import Array
+from unembed.checkpoint.gguf.blocks import GgufTensor
 from unembed.model.cached_layers import Attend, Convolve, DeltaRule, memory_shapes
 from unembed.model.decoder import Decoder
 from unembed.model.experts import ExpertLinear, Experts
@@ -38,6 +40,17 @@ class WeightReader:
             if isinstance(source := self._sources.get(weight), ExpertsSource):
                 self._sources |= zip(self._experts[weight], source.experts, strict=True)
         return self._experts[weight]
+
+    def gguf_parts(self, weight: Tensor) -> list[GgufTensor]:
+        """Return the quantised tensors that are stacked to make a matrix, or nothing if it isn't made that way."""
+        source = self._sources.get(weight)
+        return [part.gguf for part in source.parts.values() if part.gguf] if source and source.is_quantized else []
+
+    def blocks(self, part: GgufTensor) -> Iterator[Array]:
+        """Yield a quantised tensor's rows of ggml's blocks, CHUNK_ROWS at a time."""
+        for row_start in range(0, part.shape[0], CHUNK_ROWS):
+            yield (rows := part.read_blocks(slice(row_start, row_start + CHUNK_ROWS)))
+            self._on_read(len(rows) * part.shape[1])
 
     def whole(self, weight: Tensor) -> Tensor:
         if weight not in self._sources:

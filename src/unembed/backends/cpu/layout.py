@@ -7,6 +7,7 @@ from enum import IntEnum, auto
 
 import numpy as np
 
+from unembed.backends.base import MAX_ROWS
 from unembed.backends.logits import TOP_IDS
 
 
@@ -16,6 +17,7 @@ class OpCode(IntEnum):
     EMBED = auto()
     NORM = auto()
     QUANTIZE = auto()
+    SLICE = auto()
     ACTIVATE = auto()
     ADD = auto()
     MULTIPLY = auto()
@@ -49,11 +51,17 @@ class WeightFormat(IntEnum):
     FLOAT16 = auto()
     BFLOAT16 = auto()
     INTEGER = auto()
+    BLOCKS = auto()  # a GGUF file's quantised weights (see kernels/blocks.py)
 
 
 ENTRY_POINT = "unembed_run"  # the symbol that the machine code exports
 GROUP_SIZE = 32  # the inputs in a quantization group, which share a scale
 GROUP_WORDS = GROUP_SIZE // 4 + 2  # the 32-bit words in a group of activations: its bytes, offset sum and scale
+EXACT_SLICES = 3  # the int8 rows that add up to a row of activations, to float32's precision
+SLICE_WORDS = GROUP_SIZE // 4 + 4  # the words in a slice's group: its bytes, scale, sum, and the sum of each half
+UNPACKED_BYTES = 8192  # the codes of a panel that a thread unpacks at once
+# The 16 values that a code of ggml's IQ4 types stands for.
+IQ4_VALUES = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 TILE_QUERIES = 48  # the query vectors in one attention tile, unless a single token has more
 SEGMENT_TOKENS = 256  # the positions in one step of attention's online softmax
 REFINE_TOKENS = 1024  # the vocabulary entries that a thread refines at once
@@ -79,6 +87,9 @@ OP = np.dtype(
         ("bias", "i8"),
         ("format", "i4"),
         ("bits", "i4"),  # the bits in a quantized weight, which QUANTIZE must know too
+        # SLICE, and LINEAR with BLOCKS
+        ("slices", "i8"),
+        ("group_order", "i8"),  # if not 0, a table of the group of x that each group of the weights multiplies
         # LINEAR with LoRA, which adds y · lora_weight
         ("lora_weight", "i8"),
         ("lora_spans", "i8"),  # for each panel, the first of y's columns that it uses, and their count
@@ -119,9 +130,15 @@ OP = np.dtype(
     ],
     align=True,
 )
+OP_FLOATS = 256  # the room for a copy of an OP at the start of a thread's scratch space
 WORKSPACE_FIELDS = ("x", "y", "z", "rates", "out", "groups")
-WEIGHT_FIELDS = ("weight", "bias", "means", "smoothing")
+WEIGHT_FIELDS = ("weight", "bias", "means", "smoothing", "group_order")
 
+# A matrix of BLOCKS starts with one of these for each panel, since its queries, keys and values may differ in type.
+# A weight is (code - offset) × scale + minimum, where `start` counts bytes from the first record.
+PANEL = np.dtype(
+    [("start", "i8"), *((name, "i4") for name in ("bits", "offset", "block", "groups", "has_minimum", "is_iq4"))]
+)
 # The token behind a row of activations. `first_page` is where its sequence starts in the page table.
 TOKEN = np.dtype([("id", "i8"), ("position", "i8"), ("first_page", "i8")], align=True)
 # A recurrent model has one of these for each row: the first row of its sequence, the state before that row, and
@@ -165,6 +182,16 @@ def round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
 
 
+def low_bits(bits: int) -> int:
+    """Return how many of a code's bits are stored together. Its other bits follow those of its whole group."""
+    return 1 << (bits.bit_length() - 1)
+
+
 def head_floats(head_dim: int, lanes: int) -> int:
     """Return the floats that one head keeps for one position: its key, and its value padded to whole panels."""
     return head_dim + -(-head_dim // lanes) * lanes  # a kernel too, so it can't call round_up
+
+
+def block_scratch_floats(lanes: int) -> int:
+    """Return the scratch space for a product with BLOCKS: a copy of its OP, unpacked codes and scales, and sums."""
+    return OP_FLOATS + UNPACKED_BYTES // 4 + UNPACKED_BYTES // 8 + MAX_ROWS * EXACT_SLICES * lanes

@@ -45,7 +45,7 @@ class LoraProgram:
         insert_at = []
         for layer, down_op in zip(layers, down_ops, strict=True):
             linear = ops[indexes[layer]]
-            is_quantized = linear["format"] == WeightFormat.INTEGER  # in which case a QUANTIZE precedes it
+            is_quantized = linear["format"] >= WeightFormat.INTEGER  # in which case a QUANTIZE or SLICE precedes it
             insert_at.append(indexes[layer] - 1 if is_quantized else indexes[layer])
             rank, inputs = matrices[layer].down.shape
             down_op["opcode"] = OpCode.LINEAR

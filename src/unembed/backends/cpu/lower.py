@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, fx, nn
 
+from unembed.arrays import Ints
 from unembed.backends.base import MAX_ROWS
 from unembed.backends.cpu import layout
 from unembed.backends.cpu.draft_head import Refine
@@ -246,7 +247,10 @@ class Lowering:
 
     def _embedding(self, weight: Tensor, scale: float, by_position: bool) -> Value:
         width = weight.shape[1]
-        table = {"weight": self._writer.matrix(weight), "format": FORMATS[weight.dtype]}
+        if blocks := self._writer.block_matrix(weight):
+            table = {"weight": self._writer.blocks(weight, blocks), "format": WeightFormat.BLOCKS}
+        else:
+            table = {"weight": self._writer.matrix(weight), "format": FORMATS[weight.dtype]}
         no_input = Value(buffer=-1, stride=0, width=width)
         return self._emit(OpCode.EMBED, no_input, width, by_position=by_position, factor=scale, **table)
 
@@ -291,9 +295,17 @@ class Lowering:
         """Lower a linear layer. With a `route`, each expert multiplies its group of rows, which `dispatch` makes."""
         outputs, inputs = layer.weight.shape[-2:]
         fields: dict[str, Any]
-        if self._quantizer is None or isinstance(layer, experts.Router):
+        stored = self._writer.reader.matrices(layer.weight)
+        packable = {each: blocks for each in stored if (blocks := self._writer.block_matrix(each))}
+        is_router = isinstance(layer, experts.Router)
+        if len(packable) == len(stored) and not (self._quantizer or is_router):
+            x = self._slice(x, packable[stored[0]].group_order)
             bias = self._writer.bias(layer.bias, outputs)
-            offsets = [(self._writer.matrix(each), bias) for each in self._writer.reader.matrices(layer.weight)]
+            offsets = [(self._writer.blocks(*each), bias) for each in packable.items()]
+            fields = {"format": WeightFormat.BLOCKS, "slices": layout.EXACT_SLICES}
+        elif self._quantizer is None or is_router:
+            bias = self._writer.bias(layer.bias, outputs)
+            offsets = [(self._writer.matrix(each), bias) for each in stored]
             fields = {"format": FORMATS[layer.weight.dtype]}
         else:
             matrices = self._quantizer(layer)
@@ -307,6 +319,14 @@ class Lowering:
             [(weight_step, bias_step)] = np.unique(np.diff(offsets, axis=0), axis=0)
             fields |= {"groups": route.groups, "expert_bytes": weight_step, "expert_bias_bytes": bias_step}
         return self._emit(OpCode.LINEAR, x, outputs, inputs=inputs, weight=offsets[0][0], bias=offsets[0][1], **fields)
+
+    def _slice(self, x: Value, group_order: Ints | None) -> Value:
+        # Slices are spaced evenly, so the stride must divide by their number, and the last must end within the width.
+        words = x.width // layout.GROUP_SIZE * layout.SLICE_WORDS
+        width = layout.EXACT_SLICES * layout.round_up(words + 32, 32)
+        return self._emit(
+            OpCode.SLICE, x, width, slices=layout.EXACT_SLICES, group_order=self._writer.table(group_order)
+        )
 
     def _dispatch(self, x: Value, route: Route) -> Value:
         out = self._buffer(x.width, avoid=x, fan_out=route.chosen)

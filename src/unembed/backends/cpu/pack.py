@@ -3,7 +3,8 @@
 import numpy as np
 
 from unembed.arrays import Array
-from unembed.backends.cpu.layout import GROUP_SIZE
+from unembed.backends.cpu.ggml import Blocks
+from unembed.backends.cpu.layout import GROUP_SIZE, low_bits
 
 
 def _panels(matrix: Array, lanes: int) -> Array:
@@ -34,18 +35,43 @@ def pack_floats(weight: Array, lanes: int) -> memoryview:
     return _bytes(_bfloat_panels(weight, lanes) if weight.dtype == np.uint16 else _panels(weight, lanes))
 
 
+def _plane(quads: Array, bits: int) -> Array:
+    """Merge words whose bytes hold only their low `bits`, so that every bit is used."""
+    count = 8 // bits
+    merged = quads[..., ::count].copy()
+    for index in range(1, count):
+        merged |= quads[..., index::count] << (bits * index)
+    return merged
+
+
+def _code_panels(codes: Array, bits: int, lanes: int) -> Array:
+    """Make panels of uint8 codes, as `bits` vectors of words for each group: their low bits, and then any others."""
+    quads = np.ascontiguousarray(codes).view(np.uint32).reshape(len(codes), -1, GROUP_SIZE // 4)
+    low = low_bits(bits)
+    if low == bits:
+        planes = _plane(quads, bits)
+    else:
+        low_mask, high_mask = (0x01010101 * ((1 << width) - 1) for width in (low, bits - low))
+        planes = np.concatenate([_plane(quads & low_mask, low), _plane(quads >> low & high_mask, bits - low)], axis=-1)
+    return _panels(planes.reshape(len(codes), -1), lanes)
+
+
 def pack_integers(codes: Array, scales: Array, bits: int, lanes: int) -> memoryview:
     """Pack quantized weights. `codes` is uint8 (outputs, groups × GROUP_SIZE), and `scales` bf16 (outputs, groups)."""
-    quads = np.ascontiguousarray(codes).view(np.uint32).reshape(len(codes), -1, GROUP_SIZE // 4)
-    if bits == 5:
-        nibbles = quads & 0x0F0F0F0F
-        top_bits = np.zeros(quads.shape[:2], np.uint32)
-        for quad in range(GROUP_SIZE // 4):
-            top_bits |= ((quads[..., quad] >> 4) & 0x01010101) << quad
-        quads = np.concatenate([nibbles[..., 0::2] | (nibbles[..., 1::2] << 4), top_bits[..., None]], axis=-1)
-    panels = _panels(quads.reshape(len(codes), -1), lanes)
+    panels = _code_panels(codes, bits, lanes)
     groups = panels.reshape(len(panels), -1, bits * lanes)
     return _bytes(np.concatenate([groups, _bfloat_panels(scales, lanes)], axis=-1))
+
+
+def pack_blocks(blocks: Blocks, outputs: int, bits: int, lanes: int) -> memoryview:
+    """Pack the blocks of some outputs. In a panel, each has its scale and minimum, its groups' factors, and codes."""
+    halves = [each for each in (blocks.scale, blocks.minimum) if each is not None]
+    parts = [_panels(np.hstack(halves).view(np.uint16).reshape(outputs, -1), lanes)]
+    if factors := [each for each in (blocks.scale_factors, blocks.minimum_factors) if each is not None]:
+        parts.append(_panels(np.stack(factors, axis=-1).reshape(outputs, -1), lanes))
+    parts.append(_code_panels(blocks.codes.reshape(outputs, -1), bits, lanes))
+    shape = len(parts[0]), len(blocks.codes) // outputs, -1
+    return _bytes(np.concatenate([np.ascontiguousarray(part).view(np.uint8).reshape(shape) for part in parts], axis=-1))
 
 
 def pack_rows(codes: Array, scales: Array) -> memoryview:

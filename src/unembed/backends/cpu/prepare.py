@@ -36,7 +36,9 @@ def open_kernels(
 
     Without `self_draft`, no quantised copy is made to draft for the model, though one that exists is kept.
     """
-    self_draft = self_draft and not int8  # an int8 copy is about as fast as its draft would be
+    self_draft = self_draft and not (int8 or checkpoint.is_quantized)  # which are about as fast as a draft would be
+    rounds_activations = int8 and checkpoint.is_quantized  # which needs no copy of its own
+    int8 = int8 and not rounds_activations
     target = host_target()
     code_stamp = kernels_stamp()
     changed_by = (checkpoint.adapter.file,) if checkpoint.adapter and checkpoint.changes else ()
@@ -75,6 +77,8 @@ def open_kernels(
     if not (kernels and prepared):
         raise UnembedError(f"The prepared copy of {checkpoint.name} changed as it was opened. Try again.")
     backend = KernelBackend(checkpoint.spec, kernels.checked_part("code"), prepared, threads)
+    if rounds_activations:
+        backend.round_activations()
     if checkpoint.adapter and checkpoint.adapter.block_lora:
         backend.add_lora(checkpoint.adapter)
     return backend

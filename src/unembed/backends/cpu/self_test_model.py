@@ -1,11 +1,14 @@
 """A tiny random model that uses every operation of the kernels, for testing them against torch."""
 
 import io
+import tempfile
 from itertools import cycle
 from pathlib import Path
 
+import gguf
 import numpy as np
 import torch
+from torch import Tensor
 
 from unembed.arrays import Floats
 from unembed.backends import cache
@@ -15,9 +18,12 @@ from unembed.backends.cpu.calibrate import WeightReader, run_uncached
 from unembed.backends.cpu.convert import write_programs
 from unembed.backends.logits import Logits
 from unembed.backends.pages import KVSequence
+from unembed.checkpoint.gguf.blocks import GgufTensor
 from unembed.checkpoint.spec import ActivationName, AttentionSpec, DeltaNet, ExpertsSpec, Rope, ShortConv, Spec
+from unembed.checkpoint.tensors import StoredTensor
 from unembed.model.decoder import Decoder
 from unembed.model.layers import Activation
+from unembed.model.load import WeightSource
 from unembed.systems import system
 
 _SPEC = Spec(
@@ -31,7 +37,7 @@ _SPEC = Spec(
         ShortConv(taps=3, bias=True),
         DeltaNet(heads=4, head_dim=16, key_heads=2, key_dim=16, taps=4),
     ),
-    mlp_widths=(100,) * 4,
+    mlp_widths=(512, 256, 256, 100),
     activation="silu",
     eps=1e-5,
     tied=False,
@@ -45,6 +51,12 @@ _SPEC = Spec(
     experts=ExpertsSpec(blocks=(3,), count=6, chosen=4, width=40, gains=True, shared_gate=True),
 )
 _ACTIVATIONS: tuple[ActivationName, ...] = ("silu", "gelu", "gelu_tanh", "relu")
+# Some matrices are stacked from tensors of ggml's types, which between them need every kernel for such weights.
+_QUANTIZED_PARTS = {
+    "blocks.0.down.weight": {"Q4_K": 32, "Q6_K": 32, "Q8_0": 8},
+    "blocks.1.down.weight": {"Q2_K": 32, "Q3_K": 32, "Q5_1": 8},
+    "blocks.2.down.weight": {"IQ4_XS": 72},
+}
 _BATCH_ROWS = (*range(1, 14), 200)  # every height of tile, and then more than a segment of attention
 # These bound a pass's RMS error, relative to the logits' standard deviation. Correct kernels give 1e-6 and 0.1.
 _EXACT_TOLERANCE = 1e-4
@@ -68,10 +80,33 @@ def _random_decoder() -> Decoder:
     return decoder
 
 
-def _prepared(decoder: Decoder, ids: list[int], lanes: int) -> cache.Entry:
+def _quantized_part(kind: str, shape: tuple[int, int], file: Path) -> StoredTensor:
+    """Write random blocks to a file, keeping those whose weights are neither huge nor too small to matter."""
+    ggml_type = gguf.GGMLQuantizationType[kind]
+    block_size, block_bytes = gguf.GGML_QUANT_SIZES[ggml_type]
+    candidates = np.random.default_rng(0).integers(256, size=(2048, block_bytes), dtype=np.uint8)
+    with np.errstate(all="ignore"):
+        sizes = np.abs(gguf.dequantize(candidates, ggml_type)).max(axis=1)
+    rows = np.resize(candidates[(sizes > 0.01) & (sizes < 0.3)], (shape[0], shape[1] // block_size * block_bytes))
+    rows.tofile(file)
+    return StoredTensor(kind, file, shape, kind, gguf=GgufTensor(kind, file, shape, kind, 0, rows.shape[1]))
+
+
+def _quantize_some(decoder: Decoder, folder: Path) -> dict[Tensor, WeightSource]:
+    """Give some of the decoder's matrices the values of quantised tensors, and return their sources."""
+    sources = {}
+    for name, heights in _QUANTIZED_PARTS.items():
+        weight = decoder.get_parameter(name)
+        parts = {kind: _quantized_part(kind, (rows, weight.shape[1]), folder / kind) for kind, rows in heights.items()}
+        sources[weight] = WeightSource(parts, None, None)
+        weight.data = sources[weight].read()
+    return sources
+
+
+def _prepared(decoder: Decoder, reader: WeightReader, ids: list[int], lanes: int) -> cache.Entry:
     """Prepare the decoder in memory, so that a crash leaves nothing on disk."""
     writer = cache.EntryWriter(file := io.BytesIO())
-    write_programs(writer, decoder, WeightReader({}, lambda cost: None), ids, lanes, int8=False, self_draft=True)
+    write_programs(writer, decoder, reader, ids, lanes, int8=False, self_draft=True)
     memory = system.private_memory(file.tell())
     memory.write(file.getvalue())
     return cache.Entry(Path(), 0, writer.manifest, memory)
@@ -82,10 +117,11 @@ class SelfTestModel:
         torch.manual_seed(0)
         decoder = _random_decoder()
         tokens = torch.randint(_SPEC.vocab, (sum(_BATCH_ROWS),))
-        hidden = run_uncached(decoder, tokens)
         self._tokens: list[int] = tokens.tolist()
-        self._expected: Floats = decoder.unembed()(hidden).numpy()
-        self._prepared = _prepared(decoder, self._tokens, lanes)
+        with tempfile.TemporaryDirectory() as folder:
+            reader = WeightReader(_quantize_some(decoder, Path(folder)), lambda cost: None)
+            self._prepared = _prepared(decoder, reader, self._tokens, lanes)
+        self._expected: Floats = decoder.unembed()(run_uncached(decoder, tokens)).numpy()
 
     def _logits(self, backend: KernelBackend, draft: bool) -> list[Logits]:
         sequence = KVSequence()

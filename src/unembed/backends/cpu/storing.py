@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterable, Iterator
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from unembed.arrays import Array
+from unembed.arrays import Array, Ints
 from unembed.backends.cpu import pack
+from unembed.backends.cpu.block_matrices import BlockMatrix
 from unembed.backends.cpu.calibrate import WeightReader
 from unembed.backends.cpu.layout import WeightFormat
 from unembed.backends.cpu.quantize import Quantized
@@ -25,17 +27,18 @@ def _array(tensor: Tensor) -> Array:
 class WeightWriter:
     """Each method packs a tensor, appends it with `write`, and returns its offset in the file."""
 
-    def __init__(self, write: Callable[[memoryview], int], reader: WeightReader, lanes: int) -> None:
+    def __init__(self, write: Callable[..., int], reader: WeightReader, lanes: int) -> None:
         self.lanes = lanes
         self._write = write
         self.reader = reader
         self._offsets: dict[Tensor, int] = {}
+        self._block_offsets: dict[Tensor, int] = {}
         self._zeros: dict[int, Tensor] = {}
         self.vector(torch.zeros(0))  # so that no real weight has offset 0
 
     def _write_all(self, parts: Iterable[memoryview]) -> int:
-        """Write parts without a gap, which holds because all but the last are whole cache lines."""
-        offsets = [self._write(part) for part in parts]
+        """Write parts without a gap, and return the offset of the first."""
+        offsets = [self._write(part, is_aligned=not index) for index, part in enumerate(parts)]
         return offsets[0]
 
     def vector(self, tensor: Tensor | None) -> int:
@@ -47,6 +50,18 @@ class WeightWriter:
 
     def bias(self, tensor: Tensor | None, size: int) -> int:
         return self.vector(self._zeros.setdefault(size, torch.zeros(size)) if tensor is None else tensor)
+
+    def block_matrix(self, weight: Tensor) -> BlockMatrix | None:
+        """Return a matrix's quantised blocks, if the kernels can take it in that form."""
+        return BlockMatrix.of(self.reader.gguf_parts(weight), self.lanes)
+
+    def blocks(self, weight: Tensor, matrix: BlockMatrix) -> int:
+        if weight not in self._block_offsets:
+            self._block_offsets[weight] = self._write_all(matrix.packed(self.reader.blocks))
+        return self._block_offsets[weight]
+
+    def table(self, numbers: Ints | None) -> int:
+        return 0 if numbers is None else self._write(numbers.astype(np.int32).view(np.uint8).data)
 
     def matrix(self, weight: Tensor) -> int:
         if weight not in self._offsets:

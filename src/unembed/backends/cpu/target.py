@@ -43,6 +43,16 @@ class Target:
         """The tile heights for quantized weights, which need integer and float sums at once."""
         return (6, 4, 3, 2, 1) if self.isa == "avx512" else (3, 2, 1)
 
+    @property
+    def slice_heights(self) -> tuple[int, ...]:
+        """The tile heights for a GGUF file's quantised weights, whose rows mostly come in threes."""
+        return (6, 3, 1) if self.isa == "avx512" else (3, 1)
+
+    @property
+    def has_dot_product(self) -> bool:
+        """Whether bytes can be multiplied and added to 32-bit sums, where x86 without VNNI first has 16-bit sums."""
+        return self.isa == "neon" or self.has("avx512vnni" if self.isa == "avx512" else "avxvnni")
+
     def has(self, feature: str) -> bool:
         return f"+{feature}" in self.features.split(",")
 

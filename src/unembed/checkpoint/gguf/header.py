@@ -17,6 +17,7 @@ from unembed.errors import CheckpointError
 MAX_HEADER_BYTES = 128 << 20
 MAX_ARRAY_ITEMS = 1 << 22  # This is for all of a file's arrays together.
 MAX_ENTRIES = 1 << 15  # A file may have this many metadata keys, and this many tensors.
+FLOAT_TYPE_IDS = (0, 1, 30)  # These are F32, F16 and BF16.
 _MAX_DIMENSIONS = 4
 _MAX_FLOATS = 4096
 _NUMBER_FORMATS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}

@@ -7,9 +7,9 @@ asleep or has lost its core delays nobody, unless it is in the middle of a task.
 
 import numpy as np
 
-from unembed.backends.cpu.kernels import experts, rowwise
+from unembed.backends.cpu.kernels import blocks, experts, rowwise
 from unembed.backends.cpu.kernels.attention import attend, store_kv
-from unembed.backends.cpu.kernels.matmul import linear
+from unembed.backends.cpu.kernels.linear import linear
 from unembed.backends.cpu.kernels.recurrence import convolve, delta_rule
 from unembed.backends.cpu.kernels.refine import refine
 from unembed.backends.cpu.kernels.summary import summarize
@@ -22,12 +22,21 @@ from unembed.backends.cpu.kernels.vector import (
     atomic_write,
     call_address,
     call_at,
+    floats,
     kernel,
     longs,
     op_at,
     pause,
 )
-from unembed.backends.cpu.layout import COUNTER_STRIDE, IS_RUNNING, TASK_QUEUES, TASKS_DONE, OpCode
+from unembed.backends.cpu.layout import (
+    COUNTER_STRIDE,
+    IS_RUNNING,
+    OP_FLOATS,
+    TASK_QUEUES,
+    TASKS_DONE,
+    OpCode,
+    WeightFormat,
+)
 
 ROWS_PER_TASK = 4
 SPINS_PER_YIELD = 256  # how often a spinning thread offers its core to other processes
@@ -79,7 +88,7 @@ def _task_count(op: Struct, call: Struct) -> int:
 
 
 @kernel
-def _run_row(op: Struct, call: Struct, row: int) -> None:
+def _run_row(op: Struct, call: Struct, row: int, scratch: Pointer) -> None:
     if op.opcode == OpCode.SITE:
         if call.hooks:
             rowwise.run_hook(op, call, row)
@@ -87,6 +96,8 @@ def _run_row(op: Struct, call: Struct, row: int) -> None:
         rowwise.norm(op, row)
     elif op.opcode == OpCode.QUANTIZE:
         rowwise.quantize(op, row)
+    elif op.opcode == OpCode.SLICE:
+        blocks.slice_row(op, row)
     elif op.opcode == OpCode.ADD:
         rowwise.add(op, row)
     elif op.opcode == OpCode.ACTIVATE:
@@ -95,6 +106,8 @@ def _run_row(op: Struct, call: Struct, row: int) -> None:
         rowwise.rope(op, call, row)
     elif op.opcode == OpCode.STORE_KV:
         store_kv(op, call, row)
+    elif op.opcode == OpCode.EMBED and op.format == WeightFormat.BLOCKS:
+        blocks.embed_blocks(op, call, row, scratch)
     elif op.opcode == OpCode.EMBED:
         rowwise.embed(op, call, row)
     elif op.opcode == OpCode.MULTIPLY:
@@ -124,14 +137,14 @@ def _stage_end(call: Struct, index: int) -> int:
 @kernel
 def _run_task(call: Struct, index: int, task: int, thread: int) -> None:
     op = op_at(call.ops, index)
+    scratch = call.scratch.address + 4 * thread * call.scratch.stride
     if op.opcode == OpCode.LINEAR:
         rows, panel = call.row_count, task
         if op.expert_bytes:
             group, panel = task // _panel_count(op), task % _panel_count(op)
-            scratch = call.scratch.address + 4 * thread * call.scratch.stride
             rows = experts.write_product(op, group, scratch)
             op = op_at(scratch, 0)
-        linear(op, rows, panel)
+        linear(op, rows, panel, floats(scratch) + OP_FLOATS)
     elif op.opcode == OpCode.GROUP:
         experts.group(op, call.row_count)
     elif op.opcode == OpCode.ATTENTION:
@@ -149,7 +162,7 @@ def _run_task(call: Struct, index: int, task: int, thread: int) -> None:
         for each in range(index, _stage_end(call, index)):
             fan_out = max(1, op_at(call.ops, each).fan_out)
             for row in range(begin * fan_out, end * fan_out):
-                _run_row(op_at(call.ops, each), call, row)
+                _run_row(op_at(call.ops, each), call, row, floats(scratch))
 
 
 @kernel

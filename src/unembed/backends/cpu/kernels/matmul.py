@@ -21,7 +21,6 @@ from unembed.backends.cpu.kernels.vector import (
     dot_small,
     floats,
     fma,
-    halves,
     kernel,
     load,
     load_rows,
@@ -30,9 +29,8 @@ from unembed.backends.cpu.kernels.vector import (
     to_float,
     words,
 )
-from unembed.backends.cpu.layout import GROUP_SIZE, GROUP_WORDS, WeightFormat
+from unembed.backends.cpu.layout import GROUP_SIZE, GROUP_WORDS, WeightFormat, low_bits
 
-PREFETCH_BYTES = 8192  # how far prefetching leads reading
 QUADS = GROUP_SIZE // 4  # a quad is four inputs, a byte each, which one integer dot product takes
 type Kernel = Callable[..., Any]
 type Matrix = tuple[Pointer, int]  # the first row, and the floats from one row to the next
@@ -57,22 +55,25 @@ def _float_tile(height: int) -> Kernel:
     return tile
 
 
-@kernel
-def _unpack8(w: Pointer, quad: int) -> Tile:
-    return load(w + quad * LANES)
+def code_reader(bits: int) -> Kernel:
+    """Make a kernel that returns one quad of a group's codes, a byte each (see pack._code_panels)."""
+    low = low_bits(bits)
+    high = bits - low
+    low_mask, high_mask = (np.uint32(0x01010101 * ((1 << width) - 1)) for width in (low, high))
 
+    @kernel
+    def read(w: Pointer, quad: int) -> Tile:
+        codes = (load(w + (quad * low >> 3) * LANES) >> (quad * low & 7)) & low_mask
+        if high:
+            codes = codes | ((load(w + (low + (quad * high >> 3)) * LANES) >> (quad * high & 7)) & high_mask) << low
+        return codes
 
-@kernel
-def _unpack5(w: Pointer, quad: int) -> Tile:
-    """Unpack a quad of 5-bit weights. Four vectors hold two quads' low nibbles each, and a fifth all the top bits."""
-    nibbles = (load(w + (quad >> 1) * LANES) >> (4 * (quad & 1))) & 0x0F0F0F0F
-    top_bits = (load(w + 4 * LANES) >> quad) & 0x01010101
-    return nibbles | (top_bits << 4)
+    return read
 
 
 def _integer_tile(bits: int) -> Callable[[int], Kernel]:
     """Return a maker of microkernels for quantized weights. A group is `bits` vectors of words, then its scales."""
-    unpack, dot = (_unpack8, dot_bytes) if bits == 8 else (_unpack5, dot_small)
+    unpack, dot = code_reader(bits), dot_bytes if bits == 8 else dot_small
     step = bits * LANES + LANES // 2
 
     def make(height: int) -> Kernel:
@@ -120,7 +121,7 @@ def _dispatch_by_height(make: Callable[[int], Kernel], heights: tuple[int, ...])
     return run
 
 
-def _product(make: Callable[[int], Kernel], heights: tuple[int, ...]) -> Kernel:
+def tiled_product(make: Callable[[int], Kernel], heights: tuple[int, ...]) -> Kernel:
     run_tile = _dispatch_by_height(make, heights)
 
     @kernel
@@ -140,9 +141,9 @@ def _product(make: Callable[[int], Kernel], heights: tuple[int, ...]) -> Kernel:
     return product
 
 
-float_product = _product(_float_tile, TARGET.float_heights)
-_product5 = _product(_integer_tile(5), TARGET.integer_heights)
-_product8 = _product(_integer_tile(8), TARGET.integer_heights)
+float_product = tiled_product(_float_tile, TARGET.float_heights)
+product5 = tiled_product(_integer_tile(5), TARGET.integer_heights)
+product8 = tiled_product(_integer_tile(8), TARGET.integer_heights)
 
 
 @kernel
@@ -150,41 +151,3 @@ def panel_bytes(op: Struct) -> int:
     if op.format == WeightFormat.INTEGER:
         return int(-(-op.inputs // GROUP_SIZE) * (4 * op.bits + 2) * LANES)
     return int(op.inputs * LANES * (4 if op.format == WeightFormat.FLOAT32 else 2))
-
-
-@kernel
-def _add_lora(op: Struct, rows: int, panel: int, out: Matrix) -> None:
-    first, depth = np.int64(words(op.lora_spans)[2 * panel]), np.int64(words(op.lora_spans)[2 * panel + 1])
-    y = floats(op.y.address) + first, op.y.stride
-    start = (panel * op.lora_rank + first) * LANES
-    following = start + op.lora_rank * LANES
-    if op.lora_format == WeightFormat.BFLOAT16:
-        narrow = bfloats(op.lora_weight)
-        float_product(rows, out, out, y, narrow + start, depth, narrow + following, narrow + following)
-    else:
-        wide = floats(op.lora_weight)
-        float_product(rows, out, out, y, wide + start, depth, wide + following, wide + following)
-
-
-@kernel
-def linear(op: Struct, rows: int, panel: int) -> None:
-    """Compute one panel of out = x · w + bias, with any LoRA term."""
-    size = panel_bytes(op)
-    groups = -(-op.inputs // GROUP_SIZE)
-    w = op.weight + panel * size
-    near, far = w + PREFETCH_BYTES, w + size
-    out = floats(op.out.address) + panel * LANES, op.out.stride
-    bias = floats(op.bias) + panel * LANES, np.int64(0)  # the same for every row
-    x = floats(op.x.address), op.x.stride
-    if op.format == WeightFormat.BFLOAT16:
-        float_product(rows, out, bias, x, bfloats(w), op.inputs, bfloats(near), bfloats(far))
-    elif op.format == WeightFormat.FLOAT16:
-        float_product(rows, out, bias, x, halves(w), op.inputs, halves(near), halves(far))
-    elif op.format == WeightFormat.FLOAT32:
-        float_product(rows, out, bias, x, floats(w), op.inputs, floats(near), floats(far))
-    elif op.bits == 5:
-        _product5(rows, out, bias, x, words(w), groups, words(near), words(far))
-    else:
-        _product8(rows, out, bias, x, words(w), groups, words(near), words(far))
-    if op.lora_weight:
-        _add_lora(op, rows, panel, out)

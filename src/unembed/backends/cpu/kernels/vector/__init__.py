@@ -182,7 +182,7 @@ def _record(dtype: Any) -> Any:
 floats, words, longs, int8s = map(_pointer, (types.float32, types.int32, types.int64, types.int8))
 bfloats, halves = _pointer(_BFLOAT16), _pointer(_FLOAT16)
 op_at, token_at, hook_at, call_at = map(_record, (layout.OP, layout.TOKEN, layout.HOOK, layout.CALL))
-row_state_at = _record(layout.ROW_STATE)
+row_state_at, panel_at = _record(layout.ROW_STATE), _record(layout.PANEL)
 _advance = _primitive(lambda pointer, count: (pointer, lambda builder, p, n: builder.gep(p, [n])))
 overload(operator.add)(lambda a, b: (lambda a, b: _advance(a, b)) if isinstance(a, types.CPointer) else None)
 
@@ -285,14 +285,20 @@ call_address = _primitive(
 pause = _primitive(lambda: (types.void, lambda builder: call(builder, "unembed_pause", ir.VoidType())))
 
 
+def _external(name: str) -> Codegen:
+    binding.add_symbol(f"unembed_{name}", 1)
+    return lambda builder, *args: call(builder, f"unembed_{name}", args[0].type, *args)
+
+
 def _dot(name: str) -> Any:
-    binding.add_symbol(name, 1)
-    return _primitive(
-        lambda s, w, x: _lanewise(lambda builder, *args: call(builder, name, args[0].type, *args), s, w, x)
-    )
+    return _primitive(lambda s, w, x: _lanewise(_external(name), s, w, x))
 
 
 binding.add_symbol("unembed_pause", 1)
 # Both add to `sums` the dot product of w's four unsigned bytes and x's four signed ones. dot_small needs w under 128.
-dot_small, dot_bytes = _dot("unembed_dot_small"), _dot("unembed_dot_bytes")
+dot_small, dot_bytes = _dot("dot_small"), _dot("dot_bytes")
 BYTE_BIAS = 128 if TARGET.isa == "neon" else 0  # what dot_bytes takes off each byte of w first
+# This is dot_small, except that a CPU with no dot product keeps two 16-bit sums in each lane, which is quicker.
+dot_pairs = _dot("dot_pairs")
+add_pairs = _primitive(lambda sums, pairs: _lanewise(_external("add_pairs"), sums, pairs))  # to 32-bit sums
+iq4_values = _primitive(lambda codes: _lanewise(_external("iq4_values"), codes))  # of each byte, plus 128

@@ -2,11 +2,14 @@
 
 import json
 import os
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from llvmlite import ir
 from numba.core import cgutils
 
+from unembed.backends.cpu.layout import IQ4_VALUES
 from unembed.backends.cpu.target import Target
 
 TARGET = Target(**json.loads(os.environ["UNEMBED_KERNEL_TARGET"]))
@@ -27,19 +30,47 @@ def shuffle(builder: Any, first: Any, second: Any, order: Any) -> Any:
     return builder.shuffle_vector(first, second, lanes_of(I32, len(order))(list(order)))
 
 
-def _x86_dot(builder: Any, sums: Any, w: Any, x: Any, small: bool) -> Any:
-    """Codegen a dot product of bytes for x86, whose instructions take one unsigned operand and one signed."""
-    count = sums.type.count
-    as_shorts = lanes_of(I16, 2 * count)
-    if TARGET.has("avx512vnni" if TARGET.isa == "avx512" else "avxvnni"):
-        return call(builder, f"llvm.x86.avx512.vpdpbusd.{32 * count}", sums.type, sums, w, x)
+def _as(builder: Any, vector: Any, element: Any) -> Any:
+    """View a register as lanes of another integer type."""
+    return builder.bitcast(vector, lanes_of(element, vector.type.count * vector.type.element.width // element.width))
+
+
+def _dot_pairs(builder: Any, sums: Any, w: Any, x: Any) -> Any:
+    if TARGET.has_dot_product:
+        return _dot(builder, sums, w, x, small=True)
+    name = "avx512.pmaddubs.w.512" if TARGET.isa == "avx512" else "avx2.pmadd.ub.sw"
+    shorts = _as(builder, sums, I16)
+    pairs = call(builder, f"llvm.x86.{name}", shorts.type, _as(builder, w, I8), _as(builder, x, I8))
+    return _as(builder, builder.add(shorts, pairs), I32)
+
+
+def _add_pairs(builder: Any, sums: Any, pairs: Any) -> Any:
+    if not TARGET.has_dot_product:
+        name = "avx512.pmaddw.d.512" if TARGET.isa == "avx512" else "avx2.pmadd.wd"
+        shorts = _as(builder, pairs, I16)
+        pairs = call(builder, f"llvm.x86.{name}", sums.type, shorts, shorts.type(1))
+    return builder.add(sums, pairs)
+
+
+def _dot(builder: Any, sums: Any, w: Any, x: Any, small: bool) -> Any:
+    """Codegen a dot product of bytes. On x86, the instructions take one unsigned operand and one signed."""
+    w, x = _as(builder, w, I8), _as(builder, x, I8)
+    if TARGET.isa == "neon":
+        return _arm_dot(builder, sums, w, x, small)
+    if TARGET.has_dot_product:
+        return call(builder, f"llvm.x86.avx512.vpdpbusd.{32 * sums.type.count}", sums.type, sums, w, x)
     if not small:  # the instructions below overflow from 128 up, so take the top bit apart
         low, top = builder.and_(w, w.type(127)), builder.lshr(w, w.type(7))
-        tops = builder.shl(_x86_dot(builder, sums.type(0), top, x, True), sums.type(7))
-        return builder.add(_x86_dot(builder, sums, low, x, True), tops)
-    names = ("avx2.pmadd.ub.sw", "avx2.pmadd.wd") if count == 8 else ("avx512.pmaddubs.w.512", "avx512.pmaddw.d.512")
-    pairs = call(builder, f"llvm.x86.{names[0]}", as_shorts, w, x)
-    return builder.add(sums, call(builder, f"llvm.x86.{names[1]}", sums.type, pairs, as_shorts(1)))
+        tops = builder.shl(_dot(builder, sums.type(0), top, x, True), sums.type(7))
+        return builder.add(_dot(builder, sums, low, x, True), tops)
+    return _add_pairs(builder, sums, _dot_pairs(builder, sums.type(0), w, x))
+
+
+def _iq4_values(builder: Any, codes: Any) -> Any:
+    indexes = _as(builder, codes, I8)
+    table = indexes.type([value + 128 for value in IQ4_VALUES] * (indexes.type.count // 16))
+    name = {"avx512": "x86.avx512.pshuf.b.512", "avx2": "x86.avx2.pshuf.b", "neon": "aarch64.neon.tbl1.v16i8"}
+    return _as(builder, call(builder, f"llvm.{name[TARGET.isa]}", indexes.type, table, indexes), I32)
 
 
 def _arm_dot(builder: Any, sums: Any, w: Any, x: Any, small: bool) -> Any:
@@ -55,8 +86,18 @@ def _arm_dot(builder: Any, sums: Any, w: Any, x: Any, small: bool) -> Any:
     return builder.add(sums, call(builder, "llvm.aarch64.neon.saddlp.v4i32.v8i16", sums.type, pairs))
 
 
+# Each of these takes so many registers of words, and returns one.
+_PER_REGISTER: dict[str, tuple[int, Callable[..., Any]]] = {
+    "dot_small": (3, partial(_dot, small=True)),
+    "dot_bytes": (3, partial(_dot, small=False)),
+    "dot_pairs": (3, _dot_pairs),
+    "add_pairs": (2, _add_pairs),
+    "iq4_values": (1, _iq4_values),
+}
+
+
 def target_instructions() -> str:
-    """Return an LLVM module that defines `pause` and the dot products for the target."""
+    """Return an LLVM module that defines `pause` and the primitives above for the target."""
     module = ir.Module()
 
     def define(name: str, result: Any, *inputs: Any) -> Any:
@@ -68,14 +109,13 @@ def target_instructions() -> str:
     hint = ("llvm.aarch64.hint", I32(1)) if TARGET.isa == "neon" else ("llvm.x86.sse2.pause",)
     call(builder, hint[0], ir.VoidType(), *hint[1:])
     builder.ret_void()
-    width, dot = (4, _arm_dot) if TARGET.isa == "neon" else (LANES // 2, _x86_dot)  # the lanes in a register
-    for name in ("unembed_dot_small", "unembed_dot_bytes"):
-        builder = define(name, *[lanes_of(I32)] * 4)
-        parts = []
-        for start in range(0, LANES, width):
-            sums, w, x = (shuffle(builder, arg, arg, range(start, start + width)) for arg in builder.function.args)
-            w, x = (builder.bitcast(v, lanes_of(I8, 4 * width)) for v in (w, x))
-            parts.append(dot(builder, sums, w, x, small=name.endswith("small")))
+    width = 4 if TARGET.isa == "neon" else LANES // 2  # the lanes in a register
+    for name, (arity, emit) in _PER_REGISTER.items():
+        builder = define(f"unembed_{name}", *[lanes_of(I32)] * (1 + arity))
+        parts = [
+            emit(builder, *(shuffle(builder, arg, arg, range(start, start + width)) for arg in builder.function.args))
+            for start in range(0, LANES, width)
+        ]
         while len(parts) > 1:
             parts = [
                 shuffle(builder, a, b, range(2 * a.type.count)) for a, b in zip(parts[::2], parts[1::2], strict=True)
