@@ -60,7 +60,8 @@ def _q4(b: Array) -> Array:
 
 
 def _q5(b: Array) -> Array:
-    return _q4(b) | _fields(b[:, -20:-16], 1, 1) << 4
+    codes: Array = _q4(b) | _fields(b[:, -20:-16], 1, 1) << 4
+    return codes
 
 
 def _q2_k(b: Array) -> Blocks:
