@@ -9,6 +9,9 @@ from unembed.checkpoint.resolve import hub_id
 
 
 def gguf(name, kind=None):
+    """The path of a model's GGUF file, which is made once. `name` may be such a path already."""
+    if name.endswith(".gguf"):
+        return name
     import to_gguf
 
     path = WORK / f"{name}-{kind or 'stored'}.gguf"

@@ -12,6 +12,7 @@ import features
 import headline
 import instrument
 import newer
+import quantized
 import reuse
 import serving
 from common import RESULTS
@@ -22,6 +23,7 @@ USUAL = (
     *(engines.prefill, engines.prefill_int8, commands.whole_command, serving.first_token),
 )
 OTHERS = (
+    *(quantized.gguf_files, quantized.full_precision, quantized.llama_server, quantized.large_file),
     *(engines.long_decode, engines.other_prefills, engines.accuracy),
     *(engines.hard_for_drafts, engines.transformers, engines.other_setups, engines.thread_scaling),
     *(reuse.second_calls, reuse.shared_contexts, reuse.threads),

@@ -53,3 +53,20 @@ PEOPLE = [
         "Samir Haddad is a retired pilot of 67. He lives in Lyon, has one daughter, and owns an old van.",
     )
 ]
+QUESTIONS = {
+    "prose": [
+        "Explain to a curious teenager why the sea has tides.",
+        "Write a short letter to a neighbour whose tree has fallen on your fence.",
+        "What made the printing press so important?",
+    ],
+    "code": [
+        "Write a Python function that finds the longest run of equal items in a list, with an example.",
+        "Write a JavaScript class for a queue with a fixed capacity.",
+        "Write a C function that counts the words in a string.",
+    ],
+    "lists": [
+        "List ten things to check before buying a used bicycle.",
+        "Give me numbered steps for repotting a house plant.",
+        "Name eight rivers, with one fact about each.",
+    ],
+}

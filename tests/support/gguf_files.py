@@ -4,7 +4,7 @@ Tensor names come from the `gguf` package's own table, and nothing here uses the
 """
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import gguf
 import numpy as np
@@ -87,6 +87,7 @@ class Contents:
     settings: dict
     tensors: dict
     metadata: dict
+    blocks: dict = field(default_factory=dict)  # the type and bytes of tensors that are already quantised
 
     def write(self, path, types=lambda name: "F32", **options):
         """Write the file. `types` gives the type of each matrix, and `options` are GGUFWriter's."""
@@ -96,7 +97,8 @@ class Contents:
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
         for name, values in self.tensors.items():
             kind = gguf.GGMLQuantizationType[types(name) if _is_matrix(name, values) else "F32"]
-            writer.add_tensor(name, gguf.quantize(np.ascontiguousarray(values), kind), raw_dtype=kind)
+            kind, data = self.blocks.get(name) or (kind, gguf.quantize(np.ascontiguousarray(values), kind))
+            writer.add_tensor(name, data, raw_dtype=kind)
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()
