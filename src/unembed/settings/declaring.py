@@ -33,6 +33,8 @@ class Declaration(NamedTuple):
         """Return the value in plain Python types, or raise a SettingError."""
         try:
             return self.kind.convert(value)
+        except SettingError:  # This already says which part of the value is wrong.
+            raise
         except ValueError:
             raise SettingError(f"`{self.name}` must be {self.kind.description}, not {repr(value)[:60]}.") from None
 
