@@ -15,7 +15,7 @@ from unembed.checkpoint.files import ADAPTER_WEIGHTS, Parts
 from unembed.checkpoint.locate import Checkpoint, locate
 from unembed.checkpoint.on_disk import StoredModel, in_checkpoints, in_hub_cache, in_other_programs
 from unembed.checkpoint.resolve import CHECKPOINTS, hub_id
-from unembed.checkpoint.spec import AttentionSpec
+from unembed.checkpoint.spec import AttentionSpec, Spec
 from unembed.checkpoint.tensors import StoredTensor, missing_tensor_error, stored_tensors
 from unembed.errors import InputError, NotOnDisk, UnembedError
 from unembed.results.base import Record
@@ -40,6 +40,15 @@ class ListedModel(Record):
 
 
 @dataclass(frozen=True)
+class ExpertsDescription(Record):
+    count: int  # in each of `layers` blocks
+    chosen: int  # for each token
+    width: int
+    layers: int
+    active_parameters: int  # the model's parameters, less those of the experts that a token doesn't use
+
+
+@dataclass(frozen=True)
 class Description(Record):
     name: str
     path: str
@@ -60,6 +69,7 @@ class Description(Record):
     head_bytes: int
     kv_bytes_per_token: int
     attention_layers: int  # the head counts above are those of the first of these
+    experts: ExpertsDescription | None = None
 
 
 def _on_disk(name: str) -> Checkpoint:
@@ -128,6 +138,13 @@ def _quantized_types(tensors: Iterable[StoredTensor]) -> str:
     return ", ".join(dtype for dtype, _ in parameters.most_common())
 
 
+def _describe_experts(spec: Spec, parameters: int) -> ExpertsDescription | None:
+    if (experts := spec.experts) is None:
+        return None
+    unused = spec.expert_parameters * (experts.count - experts.chosen) // experts.count
+    return ExpertsDescription(experts.count, experts.chosen, experts.width, len(experts.blocks), parameters - unused)
+
+
 def describe(name: str) -> Description:
     model = _on_disk(name)
     spec = model.spec
@@ -139,6 +156,7 @@ def describe(name: str) -> Description:
         raise missing_tensor_error(head_name)
     head = tensors[head_name]
     attention = next(iter(spec.attentions.values()), AttentionSpec(heads=0, kv_heads=0, head_dim=0, scale=1))
+    parameters = sum(tensor.parameters for tensor in tensors.values())
     return Description(
         name=model.name,
         path=str(model.folder),
@@ -153,12 +171,13 @@ def describe(name: str) -> Description:
         context=spec.max_positions,
         vocab_size=spec.vocab,
         dtype=_quantized_types(tensors.values()) or _FLOAT_NAMES[head.dtype],
-        parameters=sum(tensor.parameters for tensor in tensors.values()),
+        parameters=parameters,
         bytes=model.size,
         tied=tied,
         head_parameters=head.parameters,
         head_bytes=head.size,
         kv_bytes_per_token=spec.kv_bytes_per_token,
+        experts=_describe_experts(spec, parameters),
     )
 
 

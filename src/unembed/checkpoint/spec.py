@@ -167,6 +167,12 @@ class Spec:
         return {block: layer for block, layer in enumerate(self.layers) if isinstance(layer, AttentionSpec)}
 
     @property
+    def expert_parameters(self) -> int:
+        """Return the number of parameters in all the experts that a router chooses among."""
+        experts = self.experts
+        return len(experts.blocks) * experts.count * 3 * self.width * experts.width if experts else 0
+
+    @property
     def kv_bytes_per_token(self) -> int:
         """Return the size of a token's keys and values in float32."""
         return sum(2 * 4 * each.kv_heads * each.head_dim for each in self.attentions.values() if each.source is None)

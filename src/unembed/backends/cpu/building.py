@@ -96,7 +96,10 @@ def prepared_size(checkpoint: Checkpoint, int8: bool, self_draft: bool) -> int:
 
 
 def check_room(checkpoint: Checkpoint, model_bytes: int, folder: Path) -> None:
-    resources.require_memory(checkpoint.size // 2, f"Preparing {checkpoint.name}")
+    tensors = stored_tensors(checkpoint.spec, checkpoint.weights, checkpoint.changes).values()
+    in_experts = checkpoint.spec.expert_parameters / max(1, sum(each.parameters for each in tensors))
+    memory = checkpoint.size * max(0, 1 - in_experts) / 2  # experts are small, and are read one at a time
+    resources.require_memory(round(memory), f"Preparing {checkpoint.name}")
     if shutil.disk_usage(folder).free < model_bytes:
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
