@@ -16,6 +16,7 @@ from support.checkpoints import random_ids
 from support.running import run
 
 import unembed
+from unembed.results.interpretability import Routing
 
 HOSTILE = "<b> $x^$ \x1b[2J"
 PAIR = {"tokens": ["a"], "versus": "b"}
@@ -63,6 +64,17 @@ def test_attention_has_queries_down_the_side(model):
     [image] = result.figure().findobj(AxesImage)
     np.testing.assert_array_equal(image.get_array().filled(0), result.attention[0].pattern)
     assert image.axes.get_ylabel() == "query"
+
+
+def test_experts_are_drawn_by_token_and_by_their_mean_weight(model):
+    experts = [Routing(1, 0, [2, 0], [0.75, 0.25]), Routing(1, 1, [], [])]  # The second token's were ablated.
+    figure = replace(model.inspect([5, 6]), experts=experts, expert_count=3).figure()
+    by_token, by_expert = figure.findobj(AxesImage)
+    assert (by_token.get_array().tolist(), [each.get_text() for each in by_token.axes.texts]) == (
+        [[0.75, 0]],
+        ["2", ""],
+    )
+    assert by_expert.get_array().tolist() == [[0.125, 0, 0.375]]
 
 
 def test_a_summarys_bars_reach_one_standard_error_either_way(model):

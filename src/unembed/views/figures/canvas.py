@@ -22,7 +22,9 @@ _TITLE_LETTERS_PER_INCH = 11
 # Each theme has one colour scale, from red through the background's shade to blue, which colour-blind readers can use.
 _THEMES = {"light": ("#ffffff", "#18181b", "RdBu"), "dark": ("#18181b", "#e1e1e1", "berlin_r")}
 _STYLE = {
-    "font.family": FONT,
+    "font.family": [FONT, "sans-serif"],  # The second is for an SVG's reader who lacks the first.
+    "font.sans-serif": [FONT],
+    "font.monospace": [f"{FONT} Mono"],
     "font.size": 9,
     "axes.titlesize": 9,
     "axes.spines.top": False,

@@ -54,7 +54,12 @@ def token_ticks(title: str, tokens: Sequence[str], inches: float = _MAX_SIDE_INC
 
 def _is_upright(ticks: Ticks, inches: float) -> bool:
     """Return whether labels along the bottom can stay level. Numbers always do, since some may be left out."""
-    is_numeric = all(label.isdigit() for label in ticks.labels[1:]) and ticks.title in ("layer", "head", "position")
+    is_numeric = all(label.isdigit() for label in ticks.labels[1:]) and ticks.title in (
+        "layer",
+        "head",
+        "expert",
+        "position",
+    )
     return is_numeric or ticks.label_inches + 0.05 <= inches / len(ticks.labels)
 
 

@@ -19,6 +19,7 @@ from unembed.views.figures.attention import attention_panels
 from unembed.views.figures.canvas import Panel, stacked_figure, themed
 from unembed.views.figures.charts import Series, Ticks, bar_chart
 from unembed.views.figures.circuits import PART_NAMES, attribution_panel, site_bars, site_panels
+from unembed.views.figures.experts import expert_panels
 from unembed.views.formats import counted
 from unembed.views.lines import clip
 
@@ -81,6 +82,8 @@ def _inspection_panels(result: Inspection) -> list[Panel]:
         panels += site_panels(title, result.heads, "logit", tokens)
     if result.attention:
         panels += attention_panels(result.attention, tokens)
+    if result.experts and result.expert_count:
+        panels += expert_panels(result.experts, result.expert_count, tokens)
     if result.sweep:
         panels += _sweep_panels(result)
     if result.why:

@@ -60,7 +60,9 @@ def shaded_text(title: str, pieces: Sequence[str], values: Sequence[float], meas
             right, bottom = column + max(1, cell_len(label)) - 0.1, line + 0.88
             boxes.append([(column, line), (right, line), (right, bottom), (column, bottom)])
             look = {"color": ink_on(shade)} if shade[3] else {}
-            axes.text(column, line + 0.64, label, look, family="DejaVu Sans Mono", size=8, in_layout=False)
+            text = label.lstrip(" ")  # Some programs drop the spaces that start an SVG's text.
+            left = column + len(label) - len(text)
+            axes.text(left, line + 0.64, text, look, family="monospace", size=8, in_layout=False)
         axes.add_collection(PolyCollection(boxes, facecolors=shades, linewidths=0), autolim=False)
         if measure:
             colour_bar(part, axes, scale, measure, lines * _LINE_INCHES)
