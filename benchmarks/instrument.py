@@ -5,10 +5,15 @@ import os
 import statistics
 import subprocess
 import sys
+from functools import partial
 
-from common import GPT2, HERE, SMOL, THREADS, alternate, argv, report, scratch, wall
+from common import GPT2, HERE, MANUAL, SMOL, THREADS, alternate, cold, report, scratch, wall
+
+import unembed
 
 PROMPT = "When John and Mary went to the shops, John gave the bag to"
+OTHER = "When John and Mary went to the shops, Mary gave the bag to"
+QUERIES = ["9.6.q", "9.9.q", "10.0.q"]  # of the name movers
 PAIR = ["--token", " Mary", "--versus", " John"]
 
 
@@ -37,24 +42,29 @@ def views():
 
 
 def sweep():
-    """LENS_PYTHON names a Python that has transformer-lens."""
-    command = ["inspect-logits", PROMPT, "-m", GPT2, "--bos", *PAIR, "--sweep", "heads"]
-    script = [os.environ.get("LENS_PYTHON", sys.executable), HERE / "lens_script.py", PROMPT, *PAIR[1::2], str(THREADS)]
-    runs = []
-
-    def theirs():
-        runs.append(json.loads(subprocess.check_output(script, stderr=subprocess.DEVNULL)))
-        return runs[-1]["loop"]
-
-    ours = alternate(3, ours=wall(*command), theirs=theirs)["ours"]
-    found = json.loads(subprocess.check_output(argv(*command, "--format", "json")))["sweep"]
-    assert max(abs(each["change"] - change) for each, change in zip(found, runs[0]["changes"], strict=True)) < 1e-3
-    titles = {
-        "loop": "its sweep alone, a run a head",
-        "batched": "its sweep alone, batched",
-        "first": "its first result",
+    """LENS_PYTHON names a Python that has transformer-lens. Both sides are timed with the model loaded."""
+    model = unembed.load(GPT2)
+    sweeps = {
+        "zeroed_heads": ("Zero each head", {"sweep": "heads"}),
+        "patched_heads": ("Patch each head", {"sweep": "heads", "patch_from": OTHER}),
+        "patched_positions": ("Patch each layer and position", {"sweep": "positions", "patch_from": OTHER}),
+        "patched_paths": ("Patch each head's paths", {"sweep": "heads", "patch_from": OTHER, "to": QUERIES}),
     }
-    for part, title in titles.items():
-        peer = statistics.median(run[part] for run in runs[1:])
-        target = "≤ 0.2" if part == "loop" else ""
-        report("Zero 144 heads, a whole command", GPT2, ours, peer, "s", target, f"TransformerLens, {title}")
+    python = os.environ.get("LENS_PYTHON", sys.executable)
+    script = [python, HERE / "lens_script.py", PROMPT, OTHER, *PAIR[1::2], str(THREADS), *QUERIES]
+    ours, theirs = {name: [] for name in sweeps}, {name: [] for name in sweeps}
+    for _ in range(3):
+        peer = json.loads(subprocess.check_output(script, stderr=subprocess.DEVNULL))
+        for name, (_, keywords) in sweeps.items():
+            run = partial(model.inspect, PROMPT, bos=True, tokens=[PAIR[1]], versus=PAIR[3], **keywords)
+            pairs = zip(run().sweep, peer[name]["changes"], strict=True)
+            assert max(abs(each.change - change) for each, change in pairs) < 1e-3, name
+            ours[name].append(cold(model, run))
+            theirs[name].append(peer[name]["seconds"])
+    for name, (title, _) in sweeps.items():
+        medians = statistics.median(ours[name]), statistics.median(theirs[name])
+        report(title, GPT2, *medians, "s", "≤ 0.2", "TransformerLens, batched")
+
+    ids = unembed.load(SMOL).tokenize(MANUAL[:1000]).ids[:30]
+    why = wall("inspect-logits", "--ids", ",".join(map(str, ids)), "-m", SMOL, "--why")
+    report("--why on 30 tokens, a whole command", SMOL, alternate(3, why=why)["why"], 10, "s", "≤ 1", "allowed")

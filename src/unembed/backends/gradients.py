@@ -1,6 +1,7 @@
 """Gradients with respect to the activations at sites, which only the torch decoder can give."""
 
 from collections.abc import Callable, Collection
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor
@@ -45,8 +46,9 @@ class Gradients:
                 activations[site] = x.requires_grad_()
             return x
 
-        # The KV cache and the delta rule's state are updated in place, so autograd has to keep copies.
-        copying = torch.autograd.graph.allow_mutation_on_saved_tensors()
+        # The delta rule updates its state in place, so autograd has to keep copies. Importing that takes seconds.
+        has_delta_rule = memory_shapes(self._decoder, DeltaRule)
+        copying = torch.autograd.graph.allow_mutation_on_saved_tensors() if has_delta_rule else nullcontext()
         with computing(self._device, self._threads), torch.enable_grad(), copying:
             positions = torch.arange(len(ids), device=self._device)
             memory = self._zeros(len(ids), Attend) | self._zeros(1, Convolve, DeltaRule)

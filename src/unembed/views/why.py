@@ -2,13 +2,13 @@
 
 from unembed.results.candidates import Candidate
 from unembed.results.inspection import Inspection
-from unembed.results.interpretability import Cause
-from unembed.views.circuits import target_label
-from unembed.views.colours import Legend, signed
+from unembed.results.interpretability import Cause, TargetLogit, Together, Why
+from unembed.views.colours import signed
 from unembed.views.escape import one_line, visible
 from unembed.views.lines import MAX_WIDTH, Cell, Column, Line, Span, clip, heading, paragraph, percent, stacked, table
 
 _TOKENS_LISTED = 3
+_PROMPT_LINES = 3
 
 
 def _label(token: str) -> str:
@@ -27,46 +27,54 @@ def _describe(cause: Cause, tokens: list[str]) -> Cell:
     return [("the head " if cause.neuron is None else "the neuron ", "dim"), (cause.site, "bold")]
 
 
-def why_lines(result: Inspection, width: int) -> list[Line]:
-    assert result.why and result.followed
-    why, target = result.why, result.followed
-    width = min(width, MAX_WIDTH)
-    name = _label(target.token)
-    top = result.positions[-1].top_logprobs[0]
-    verdict: list[str | Span] = ["The model gives ", (name, "bold"), f" a probability of {percent(why.prob)}"]
-    verdict += [", its highest."] if top.id == target.id else [", and prefers ", (_label(top.token), "bold"), "."]
+def _introduction(result: Inspection, why: Why, target: TargetLogit, width: int) -> list[Line]:
+    name, top = _label(target.token), result.positions[-1].top_logprobs[0]
+    text: list[str | Span] = ["The model gives ", (name, "bold"), f" a probability of {percent(why.prob)}"]
+    text += [", its highest."] if top.id == target.id else [", and prefers ", (_label(top.token), "bold"), "."]
     if result.interventions:
-        verdict.append(f" That is with {one_line(', '.join(result.interventions))}.")
-    verdict.append(" Each token of the prompt, each attention head and the most promising neurons were then ")
-    verdict.append("set to their means" if result.mean_from else "switched off")
-    verdict.append(", one at a time.")
+        text.append(f" That is with {one_line(', '.join(result.interventions))}.")
+    action = "set to their means" if result.mean_from else "switched off"
+    text.append(f" To see why, parts of the prompt and of the model were {action}, one at a time.")
     title = f"Why {name}?" if target.versus is None else f"Why {name} and not {_label(target.versus)}?"
+    return [heading(title, width), *paragraph(width, *text)]
 
+
+def _prompt(tokens: list[str], why: Why, target: TargetLogit, width: int) -> list[Line]:
+    """Colour each token by what the target loses without it. Of a long prompt, only the end is shown."""
     scale = signed(max(abs(target.effect(each)) for each in why.tokens))
-    tokens = result.prompt_tokens
-    prompt = [(one_line(token), scale(-target.effect(each))) for token, each in zip(tokens, why.tokens, strict=True)]
-    needed = sorted((each for each in why.tokens if target.effect(each) < 0), key=target.effect)[:_TOKENS_LISTED]
-    causes = [*needed, *why.heads, *why.neurons]
+    spans = [(one_line(token), scale(-target.effect(each))) for token, each in zip(tokens, why.tokens, strict=True)]
+    lines = paragraph(width, *spans)
+    if len(lines) > _PROMPT_LINES:
+        lines = [[("…", "dim")], *lines[1 - _PROMPT_LINES :]]
+    return [*lines, scale.legend("helps", ["most", "much", "a little", "not at all", "hinders", "much", "most"])]
+
+
+def _table(causes: list[Cause], tokens: list[str], why: Why, target: TargetLogit, width: int) -> list[Line]:
     names = [_describe(each, tokens) for each in causes]
-    outcomes = [(each.prob, each.top) for each in causes]
+    runs: list[Cause | Together] = list(causes)
     changes = [f"{each.change:+.2f}" for each in causes]
     if why.together:
         names.append([("these heads and neurons", "dim")])
-        outcomes.append((why.together.prob, why.together.top))
+        runs.append(why.together)
         changes.append("")
     columns = [
         Column("without", names, "<"),
-        Column(f"{name} has", [percent(prob) for prob, _ in outcomes]),
-        *([Column(target_label(target), changes, drop=1)] if target.versus is not None else []),
-        Column("the likeliest token is", [_prediction(each, target.id) for _, each in outcomes], "<"),
+        Column(f"{_label(target.token)} has", [percent(each.prob) for each in runs]),
+        *([Column("its lead changes", changes, drop=2)] if target.versus is not None else []),
+        Column("the likeliest token is", [_prediction(each.top, target.id) for each in runs], "<", drop=1),
     ]
-    key = [("needed", scale.styles[0]), (" ", ""), ("helps", scale.styles[2]), (" ", ""), ("hinders", scale.styles[-1])]
-    hint = "9.6 is head 6 of layer 9, and 9.n6 is a neuron there. To try one yourself, add --ablate "
-    return stacked(
-        [
-            [heading(title, width), *paragraph(width, *verdict)],
-            [*paragraph(width, *prompt), Legend(key)],
-            table(columns, width),
-            paragraph(width, (f"{hint}{causes[-1].site}.", "dim")) if causes else [],
-        ]
-    )
+    return table(columns, width)
+
+
+def why_lines(result: Inspection, width: int) -> list[Line]:
+    assert result.why and result.followed
+    why, target, tokens = result.why, result.followed, result.prompt_tokens
+    width = min(width, MAX_WIDTH)
+    sections = [_introduction(result, why, target, width), _prompt(tokens, why, target, width)]
+    needed = sorted((each for each in why.tokens if target.effect(each) < 0), key=target.effect)[:_TOKENS_LISTED]
+    if causes := [*needed, *why.heads, *why.neurons]:
+        notes = ["Most predictions need the first token."] if any(each.position == 0 for each in needed) else []
+        notes += [f"{each.site} is head {each.head} of layer {each.layer}." for each in why.heads[:1]]
+        notes.append(f"To see more of one row, replace --why by --ablate {causes[-1].site}.")
+        sections += [_table(causes, tokens, why, target, width), paragraph(width, (" ".join(notes), "dim"))]
+    return stacked(sections)
