@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from unembed.backends.cpu.kernels.matmul import QUADS, Kernel, Matrix, code_reader, tiled_product
+from unembed.backends.cpu.kernels.matmul import QUADS, Kernel, Matrix, code_reader, integer_dots, tiled_product
 from unembed.backends.cpu.kernels.rowwise import mask_tail, row_of
 from unembed.backends.cpu.kernels.vector import (
     BYTE_BIAS,
@@ -19,10 +19,7 @@ from unembed.backends.cpu.kernels.vector import (
     Pointer,
     Struct,
     absolute,
-    add_pairs,
     broadcast,
-    dot_bytes,
-    dot_pairs,
     floats,
     fma,
     halves,
@@ -90,6 +87,7 @@ def _unpacker(bits: int, is_iq4: bool = False) -> Kernel:
 
 _unpack2, _unpack3, _unpack4, _unpack5, _unpack6, _unpack8 = map(_unpacker, (2, 3, 4, 5, 6, 8))
 _unpack_iq4 = _unpacker(4, is_iq4=True)
+_read_byte_codes = code_reader(8)
 
 
 @kernel
@@ -135,11 +133,11 @@ def _unpack_chunk(panel: Struct, w: int, inputs: int, offset: int, scratch: Poin
 
 def _block_tile(bits: int, parts: int) -> Callable[[int], Kernel]:
     """Return a maker of microkernels for unpacked codes of at most `bits`, with `parts` scales to a group."""
-    dot = dot_bytes if bits == 8 else dot_pairs
     quads = QUADS // parts
-    run = quads if TARGET.has_dot_product or bits == 8 else QUADS >> (bits - 4)  # the quads that 16-bit sums can take
 
     def make(height: int) -> Kernel:
+        add_dots = integer_dots(_read_byte_codes, bits, quads, height)
+
         @kernel
         def tile(out: Matrix, start: Matrix, x: Matrix, w: Pointer, groups: int, ahead: Pointer) -> None:
             sums = load_rows(start[0], start[1], height)
@@ -150,15 +148,7 @@ def _block_tile(bits: int, parts: int) -> Callable[[int], Kernel]:
                     prefetch(ahead + (group * (bits + 1) + plane) * LANES)
                 nothing = broadcast(words(inputs), x[1], height) & 0
                 for part in range(parts):
-                    dots = nothing
-                    for first in range(quads // run):
-                        pairs = nothing
-                        for index in range(run):
-                            quad = part * quads + first * run + index
-                            pairs = dot(
-                                pairs, load(codes + quad * LANES), broadcast(words(inputs) + quad, x[1], height)
-                            )
-                        dots = pairs if bits == 8 else add_pairs(dots, pairs)
+                    dots = add_dots(nothing, codes, part * quads, (words(inputs), x[1]))
                     scale, shift = load(scales + 2 * part * LANES), load(scales + (2 * part + 1) * LANES)
                     sums = fma(to_float(dots) * scale, broadcast(inputs + QUADS, x[1], height), sums)
                     sums = fma(shift, broadcast(inputs + (QUADS + parts + part), x[1], height), sums)

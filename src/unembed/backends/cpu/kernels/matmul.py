@@ -15,9 +15,11 @@ from unembed.backends.cpu.kernels.vector import (
     Pointer,
     Struct,
     Tile,
+    add_pairs,
     bfloats,
     broadcast,
     dot_bytes,
+    dot_pairs,
     dot_small,
     floats,
     fma,
@@ -71,12 +73,48 @@ def code_reader(bits: int) -> Kernel:
     return read
 
 
+def integer_dots(read: Kernel, bits: int, quads: int, height: int) -> Kernel:
+    """Make a kernel that adds to a tile the dot products of some `quads` of codes, from `first` on, with rows of int8.
+
+    `read` returns a quad of codes, which have at most these `bits`.
+    """
+    if TARGET.has_dot_product:
+        dot = dot_bytes if bits == 8 else dot_small
+
+        @kernel
+        def directly(sums: Tile, w: Pointer, first: int, x: Matrix) -> Tile:
+            for quad in range(quads):
+                sums = dot(sums, read(w, first + quad), broadcast(words(x[0]) + (first + quad), x[1], height))
+            return sums
+
+        return directly
+    # Sums of 16 bits would overflow after a run of this many quads, and 8-bit codes go a nibble at a time.
+    nibbles = 2 if bits == 8 else 1
+    run = min(quads, QUADS >> (bits // nibbles - 4))
+
+    @kernel
+    def through_pairs(sums: Tile, w: Pointer, first: int, x: Matrix) -> Tile:
+        for step in range(nibbles * quads // run):
+            shift = 4 * (step * run // quads)
+            pairs = sums & 0
+            for index in range(run):
+                quad = first + step * run % quads + index
+                codes = read(w, quad) if nibbles == 1 else (read(w, quad) >> shift) & 0x0F0F0F0F
+                pairs = dot_pairs(pairs, codes, broadcast(words(x[0]) + quad, x[1], height))
+            sums = add_pairs(sums, pairs, (pairs & 0) | (0x00010001 << shift))
+        return sums
+
+    return through_pairs
+
+
 def _integer_tile(bits: int) -> Callable[[int], Kernel]:
     """Return a maker of microkernels for quantized weights. A group is `bits` vectors of words, then its scales."""
-    unpack, dot = code_reader(bits), dot_bytes if bits == 8 else dot_small
+    read = code_reader(bits)
     step = bits * LANES + LANES // 2
 
     def make(height: int) -> Kernel:
+        add_dots = integer_dots(read, bits, QUADS, height)
+
         @kernel
         def tile(out: Matrix, start: Matrix, x: Matrix, w: Pointer, groups: int, ahead: Pointer) -> None:
             sums = load_rows(start[0], start[1], height)
@@ -86,8 +124,7 @@ def _integer_tile(bits: int) -> Callable[[int], Kernel]:
                 for plane in range(bits + 1):
                     prefetch(ahead + (group * step + plane * LANES))
                 dots = broadcast(inputs + QUADS, x[1], height)  # takes back the offset that made the weights unsigned
-                for quad in range(QUADS):
-                    dots = dot(dots, unpack(weights, quad), broadcast(inputs + quad, x[1], height))
+                dots = add_dots(dots, weights, np.int64(0), (inputs, x[1]))
                 scales = broadcast(floats(inputs + (QUADS + 1)), x[1], height) * load(bfloats(weights + bits * LANES))
                 sums = fma(to_float(dots), scales, sums)
             store_rows(out[0], out[1], sums)

@@ -298,7 +298,7 @@ binding.add_symbol("unembed_pause", 1)
 # Both add to `sums` the dot product of w's four unsigned bytes and x's four signed ones. dot_small needs w under 128.
 dot_small, dot_bytes = _dot("dot_small"), _dot("dot_bytes")
 BYTE_BIAS = 128 if TARGET.isa == "neon" else 0  # what dot_bytes takes off each byte of w first
-# This is dot_small, except that a CPU with no dot product keeps two 16-bit sums in each lane, which is quicker.
-dot_pairs = _dot("dot_pairs")
-add_pairs = _primitive(lambda sums, pairs: _lanewise(_external("add_pairs"), sums, pairs))  # to 32-bit sums
+# A CPU with no dot product has these instead. dot_pairs keeps two 16-bit sums in a lane, of two products each, and
+# add_pairs(sums, pairs, factors) adds both to a 32-bit sum, each times a 16-bit factor.
+dot_pairs, add_pairs = _dot("dot_pairs"), _dot("add_pairs")
 iq4_values = _primitive(lambda codes: _lanewise(_external("iq4_values"), codes))  # of each byte, plus 128

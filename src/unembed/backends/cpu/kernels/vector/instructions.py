@@ -36,34 +36,26 @@ def _as(builder: Any, vector: Any, element: Any) -> Any:
 
 
 def _dot_pairs(builder: Any, sums: Any, w: Any, x: Any) -> Any:
-    if TARGET.has_dot_product:
-        return _dot(builder, sums, w, x, small=True)
     name = "avx512.pmaddubs.w.512" if TARGET.isa == "avx512" else "avx2.pmadd.ub.sw"
     shorts = _as(builder, sums, I16)
     pairs = call(builder, f"llvm.x86.{name}", shorts.type, _as(builder, w, I8), _as(builder, x, I8))
-    return _as(builder, builder.add(shorts, pairs), I32)
+    total = _as(builder, builder.add(shorts, pairs), I32)
+    # This empty statement keeps LLVM from reordering a tile's additions, which would spill most of its registers.
+    return builder.asm(ir.FunctionType(sums.type, [sums.type]), "", "=v,0", [total], side_effect=True)
 
 
-def _add_pairs(builder: Any, sums: Any, pairs: Any) -> Any:
-    if not TARGET.has_dot_product:
-        name = "avx512.pmaddw.d.512" if TARGET.isa == "avx512" else "avx2.pmadd.wd"
-        shorts = _as(builder, pairs, I16)
-        pairs = call(builder, f"llvm.x86.{name}", sums.type, shorts, shorts.type(1))
-    return builder.add(sums, pairs)
+def _add_pairs(builder: Any, sums: Any, pairs: Any, factors: Any) -> Any:
+    name = "avx512.pmaddw.d.512" if TARGET.isa == "avx512" else "avx2.pmadd.wd"
+    shorts = (_as(builder, each, I16) for each in (pairs, factors))
+    return builder.add(sums, call(builder, f"llvm.x86.{name}", sums.type, *shorts))
 
 
 def _dot(builder: Any, sums: Any, w: Any, x: Any, small: bool) -> Any:
-    """Codegen a dot product of bytes. On x86, the instructions take one unsigned operand and one signed."""
+    """Codegen a dot product of bytes. On x86, the instruction takes one unsigned operand and one signed."""
     w, x = _as(builder, w, I8), _as(builder, x, I8)
     if TARGET.isa == "neon":
         return _arm_dot(builder, sums, w, x, small)
-    if TARGET.has_dot_product:
-        return call(builder, f"llvm.x86.avx512.vpdpbusd.{32 * sums.type.count}", sums.type, sums, w, x)
-    if not small:  # the instructions below overflow from 128 up, so take the top bit apart
-        low, top = builder.and_(w, w.type(127)), builder.lshr(w, w.type(7))
-        tops = builder.shl(_dot(builder, sums.type(0), top, x, True), sums.type(7))
-        return builder.add(_dot(builder, sums, low, x, True), tops)
-    return _add_pairs(builder, sums, _dot_pairs(builder, sums.type(0), w, x))
+    return call(builder, f"llvm.x86.avx512.vpdpbusd.{32 * sums.type.count}", sums.type, sums, w, x)
 
 
 def _iq4_values(builder: Any, codes: Any) -> Any:
@@ -88,11 +80,12 @@ def _arm_dot(builder: Any, sums: Any, w: Any, x: Any, small: bool) -> Any:
 
 # Each of these takes so many registers of words, and returns one.
 _PER_REGISTER: dict[str, tuple[int, Callable[..., Any]]] = {
-    "dot_small": (3, partial(_dot, small=True)),
-    "dot_bytes": (3, partial(_dot, small=False)),
-    "dot_pairs": (3, _dot_pairs),
-    "add_pairs": (2, _add_pairs),
     "iq4_values": (1, _iq4_values),
+    **(
+        {"dot_small": (3, partial(_dot, small=True)), "dot_bytes": (3, partial(_dot, small=False))}
+        if TARGET.has_dot_product
+        else {"dot_pairs": (3, _dot_pairs), "add_pairs": (3, _add_pairs)}
+    ),
 }
 
 
