@@ -279,6 +279,7 @@ def test_the_cache_version_is_reviewed_when_the_code_that_writes_a_copy_changes(
     shaping = "calibrate", "convert", "layout", "lower", "pack", "quantize", "draft_head", "storing"
     package = ROOT / "src/unembed"
     paths = [*(package / f"backends/cpu/{name}.py" for name in shaping), *sorted(package.glob("model/*.py"))]
+    paths += [package / f"checkpoint/gguf/{name}.py" for name in ("blocks", "tensors")]
     code = []
     for path in (*paths, package / "checkpoint/spec.py", package / "checkpoint/tensors.py"):
         tree = ast.parse(path.read_bytes())

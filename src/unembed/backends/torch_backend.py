@@ -67,15 +67,13 @@ def load_onto(device: str, checkpoint: Checkpoint, threads: int) -> Decoder:
         dtype = torch.float32  # converting a matrix at each use would cost more than the product itself
         require_memory(4 * sum(tensor.parameters for tensor in tensors.values()), f"Loading {checkpoint.name}")
     elif device.startswith("cuda"):
-        size = sum(tensor.size for tensor in tensors.values())
+        size = sum(4 * tensor.parameters if tensor.is_quantized else tensor.size for tensor in tensors.values())
         require_memory(size, f"Loading {checkpoint.name} on {device}", torch.cuda.mem_get_info(device)[0])
     with computing(device, threads):
-        decoder, sources = load_decoder(
-            checkpoint.spec, tensors, lambda each, _: each.read().to(device, dtype).contiguous()
-        )
+        decoder, _ = load_decoder(checkpoint.spec, tensors, lambda each, _: each.read().to(device, dtype).contiguous())
         decoder.to(device)
         if checkpoint.adapter:
-            for name, matrices in lora_matrices(checkpoint.adapter, projections(decoder, sources)).items():
+            for name, matrices in lora_matrices(checkpoint.adapter, projections(decoder)).items():
                 layer = decoder.get_submodule(name)
                 assert isinstance(layer, Linear)
                 down, up = (torch.tensor(matrix, device=device).contiguous() for matrix in matrices)

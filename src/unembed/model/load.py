@@ -192,7 +192,7 @@ def _find_sources(decoder: Decoder, tensors: dict[str, StoredTensor]) -> dict[st
     return sources
 
 
-def projections(decoder: Decoder, sources: dict[str, WeightSource]) -> dict[str, ProjectionSlot]:
+def projections(decoder: Decoder) -> dict[str, ProjectionSlot]:
     """Return where each matrix of the blocks lies in the decoder's fused layers, by its name in an adapter."""
     layout = decoder.spec.layout.converted_from or decoder.spec.layout
     slots = {}

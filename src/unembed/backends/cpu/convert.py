@@ -52,7 +52,7 @@ def convert(
 
         reader = WeightReader({decoder.get_parameter(name): source for name, source in sources.items()}, on_read)
         linears = write_programs(writer, decoder, reader, ids, lanes, int8, self_draft)
-    lora = {"projections": projections(decoder, sources), "linears": linears}
+    lora = {"projections": projections(decoder), "linears": linears}
     writer.write_checked("lora", json.dumps(lora).encode())
 
 

@@ -5,12 +5,15 @@ queries, keys and values are regrouped, and 1 is added to the norms of Gemma 1 t
 """
 
 import re
+from collections.abc import Iterable
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 
 from unembed.arrays import Ints
 from unembed.checkpoint.gguf.blocks import GgufTensor
+from unembed.checkpoint.gguf.header import raise_damaged
 from unembed.checkpoint.gguf.model_file import ModelFile
 from unembed.checkpoint.spec import AttentionSpec, DeltaNet, Spec, TensorLayout
 
@@ -151,11 +154,19 @@ def _restored(model: ModelFile, spec: Spec, block: int, name: str, tensor: GgufT
     return tensor
 
 
+def _check_apart(tensors: Iterable[GgufTensor]) -> None:
+    """Refuse tensors that overlap, as they do if a type, a shape or an offset in the header is wrong."""
+    for first, second in pairwise(sorted(tensors, key=lambda tensor: (tensor.file, tensor.offset))):
+        if first.file == second.file and first.offset + first.size > second.offset:
+            raise_damaged(first.file, f"`{first.name}` overlaps `{second.name}`")
+
+
 def gguf_tensors(model: ModelFile, spec: Spec) -> dict[str, GgufTensor]:
     """Return the decoder's tensors, by their names in `gguf_layout`, after checking that the file holds them whole."""
+    stored = {name: GgufTensor.of(record) for name, record in model.tensors.items()}
+    _check_apart(stored.values())
     tensors = {}
-    for name, record in model.tensors.items():
-        tensor = GgufTensor.of(record)
+    for name, tensor in stored.items():
         match = _IN_BLOCK.fullmatch(name)
         if match and (block := int(match[1])) < len(spec.layers):
             for own_name, part in _unfused(spec, block, match[2], tensor).items():
