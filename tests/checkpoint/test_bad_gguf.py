@@ -229,3 +229,19 @@ def test_random_metadata_and_shapes_raise_nothing_but_a_refusal(originals, new_p
             read_whole(contents.write(new_path()))
 
     check()
+
+
+ODD_STRINGS = [b"", b"a", b"\0", b"a\0", b"\1" + bytes(7), b"x" * 255, b"x" * 256, b"x" * 257]
+
+
+@given(st.lists(st.tuples(st.sampled_from(ODD_STRINGS), st.sampled_from([1, 2, 1100, 15000])), max_size=4))
+def test_a_long_array_of_strings_is_passed_exactly_whatever_they_hold(tmp_path_factory, runs):
+    def packed(text):
+        return struct.pack("<Q", len(text)) + text
+
+    items = [text for text, count in runs for _ in range(min(count, 1100) if len(text) > 8 else count)]
+    array = packed(b"items") + struct.pack("<IIQ", 9, 8, len(items)) + b"".join(map(packed, items))
+    path = tmp_path_factory.mktemp("strings") / "m.gguf"
+    path.write_bytes(b"GGUF" + struct.pack("<IQQ", 3, 0, 2) + array + packed(b"after") + struct.pack("<II", 4, 7))
+    metadata = header.read_metadata(path)
+    assert (list(metadata["items"]), metadata["after"]) == ([item.decode() for item in items], 7)

@@ -315,19 +315,25 @@ def fetched_for(hub, name, **changes):
     """Tokenize with a model, and return the files that were fetched, or None if no request was made at all."""
     hub.requests.clear()
     run("unembed", "tokenize", "The cat", "-m", name, env=hub.env | changes)
-    files = [unquote(request).split(hub.commit + "/")[1] for request in hub.requests if request.startswith("GET /own")]
-    return files if hub.requests else None
+    files = {unquote(request).split(hub.commit + "/")[1] for request in hub.requests if request.startswith("GET /own")}
+    return sorted(files) if hub.requests else None
 
 
 def test_a_tag_fetches_only_its_gguf_file_and_only_once(gguf_hub):
     assert fetched_for(gguf_hub, "own/model:f16") == [f"F16/m-F16-0000{part}-of-00002.gguf" for part in (1, 2)]
     gguf_hub.commit = "d" * 40
     assert fetched_for(gguf_hub, "own/model") == ["m-Q4_K_M.gguf"]
-    for name in ("own/model:F16", "own/model", "own/model:Q4_K_M"):
+    for name in ("hf.co/own/model:F16", "own/model", "own/model:Q4_K_M"):
         assert fetched_for(gguf_hub, name) is None
     code = "import sys, unembed; unembed.tokenize('a', 'own/model:F16'); print(*sys.modules)"
     assert "huggingface_hub.hf_api" not in run("python", "-c", code, env=gguf_hub.env).out.split()
     assert "tags are F16, Q4_K_M, Q8_0" in error_message("generate", "hi", "-m", "own/model:Q2_K", env=gguf_hub.env)
+
+
+def test_an_unknown_architecture_is_rejected_before_it_is_downloaded(gguf_hub, tmp_path):
+    gguf_hub.files["m-Q8_0.gguf"] = gguf_hub.files["m-Q8_0.gguf"].replace(b"llama", b"mamba")
+    assert "architecture 'mamba'" in error_message("unembed", "models", "pull", "own/model:Q8_0", env=gguf_hub.env)
+    assert not list(tmp_path.glob("hub/models--*/blobs/*"))
 
 
 def test_safetensors_stay_the_default_beside_gguf_files(hub, fresh_cache, tmp_path):

@@ -8,6 +8,7 @@ from huggingface_hub import constants
 from hypothesis import given
 from hypothesis import strategies as st
 from support.gguf_text import add_blob, ollama_manifest, save_gguf, write_manifest
+from support.running import run
 
 import unembed
 from unembed.api import inventory
@@ -175,3 +176,16 @@ def test_every_store_is_listed_with_shared_files_counted_once_and_none_is_change
             inventory.remove(name)
     assert inventory.clear("ollama:tiny") > 0
     assert contents(store) | contents(downloads) == before
+
+
+def test_ollamas_name_without_its_prefix_gets_a_hint_and_bash_completes_past_a_colon(home):
+    store = home / "ollama"
+    manifest = ollama_manifest(store, save_gguf(home / "m.gguf"))
+    for tag in ("1b", "8b"):
+        write_manifest(store, manifest, f"manifests/registry.ollama.ai/library/tiny/{tag}")
+    with pytest.raises(unembed.InputError, match="write ollama:tiny:1b"):
+        locate("tiny:1b")
+    for typed, expected in (("ollama :", ["tiny:1b", "tiny:8b"]), ("ollama : tiny : 8", ["8b"])):
+        words = ["generate", "-m", *typed.split()]
+        asking = {"_GENERATE_COMPLETE": "complete_bash", "COMP_WORDS": "\n".join(words)}
+        assert run("generate", env=asking | {"COMP_CWORD": str(len(words) - 1)}).out.split() == expected

@@ -5,6 +5,7 @@ moves a branch's ref before the files arrive: an interrupted update would leave 
 """
 
 import logging
+import re
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -25,6 +26,9 @@ _OPTIONAL_TIMEOUT_SECONDS = 5  # This applies to files that the model can run wi
 _RETRY_DELAYS_SECONDS = (0.5, 1, 2)
 _CONVERSION_BOT = "SFconvertbot"
 _CONVERSION_TITLE = "Adding `safetensors` variant of this model"
+_PEEK_BYTES = 4096
+# In a GGUF header, this key is followed by the type of a string, and its length. The rest must not be cut off.
+_ARCHITECTURE_ENTRY = re.compile(rb"general\.architecture\x08\0{3}(.)\0{7}(?=.{256})", re.DOTALL)
 _RETRY_STATUSES = (408, 429, 500, 502, 503, 504)
 
 
@@ -34,8 +38,8 @@ def offline() -> bool:
 
 def no_such_model_error(name: str, why: str = "") -> InputError:
     return InputError(
-        f"No model {name!r}{why}. Give a folder, a name under checkpoints/, a Hub id such as owner/name, "
-        f"or one of {', '.join(aliases())}."
+        f"No model {name!r}{why}. Give a folder, a GGUF file, a name under checkpoints/, a Hub id such as owner/name, "
+        f"ollama:NAME, or one of {', '.join(aliases())}."
     )
 
 
@@ -120,6 +124,20 @@ def _wants_gguf(names: list[str], parts: Parts) -> bool:
     return not has_other and bool(gguf_names.models(names))
 
 
+def _check_architecture(repo: str, commit: str, name: str) -> None:
+    """Reject a GGUF file before fetching gigabytes, if its first bytes name an architecture that isn't implemented."""
+    from huggingface_hub import get_session, hf_hub_url
+    from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+    from unembed.checkpoint.gguf.architectures import check_architecture
+
+    url, headers = hf_hub_url(repo, name, revision=commit), build_hf_headers() | {"Range": f"bytes=0-{_PEEK_BYTES - 1}"}
+    with get_session().stream("GET", url, headers=headers, follow_redirects=True, timeout=_TIMEOUT_SECONDS) as response:
+        start = next(response.iter_bytes(_PEEK_BYTES), b"")  # If this is an error, the download will report it.
+    if match := _ARCHITECTURE_ENTRY.search(start):
+        check_architecture(f"{name} in {repo}", start[match.end() :][: ord(match[1])].decode(errors="replace"))
+
+
 def download(
     repo: str, revision: str = "main", tag: str = "", into: Path | None = None, parts: Parts = Parts.ALL
 ) -> Path:
@@ -141,6 +159,8 @@ def download(
 
         if tag or _wants_gguf(names, parts):
             wanted = gguf_names.choose(repo, names, tag)
+            if Parts.CONFIG in parts:
+                _check_architecture(repo, commit, wanted[0])
             log.info("Downloading %s from %s", wanted[0], repo)
             first, *_ = map(fetch, wanted)
             if into is None:

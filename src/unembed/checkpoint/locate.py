@@ -28,10 +28,15 @@ class Checkpoint:
     spec: Spec
     tokenizer: ModelLocation
     adapter: Adapter | None
+    location: ModelLocation  # This is where the weights are from.
 
     @cached_property
     def generation_config(self) -> dict[str, Any]:
         from_adapter = read_json(self.adapter.file.with_name("generation_config.json")) if self.adapter else {}
+        if self.location.gguf and not from_adapter:
+            from unembed.checkpoint.gguf.defaults import generation_config
+
+            return generation_config(self.weights[0], self.location.modelfile)
         return from_adapter or read_json(self.folder / "generation_config.json")
 
     @property
@@ -126,7 +131,7 @@ def locate(
     found_tokenizer = _find_tokenizer(given_tokenizer) if given_tokenizer else _find_tokenizer(tuned, base)
     if found_tokenizer is None and (given_tokenizer or Parts.TOKENIZER in parts):
         raise files.no_tokenizer_error(os.fspath(tokenizer or base.name))
-    checkpoint = Checkpoint(base.name, base.folder, weights, values, spec, found_tokenizer or base, None)
+    checkpoint = Checkpoint(base.name, base.folder, weights, values, spec, found_tokenizer or base, None, base)
     if tuned is None:
         return checkpoint
     lora = read_adapter(tuned.name, tuned.folder, spec)

@@ -75,6 +75,10 @@ def find_manifest(name: str) -> tuple[str, Path]:
     raise NotOnDisk(f"Ollama's store has no model {wanted!r}. {hint}")
 
 
+def has_model(name: str) -> bool:
+    return f"{PREFIX}{_full_name(name)}".lower() in map(str.lower, manifests())
+
+
 @contextmanager
 def _reading(name: str) -> Iterator[None]:
     try:

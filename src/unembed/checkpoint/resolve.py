@@ -14,6 +14,7 @@ from unembed.errors import CheckpointError, InputError, NotOnDisk
 log = logging.getLogger(__name__)
 CHECKPOINTS = Path("checkpoints")
 _HUB_ID = re.compile(r"((?:\w[\w.-]*/)?\w[\w.-]*)(?::(\w[\w./+-]*))?(?:@(\w[\w./-]*))?", re.ASCII)
+_HUB_HOST = re.compile(r"^(?:https://)?(?:hf|huggingface)\.co/(?=.*/)")  # Model cards give Ollama users this form.
 _TRAINER_CHECKPOINT = re.compile(r"checkpoint-\d+")
 
 
@@ -42,11 +43,11 @@ class ModelLocation(NamedTuple):
 
 def hub_id(name: str) -> tuple[str, str, str]:
     """Return the repository, the revision and any GGUF tag that an alias or Hub id stands for."""
-    base = re.split("[:@]", name)[0]
-    match = _HUB_ID.fullmatch(aliases().get(base.lower(), base) + name.removeprefix(base))
-    if not match or name.startswith(f"{CHECKPOINTS}/"):
+    match = _HUB_ID.fullmatch(_HUB_HOST.sub("", name))
+    # A tag needs an owner, as in llama.cpp. A name such as gemma3:4b is Ollama's.
+    if not match or name.startswith(f"{CHECKPOINTS}/") or (match[2] and "/" not in match[1]):
         raise hub.no_such_model_error(name)
-    return match[1], match[3] or "main", match[2] or ""
+    return aliases().get(match[1].lower(), match[1]), match[3] or "main", match[2] or ""
 
 
 def _has_weights(folder: Path) -> bool:
@@ -163,4 +164,9 @@ def find(name: str | os.PathLike[str], parts: Parts, download: bool = True) -> M
         return location
     if name.endswith(gguf_names.SUFFIX) and ":" not in name:
         raise InputError(f"There is no file {name}. For a file on the Hub, write OWNER/REPO:TAG.")
-    return _find_on_hub(name, parts, download)
+    try:
+        return _find_on_hub(name, parts, download)
+    except InputError as error:
+        if ollama.has_model(name):
+            raise InputError(f"For Ollama's model {name}, write {ollama.PREFIX}{name}.") from error
+        raise

@@ -5,7 +5,7 @@ import io
 import os
 import signal
 import sys
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from importlib import import_module
 from pathlib import Path
 from typing import NoReturn
@@ -13,6 +13,7 @@ from typing import NoReturn
 import typer
 
 from unembed.cli.command import command, describe_error
+from unembed.cli.completion import joining_colons
 from unembed.cli.options import Options
 from unembed.cli.parser import Command, Group
 from unembed.views.progress import write_message
@@ -63,7 +64,7 @@ def application(program: str, first_argument: str | None = None) -> typer.Typer:
 def _usage_hint(message: str, name: str) -> str:
     """Suggest a fix for a command line that can't be parsed, such as one meant for Ollama."""
     if "No such command" in message and name in ("list", "ls", "show", "pull", "download", "clear", "rm"):
-        own = {"ls": "list", "download": "pull", "rm": "clear"}.get(name, name)
+        own = {"ls": "list", "download": "pull"}.get(name, name)
         return f"Try `unembed models {own}`."
     if "No such command" in message and name == "run":
         return "Try `unembed chat -m MODEL`, or `generate -m MODEL TEXT`."
@@ -106,7 +107,9 @@ def _main(program: str) -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace", newline="\n")
-    status = run(program, sys.argv[1:])
+    is_after_colon = "\n:" in os.environ.get("COMP_WORDS", "") and "COMP_CWORD" in os.environ  # in bash's completion
+    with joining_colons() if is_after_colon else nullcontext():
+        status = run(program, sys.argv[1:])
     for stream in (sys.stdout, sys.stderr):
         with suppress(OSError):
             stream.flush()

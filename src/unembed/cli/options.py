@@ -88,7 +88,7 @@ class ModelOptions(PresetOptions):
     model: str | None = option(
         "Model",
         "MODEL",
-        "The model: an alias such as gpt2, a Hugging Face id, a folder, or a name under checkpoints/. "
+        "The model: an alias such as gpt2, a Hugging Face id, a folder, a GGUF file or ollama:NAME. "
         "Default: smollm2, or smollm2-instruct with --chat and in `unembed chat`.",
         "--model",
         "-m",

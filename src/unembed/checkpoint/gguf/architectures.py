@@ -317,13 +317,17 @@ def _mlp_width(model: ModelFile, block: int) -> int:
     return 0 if has_only_experts else model.record(name).shape[-1]
 
 
-def gguf_spec(model: ModelFile) -> Spec:
-    """Return a GGUF model's Spec, or raise a CheckpointError that says why it can't be run."""
-    if model.architecture not in ARCHITECTURES:
+def check_architecture(where: str, architecture: str) -> None:
+    if architecture not in ARCHITECTURES:
         raise CheckpointError(
-            f"{model.path} has the architecture {model.architecture[:60]!r}, which is not implemented. "
+            f"{where} has the architecture {architecture[:60]!r}, which is not implemented. "
             f"Those implemented are {', '.join(ARCHITECTURES)}."
         )
+
+
+def gguf_spec(model: ModelFile) -> Spec:
+    """Return a GGUF model's Spec, or raise a CheckpointError that says why it can't be run."""
+    check_architecture(str(model.path), model.architecture)
     family, translate = ARCHITECTURES[model.architecture]
     settings = {"model_type": family} | _common(model) | _experts(model)
     if translate:

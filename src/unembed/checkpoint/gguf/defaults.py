@@ -1,8 +1,10 @@
 """Translate a GGUF file's special tokens and sampling defaults into the fields of a generation_config.json."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
+from unembed.checkpoint.gguf.header import read_metadata
 from unembed.checkpoint.ollama import Modelfile
 
 _END_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
@@ -36,8 +38,9 @@ def end_ids(metadata: Mapping[str, Any]) -> list[int]:
     return listed + _id_list(metadata, "eos_token_ids")
 
 
-def generation_config(metadata: Mapping[str, Any], modelfile: Modelfile | None) -> dict[str, Any]:
+def generation_config(path: Path, modelfile: Modelfile | None) -> dict[str, Any]:
     """Return the file's defaults, with any of Ollama's parameters laid over them."""
+    metadata = read_metadata(path)
     config: dict[str, Any] = {
         "bos_token_id": token_id(metadata, "bos"),
         "eos_token_id": end_ids(metadata),

@@ -10,6 +10,8 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
+import numpy as np
+
 from unembed.checkpoint.config import check_not_lfs_pointer
 from unembed.errors import CheckpointError
 
@@ -18,6 +20,9 @@ MAX_HEADER_BYTES = 128 << 20
 MAX_ARRAY_ITEMS = 1 << 22  # This is for all of a file's arrays together.
 MAX_ENTRIES = 1 << 15  # A file may have this many metadata keys, and this many tensors.
 FLOAT_TYPE_IDS = (0, 1, 30)  # These are F32, F16 and BF16.
+# Passing a large vocabulary's strings one by one would add a quarter or more to a short run, so they go in windows.
+_WINDOW_BYTES = 1 << 17
+_STEP = 1 << 10  # Where a window yields fewer strings than this, this many are passed one by one.
 _MAX_DIMENSIONS = 4
 _MAX_FLOATS = 4096
 _NUMBER_FORMATS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
@@ -70,6 +75,20 @@ def raise_damaged(path: Path, problem: str) -> NoReturn:
     raise CheckpointError(f"{path} is truncated or damaged: {problem}. Fetch or convert it again.")
 
 
+def _leading_short_strings(window: bytes, most: int) -> tuple[int, int]:
+    """Return how many strings of under 256 bytes lie at the start of a window, up to `most`, and their size.
+
+    Such a string's length is a byte that isn't zero, followed by zeros. This finds all of those at once, and keeps them
+    for as long as each is where the string before it ends.
+    """
+    data = np.frombuffer(window + bytes(8), np.uint8)
+    starts = np.flatnonzero((data[:-8] != 0) & (data[1:-7] == 0))[:most]
+    lengths = np.ndarray(len(window), "<u8", data, strides=1)[starts]
+    bounds = np.append(0, starts + 8 + data[starts])
+    count = int(np.append((starts == bounds[:-1]) & (lengths < 256) & (bounds[1:] <= len(window)), False).argmin())
+    return count, int(bounds[count])
+
+
 class _Parser:
     def __init__(self, path: Path, data: mmap.mmap) -> None:
         self._path = path
@@ -100,10 +119,15 @@ class _Parser:
         return self._data[start : self._position].decode(errors="replace")
 
     def _strings(self, count: int) -> StringArray:
-        data, end = self._data, self._position
+        data, end, left = self._data, self._position, count
         try:
-            for _ in range(count):
-                end += 8 + _read_length(data, end)[0]
+            while left:
+                passed, size = _leading_short_strings(data[end : end + _WINDOW_BYTES], left) if left > _STEP else (0, 0)
+                end, left = end + size, left - passed
+                if passed < _STEP:
+                    for _ in range(step := min(left, _STEP)):
+                        end += 8 + _read_length(data, end)[0]
+                    left -= step
         except struct.error, OverflowError:
             end = len(data) + 1
         return StringArray(data[self._skip(end - self._position) : end], count)
