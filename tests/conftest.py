@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 from support.checkpoints import byte_level_tokenizer, save_random, save_scripted
+from support.thinker import save_thinker
 
 import unembed
 from unembed.backends import cache
@@ -45,6 +46,11 @@ def tiny(tmp_path_factory, _own_cache):
 @pytest.fixture(scope="session")
 def model(tiny):
     return unembed.load(tiny, backend="kernels")
+
+
+@pytest.fixture(scope="session")
+def thinker(tmp_path_factory, _own_cache):
+    return save_thinker(tmp_path_factory.mktemp("thinker"))
 
 
 @pytest.fixture(scope="session")

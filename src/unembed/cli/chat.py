@@ -6,6 +6,7 @@ import json
 import logging
 import re
 import sys
+import textwrap
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
@@ -24,6 +25,7 @@ from unembed.results.generation import Generation
 from unembed.settings.call import ALL_BUT_CHAT, INTERVENTIONS, MAX_TEXT_CHARACTERS, SETTINGS
 from unembed.settings.runtime import RUNTIME
 from unembed.systems import system
+from unembed.views.answers import AnswerWriter
 from unembed.views.escape import write_text
 from unembed.views.formats import write_json
 from unembed.views.progress import write_message
@@ -39,13 +41,16 @@ _HELP = {
 _COMMANDS_HELP = """\
 /retry           generate another answer to the last message
 /undo            take back the last message and its answer
+/clear           forget the conversation, but keep the system message
+/result TEXT     give the result of a tool that the model has called
 /set NAME VALUE  change a setting; /set NAME resets it, and /set lists them
 /explore         browse other tokens for the last answer; q keeps your changes
 /markup          show or hide the chat template's special tokens
-/quit            leave, as Ctrl-D does
+/quit or /bye    leave, as Ctrl-D does
 Ctrl-C stops an answer, and Alt-Enter starts a new line.
 To start a message with a slash, type two."""
 _MESSAGES_SHOWN_ON_OPENING = 40
+_LEAVING = ("/quit", "/bye", "/exit")
 _SLASH_COMMAND = re.compile(r"/([a-z]+|\?)(?:\s+(.*))?", re.DOTALL)
 
 
@@ -75,7 +80,7 @@ class ChatOptions(OutputOptions, ModelOptions):
     # Send one message for each line of stdin
     printf '%s\n' 'Name a colour.' 'And another.' | unembed chat
     """,
-    common="--model --system --session --max-tokens --temperature --seed --think --live --format",
+    common="--model --system --session --max-tokens --temperature --seed --think --think-tokens --live --format",
     settings=setting_options([*ALL_BUT_CHAT, *RUNTIME], _HELP),
 )
 def chat(options: ChatOptions) -> None:
@@ -110,6 +115,15 @@ def _deferred_log() -> Iterator[None]:
             log.handle(record)
 
 
+def _write_wrapped(message: str) -> None:
+    """Write a long message to stderr. A terminal would break its lines in the middle of words."""
+    from unembed.views.screen import Screen
+
+    if system.is_terminal(sys.stderr):
+        message = textwrap.fill(message, Screen(sys.stderr).size[0], break_on_hyphens=False)
+    write_message(message)
+
+
 def _piped_lines() -> Iterator[str]:
     with open(0, encoding="utf-8-sig", errors="surrogateescape", closefd=False) as file:
         for line in iter(lambda: file.readline(MAX_TEXT_CHARACTERS + 2), ""):
@@ -126,23 +140,26 @@ class _ChatLoop:
         self._commands: dict[str, Callable[[str], None]] = {
             "retry": lambda _: self._show(conversation.retry()),
             "undo": lambda _: write_message(f"Took back: {conversation.undo()[:200]}"),
+            "clear": self._clear,
+            "result": self._give_result,
             "set": self._set,
             "explore": self._explore,
             "markup": self._toggle_markup,
             "help": lambda _: write_message(_COMMANDS_HELP),
         }
-        self._names = [*self._commands, "quit"]
+        self._names = [*self._commands, "quit", "bye"]
+        self._results: dict[str, str] = {}  # These were given for the last answer's calls, by the call's id.
 
     def run(self, model_name: str) -> None:
         for line in self._typed_lines(model_name) if self._is_interactive else _piped_lines():
-            if line.strip() in ("/quit", "/exit"):
+            if line.strip() in _LEAVING:
                 return
             try:
                 self._handle(line)
             except UnembedError as error:
                 if not self._is_interactive:
                     raise
-                write_message(f"Error: {error}")
+                _write_wrapped(f"Error: {error}")
             except KeyboardInterrupt:
                 if not self._is_interactive:
                     raise
@@ -169,19 +186,46 @@ class _ChatLoop:
             is_escaped = line.startswith("//") and (self._is_interactive or line[2:].partition(" ")[0] in self._names)
             self._show(self._conversation.say(line[1:] if is_escaped else line))
 
+    def _clear(self, argument: str) -> None:
+        self._conversation.clear()
+        write_message("The conversation is cleared.")
+
+    def _unanswered_calls(self) -> list[dict[str, Any]]:
+        messages = self._conversation.messages
+        calls = messages[-1].get("tool_calls", []) if messages else []
+        return [call for call in calls if call.get("id") not in self._results]
+
+    def _ask_for_result(self) -> None:
+        if self._is_interactive and (calls := self._unanswered_calls()):
+            _write_wrapped(f"Nothing is run. Type /result and what {calls[0]['function']['name']} would return.")
+
+    def _give_result(self, text: str) -> None:
+        """Take the result of the next call for /result. Once every call has one, the model goes on."""
+        if not (calls := self._unanswered_calls()):
+            raise InputError("No tool call is waiting for a result.")
+        self._results[calls[0].get("id", "")] = text
+        if calls[1:]:
+            self._ask_for_result()
+        else:
+            results, self._results = self._results, {}
+            self._show(self._conversation.give_results(results))
+
     def _set(self, argument: str) -> None:
         """Change or reset a setting for /set, or list the settings."""
         name, _, typed = argument.partition(" ")
         if not name:
-            settings = self._conversation.settings.items()
-            changed = [f"{name} {json.dumps(value, default=lambda array: '...')}" for name, value in settings]
-            write_message(f"Changed: {', '.join(changed) or 'nothing'}. The settings are {', '.join(SETTINGS)}.")
+            settings = dict(self._conversation.settings)
+            if "tools" in settings:
+                settings["tools"] = [tool["function"]["name"] for tool in settings["tools"]]
+            changed = [f"{name} {json.dumps(value, default=lambda array: '...')}" for name, value in settings.items()]
+            _write_wrapped(f"Changed: {', '.join(changed) or 'nothing'}.")
+            _write_wrapped(f"The settings are {', '.join(SETTINGS)}.")
             return
         name = name.replace("-", "_")
         value: Any = typed.strip() or None
         is_text = name in ("system", "regex", "grammar")
-        if value and name in INTERVENTIONS:
-            self._conversation.set(**parse_settings({name: value.split()}))
+        if value and name in (*INTERVENTIONS, "tools"):
+            self._conversation.set(**parse_settings({name: value if name == "tools" else value.split()}))
             return
         if value and not is_text and (name not in ("stop", "choice") or value[0] in '["'):
             with suppress(ValueError):  # What isn't JSON is taken as text.
@@ -210,7 +254,8 @@ class _ChatLoop:
         as_text = self._options.format in (None, "text")
         screen = Screen(sys.stdout)
         result = None
-        view = None
+        view: LiveView | AnswerWriter | None = None
+        self._results = {}
         with ExitStack() as stack:
             stack.enter_context(_deferred_log())
             stack.enter_context(closing(stream))
@@ -220,15 +265,15 @@ class _ChatLoop:
                 stack.callback(view.close_briefly)
             elif as_text:
                 write_text(sys.stdout, prompt)
-                stack.callback(write_text, sys.stdout, "\n")
+                view = writer = AnswerWriter(sys.stdout)
+                stack.callback(lambda: writer.close(result))
             for event in stream:
                 if isinstance(event, Generation):
                     result = event
                 elif view:
                     view.add(event)
-                elif as_text:
-                    write_text(sys.stdout, event.text)
         assert result
         if not as_text:
             write_json(sys.stdout, result)
         report_ending(result)
+        self._ask_for_result()

@@ -227,7 +227,7 @@ def _generate_batch(config: RunConfig, options: GenerateOptions) -> None:
         return (result.prompt if options.echo else "") + piped_answer(result)
 
     def columns(given: set[str]) -> list[str]:
-        may_have = {"tool_calls": "tools" in given}
+        may_have = {"reasoning": run.model.prompts.can_think, "tool_calls": "tools" in given}
         return ["text", "finish_reason", *(name for name in may_have if may_have[name] and not is_old_table)]
 
     def table_rows(result: Generation) -> list[dict[str, Any]]:
