@@ -58,19 +58,25 @@ class ContentTokens:
         self._held: deque[tuple[int, Token]] = deque()  # each with the character that it starts at
         self._decoded = 0  # characters that all the tokens decode to
         self._shown = 0
+        self._has_call = False  # If so, all that is held belongs to a call, or to the marker before one.
 
     def push(self, tokens: Sequence[Token], text: str) -> list[Token]:
         """Take more tokens and the text that they add to the answer. Return the tokens that have now appeared."""
         for token in tokens:
-            if token.part:
+            if (
+                token.part == "reasoning"
+            ):  # No text comes before the thinking, so what is held was a part of its marker.
+                self._held.clear()
+                self._decoded = 0
                 continue
+            self._has_call |= token.part == "tool_call"
             if token.bytes:
                 self._held.append((self._decoded, token))
             self._decoded += len(self._decoder.decode(token.bytes.removeprefix(b" " if self._hides_space else b"")))
             self._hides_space = False
         self._shown += len(text)
         shown = []
-        while self._held and self._held[0][0] < self._shown:
+        while self._held and (self._has_call or self._held[0][0] < self._shown):
             shown.append(self._held.popleft()[1])
         return shown
 
@@ -82,11 +88,10 @@ class ChatChoice:
         self._content = ContentTokens(processor.strips_space)
 
     def _logprobs(self, tokens: Sequence[Token], text: str) -> Json | None:
-        """List the answer's tokens and then those of the calls. Reasoning is apart, so the answer's come first."""
+        """List the tokens of the text and the calls. The reasoning's are apart, so that the answer's come first."""
         if not self._wants_logprobs:
             return None
-        content = self._content.push(tokens, text) + [token for token in tokens if token.part == "tool_call"]
-        logprobs: Json = {"content": logprob_entries(content), "refusal": None}
+        logprobs: Json = {"content": logprob_entries(self._content.push(tokens, text)), "refusal": None}
         if reasoning := [token for token in tokens if token.part == "reasoning"]:
             logprobs["reasoning_content"] = logprob_entries(reasoning)
         return logprobs
