@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from unembed.api.inventory import Description, ListedModel
+from unembed.api.inventory import Description, ExpertsDescription, ListedModel
 from unembed.systems.resources import format_bytes
 from unembed.views.escape import one_line
 from unembed.views.formats import counted
@@ -38,17 +38,26 @@ def total_lines(models: list[ListedModel], cache_folder: Path, cache_bytes: int,
     return [[], *(line for note in notes for line in paragraph(width, (note, "dim")))]
 
 
+def _expert_rows(experts: ExpertsDescription) -> dict[str, str]:
+    return {
+        "experts": f"{experts.count} of width {experts.width}, in each of {counted(experts.layers, 'block')}",
+        "a token uses": f"{experts.chosen} of a block's experts, and {experts.active_parameters:,} parameters in all",
+    }
+
+
 def description_lines(model: Description) -> list[Line]:
     untied_parameters = model.parameters + model.head_parameters if model.tied else model.parameters
     share = model.head_parameters / untied_parameters
     head = f"{model.head_parameters:,} parameters ({format_bytes(model.head_bytes)}, {share:.0%} of an untied model)"
     some = f", in {model.attention_layers} of the blocks" if model.attention_layers < model.layers else ""
+    mlp = f", with an MLP of {model.mlp_width}" if model.mlp_width else ""
     rows = {
         "model": one_line(model.name),
         "folder": one_line(model.path),
         "family": model.family,
         "parameters": f"{model.parameters:,} in {model.dtype} ({format_bytes(model.bytes)} on disk)",
-        "blocks": f"{model.layers}, of width {model.width}, with an MLP of {model.mlp_width}",
+        "blocks": f"{model.layers}, of width {model.width}{mlp}",
+        **(_expert_rows(model.experts) if model.experts else {}),
         "attention": f"{model.heads} heads of {model.head_dim}, over {model.kv_heads} KV heads{some}",
         "context": f"{model.context:,} tokens, at {format_bytes(model.kv_bytes_per_token)} of KV cache each",
         "projection": f"{model.vocab_size:,} tokens × {model.width}",
