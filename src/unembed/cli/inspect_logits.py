@@ -177,6 +177,8 @@ def _summarize_batch(config: RunConfig, options: InspectOptions) -> None:
 def _text(result: Inspection) -> str:
     if result.logit_difference is not None:
         return f"{result.logit_difference:.6f}"
+    if result.tool_call:
+        return f"{result.tool_call.prob:.6g}"
     return result.positions[-1].top_logprobs[0].token
 
 
@@ -197,4 +199,4 @@ def _columns(sweep: str | None, given: set[str]) -> list[str]:
     columns += ["cumulative", "kind"]
     if "versus" in given:
         columns += ["logit_difference", "logit_difference_before"] if has_interventions else ["logit_difference"]
-    return columns
+    return [*columns, "call_prob"] if "tools" in given else columns

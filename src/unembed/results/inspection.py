@@ -171,11 +171,10 @@ class Inspection(Result):
             tables["experts"] = (row for routing in self.experts for row in routing.table())
         if self.explanation is not None:
             tables["parts"] = self.explanation.table(format_token)
-        difference = cells(self, "logit_difference", "logit_difference_before")
+        overall = cells(self, "logit_difference", "logit_difference_before")
+        overall |= {"call_prob": self.tool_call.prob} if self.tool_call else {}
         tables["candidates"] = (
-            {"position": each.position} | row | difference
-            for each in self.positions
-            for row in each.table(format_token)
+            {"position": each.position} | row | overall for each in self.positions for row in each.table(format_token)
         )
         if self.tool_call is not None:
             tables["tools"] = (tool.to_dict() for tool in self.tool_call.tools)

@@ -3,6 +3,7 @@
 from itertools import accumulate
 
 from unembed.results.inspection import Inspection, Named
+from unembed.results.tool_calls import CallChance
 from unembed.settings.call import described
 from unembed.views.attention import attention_lines
 from unembed.views.circuits import head_lines, target_label
@@ -11,7 +12,20 @@ from unembed.views.escape import visible
 from unembed.views.explanation import explanation_sections
 from unembed.views.formats import counted
 from unembed.views.lens import lens_lines
-from unembed.views.lines import Column, Line, bits, clip, facts, heading, paragraph, percent, stacked, table
+from unembed.views.lines import (
+    Column,
+    Line,
+    bar_column,
+    bits,
+    clip,
+    facts,
+    heading,
+    paragraph,
+    percent,
+    section,
+    stacked,
+    table,
+)
 from unembed.views.routing import routing_lines
 from unembed.views.sweeps import sweep_lines
 from unembed.views.tokens import before_columns, prediction_columns, relative_bars, sampler_columns, token_label
@@ -98,6 +112,16 @@ def _difference(result: Inspection, width: int) -> list[Line]:
     return paragraph(width, intro, (f"{result.logit_difference:.3f}", "bold"), f"{before}.")
 
 
+def _tool_call(chance: CallChance, width: int) -> list[Line]:
+    columns = [
+        Column("tool", [(tool.name, "bold") for tool in chance.tools], "<"),
+        Column("prob", [percent(tool.prob) for tool in chance.tools]),
+        bar_column((tool.prob for tool in chance.tools), min(24, max(6, width // 5)), drop=1),
+    ]
+    intro = "The answer starts with a tool call with probability ", (percent(chance.prob), "bold"), "."
+    return [*section("Tool call", width, *intro), *table(columns, width)]
+
+
 def inspection_lines(result: Inspection, width: int) -> list[Line]:
     sections = [_prompt(result, width)]
     if len(result.positions) > 1:
@@ -110,6 +134,8 @@ def inspection_lines(result: Inspection, width: int) -> list[Line]:
     sections += [_named(named, width) for named in result.named]
     if result.logit_difference is not None:
         sections.append(_difference(result, width))
+    if result.tool_call:
+        sections.append(_tool_call(result.tool_call, width))
     if result.heads:
         sections.append(head_lines(result, width))
     if result.attention:
