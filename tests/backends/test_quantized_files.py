@@ -52,7 +52,7 @@ def assert_exact(saved):
 
 
 def prepared_copies():
-    return {path for path in cache.location().glob("*") if path.is_file() and not path.name.startswith("kernels-")}
+    return {path for path in cache.location().glob("model-*") if not path.suffix}
 
 
 @pytest.fixture(scope="module")
