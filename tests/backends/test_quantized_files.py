@@ -78,7 +78,8 @@ def test_each_packed_type_is_exact_in_a_prepared_copy_of_about_the_files_size(tm
     found = assert_exact(saved).inspect(IDS, positions="all", sites="embed", top=1).sites["embed"]
     assert np.array_equal(found, saved.reference.get_input_embeddings().weight[IDS].numpy())
     [copy] = prepared_copies()
-    assert copy.stat().st_size < 1.2 * saved.path.stat().st_size
+    growth = 1.25 if kind == "Q2_K" else 1.1  # Q2_K's 4-bit factors take a byte each, which makes 100 bytes of 84.
+    assert copy.stat().st_size < growth * saved.path.stat().st_size
 
 
 def test_other_types_and_types_that_meet_inside_a_panel_are_exact_too(tmp_path):
