@@ -10,6 +10,9 @@ from functools import partial
 from common import GPT2, HERE, MANUAL, SMOL, THREADS, alternate, cold, report, scratch, wall
 
 import unembed
+from unembed.interpret.sweeps.neurons import NeuronSweep
+from unembed.interpret.sweeps.sweep import SweepInputs
+from unembed.settings.call import Settings
 
 PROMPT = "When John and Mary went to the shops, John gave the bag to"
 OTHER = "When John and Mary went to the shops, Mary gave the bag to"
@@ -68,3 +71,17 @@ def sweep():
     ids = unembed.load(SMOL).tokenize(MANUAL[:1000]).ids[:30]
     why = wall("inspect-logits", "--ids", ",".join(map(str, ids)), "-m", SMOL, "--why")
     report("--why on 30 tokens, a whole command", SMOL, alternate(3, why=why)["why"], 10, "s", "≤ 1", "allowed")
+
+
+def neurons():
+    """Count how many of the 20 neurons that matter most a sweep finds. Running every neuron takes minutes a prompt."""
+    questions = [("The cat sat on the", " floor", None), ("Two plus two is", " four", " five")]
+    questions += [("The Eiffel Tower is in", " Paris", " Rome"), ("for i in range(", "len", None)]
+    for name in (GPT2, SMOL):
+        model = unembed.load(name)
+        for prompt, token, versus in questions:
+            found = model.inspect(prompt, tokens=[token], versus=versus, sweep="neurons")
+            every = NeuronSweep(SweepInputs(model, Settings(), found.prompt_ids), candidates=sys.maxsize)
+            true = model.engine.run(every.run(found.followed, None)).effects
+            shared = {each.site for each in found.sweep[:20]} & {each.site for each in true[:20]}
+            report(f"The top neurons for “{prompt}”", name, len(shared), 20, "", "≥ 0.9", "by brute force")

@@ -29,6 +29,16 @@ def test_the_json_is_the_apis_result(tiny, model):
     assert found["interventions"] == ["ablate 0.1"]
 
 
+def test_a_batchs_sweep_has_the_apis_columns_and_means_from_a_file(tiny, model, tmp_path):
+    (tmp_path / "rows.csv").write_text(f"prompt,token\n{PROMPT},a\nThe brown fox,b\n")
+    options = ["-m", tiny, "--sweep", "tokens", "--mean-from", tmp_path / "rows.csv", "--format", "csv"]
+    found = table(run("inspect-logits", "--batch", tmp_path / "rows.csv", *options).out)
+    expected = model.inspect(PROMPT, tokens="a", sweep="tokens", mean_from=[PROMPT, "The brown fox"]).rows()
+    assert [{name: row[name] for name in expected[0]} for row in found[:5]] == [
+        {name: "" if cell is None else str(cell) for name, cell in row.items()} for row in expected
+    ]
+
+
 def test_vectors_come_from_numpy_torch_or_an_earlier_save(tiny, model, tmp_path):
     vector = torch.linspace(-1, 1, 72).bfloat16()
     with_a_colon = tmp_path / ("b.npy" if ON_WINDOWS else "a:b.npy")  # there, the drive has one

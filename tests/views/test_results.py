@@ -37,6 +37,8 @@ def results(model):
         model.similar("<", context=HOSTILE),
         model.tokenize(HOSTILE),
         model.inspect(HOSTILE, sweep="heads"),
+        model.inspect(HOSTILE, why=True, sweep="tokens", tokens="<", versus="\x1b"),
+        model.inspect(HOSTILE[-9:], sweep="positions", noise=True),
         unembed.summarize(model.inspect_batch([HOSTILE] * 2, sweep="tokens", heads=True, layers=True)),
     ]
 
