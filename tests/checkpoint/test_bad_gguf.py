@@ -114,6 +114,8 @@ DAMAGE = {
     "integer-type": (b"attn_q.weight", 20, b"\x1a", "type I32, which is not implemented"),
     "part-of-a-block": (b"attn_q.weight", 20, b"\x02", "which Q4_0 can't have"),
     "offset": (b"attn_q.weight", 24, ABSURD, "tensors run past the end"),
+    "overlap": (b"attn_q.weight", 24, bytes(8), "`token_embd.weight` overlaps `blk.0.attn_q.weight`"),
+    "name-length": (b"token_embd.weight", -24, b"\1", "claims 273 bytes in a tensor's name"),
     "same-name": (b"blk.0.attn_k.weight", -8, b"q", "of the same name"),
     "magic": (b"", 0, b"<htm", "not a GGUF file"),
     "lfs-pointer": (b"", 0, b"version https://git-lfs.github.com", "Git LFS pointer"),

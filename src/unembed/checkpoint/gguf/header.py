@@ -24,6 +24,7 @@ FLOAT_TYPE_IDS = (0, 1, 30)  # These are F32, F16 and BF16.
 _WINDOW_BYTES = 1 << 17
 _STEP = 1 << 10  # Where a window yields fewer strings than this, this many are passed one by one.
 _MAX_DIMENSIONS = 4
+_MAX_NAME_BYTES = 256  # The format allows a tensor's name 64.
 _MAX_FLOATS = 4096
 _NUMBER_FORMATS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
@@ -114,8 +115,8 @@ class _Parser:
             raise_damaged(self._path, f"its header claims {count:,} {what}, where the limit is {limit:,}")
         return count
 
-    def _string(self) -> str:
-        start = self._skip(self._numbers("Q")[0])
+    def _string(self, length: int | None = None) -> str:
+        start = self._skip(self._numbers("Q")[0] if length is None else length)
         return self._data[start : self._position].decode(errors="replace")
 
     def _strings(self, count: int) -> StringArray:
@@ -147,7 +148,7 @@ class _Parser:
         return self._strings(count) if type_id == _STRING else list(self._numbers(self._number_format(type_id), count))
 
     def _record(self) -> TensorRecord:
-        name = self._string()
+        name = self._string(self._count("bytes in a tensor's name", _MAX_NAME_BYTES))
         shape = self._numbers("Q", self._count("dimensions in a tensor", _MAX_DIMENSIONS, "I"))[::-1]
         return TensorRecord(name, self._path, shape or (1,), *self._numbers("I"), *self._numbers("Q"))
 
