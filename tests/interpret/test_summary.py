@@ -64,6 +64,28 @@ def test_the_table_of_heads_is_what_pandas_gives(results):
     np.testing.assert_allclose(found, expected, atol=1e-12)
 
 
+def test_causal_traces_are_lined_up_by_each_tokens_place_around_the_subject(model):
+    rows = [{"prompt": "qwxzjvk", "subject": "wxzj"}, {"prompt": "qwxzj", "subject": "q"}]
+    results = list(model.inspect_batch(rows, sweep="positions", noise=True, tokens="a"))
+    assert [len(result.prompt_ids) for result in results] == [7, 5]
+    long, short = ([each.logprob_change for each in result.sweep if each.layer == 0] for result in results)
+    expected = {
+        "before the subject": [long[0]],
+        "first subject token": [long[1], short[0]],
+        "middle subject tokens": [np.mean(long[2:4])],
+        "last subject token": [long[4], short[0]],
+        "first later token": [long[5], short[1]],
+        "further tokens": [np.mean(short[2:4])],
+        "last token": [long[6], short[4]],
+    }
+    summary = unembed.summarize(results)
+    found = {each.role: each.logprob_change for each in summary.trace if each.layer == 0}
+    assert list(found) == [label.get_text() for label in summary.figure().axes[0].get_yticklabels()] == list(expected)
+    for role, values in expected.items():
+        assert (found[role].mean, found[role].count) == pytest.approx((np.mean(values), len(values)))
+    assert "last subject token" in summary._repr_html_()
+
+
 def test_failed_rows_are_counted_and_one_row_has_no_standard_error(model):
     summary = unembed.summarize(model.inspect_batch(["The cat", {"prompt": "a", "top": -1}], layers=True))
     assert (summary.count, summary.failed, summary.output.entropy.se) == (1, 1, None)

@@ -102,7 +102,7 @@ def test_a_long_text_is_shaded_and_a_very_long_one_averaged(model):
 
 
 def test_hundreds_of_tokens_keep_a_figure_small_and_its_labels_apart(model):
-    figure = model.inspect(random_ids(280), attention="0.0").figure()
+    figure = model.inspect([40 + i % 50 for i in range(280)], attention="0.0").figure()
     figure.draw_without_rendering()
     boxes = [label.get_window_extent() for label in figure.axes[0].get_yticklabels()]
     assert max(figure.get_size_inches()) < 13

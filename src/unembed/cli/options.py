@@ -151,7 +151,8 @@ class BatchOptions(ResultOptions, InputOptions):
         if not self.batch and (self.input_format or self.column or self.template or self.resume):
             raise InputError("--input-format, --column, --template and --resume need --batch.")
         if self.batch and (self.save or self.theme) and not getattr(self, "summary", False):
-            raise InputError("--save and --theme can't be combined with --batch. Use -o to save a batch's results.")
+            means = ", or --summary to draw their means" if hasattr(self, "summary") else ""
+            raise InputError(f"--save and --theme can't be combined with --batch. Use -o to save its results{means}.")
 
 
 @dataclass

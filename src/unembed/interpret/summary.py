@@ -6,14 +6,17 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import zip_longest
+from statistics import fmean
 from typing import Any
 
 from unembed.errors import InputError, UnembedError
 from unembed.results.candidates import Prediction
 from unembed.results.inspection import Inspection, LayerView, Position
-from unembed.results.summary import Mean, MeanEffect, MeanHeadShare, MeanLayer, MeanOutput, Summary
+from unembed.results.interpretability import Effect
+from unembed.results.summary import ROLES, Mean, MeanEffect, MeanHeadShare, MeanLayer, MeanOutput, MeanTrace, Summary
 
 log = logging.getLogger(__name__)
+_EFFECT_NUMBERS = ("change", "logprob_change", "recovered")
 
 # One row's part of a summary's record: its class, the fields that identify it, and the numbers to average.
 type _Observation = tuple[type, dict[str, Any], dict[str, float | None]]
@@ -46,6 +49,22 @@ def _target_and_versus(result: Inspection, view: LayerView | Position) -> tuple[
     return named.get(result.followed.id), named.get(result.followed.versus_id)  # type: ignore[arg-type]
 
 
+def _by_role(sweep: list[Effect], subject: list[int], length: int) -> Iterator[_Observation]:
+    """Average one row's effects over the tokens of each role. A token can have two roles, and a role no token."""
+    first, last = subject[0], subject[-1]
+    spans = [(0, first), (first, first + 1), (first + 1, last), (last, last + 1)]
+    spans += [(last + 1, min(last + 2, length)), (last + 2, length - 1), (length - 1, length)]
+    by_layer = defaultdict(list)
+    for effect in sweep:
+        by_layer[effect.layer].append(effect)
+    for role, (start, end) in zip(ROLES, spans, strict=True):
+        for layer, effects in by_layer.items():
+            if own := [each for each in effects if each.position in range(start, end)]:
+                names = [name for name in _EFFECT_NUMBERS if getattr(own[0], name) is not None]
+                numbers: dict[str, Any] = {name: fmean(getattr(each, name) for each in own) for name in names}
+                yield MeanTrace, {"role": role, "layer": layer}, numbers
+
+
 def _observations(result: Inspection) -> Iterator[_Observation]:
     [last] = result.positions
     target, _ = _target_and_versus(result, last)
@@ -63,8 +82,10 @@ def _observations(result: Inspection) -> Iterator[_Observation]:
         yield MeanHeadShare, {"layer": head.layer, "head": head.head}, {"logit": head.logit}
     for effect in result.sweep or ():
         place = {name: getattr(effect, name) for name in ("site", "layer", "head", "neuron", "position")}
-        numbers = {name: getattr(effect, name) for name in ("change", "logprob_change", "recovered")}
+        numbers = {name: getattr(effect, name) for name in _EFFECT_NUMBERS}
         yield MeanEffect, place, numbers
+    if result.sweep and result.noise and len(result.noise.positions) < len(result.prompt_ids):
+        yield from _by_role(result.sweep, result.noise.positions, len(result.prompt_ids))
 
 
 def _inspections(results: Iterable[Inspection | UnembedError], errors: list[UnembedError]) -> Iterator[Inspection]:
@@ -115,11 +136,12 @@ def summarize(results: Iterable[Inspection | UnembedError]) -> Summary:
     summary = Summary(result.model, result.quantize, output.entropy.count, len(errors), shared, output)
     summary.sweep_kind, summary.to, summary.sweep_method = result.sweep_kind, result.to, result.sweep_method
     sweep = records[MeanEffect]
-    if len(lengths) > 1 and any(each.position is not None for each in sweep):
+    trace = sorted(records[MeanTrace], key=lambda each: ROLES.index(each.role))
+    if len(lengths) > 1 and not trace and any(each.position is not None for each in sweep):
         log.warning("The prompts have %d to %d tokens, and are lined up at their start.", min(lengths), max(lengths))
     if any(each.neuron is not None for each in sweep):  # Each row tries its own neurons, and one row proves little.
         sweep.sort(key=lambda each: -abs(getattr(each, summary.effect_field).mean) * each.change.count)
-    lists = {"layers": records[MeanLayer], "heads": records[MeanHeadShare], "sweep": sweep}
+    lists = {"layers": records[MeanLayer], "heads": records[MeanHeadShare], "sweep": sweep, "trace": trace}
     filled: dict[str, Any] = {
         name: each for name, each in (lists | {"interventions": [*interventions]}).items() if each
     }

@@ -5,6 +5,17 @@ from typing import Any
 
 from unembed.results.base import Cells, FormatToken, Record, Result, Tables
 
+# The ROME paper lines up prompts of different lengths by where each token stands to the subject.
+ROLES = (
+    "before the subject",
+    "first subject token",
+    "middle subject tokens",
+    "last subject token",
+    "first later token",
+    "further tokens",
+    "last token",
+)
+
 
 @dataclass(slots=True)
 class Mean(Record):
@@ -64,6 +75,17 @@ class MeanEffect(Record):
     position: int | None = None
 
 
+@dataclass(slots=True)
+class MeanTrace(Record):
+    """In causal tracing, the effect of restoring one layer's site at a token that has one of the `ROLES`."""
+
+    role: str
+    layer: int
+    change: Mean
+    logprob_change: Mean
+    recovered: Mean | None = None
+
+
 def _table(records: list[Any]) -> list[Cells]:
     """Flatten records of one class. A Mean takes two columns, and `count` is the most rows behind any of them."""
     filled = {each.name for record in records for each in fields(record) if getattr(record, each.name) is not None}
@@ -84,7 +106,7 @@ class Summary(Result):
     """Means and standard errors over the inspections of a batch, as `unembed.summarize` returns them.
 
     `sweep`, `heads` and `layers` have the same records as one inspection, with a `Mean` in place of each number.
-    `rows(kind)` gives the table "sweep", "heads", "layers" or "output".
+    `rows(kind)` gives the table "trace", "sweep", "heads", "layers" or "output".
     """
 
     model: str
@@ -96,6 +118,7 @@ class Summary(Result):
     layers: list[MeanLayer] | None = None
     heads: list[MeanHeadShare] | None = None
     sweep: list[MeanEffect] | None = None
+    trace: list[MeanTrace] | None = None  # the sweep again, by the tokens' roles, if it had noise on a subject
     sweep_kind: str | None = None
     to: list[str] | None = None  # the receivers of path patching
     interventions: list[str] | None = None  # those that any row had
@@ -107,7 +130,8 @@ class Summary(Result):
         return "change" if self.output.logit_difference else "logprob_change"
 
     def _tables(self, format_token: FormatToken) -> Tables:
-        lists = {"sweep": self.sweep, "heads": self.heads, "layers": self.layers, "output": [self.output]}
+        lists: dict[str, Any] = {name: getattr(self, name) for name in ("trace", "sweep", "heads", "layers")}
+        lists["output"] = [self.output]
         tables = {name: _table(records) for name, records in lists.items() if records}
         for row in tables.get("sweep", ()):
             if row.get("head") is not None:  # A spreadsheet would read 8.10 as the number 8.1.

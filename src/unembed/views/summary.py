@@ -1,6 +1,5 @@
 """The view of a summary: means over the rows of a batch, each with its standard error."""
 
-import heapq
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +9,7 @@ from unembed.views.escape import one_line, visible
 from unembed.views.formats import counted
 from unembed.views.heat_map import heat_map, short_number
 from unembed.views.lines import Column, Line, clip, facts, heading, section, stacked, table
-from unembed.views.sites import layer_name, site_grid, site_name
+from unembed.views.sites import largest, layer_name, site_grid, site_name
 
 _LARGEST_LISTED = 10
 # Each number's title, and its format.
@@ -73,18 +72,19 @@ def _by_site(records: Sequence[Any], measure: str, tokens: list[str | None], wid
         means = [[each and getattr(each, measure).mean for each in row] for row in grid.cells]
         cells = [[("", "") if mean is None else (short_number(mean), scale(mean)) for mean in row] for row in means]
         titles, rows = [f".{column}" for column in grid.columns], list(zip(grid.layers, cells, strict=True))
-        if grid.across == "position":  # A row for each token leaves room for its text.
-            labels = [f"{clip(visible(tokens[column] or ''), 12)} @{column}" for column in grid.columns]
+        if grid.across in ("position", "role"):  # A row for each token leaves room for its text.
+            labels = grid.columns
+            if grid.across == "position":
+                labels = [f"{clip(visible(tokens[column] or ''), 12)} @{column}" for column in grid.columns]
             titles, rows = grid.layers, list(zip(labels, map(list, zip(*cells, strict=True)), strict=True))
         lines += heat_map(["block", *titles], rows, max(4, *map(len, titles)), width)
         lines += [signed_legend(scale, _MEASURES[measure][0]), []]
-        records = heapq.nlargest(_LARGEST_LISTED, records, lambda each: abs(getattr(each, measure).mean))
-    largest = records[:_LARGEST_LISTED]
+    listed = largest(records, measure, _LARGEST_LISTED)
     columns = [
-        Column("site", [(clip(site_name(each), 20), "bold") for each in largest], "<"),
-        *_columns(largest, measure),
+        Column("site", [(site_name(each), "bold") for each in listed], "<"),
+        *_columns(listed, measure),
     ]
-    columns.append(Column("rows", [f"{getattr(each, measure).count:,}" for each in largest]))
+    columns.append(Column("rows", [f"{getattr(each, measure).count:,}" for each in listed]))
     return lines + table(columns, width)
 
 
@@ -100,5 +100,7 @@ def summary_lines(result: Summary, width: int) -> list[Line]:
     if result.sweep:
         target = "logit difference" if result.effect_field == "change" else "target token's log-probability"
         intro = section(result.sweep_method, width, f"How the {target} changes with each site, on average.")
-        sections.append(intro + _by_site(result.sweep, result.effect_field, result.prompt_tokens, width))
+        sections.append(
+            intro + _by_site(result.trace or result.sweep, result.effect_field, result.prompt_tokens, width)
+        )
     return stacked(sections)

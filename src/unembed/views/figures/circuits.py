@@ -1,6 +1,5 @@
 """Figures of what each site does to the target logit: direct logit attribution and sweeps, alone or averaged."""
 
-import heapq
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +10,7 @@ from unembed.views.circuits import target_label
 from unembed.views.figures.canvas import Panel
 from unembed.views.figures.charts import Series, Ticks, bar_chart, heat_map, token_ticks
 from unembed.views.figures.colours import signed
-from unembed.views.sites import site_grid, site_name
+from unembed.views.sites import largest, site_grid, site_name
 
 _MEASURES = {
     "logit": "contribution to the logit",
@@ -33,16 +32,6 @@ def _series(name: str, records: Sequence[Any], field: str) -> Series:
     return Series(name, [getattr(each, "mean", each) for each in values], errors)
 
 
-def _largest(records: Sequence[Any], field: str, count: int) -> list[Any]:
-    """Pick the records whose field is furthest from zero. A mean counts once for each row behind it."""
-
-    def size(record: Any) -> float:
-        value = getattr(record, field)
-        return float(abs(value.mean * value.count if isinstance(value, Mean) else value))
-
-    return heapq.nlargest(count, records, size)
-
-
 def site_bars(title: str, records: Sequence[Any], field: str, labels: Sequence[str] = ()) -> Panel:
     """Draw a bar for each record, in the order given."""
     ticks = Ticks("", labels or [site_name(each) for each in records])
@@ -56,23 +45,27 @@ def site_panels(title: str, records: Sequence[Any], field: str, tokens: Sequence
     """
     grid = site_grid(records)
     if grid is None:
-        return [site_bars(title, _largest(records, field, _LARGEST_NEURONS), field)]
+        return [site_bars(title, largest(records, field, _LARGEST_NEURONS), field)]
     layers, measure = Ticks("layer", grid.layers), _MEASURES[field]
     by_column = list(zip(*grid.cells, strict=True))
     if grid.across == "part":
         series = [_series(PART_NAMES[part], cells, field) for part, cells in zip(grid.columns, by_column, strict=True)]
         return [bar_chart(title, series, measure, layers)]
+    rows: Sequence[Sequence[Any]]
     if grid.across == "head":
         rows, x, y = grid.cells, Ticks("head", list(map(str, grid.columns))), layers
+    elif grid.across == "role":
+        rows, x, y = by_column, layers, Ticks("", grid.columns)
     else:
         y = token_ticks("token", tokens)
-        rows, x, y = by_column, layers, y._replace(labels=[y.labels[position] for position in grid.columns])  # type: ignore[assignment]
+        rows, x, y = by_column, layers, y._replace(labels=[y.labels[position] for position in grid.columns])
         if grid.layers == ["embed"]:
             return [bar_chart(title, [_series("", grid.cells[0], field)], measure, y)]
     panels = [heat_map(title, [_series("", row, field).values for row in rows], signed, measure, x, y)]
     if isinstance(getattr(records[0], field), Mean):
-        largest = _largest(records, field, _LARGEST_SITES)
-        panels.append(site_bars("The largest means, with their standard errors", largest, field))
+        panels.append(
+            site_bars("The largest means, with their standard errors", largest(records, field, _LARGEST_SITES), field)
+        )
     return panels
 
 

@@ -110,7 +110,7 @@ def _summary_panels(result: Summary) -> list[Panel]:
     if result.heads:
         panels += site_panels("Direct logit attribution", result.heads, "logit", tokens)
     if result.sweep:
-        panels += site_panels(_sweep_title(result), result.sweep, result.effect_field, tokens)
+        panels += site_panels(_sweep_title(result), result.trace or result.sweep, result.effect_field, tokens)
     first, *others = panels or [_output_panel(result)]
     return [first._replace(note=f"mean of {counted(result.count, 'row')}"), *others]
 
