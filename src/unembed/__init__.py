@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from unembed.results.interpretability import Explanation
     from unembed.results.scores import Ranking, Score
     from unembed.results.summary import Summary
+    from unembed.results.tool_calls import ToolCall
     from unembed.results.vocabulary import Similarity, Tokenization
 
 __version__ = "0.3.0.dev0"
@@ -48,6 +49,7 @@ __all__ = [
     "Summary",
     "Token",
     "Tokenization",
+    "ToolCall",
     "Tree",
     "UnembedError",
     "load",
@@ -70,6 +72,7 @@ _PUBLIC_MODULES = {
     "results.interpretability": ["Explanation"],
     "results.scores": ["Ranking", "Score"],
     "results.summary": ["Summary"],
+    "results.tool_calls": ["ToolCall"],
     "results.vocabulary": ["Similarity", "Tokenization"],
 }
 # Results are drawn by the views, which import them, so they are told from here where to find those.

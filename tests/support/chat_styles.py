@@ -112,7 +112,7 @@ STYLES = NATIVE | {
     "tools but no calls": Style(_turns("{{ m.content }}", _NO_MUSING), (*_MARKERS, "<tool_call>", "</tool_call>")),
     "python by vocabulary": Style(_turns("{{ m.content }}"), ("<|tool_call_start|>", "<|tool_call_end|>")),
     "list by vocabulary": Style(_ALTERNATING, ("<think>", "</think>"), ("<|tool_call|>", "<|/tool_call|>")),
-    "no tools": Style(_ALTERNATING, ()),
+    "no tools": Style(_ALTERNATING, (">x", ">\n")),
 }
 
 

@@ -23,6 +23,7 @@ from unembed.interpret.request import InspectRequest
 from unembed.interpret.routing import experts_of, routings
 from unembed.interpret.sweeping import SweepAnalysis
 from unembed.interpret.sweeps.sweep import SweepInputs
+from unembed.interpret.tool_calls import call_chance
 from unembed.interpret.why import WhyAnalysis
 from unembed.interventions.sites import heads_of, resolve_site, stream_sites
 from unembed.loaded_model import LoadedModel
@@ -107,6 +108,8 @@ class Inspector:
         last = result.positions[-1]
         for text, ids in self._named:
             result.named.append((yield from self._score_text(text, ids, last)))
+        chance = call_chance(self._model, self._processor.prompt, self._settings)
+        result.tool_call = yield from edited(chance, self._edits)
         analyses = self._analyses
         if analyses.versus or analyses.explain or analyses.heads or analyses.sweep or analyses.why:
             yield from self._analyse(result, progress)
