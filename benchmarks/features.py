@@ -39,6 +39,26 @@ def chat_turns():
             )
 
 
+def unused_tools():
+    """Compare decoding a chat answer that has tools with decoding the same tokens after the same ids."""
+    parameters = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+    tools = [{"name": "weather", "description": "Get the weather in a city.", "parameters": parameters}]
+    for name in ("smollm2-instruct", "ibm-granite/granite-4.0-350m"):
+        model = unembed.load(name)
+        generate = partial(model.generate, max_tokens=128, seed=1)
+        with_tools = partial(generate, "Without any tool, tell a long story about a cat.", tools=tools)
+        stream = model.stream(*with_tools.args, **with_tools.keywords)
+        *_, answer = stream
+        assert not any(token.part for token in answer.tokens), "The model used a tool."
+        bare = partial(generate, stream.prompt.ids, max_tokens=len(answer.tokens))
+        speeds = alternate(
+            7,
+            tools=lambda run=with_tools: run().timings.tokens_per_second,
+            bare=lambda run=bare: run().timings.tokens_per_second,
+        )
+        report("Decode with unused tools", name, speeds["tools"], speeds["bare"], "tokens/s", "≥ 0.95", "with none")
+
+
 def tables():
     model = unembed.load(SMOL)
     for count in (20, 1000):

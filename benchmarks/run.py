@@ -30,6 +30,7 @@ OTHERS = (
     *(instrument.views, instrument.sweep, instrument.neurons),
     *(features.chat_turns, features.tables, features.sweeps),
     *(newer.large_vocabularies, newer.preparing, newer.adapters),
+    features.unused_tools,
     *(serving.clients, serving.mixed_requests),
     *(commands.start_up, commands.overheads, commands.explore),
     *(commands.scoring, commands.batches, commands.neighbours, commands.footprint, commands.many_rows),
