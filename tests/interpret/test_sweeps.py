@@ -8,7 +8,8 @@ from support.hooks import blocks_of, logits_with, values_at
 
 import unembed
 from unembed.interpret.sweeps import SWEEPS
-from unembed.interpret.sweeps.sweep import Sweep, SweptSite
+from unembed.interpret.sweeps.neurons import NeuronSweep
+from unembed.interpret.sweeps.sweep import Sweep, SweepInputs, SweptSite
 from unembed.settings.call import Settings
 
 IDS = random_ids(6)
@@ -75,6 +76,14 @@ def test_a_neuron_sweep_reports_real_runs_with_the_largest_first(ours, theirs):
     for each in result.sweep[:4]:
         assert each.site == f"{each.layer}.n{each.neuron}"
         close(changes([each])[0], measured(theirs, result.followed, {each.site: torch.zeros_like}) - plain)
+
+
+@pytest.mark.parametrize("keywords", [PAIR, {"tokens": ["a"]}, PAIR | {"patch_from": OTHER}])
+def test_a_third_of_the_neurons_as_candidates_holds_the_ten_that_matter_most(model, keywords):
+    result = model.inspect(IDS, sweep="neurons", **keywords)  # This model has so few that all are run.
+    inputs = SweepInputs(model, Settings(), IDS, source=keywords.get("patch_from"))
+    found = model.engine.run(NeuronSweep(inputs, candidates=55).run(result.followed, None)).effects
+    assert len({each.site for each in found[:10]} & {each.site for each in result.sweep[:10]}) >= 9
 
 
 def test_gradients_are_those_of_transformers(ours, theirs):

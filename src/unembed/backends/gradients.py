@@ -29,6 +29,12 @@ class Gradients:
         shapes = memory_shapes(self._decoder, *kinds).items()
         return {key: torch.zeros((slots, *shape), dtype=torch.float32, device=self._device) for key, shape in shapes}
 
+    def output_norms(self, block: int) -> Floats:
+        """Return the length of the vector that each of a block's neurons writes for an activation of 1."""
+        with computing(self._device, self._threads):
+            norms: Floats = self._decoder.get_parameter(f"blocks.{block}.down.weight").float().norm(dim=0).cpu().numpy()
+        return norms
+
     def at(
         self, sites: Collection[str], ids: list[int], edits: tuple[Edit, ...], measure: Callable[[Tensor], Tensor]
     ) -> dict[str, Floats]:

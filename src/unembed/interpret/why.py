@@ -14,7 +14,7 @@ from unembed.results.candidates import Candidate
 from unembed.results.interpretability import Cause, TargetLogit, Together, Why
 
 LISTED = 3  # heads, and as many neurons
-_NEURON_CANDIDATES = 64
+_NEURON_CANDIDATES = 96
 
 
 class WhyAnalysis:
@@ -27,7 +27,7 @@ class WhyAnalysis:
             self._sweeps["heads"] = HeadSweep(inputs)
             self._runs.append(len(heads))
         if neuron_sites(backend):
-            self._sweeps["neurons"] = NeuronSweep(inputs, _NEURON_CANDIDATES, by_logprob=True)
+            self._sweeps["neurons"] = NeuronSweep(inputs, _NEURON_CANDIDATES)
             self._runs.append(_NEURON_CANDIDATES)
 
     def _top(self, outcome: Outcome) -> Candidate:

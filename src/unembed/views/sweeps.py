@@ -95,19 +95,20 @@ def _by_position(result: Inspection, effects: list[Effect], width: int) -> list[
 def _listed(result: Inspection, effects: list[Effect], width: int) -> list[Line]:
     """Show tokens or neurons in a table, with a bar for each."""
     assert result.followed
+    target = result.followed
     intro = f"How it changes when {_what_is_done(result)}."
     if result.sweep_kind == "neurons":
         intro += " These are the largest changes among the neurons that a gradient picked out."
-        effects = effects[:_NEURONS_LISTED]
+        effects = sorted(effects, key=lambda each: -abs(target.effect(each)))[:_NEURONS_LISTED]
         columns = [Column("neuron", [(each.site, "bold") for each in effects], "<")]
     else:
         tokens = [(clip(visible(token), 20), "bold") for token in result.prompt_tokens]
         columns = [Column("", [(str(each.position), "dim") for each in effects]), Column("token", tokens, "<")]
     title = "logit"
-    if result.followed.versus is None:
+    if target.versus is None:
         columns.append(Column("logit", [f"{each.change:+.2f}" for each in effects]))
         title = "log-probability"
-    values = [result.followed.effect(each) for each in effects]
+    values = [target.effect(each) for each in effects]
     change, bars = signed_columns(title, values, max(map(abs, values)), min(width, MAX_WIDTH) // 6)
     columns.append(change)
     if effects[0].recovered is not None:

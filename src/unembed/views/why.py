@@ -9,6 +9,8 @@ from unembed.views.lines import MAX_WIDTH, Cell, Column, Line, Span, clip, headi
 
 _TOKENS_LISTED = 3
 _PROMPT_LINES = 3
+# Heads rest their attention on the first position, whichever token is there.
+_FIRST_TOKEN = "Switching off the first token can upset any prediction, so its row proves little."
 
 
 def _label(token: str) -> str:
@@ -73,7 +75,7 @@ def why_lines(result: Inspection, width: int) -> list[Line]:
     sections = [_introduction(result, why, target, width), _prompt(tokens, why, target, width)]
     needed = sorted((each for each in why.tokens if target.effect(each) < 0), key=target.effect)[:_TOKENS_LISTED]
     if causes := [*needed, *why.heads, *why.neurons]:
-        notes = ["Most predictions need the first token."] if any(each.position == 0 for each in needed) else []
+        notes = [_FIRST_TOKEN] if any(each.position == 0 for each in needed) else []
         notes += [f"{each.site} is head {each.head} of layer {each.layer}." for each in why.heads[:1]]
         notes.append(f"To see more of one row, replace --why by --ablate {causes[-1].site}.")
         sections += [_table(causes, tokens, why, target, width), paragraph(width, (" ".join(notes), "dim"))]

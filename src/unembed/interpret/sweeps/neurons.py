@@ -1,18 +1,20 @@
 """The sweep over neurons. There are too many to try, so an estimate picks the candidates that get a real run.
 
-The estimate is attribution patching: the change in a neuron's activation, times the target's gradient there.
+The estimate is attribution patching: the change in a neuron's activation, times the target's gradient there. That
+holds only for small changes, so the neurons that would change the residual stream most are candidates as well.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from heapq import nlargest
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from unembed.arrays import Floats
 from unembed.backends.base import Backend
 from unembed.engine.requests import Work
 from unembed.interpret.sweeps.runs import BaseRun, Edits
 from unembed.interpret.sweeps.sweep import ProgressMaker, Sweep, SweepInputs, SweepResult, SweptSite
-from unembed.interventions.sites import layer_of
 from unembed.results.interpretability import TargetLogit
 
 if TYPE_CHECKING:
@@ -22,41 +24,55 @@ CANDIDATES = 256
 REPORTED = 50
 
 
-def neuron_sites(backend: Backend) -> list[str]:
-    return [site for site in backend.sites if site.endswith(".neurons")]
+def neuron_sites(backend: Backend) -> dict[int, str]:
+    """Name the neurons of each block that has them."""
+    sites = {layer: f"{layer}.neurons" for layer in range(len(backend.spec.layers))}
+    return {layer: site for layer, site in sites.items() if site in backend.sites}
+
+
+def _measures(target: TargetLogit) -> list[Callable[[Tensor], Tensor]]:
+    """Return the functions of the logits whose changes matter: a lone token's logit and its log-probability differ."""
+    if target.versus_id is None:
+        return [lambda logits: logits[target.id], lambda logits: logits.log_softmax(0)[target.id]]
+    return [lambda logits: logits[target.id] - logits[target.versus_id]]
 
 
 class NeuronSweep(Sweep):
-    """Looks for the largest changes in the target logit or, `by_logprob`, in a lone token's log-probability."""
-
     noun = "neurons"
 
-    def __init__(self, inputs: SweepInputs, candidates: int = CANDIDATES, by_logprob: bool = False) -> None:
+    def __init__(self, inputs: SweepInputs, candidates: int = CANDIDATES) -> None:
+        self._layers = neuron_sites(inputs.model.backend)
         super().__init__(inputs)
         self._candidates = candidates
-        self._by_logprob = by_logprob
         self._gradients = inputs.model.gradients
 
     def sites(self) -> list[SweptSite]:
-        return [SweptSite(site, layer_of(site)) for site in neuron_sites(self.backend)]
+        return [SweptSite(site, layer) for layer, site in self._layers.items()]
+
+    def _relative_sizes(self, layer: int, change: Floats, base: BaseRun) -> Floats:
+        """Return the length of each neuron's change to the residual stream, as a share of the stream's, at its most."""
+        stream = np.linalg.norm(base.values[str(layer)], axis=1, keepdims=True)
+        largest: Floats = (np.abs(change) / np.where(stream, stream, 1)).max(axis=0)
+        return largest * self._gradients.output_norms(layer)
 
     def choose(self, bases: list[BaseRun], target: TargetLogit) -> list[SweptSite]:
-        def measure(logits: Tensor) -> Tensor:
-            if target.versus_id is not None:
-                return logits[target.id] - logits[target.versus_id]
-            return (logits.log_softmax(0) if self._by_logprob else logits)[target.id]
-
         [base] = bases
-        sites = neuron_sites(self.backend)
-        gradients = self._gradients.at(sites, self.inputs.ids, base.edits, measure)
-        estimates = [((self.replacement(site) - base.values[site]) * gradients[site]).sum(axis=0) for site in sites]
-        neurons = [(layer_of(site), neuron) for site in sites for neuron in range(self.backend.sites[site])]
-        best = np.argsort(-np.abs(np.concatenate(estimates)), kind="stable")[: self._candidates]
+        changes = {site: self.replacement(site) - base.values[site] for site in self._layers.values()}
+        scores = [[self._relative_sizes(layer, changes[site], base) for layer, site in self._layers.items()]]
+        for measure in _measures(target):
+            gradients = self._gradients.at(changes, self.inputs.ids, base.edits, measure)
+            scores.append([np.abs((change * gradients[site]).sum(axis=0)) for site, change in changes.items()])
+        # The rankings take turns to name their next best neuron.
+        rankings = np.argsort([-np.concatenate(each) for each in scores], kind="stable")
+        best = list(dict.fromkeys(rankings.T.ravel().tolist()))[: self._candidates]
+        neurons = [(layer, i) for layer, site in self._layers.items() for i in range(self.backend.sites[site])]
         return [SweptSite(f"{layer}.n{neuron}", layer, neuron=neuron) for layer, neuron in (neurons[i] for i in best)]
 
     def run(
         self, target: TargetLogit, progress: ProgressMaker | None, corruptions: Sequence[Edits] = ((),)
     ) -> Work[SweepResult]:
+        """Keep the largest changes in the target logit, in order, and a lone token's largest in log-probability."""
         result = yield from super().run(target, progress, corruptions)
-        size = target.effect if self._by_logprob else lambda effect: effect.change
-        return result._replace(effects=sorted(result.effects, key=lambda effect: -abs(size(effect)))[:REPORTED])
+        ordered = sorted(result.effects, key=lambda effect: -abs(effect.change))
+        others = nlargest(REPORTED, ordered, key=lambda effect: abs(target.effect(effect)))
+        return result._replace(effects=ordered[:REPORTED] + [each for each in ordered[REPORTED:] if each in others])
