@@ -15,12 +15,12 @@ from unembed.views.inspection import inspection_lines
 from unembed.views.lines import length
 
 IDS, OTHER = random_ids(9), random_ids(9, seed=1)
-CASES = {"granitemoe": {}, "lfm2_moe": {}, "gemma4_text": GEMMA_EXPERTS}
 
 
-@pytest.fixture(scope="module", params=CASES)
+@pytest.fixture(scope="module", params=["granitemoe", "gemma4_text", pytest.param("lfm2_moe", marks=pytest.mark.large)])
 def theirs(request, tmp_path_factory):
-    return reference(save_random(tmp_path_factory.mktemp("routing"), request.param, **CASES[request.param]))
+    changes = GEMMA_EXPERTS if request.param == "gemma4_text" else {}
+    return reference(save_random(tmp_path_factory.mktemp("routing"), request.param, **changes))
 
 
 @pytest.fixture(scope="module", params=RUNTIMES)

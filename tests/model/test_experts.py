@@ -21,6 +21,7 @@ from unembed.backends.pages import KVSequence
 from unembed.model.load import ExpertsSource
 
 IDS = random_ids(330)
+QUICK = ("one-expert-a-token", "plain-sigmoid")
 RULES = {
     "one-expert-a-token": ("olmoe", {"num_experts_per_tok": 1}),
     "every-expert": ("granitemoe", {"num_experts_per_tok": 7, "dtype": torch.bfloat16}),
@@ -30,7 +31,9 @@ RULES = {
 }
 
 
-@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize(
+    "rule", [pytest.param(rule, marks=() if rule in QUICK else pytest.mark.large) for rule in RULES]
+)
 def test_other_routing_rules_match_transformers(tmp_path, rule):
     family, changes = RULES[rule]
     expected = reference_logprobs(reference(save_random(tmp_path, family, **changes)), IDS)
