@@ -3,7 +3,8 @@
 import pytest
 from support.checkpoints import byte_level_tokenizer
 from support.gguf_text import ollama_manifest, save_gguf, vocabulary, write_manifest
-from support.tokenizers import ROLE_TAGS, with_tokens
+from support.serving import USER, serving
+from support.tokenizers import ROLE_TAGS, TURNS, with_tokens
 
 import unembed
 from unembed.loaded_model import LoadedModel
@@ -61,6 +62,11 @@ def test_ollamas_system_message_is_the_default_and_its_messages_come_first(in_ol
     assert unembed.tokenize("hi", name, system="Mine").text == f"<|system|>\nMine{rest}"
 
 
+def test_ollamas_system_message_joins_the_users_where_the_template_rejects_one(in_ollama):
+    name = in_ollama({"tokenizer.chat_template": TURNS}, system="Be brief.")
+    assert unembed.tokenize("hi", name, chat=True).text.startswith("<start_of_turn>user\nBe brief.\n\nhi<end_of_turn>")
+
+
 @pytest.mark.parametrize(
     ("layers", "expected"),
     [
@@ -82,3 +88,10 @@ def test_plain_turns_stand_in_for_a_missing_template_and_a_chat_says_so(in_ollam
 def test_no_format_is_guessed_for_any_other_go_template(in_ollama, template, message):
     with pytest.raises(unembed.InputError, match=message):
         unembed.tokenize("hi", in_ollama({}, template=template), chat=True)
+
+
+def test_the_server_answers_to_ollamas_name_with_the_modelfiles_settings(in_ollama):
+    name = in_ollama(TEMPLATE, params={"num_predict": 2})
+    with serving(name, "--backend", "torch") as server:
+        answer = server.client.chat.completions.create(model="tiny", messages=USER, extra_body={"ignore_eos": True})
+    assert (answer.model, answer.usage.completion_tokens) == ("ollama:tiny:latest", 2)

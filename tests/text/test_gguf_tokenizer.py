@@ -1,6 +1,7 @@
 """Test that a tokenizer rebuilt from a GGUF file behaves as the tokenizer.json that the file was made from."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_to
 
 import unembed
 from unembed.checkpoint.locate import locate
+from unembed.loaded_model import LoadedModel
 from unembed.text import tokenizer as text
 from unembed.text.gguf_splitting import SPLITTINGS
 from unembed.text.gguf_tokenizer import GGUFVocabulary
@@ -160,3 +162,21 @@ def test_a_constraint_works_on_the_rebuilt_token_bytes(tmp_path):
     path = save_gguf(tmp_path / "m.gguf", vocabulary(sentencepiece_tokenizer(), "llama"))
     result = unembed.load(path, backend="torch").generate("The", regex="( cat é){2}", seed=1)
     assert result.text == " cat é cat é"
+
+
+KEYS = "model pre tokens merges scores token_type bos_token_id eos_token_id eos_token_ids unknown_token_id"
+KEYS += " add_bos_token add_space_prefix metaspace.prepend_scheme suppress_tokens"
+ODD_VALUES = [None, True, -1, ROWS - 1, 2**31 - 1, 0.5, "first", "gemma4", ["a", ""], [" ", "a b c"], [-5, 9999]]
+ODD_VALUES += [[float("nan")] * ROWS, *([kind] * ROWS for kind in (0, 3, 4, 6))]
+
+
+@given(st.booleans(), st.dictionaries(st.sampled_from(KEYS.split()), st.sampled_from(ODD_VALUES), max_size=2))
+def test_odd_metadata_works_or_is_rejected_clearly(tmp_path_factory, is_bytes, changes):
+    metadata = vocabulary() if is_bytes else vocabulary(sentencepiece_tokenizer(), "llama")
+    metadata |= {f"tokenizer.ggml.{key}": value for key, value in changes.items()}
+    path = save_gguf(tmp_path_factory.mktemp("odd") / "m.gguf", {k: v for k, v in metadata.items() if v is not None})
+    for _ in ("from the file", "from the cache"):
+        with suppress(unembed.InputError):
+            model = LoadedModel(path)
+            ids = model.prompts.encode_text("The cat é", bos=True, heal_space=True).ids
+            assert all(0 <= token < ROWS for token in ids + model.tokenizer.eos_ids)

@@ -126,6 +126,17 @@ class ChatTemplate:
     def has_token(self, name: str) -> bool:
         return self._tokenizer.inner.token_to_id(name) is not None
 
+    def _with_opening(self, messages: list[Message]) -> list[Message]:
+        """Add the messages that the model starts every chat with, and its system message unless one is given."""
+        config = self._tokenizer.config
+        given = messages[:1] if messages and messages[0]["role"] == "system" else []
+        turns = [*config.get("opening_messages", ()), *messages[len(given) :]]
+        if given or not turns or not (system := config.get("default_system_message")):
+            return given + turns
+        if self.takes_system_message:
+            return [{"role": "system", "content": system}, *turns]
+        return [turns[0] | {"content": f"{system}\n\n{turns[0]['content']}"}, *turns[1:]]
+
     def _merge_system_message(self, messages: list[Message]) -> list[Message]:
         """Move the system message into the first user message, if the template would drop it."""
         drops_system = self._content_format.roles_rendered & {"system", "user"} == {"user"}
@@ -150,7 +161,7 @@ class ChatTemplate:
             values = {k: to_json_data(v, str.__str__ if k.endswith("_token") else mark) for k, v in variables.items()}
             return adapt(to_json_data(messages, mark), values | {"add_generation_prompt": add_generation_prompt})
 
-        messages = self._merge_system_message(messages)
+        messages = self._merge_system_message(self._with_opening(messages))
         given = marked_with(str.__str__)
         text = self._render(*given)
         self._reject_dropped_roles(*given)

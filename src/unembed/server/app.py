@@ -61,7 +61,8 @@ class Service:
 
     def __init__(self, model: Model, aliases: list[str], defaults: dict[str, Any]) -> None:
         self._model = model
-        self._names = (model.name, *aliases)
+        names = [model.name, *aliases]
+        self._names = (*names, *(name.removeprefix("ollama:") for name in names))  # as Ollama's clients ask for it
         self._defaults = defaults
         self._engine_thread = EngineThread(model.engine)
         self._compiler = ThreadPoolExecutor(1)

@@ -45,22 +45,11 @@ def _turn_format(modelfile: Modelfile) -> _TurnFormat | None:
     return None
 
 
-def _with_opening(template: str, modelfile: Modelfile) -> str:
-    """Make a template start with the Modelfile's messages, and with its system message unless one is given."""
-    system = [{"role": "system", "content": modelfile.system}] if modelfile.system else []
-    if not system and not modelfile.messages:
-        return template
-    default, examples = (json.dumps(each, ensure_ascii=False) for each in (system, modelfile.messages))
-    return (
-        f"{{% set messages = messages[:1] + {examples} + messages[1:] if messages[0].role == 'system'"
-        f" else {default} + {examples} + messages %}}{{{{ '' }}}}{template}"
-    )
-
-
 def chat_config(metadata: Mapping[str, Any], modelfile: Modelfile | None) -> dict[str, Any]:
     """Return the chat templates as a tokenizer_config.json has them.
 
     `chat_template_note` says why there is no template, or that a plain one stands in for the model's own.
+    `default_system_message` and `opening_messages` are from Ollama's Modelfile.
     """
     prefix = "tokenizer.chat_template"
     templates = {
@@ -68,7 +57,7 @@ def chat_config(metadata: Mapping[str, Any], modelfile: Modelfile | None) -> dic
         for key, value in metadata.items()
         if (key == prefix or key.startswith(f"{prefix}.")) and isinstance(value, str) and value
     }
-    config = {}
+    config: dict[str, Any] = {}
     if modelfile and not templates:
         if turns := _turn_format(modelfile):
             templates["default"] = turns.template()
@@ -79,5 +68,5 @@ def chat_config(metadata: Mapping[str, Any], modelfile: Modelfile | None) -> dic
         elif modelfile.renderer or modelfile.go_template.replace(" ", "").strip() not in ("", "{{.Prompt}}"):
             config["chat_template_note"] = "The file has no Jinja chat template, and Ollama's own can't be run here."
     if modelfile:
-        templates = {name: _with_opening(template, modelfile) for name, template in templates.items()}
+        config |= {"default_system_message": modelfile.system, "opening_messages": modelfile.messages}
     return config | {"chat_template": templates} if templates else config
