@@ -296,10 +296,11 @@ def test_a_format_that_is_not_written_is_rejected(tiny, tmp_path, name):
     assert not list(tmp_path.iterdir())
 
 
-def test_a_image_that_is_too_large_does_not_cost_the_result(tiny, tmp_path):
+def test_a_text_of_thousands_of_lines_gets_both_its_result_and_a_figure(tiny, tmp_path):
     arguments = "-m", tiny, "-o", tmp_path / "r.json", "--save", tmp_path / "p.png"
-    run("unembed", "score", *arguments, stdin="a\n" * 3000, status=2)
+    run("unembed", "score", *arguments, stdin="a\n" * 3000)
     assert len(json.loads((tmp_path / "r.json").read_text())["tokens"]) == 5999
+    assert (tmp_path / "p.png").read_bytes().startswith(b"\x89PNG")
 
 
 @needs_posix
