@@ -16,6 +16,7 @@ from unembed.results import (
     inspection,
     interpretability,
     scores,
+    summary,
     tool_calls,
     vocabulary,
 )
@@ -109,7 +110,7 @@ def test_the_python_page_has_every_setting_and_field():
     assert "<!-- runtime -->" in page
     assert UPDATE["with_settings"](page) == page, "Run python docs/update.py"
     listed = dict(re.findall(r"^\| `([A-Z]\w+)` \| .* \| (.*) \|$", page, re.MULTILINE))
-    modules = candidates, comparison, generation, inspection, interpretability, scores, tool_calls, vocabulary
+    modules = candidates, comparison, generation, inspection, interpretability, scores, summary, tool_calls, vocabulary
     kinds = [kind for module in modules for kind in vars(module).values()]
     for kind in (kind for kind in kinds if is_dataclass(kind) and issubclass(kind, Record)):
         cells = listed[kind.__name__].replace("A candidate's fields", listed["Candidate"])
