@@ -156,7 +156,7 @@ def test_a_loose_schema_is_enforced_as_far_as_it_can_be_unless_it_is_strict(styl
     [(_, arguments)] = parsed(processor, [random_answer(processor, 0)])[2]
     assert (len(arguments["a"]) <= 2, arguments["b"], arguments["c"]) == (True, [7], 5)
 
-    broken = tool("broken", ["a"], a={"type": "text"}, b={"$ref": "other.json"})
+    broken = tool("broken", ["a"], a={"type": "text"}, b={"$ref": "other.json"}, c={"enum": 1})
     processor = processor_for(styled[style], [QUESTION], tools=[broken], tool_choice="broken", think=False)
     assert parsed(processor, [random_answer(processor, 0)])[2][0][0] == "broken"
 

@@ -18,15 +18,19 @@ from unembed.errors import InputError
 from unembed.settings.tools import CallRules
 
 
+def _check(grammar: str) -> None:
+    if problem := grammar_problem(grammar):
+        raise InputError(f"The JSON schema can't be used: {problem}")
+
+
 def _call_rules(rule: str, name: str, schema: Schema, syntax: CallSyntax) -> str:
     """Return the definition of `rule`, which matches one tool's name and arguments, with any rules that it needs."""
+    _check(f"start: {json_rule(schema)}")  # KeyedGrammar too relies on each keyword's value being of the right kind.
     arguments = syntax.arguments
     if isinstance(arguments, JsonArguments):
-        rules = f"{rule}: {literal(name + arguments.before)} {json_rule(schema)} {literal(arguments.after)}"
-    else:
-        rules = KeyedGrammar(rule, arguments, schema).call(name)
-    if problem := grammar_problem(f"start: {rule}\n{rules}"):
-        raise InputError(f"The JSON schema can't be used: {problem}")
+        return f"{rule}: {literal(name + arguments.before)} {json_rule(schema)} {literal(arguments.after)}"
+    rules = KeyedGrammar(rule, arguments, schema).call(name)
+    _check(f"start: {rule}\n{rules}")
     return rules
 
 
