@@ -130,3 +130,14 @@ def test_the_command_prints_the_summary_and_reports_a_failed_row(results, tiny, 
 def test_the_command_refuses_what_has_no_summary():
     assert "add --batch" in error_message("inspect-logits", "a", "--summary")
     assert "--explain" in error_message("inspect-logits", "--batch", "--summary", "--explain")
+
+
+def test_the_share_recovered_is_the_mean_change_over_the_mean_difference(model):
+    rows = [{"ids": [5, 6, 7], "patch_from": [5, other, 7]} for other in (8, 9, 10, 11)]
+    results = list(model.inspect_batch(rows, tokens=["a"], versus="b", sweep="blocks"))
+    changes = np.array([result.sweep[0].change for result in results])
+    gaps = np.array([result.patch_from.logit - result.logit_difference for result in results])
+    share = changes.mean() / gaps.mean()
+    found = unembed.summarize(results).sweep[0].recovered
+    assert found.mean == pytest.approx(share)
+    assert found.se == pytest.approx((changes - share * gaps).std(ddof=1) / 2 / abs(gaps.mean()))

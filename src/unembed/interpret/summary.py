@@ -41,6 +41,41 @@ class _RunningMean:
         return Mean(self._mean, math.sqrt(self._squares / (count - 1) / count) if count > 1 else None, count)
 
 
+class _RunningShare:
+    """Keeps the mean change as a share of the mean gap between the rows' two runs.
+
+    A plain mean of the rows' own shares would be ruled by any row whose gap is near zero.
+    """
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._changes = self._gaps = self._change_squares = self._products = self._gap_squares = 0.0
+
+    def add(self, share: float, gap: float) -> None:
+        change = share * gap
+        self._count += 1
+        self._changes += change
+        self._gaps += gap
+        self._change_squares += change**2
+        self._products += change * gap
+        self._gap_squares += gap**2
+
+    def result(self) -> Mean | None:
+        """Return the ratio with its standard error by the delta method, or None if the gaps cancel."""
+        count = self._count
+        if not self._gaps:
+            return None
+        share = self._changes / self._gaps
+        residuals = max(0.0, self._change_squares - 2 * share * self._products + share**2 * self._gap_squares)
+        return Mean(share, math.sqrt(residuals * count / (count - 1)) / abs(self._gaps) if count > 1 else None, count)
+
+
+def _gap(result: Inspection) -> float:
+    """Return the difference between a row's two runs, which its sweep's `recovered` are shares of."""
+    target = result.followed
+    return next((target.effect(e) / e.recovered for e in result.sweep or () if target and e.recovered), 0.0)
+
+
 def _target_and_versus(result: Inspection, view: LayerView | Position) -> tuple[Prediction | None, Prediction | None]:
     """Find the two among a view's named tokens. The target is missing if it is only the model's top token."""
     if result.followed is None:
@@ -113,12 +148,16 @@ def summarize(results: Iterable[Inspection | UnembedError]) -> Summary:
     if not isinstance(results, Iterable):
         raise InputError(f"A summary is of a list of inspections, not of one {type(results).__name__}.")
     running: dict[tuple[type, Any], dict[str, _RunningMean]] = defaultdict(lambda: defaultdict(_RunningMean))
+    shares: dict[tuple[type, Any], _RunningShare] = defaultdict(_RunningShare)
     errors: list[UnembedError] = []
     interventions: dict[str, None] = {}
     lengths = set()
     shared: list[Any] | None = None
     for result in _inspections(results, errors):
+        gap = _gap(result)
         for kind, place, numbers in _observations(result):
+            if (share := numbers.pop("recovered", None)) is not None:
+                shares[kind, tuple(place.items())].add(share, gap)
             for name, value in numbers.items():
                 if value is not None:
                     running[kind, tuple(place.items())][name].add(value)
@@ -131,7 +170,10 @@ def summarize(results: Iterable[Inspection | UnembedError]) -> Summary:
 
     records: dict[type, list[Any]] = defaultdict(list)
     for (kind, identity), means in running.items():
-        records[kind].append(kind(**dict(identity), **{name: each.result() for name, each in means.items()}))
+        found: dict[str, Mean | None] = {name: each.result() for name, each in means.items()}
+        if (kind, identity) in shares:
+            found["recovered"] = shares[kind, identity].result()
+        records[kind].append(kind(**dict(identity), **found))
     [output] = records[MeanOutput]
     summary = Summary(result.model, result.quantize, output.entropy.count, len(errors), shared, output)
     summary.sweep_kind, summary.to, summary.sweep_method = result.sweep_kind, result.to, result.sweep_method

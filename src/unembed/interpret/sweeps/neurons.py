@@ -20,7 +20,7 @@ from unembed.results.interpretability import TargetLogit
 if TYPE_CHECKING:
     from torch import Tensor
 
-CANDIDATES = 256
+CANDIDATES = 384
 REPORTED = 50
 
 
