@@ -94,7 +94,7 @@ def _quantized_part(kind: str, shape: tuple[int, int], file: Path) -> StoredTens
 
 def _quantize_some(decoder: Decoder, folder: Path) -> dict[Tensor, WeightSource]:
     """Give some of the decoder's matrices the values of quantised tensors, and return their sources."""
-    sources = {}
+    sources: dict[Tensor, WeightSource] = {}
     for name, heights in _QUANTIZED_PARTS.items():
         weight = decoder.get_parameter(name)
         parts = {kind: _quantized_part(kind, (rows, weight.shape[1]), folder / kind) for kind, rows in heights.items()}
