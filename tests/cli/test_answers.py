@@ -11,6 +11,7 @@ from support.thinker import CALLS, FUNCTIONS, QUESTION, REASONING, TEXT, TOOLS
 
 from unembed.cli.setting_options import parse_settings
 from unembed.settings.call import SETTINGS, checked
+from unembed.views.lines import percent
 
 SHOWN = [r"(thinking) I must \x1b[2J ask.", "", TEXT, '→ rain {"city": "Köln"}', "→ time {}"]
 
@@ -62,6 +63,8 @@ def test_a_table_has_columns_for_reasoning_and_calls_and_can_be_resumed(thinker,
     (tmp_path / "out.csv").write_bytes(whole[:-30])
     run(*batch, "--resume")
     assert (tmp_path / "out.csv").read_bytes() == whole
+    plain = run("generate", "--batch", "-m", thinker.checkpoint.folder, "-n", 1, "--format", "csv", stdin="a").out
+    assert plain.startswith("prompt,row,text,finish_reason,error\n")
 
 
 def test_a_chat_takes_results_and_can_be_cleared_and_left(options, tmp_path):
@@ -90,3 +93,12 @@ def test_a_chat_in_a_terminal_asks_for_results_and_lists_settings_in_whole_words
             terminal.wait_for(awaited)
     assert "\n".join(SHOWN) in terminal.text
     assert all(name in terminal.text for name in SETTINGS)
+
+
+def test_inspect_logits_shows_how_likely_a_call_is(options, thinker):
+    chance = thinker.inspect(QUESTION, tools=TOOLS).tool_call
+    shown = run("inspect-logits", QUESTION, *options).out.partition("── Tool call")[2].splitlines()
+    assert percent(chance.prob) in shown[1]
+    assert [line.split()[:2] for line in shown[3:]] == [[tool.name, percent(tool.prob)] for tool in chance.tools]
+    table = run("inspect-logits", "--batch", *options, "--format", "csv", "--top", 1, stdin=QUESTION).out
+    assert [float(row["call_prob"]) for row in csv.DictReader(table.splitlines())] == [chance.prob]

@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 import subprocess
-import venv
+import sys
 from pathlib import Path
 
 import pytest
@@ -21,7 +21,7 @@ NO_OTHER_HOSTS = {"OPENAI_AGENTS_DISABLE_TRACING": "1", "LITELLM_OFFLINE_MODE": 
 def python(request):
     """The interpreter of an environment with the latest clients, whose dependencies thus can't disturb ours."""
     folder = request.config.cache.mkdir("python-clients")
-    venv.create(folder, with_pip=True)
+    subprocess.run([sys.executable, "-m", "venv", folder], check=True)
     python = folder / ("Scripts" if ON_WINDOWS else "bin") / "python"
     subprocess.run([python, "-m", "pip", "install", "-qU", "-r", PROGRAMS / "requirements.txt"], check=True)
     return python

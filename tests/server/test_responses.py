@@ -114,12 +114,13 @@ def test_the_clients_helpers_get_structured_output_under_an_alias(server):
 @pytest.mark.parametrize(
     ("body", "param", "named"),
     [
-        *(({"tools": [{"type": kind}]}, "tools", kind) for kind in ("web_search", "file_search", "mcp")),
+        *(({"tools": [{"type": kind}]}, "tools", f"not {kind!r}") for kind in ("web_search", "file_search", "mcp")),
         ({"tool_choice": {"type": "code_interpreter"}}, "tool_choice", "code_interpreter"),
         ({"input": [{"type": "web_search_call"}]}, "input", "web_search_call"),
         ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input", "text"),
         ({"input": [{"role": ["user"], "content": "a"}]}, "input", "role"),
         ({"input": [{"type": "function_call_output", "output": "a"}]}, "input", "call_id"),
+        ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "input", "msg_1"),
         ({"input": []}, "input", "empty"),
         ({"input": 1}, "input", "string"),
         ({"instructions": ["a"]}, "instructions", "string"),

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from unembed.views.live import LiveView
 
 _STEP_KEYS = "any key: next · c: continue · q: quit"
+_SIGNS_OF_A_CHAT = ("chat", "system", "tools", "messages")  # as options, or as keys of a batch's first row
 _NO_ANSWER = "The model was still thinking at the limit, so there is no answer. Raise -n, or give --think-tokens."
 
 
@@ -227,7 +228,8 @@ def _generate_batch(config: RunConfig, options: GenerateOptions) -> None:
         return (result.prompt if options.echo else "") + piped_answer(result)
 
     def columns(given: set[str]) -> list[str]:
-        may_have = {"reasoning": run.model.prompts.can_think, "tool_calls": "tools" in given}
+        is_chat = not given.isdisjoint(_SIGNS_OF_A_CHAT)
+        may_have = {"reasoning": is_chat and run.model.prompts.can_think, "tool_calls": "tools" in given}
         return ["text", "finish_reason", *(name for name in may_have if may_have[name] and not is_old_table)]
 
     def table_rows(result: Generation) -> list[dict[str, Any]]:
@@ -241,7 +243,7 @@ def _generate_batch(config: RunConfig, options: GenerateOptions) -> None:
     if run.file:
         run.keywords["seed"] = run.file.seed
     results = run.model.generate_batch(run.rows(), **run.keywords)
-    view = ResultView(line, columns, table_rows, _constraint_error, row_settings=["tools"])
+    view = ResultView(line, columns, table_rows, _constraint_error, row_settings=_SIGNS_OF_A_CHAT)
     run.write(_with_summary(results, options.stats), view)
 
 

@@ -27,7 +27,7 @@ def generation_requests(
     """Tokenize the prompts and compile any constraint. This can be slow, so it stops if the client goes."""
     given = overridden(defaults, parameters.settings) | {"top": parameters.logprobs or 0}
     if not parameters.is_chat:
-        given["chat"] = False
+        given |= {"chat": False, "tools": ()}  # A preset's tools are for chats.
     settings = model.defaults.settings(given, sampling=parameters.n > 1, fallback=UNFILTERED)  # as OpenAI does
     only_scores = settings.max_tokens == 0 and not parameters.is_chat
     requests = []

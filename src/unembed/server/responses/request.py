@@ -60,7 +60,8 @@ def _input_items(given: object, store: ResponseStore) -> list[Json]:
 
     @cache
     def unused_items(response_id: str) -> dict[str, Json]:
-        return {item["id"]: item for item in store.get(response_id, "input").response["output"]}
+        output = store.get(response_id).response["output"] if response_id in store else []
+        return {item["id"]: item for item in output}
 
     def resolved(item: Json) -> Json:
         if item.get("type") != "item_reference" and without_nulls(item).keys() != {"id"}:
@@ -69,7 +70,7 @@ def _input_items(given: object, store: ResponseStore) -> list[Json]:
         # An item can be used only once, or a small request could stand for any amount of text.
         if found := unused_items(f"resp_{name.partition('_')[2].partition('_')[0]}").pop(name, None):
             return found
-        raise ApiError(f"The item {name[:60]!r} doesn't exist, or is referred to twice.", "input")
+        raise ApiError(f"The item {name[:60]!r} isn't stored, or is referred to twice.", "input")
 
     return list(map(resolved, given))
 

@@ -28,6 +28,9 @@ class ResponseStore:
         self._entries = OrderedDict[str, str]()
         self._bytes = 0
 
+    def __contains__(self, response_id: str) -> bool:
+        return response_id in self._entries
+
     def put(self, stored: StoredResponse) -> None:
         entry = json.dumps(stored)
         if len(entry) > self._max_bytes:
@@ -38,7 +41,7 @@ class ResponseStore:
             self.delete(next(iter(self._entries)))
 
     def _check_stored(self, response_id: str, param: str | None = None) -> None:
-        if response_id not in self._entries:
+        if response_id not in self:
             why = "Only the most recently used are kept, until the server stops, and none whose `store` was false."
             code = "previous_response_not_found" if param == "previous_response_id" else None
             raise ApiError(f"No response {response_id[:60]!r} is stored. {why}", param, 404, code)
