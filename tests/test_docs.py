@@ -28,6 +28,7 @@ if ON_WINDOWS:
 UPDATE = runpy.run_path(str(ROOT / "docs/update.py"))
 NUMBER = re.compile(r"[-+]?\d[\d,]*(?:\.\d+)?(?:e-\d+)?")
 MAP_CELL = re.compile(r"[-+]\.\d\d|·")  # hundredths, or a dot for what rounds to none
+SLOW_EXAMPLE = re.compile(r"--batch examples/|--why|--noise|--sweep neurons")
 PAGES = {path.name: path.read_text() for path in UPDATE["PAGES"]}
 MARKDOWN_FILES = sorted([*ROOT.glob("*.md"), *UPDATE["PAGES"]])
 RECIPE_CHECKS = {
@@ -71,7 +72,12 @@ def test_the_command_reference_is_the_help():
 @needs_jq
 @pytest.mark.parametrize(
     ("command", "shown"),
-    [example for page in PAGES if page != "cli.md" for example in commands(page)],
+    [
+        pytest.param(command, shown, marks=pytest.mark.large if SLOW_EXAMPLE.search(command) else ())
+        for page in PAGES
+        if page != "cli.md"
+        for command, shown in commands(page)
+    ],
     ids=lambda value: value[:14],
 )
 def test_the_commands_show_real_output(command, shown):
@@ -99,9 +105,12 @@ def test_the_recipes_do_what_they_are_for():
         assert check(shown[title].splitlines()), title
 
 
-def test_the_circuits_script_finds_the_published_heads():
-    [(_, _, shown)] = scripts("circuits.md")
-    assert shown == "lowest: [(10, 7), (11, 10)]\nhighest: [(9, 6), (9, 9)]\n"
+def test_the_circuits_tutorial_finds_the_published_heads():
+    outputs = [shown for command, shown in commands("circuits.md") if "--summary" in command]
+    movers, inhibitors = (re.findall(r"^(\d+\.\d+) +-", shown, re.MULTILINE) for shown in outputs)
+    assert movers[:2] == ["9.9", "9.6"] and "10.0" in movers[:4]
+    assert re.findall(r"^(\d+\.\d+) +\+", outputs[0], re.MULTILINE) == ["10.7", "11.10"]
+    assert set(inhibitors[:4]) == {"7.3", "7.9", "8.6", "8.10"}
 
 
 def test_the_python_page_has_every_setting_and_field():
