@@ -194,4 +194,4 @@ def head_floats(head_dim: int, lanes: int) -> int:
 
 def block_scratch_floats(lanes: int) -> int:
     """Return the scratch space for a product with BLOCKS: a copy of its OP, unpacked codes and scales, and sums."""
-    return OP_FLOATS + UNPACKED_BYTES // 4 + UNPACKED_BYTES // 8 + MAX_ROWS * EXACT_SLICES * lanes
+    return OP_FLOATS + UNPACKED_BYTES // 4 + UNPACKED_BYTES // 8 + (1 + MAX_ROWS * EXACT_SLICES) * lanes

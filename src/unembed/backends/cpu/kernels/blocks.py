@@ -49,7 +49,8 @@ _CHUNK = UNPACKED_BYTES // LANES  # inputs, which make a whole number of blocks
 _HALF_GROUP = GROUP_SIZE // 2  # the fewest inputs that share a scale
 # These are offsets in the scratch space, in 32-bit words.
 _SCALES = UNPACKED_BYTES // 4
-_SUMS = _SCALES + 2 * LANES * _CHUNK // _HALF_GROUP
+_ZEROS = _SCALES + 2 * LANES * _CHUNK // _HALF_GROUP  # a loop that zeroed the sums could become a call to memset
+_SUMS = _ZEROS + LANES
 _PREFETCH_LEAD = 2048  # bytes by which prefetching starts beyond the next chunk's start
 _LAST_VECTOR = GROUP_SIZE - LANES  # of a group, which is also its first if one vector holds it all
 
@@ -171,8 +172,8 @@ def block_product(op: Struct, rows: int, index: int, out: Matrix, bias: Pointer,
     panel = panel_at(op.weight, index)
     has_bytes = panel.bits == 8 or panel.is_iq4 > 0
     count, codes, sums = rows * op.slices, words(scratch), (scratch + _SUMS, np.int64(LANES))
-    for row in range(count):
-        store(sums[0] + row * LANES, zeros())
+    start = scratch + _ZEROS, np.int64(0)
+    store(start[0], zeros())
     w, stride = op.weight + panel.start, op.x.stride // op.slices
     for first in range(0, op.inputs, _CHUNK):
         inputs = min(_CHUNK, op.inputs - first)
@@ -180,13 +181,14 @@ def block_product(op: Struct, rows: int, index: int, out: Matrix, bias: Pointer,
         x = floats(op.x.address) + first // GROUP_SIZE * SLICE_WORDS, stride
         groups, ahead = inputs // GROUP_SIZE, words(w + _PREFETCH_LEAD)
         if has_bytes:
-            _product8(count, sums, sums, x, codes, groups, ahead, ahead)
+            _product8(count, sums, start, x, codes, groups, ahead, ahead)
         elif panel.block == panel.groups * _HALF_GROUP:
-            _product6(count, sums, sums, x, codes, groups, ahead, ahead)
+            _product6(count, sums, start, x, codes, groups, ahead, ahead)
         elif panel.bits == 5:
-            _product5(count, sums, sums, x, codes, groups, ahead, ahead)
+            _product5(count, sums, start, x, codes, groups, ahead, ahead)
         else:
-            _product4(count, sums, sums, x, codes, groups, ahead, ahead)
+            _product4(count, sums, start, x, codes, groups, ahead, ahead)
+        start = sums
     for row in range(rows):
         total = zeros()
         for each in range(op.slices):  # the smallest first
