@@ -277,6 +277,7 @@ def test_a_copy_that_is_in_use_can_be_replaced_and_cleared(folder, fresh_cache, 
 def test_the_cache_version_is_reviewed_when_the_code_that_writes_a_copy_changes():
     """If copies made before the change would now be wrong, raise `cache.VERSION`. Either way, update the digest."""
     shaping = "calibrate", "convert", "layout", "lower", "pack", "quantize", "draft_head", "storing"
+    shaping += "ggml", "block_matrices"
     package = ROOT / "src/unembed"
     paths = [*(package / f"backends/cpu/{name}.py" for name in shaping), *sorted(package.glob("model/*.py"))]
     paths += [package / f"checkpoint/gguf/{name}.py" for name in ("blocks", "tensors")]
@@ -287,7 +288,7 @@ def test_the_cache_version_is_reviewed_when_the_code_that_writes_a_copy_changes(
             if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
                 node.value.value = ""  # a docstring
         code.append(ast.unparse(tree))
-    assert (cache.VERSION, cache.digest(code, PAGE_TOKENS, MAX_ROWS, TOP_IDS)) == (2, "09cb489f3f2dc1a0")
+    assert (cache.VERSION, cache.digest(code, PAGE_TOKENS, MAX_ROWS, TOP_IDS)) == (3, "60a14f6fc45f45e0")
 
 
 def test_an_edit_of_the_package_prepares_nothing_again(tiny, tmp_path):

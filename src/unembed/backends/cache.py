@@ -25,7 +25,7 @@ from unembed.systems import system
 
 # Raise it with any change to what a prepared copy holds, or to how that is read. tests/backends/test_preparation.py
 # notices when a file that could need this has changed.
-VERSION = 2
+VERSION = 3
 _MAX_IDLE_SECONDS = 30 * 24 * 3600
 _TRAILER = struct.Struct("<QI")  # the length and the checksum of the manifest
 _PACKAGE = Path(__file__).parents[1]
