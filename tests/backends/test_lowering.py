@@ -21,7 +21,7 @@ def lowered(forward):
         def forward(self, x, state):
             return forward(self, x, state)
 
-    writer = WeightWriter(lambda data: 64, WeightReader({}, print), lanes=16)
+    writer = WeightWriter(lambda data, is_aligned=True: 64, WeightReader({}, print), lanes=16)
     return Lowering(writer).program(Module(), width=8)
 
 
