@@ -43,11 +43,17 @@ def test_kernels_that_do_nothing_fail():
 
 @pytest.mark.skipif(host_target().isa == "neon", reason="there, constants are spread over instructions")
 @pytest.mark.parametrize(
-    ("constant", "wrong", "fault"),
-    [(1.421413741, 1.43, "differ from torch's"), (1 / 127, 1 / 300, "quantised logits")],
-    ids=["in GELU", "in quantising"],
+    ("constant", "wrong", "has_blocks", "fault"),
+    [
+        (1.421413741, 1.43, True, "differ from torch's"),
+        (1 / 127, 1 / 300, True, "differ from torch's"),
+        (1 / 127, 1 / 300, False, "quantised logits"),
+    ],
+    ids=["in GELU", "in slicing", "in quantising"],
 )
-def test_kernels_with_one_wrong_constant_fail(kernels, constant, wrong, fault):
+def test_kernels_with_one_wrong_constant_fail(kernels, constant, wrong, has_blocks, fault, monkeypatch):
+    if not has_blocks:  # whose slices use the same constant, and would fail first
+        monkeypatch.setattr("unembed.backends.cpu.self_test_model._QUANTIZED_PARTS", {})
     code = kernels.checked_part("code").replace(struct.pack("f", constant), struct.pack("f", wrong))
     with torch.no_grad():
         assert fault in SelfTestModel(host_target().lanes).mismatch(code)
