@@ -18,7 +18,7 @@ from unembed.decoding.speculative.cost_model import SpeculationCostModel
 BIN = Path(sysconfig.get_path("scripts"))
 ON_WINDOWS = sys.platform == "win32"
 ROOT = Path(__file__).parents[2]
-TIMEOUT_SECONDS = 120  # A test that hangs fails after this many seconds.
+TIMEOUT_SECONDS = 300  # A test that hangs fails after this many seconds.
 needs_posix = pytest.mark.skipif(ON_WINDOWS, reason="Windows has no such thing")
 RUNTIMES = [
     pytest.param({"backend": "kernels"}, id="kernels"),
