@@ -152,7 +152,7 @@ def test_a_real_model_thinks_and_then_answers_chooses_or_calls():
     model = unembed.load("HuggingFaceTB/SmolLM3-3B")
     settings = {"system": "Be brief.", "temperature": 0, "speculate": False, "max_tokens": 300}
 
-    free = model.generate("What is 2 + 3?", **settings)
+    free = model.generate("What is 2 + 3?", think_tokens=30, **settings)
     assert free.reasoning and "5" in free.text and free.finish_reason == "eos"
     assert "think>" not in free.text + free.reasoning
 

@@ -1,3 +1,4 @@
+import os
 from types import MappingProxyType
 
 import numpy as np
@@ -7,6 +8,7 @@ from support.checkpoints import edit_json
 from support.running import error_message, json_lines, run, run_json
 
 import unembed
+from unembed.chat import sandbox
 from unembed.settings.call import Settings
 
 USER = {"role": "user", "content": "Héllo <b>\n there"}
@@ -70,6 +72,15 @@ def test_a_template_stays_in_its_sandbox(folder, template):
     (folder / "chat_template.jinja").write_text(template)
     with pytest.raises(unembed.CheckpointError, match="chat template"):
         unembed.Model(folder).generate([USER])
+
+
+def test_a_template_that_runs_out_of_memory_takes_none_from_the_next():
+    with pytest.raises(unembed.CheckpointError, match="memory"):
+        sandbox.render(
+            "{% set n = namespace(s='a') %}{% for i in range(60) %}{% set n.s = n.s ~ n.s %}{% endfor %}", {}
+        )
+    assert sandbox._sandboxes[os.getpid()]._worker.poll() is not None
+    assert sandbox.render("{{ 1 + 1 }}", {}) == "2"
 
 
 def test_a_template_sees_plain_data_only(folder, tmp_path):

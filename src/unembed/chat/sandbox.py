@@ -39,19 +39,20 @@ class _Sandbox:
             self._worker = start_python("-S", script, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, **system.DETACHED)
         return self._worker
 
-    def request(self, line: bytes) -> bytes:
+    def request(self, line: bytes) -> dict[str, Any]:
         """Send a request and return the reply, which is empty if the worker exited first."""
         with self._lock:
             worker = self.start()
-            reply = b""
+            reply: dict[str, Any] = {}
             assert worker.stdin and worker.stdout
             try:
                 with suppress(OSError):  # The worker has exited.
                     worker.stdin.write(line + b"\n")
                     worker.stdin.flush()
-                    reply = worker.stdout.readline()
+                    reply = json.loads(worker.stdout.readline() or "{}")
             finally:
-                if not reply:  # A late reply would be mistaken for the next request's.
+                # A late reply would be mistaken for the next request's, and memory that ran out may stay in use.
+                if not reply or "out_of_memory" in reply:
                     worker.kill()
                     worker.wait()
             return reply
@@ -75,12 +76,11 @@ def render(source: str, variables: Mapping[str, Any]) -> str:
         "max_length": 2 * size + _MAX_EXTRA_CHARACTERS,
         "seconds": TIMEOUT_SECONDS,
     }
-    line = _sandboxes[os.getpid()].request(json.dumps(request).encode())
-    if not line:
+    reply = _sandboxes[os.getpid()].request(json.dumps(request).encode())
+    if not reply:
         raise TemplateTimeout(
             f"The model's chat template didn't finish within {TIMEOUT_SECONDS} seconds, and was stopped."
         )
-    reply = json.loads(line)
     if "rejection" in reply:
         raise InputError(f"The chat template refuses these messages: {reply['rejection']}")
     if "failure" in reply:

@@ -73,13 +73,13 @@ def _compile(source: str) -> Template:
     return environment.from_string(source)
 
 
-def _reply(source: str, variables: dict[str, Any], max_length: int) -> dict[str, str]:
+def _reply(source: str, variables: dict[str, Any], max_length: int) -> dict[str, Any]:
     try:
         text = _compile(source).render(variables)
     except _Rejection as error:
         return {"rejection": str(error)[:500]}
     except MemoryError:
-        return {"failure": f"it needs more than {_MAX_MEMORY_BYTES >> 20} MiB of memory"}
+        return {"failure": f"it needs more than {_MAX_MEMORY_BYTES >> 20} MiB of memory", "out_of_memory": True}
     except Exception as error:  # A template can fail in any way.
         return {"failure": f"{type(error).__name__}: {str(error)[:500]}"}
     return {"text": text} if len(text) <= max_length else {"failure": f"it wrote {len(text):,} characters"}
