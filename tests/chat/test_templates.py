@@ -76,9 +76,7 @@ def test_a_template_stays_in_its_sandbox(folder, template):
 
 def test_a_template_that_runs_out_of_memory_takes_none_from_the_next():
     with pytest.raises(unembed.CheckpointError, match="memory"):
-        sandbox.render(
-            "{% set n = namespace(s='a') %}{% for i in range(60) %}{% set n.s = n.s ~ n.s %}{% endfor %}", {}
-        )
+        sandbox.render("{{ text * 1500000000 }}", {"text": "a"})
     assert sandbox._sandboxes[os.getpid()]._worker.poll() is not None
     assert sandbox.render("{{ 1 + 1 }}", {}) == "2"
 
