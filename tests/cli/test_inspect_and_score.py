@@ -118,8 +118,9 @@ def test_save_keeps_the_mode_and_writes_through_links(tiny, tmp_path, link):
 
 
 def test_hostile_text_stays_text_in_images(smollm, tmp_path):
+    choice = HOSTILE.removeprefix("=1+1 ")  # or a figure would shorten its label
     for name in ("out.svg", "out.html"):
-        run("unembed", "score", "a", "--choice", HOSTILE, "--save", tmp_path / name)
+        run("unembed", "score", "a", "--choice", choice, "--save", tmp_path / name)
     svg = ElementTree.parse(tmp_path / "out.svg").getroot()
     tags, texts, page = [], [], HTMLParser()
     page.handle_starttag, page.handle_data = lambda tag, _: tags.append(tag), texts.append
