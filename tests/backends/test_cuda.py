@@ -72,7 +72,7 @@ def test_sampling_fetches_no_whole_row_unless_it_needs_one(folder, monkeypatch):
 def test_a_first_run_starts_on_torch_and_changes_over_within_a_text(folder, expected, empty_cache):
     backend, sequence = unembed.load(folder, device="cuda").backend, KVSequence()
     assert_close(feed(backend, sequence, IDS[:50]), expected[:50])
-    assert not backend._graphs._shapes_run
+    assert not backend._graphs._sizes_run
     assert verdicts() == [None]
     time.sleep(2)  # for the child to end
     for position in range(50, 55):

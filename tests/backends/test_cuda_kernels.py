@@ -8,8 +8,9 @@ from support.checkpoints import FAMILIES, random_ids, reference, reference_logpr
 pytest.importorskip("triton")
 
 from unembed.backends.base import Feed
-from unembed.backends.cuda.batch import BatchBuffer, PassShape
+from unembed.backends.cuda.batch import BatchBuffer
 from unembed.backends.cuda.fusion import FusedDecoder
+from unembed.backends.cuda.graphs import bucket
 from unembed.backends.cuda.kernels import linear
 from unembed.backends.cuda.kernels.summary import summarize
 from unembed.backends.logits import TOP_IDS, Logits
@@ -21,7 +22,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 IDS = random_ids(40)
 # The interpreter is slow, so it takes only the families that between them use every kernel and every fusion.
 SOME_FAMILIES = (
-    FAMILIES if DEVICE == "cuda" else ["gpt_neox", "gemma2", "gemma4_text", "lfm3", "ministral3", "qwen3_5_moe_text"]
+    FAMILIES if DEVICE == "cuda" else ["gpt_neox", "gemma2", "gemma4_text", "lfm3", "ministral3", "qwen3_5_text"]
 )
 
 
@@ -35,8 +36,8 @@ class WithoutGraphs(TorchBackend):
     def _forward(self, feeds, sites, edits, draft):
         rows = sum(len(feed.tokens) for feed in feeds)
         buffer = BatchBuffer(self.spec.max_positions, DEVICE)
-        buffer.fill(feeds, PassShape.of(feeds))
-        batch = buffer.batch(PassShape.of(feeds), self._pages.tensors | self._states.tensors)
+        buffer.fill(feeds, bucket(rows))
+        batch = buffer.batch(bucket(rows), self._pages.tensors | self._states.tensors)
         return FusedDecoder(self.decoder)(batch)[:rows].cpu().numpy(), {}
 
 
@@ -46,7 +47,7 @@ def test_passes_that_mix_prefill_and_decoding_match_transformers(tmp_path, famil
     expected = reference_logprobs(reference(save_random(tmp_path, family, **fewer_heads(family))), IDS)
     backend = WithoutGraphs(load_onto(DEVICE, locate(tmp_path), 1), DEVICE, 1)
     sequences = KVSequence(), KVSequence()
-    for counts in ((31,), (2, 1), (1, 1)):
+    for counts in ((31,), (2, 1), (1,)):
         feeds = [Feed(each, IDS[len(each) :][:count]) for each, count in zip(sequences, counts, strict=False)]
         backend.forward(feeds)
     for sequence in sequences:
@@ -61,7 +62,7 @@ def test_a_llama_block_has_four_fused_linear_layers_and_attention(tiny):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
-@pytest.mark.parametrize("rows", [1, 3, 64, 288] if DEVICE == "cuda" else [1])  # only CUDA multiplies 16 bits into 32
+@pytest.mark.parametrize("rows", [1, 3, 64, 288] if DEVICE == "cuda" else [1])  # the interpreter has no bf16 dot
 def test_a_product_is_as_exact_as_in_float32(dtype, rows):
     generator = torch.Generator().manual_seed(0)
     # With no negative terms, rounding that always goes one way adds up.

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from unembed.arrays import Floats
 from unembed.backends.base import AllocatedFeed
-from unembed.backends.cuda.batch import BatchBuffer, PassShape
+from unembed.backends.cuda.batch import BatchBuffer
 from unembed.backends.cuda.fusion import FusedDecoder
-from unembed.backends.cuda.graphs import Graphs
+from unembed.backends.cuda.graphs import Graphs, bucket
 from unembed.backends.cuda.head import HostCopy, PendingLogits
 from unembed.backends.edits import BatchedEdit
 from unembed.backends.logits import Logits
@@ -27,7 +27,6 @@ class CudaBackend(TorchBackend):
 
     def __init__(self, decoder: Decoder, device: str, threads: int, are_kernels_ready: Callable[[], bool]) -> None:
         super().__init__(decoder, device, threads)
-        self._index = decoder.head.weight.device.index  # which torch takes far faster than a name
         self._are_kernels_ready = are_kernels_ready
         with computing(device, threads), torch.cuda.device(device):
             self._fused = FusedDecoder(decoder)
@@ -36,32 +35,31 @@ class CudaBackend(TorchBackend):
         self._memory_units = 0, 0  # when the graphs were captured
         self._started: tuple[Floats, PendingLogits] | None = None  # the head on the last pass's hidden states
 
-    def _launch(self, shape: PassShape) -> Tensor:
+    def _launch(self, rows: int) -> Tensor:
         with computing(self.device, self._threads):
-            return self._fused(self._buffer.batch(shape, self._pages.tensors | self._states.tensors))
+            return self._fused(self._buffer.batch(rows, self._pages.tensors | self._states.tensors))
 
     def _forward(
         self, feeds: list[AllocatedFeed], sites: Collection[str], edits: dict[str, BatchedEdit], draft: bool
     ) -> tuple[Floats, dict[str, Floats]]:
-        rows, shape = sum(len(feed.tokens) for feed in feeds), PassShape.of(feeds)
-        groups_by_expert = self.spec.experts and not shape.is_decoding  # which only torch does
-        if sites or edits or groups_by_expert or not self._are_kernels_ready():
+        if sites or edits or not self._are_kernels_ready():
             return super()._forward(feeds, sites, edits, draft)
-        with torch.cuda.device(self._index):
+        rows = sum(len(feed.tokens) for feed in feeds)
+        with torch.cuda.device(self.device):
             if self._memory_units != (units := (self._pages.units, self._states.units)):
                 self._memory_units = units
                 self._graphs.clear()
-            self._buffer.fill(feeds, shape)
-            on_device = self._graphs.run(shape)[:rows]
+            self._buffer.fill(feeds, bucket(rows))
+            on_device = self._graphs.run(bucket(rows))[:rows]
             copy = HostCopy(on_device)
             # A decode step's logits are asked for next. Launching the head now keeps the GPU from waiting for that.
-            projection = self._start_head(on_device) if shape.is_decoding else None
+            projection = self._start_head(on_device) if rows == len(feeds) else None
         hidden = copy.wait()
         self._started = (hidden, projection) if projection else None
         return hidden, {}
 
     def _start_head(self, hidden: Tensor) -> PendingLogits:
-        with computing(self.device, self._threads), torch.cuda.device(self._index):
+        with computing(self.device, self._threads), torch.cuda.device(self.device):
             return PendingLogits(self.decoder, hidden.to(self.device))
 
     def _project(self, hidden: Floats, draft: bool) -> list[Logits]:

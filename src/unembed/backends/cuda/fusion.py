@@ -5,18 +5,16 @@ Layers without a kernel of their own, such as embeddings and LayerNorm, run on t
 
 import operator
 from functools import partial
-from itertools import pairwise
 from typing import Any
 
 from torch import Tensor, fx, nn
 
 from unembed.backends.cuda.batch import Batch
 from unembed.backends.cuda.kernels.attention import attend
-from unembed.backends.cuda.kernels.linear import experts, linear
+from unembed.backends.cuda.kernels.linear import linear
 from unembed.backends.cuda.kernels.recurrence import convolve, delta_rule
 from unembed.model.cached_layers import Attend, Convolve, DeltaRule
 from unembed.model.decoder import Decoder
-from unembed.model.experts import Experts
 from unembed.model.layers import Activation, LeafModule, Linear, Norm, Rotary, Scale, Site
 
 
@@ -52,16 +50,12 @@ class FusedDecoder:
     def __init__(self, decoder: Decoder) -> None:
         self._decoder = decoder
         self._graph = _trace(decoder)
-        linears = [module for node in self._graph.nodes if isinstance(module := self._module(node), Linear)]
-        self._next_linear = dict(pairwise(linears))
         for node in list(self._graph.nodes):
             match self._module(node):
                 case Linear() as module:
                     self._fuse_linear(node, module)
                 case Attend() as module:
                     self._fuse_attention(node, module)
-                case Experts() as module:
-                    self._replace(node, partial(experts, module), *node.args)
                 case Convolve() as module:
                     self._replace(node, partial(convolve, module), *node.args)
                 case DeltaRule() as module:
@@ -90,19 +84,16 @@ class FusedDecoder:
             [x] = x.all_input_nodes
         else:
             norm = None
-        options: dict[str, Any] = {"norm": norm}
-        if getattr(x.target, "func", None) is attend:  # during which the memory would stand idle
-            options["next_weight"] = self._next_linear[module].weight
         if module.lora:
             self._replace(node, partial(_adapted_linear, module, norm=norm), x)
             return
         user = next(iter(node.users)) if len(node.users) == 1 else None
         if user and isinstance(activation := self._module(user), Activation):
-            self._replace(user, partial(_linear, module, **options, activation=activation), x)
+            self._replace(user, partial(_linear, module, norm=norm, activation=activation), x)
         elif user and user.target is operator.add and user.args[1] is node:
-            self._replace(user, partial(_linear, module, **options), x, residual=user.args[0])
+            self._replace(user, partial(_linear, module, norm=norm), x, residual=user.args[0])
         else:
-            self._replace(node, partial(_linear, module, **options), x)
+            self._replace(node, partial(_linear, module, norm=norm), x)
 
     def _fuse_attention(self, node: fx.Node, module: Attend) -> None:
         arguments: tuple[Any, ...] = node.args

@@ -75,6 +75,8 @@ def open_kernels(decoder: Decoder, model_name: str, device: str, threads: int, w
     """Return the CUDA backend. Unless `wait` is set, it starts on torch and switches once the kernels are ready."""
     if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
         raise KernelsUnavailable("The CUDA kernels need an NVIDIA GPU of the Ampere generation or later.")
+    if decoder.spec.experts:
+        raise KernelsUnavailable("The CUDA kernels don't run mixtures of experts.")
     if not find_spec("triton"):
         raise KernelsUnavailable("The CUDA kernels need Triton, which this torch came without.")
     from unembed.backends.cuda.backend import CudaBackend

@@ -16,8 +16,8 @@ from unembed.checkpoint.spec import Spec
 from unembed.model.decoder import Decoder
 from unembed.model.layers import Embedding, Linear
 
-# The tokens of each feed in each pass. Every kernel has its turn, and a shape that comes again is a graph.
-_PASSES = ((40, 37), (1, 1), (1, 1), (1,), (1,))
+# The tokens of each feed in each pass. Every kind of tile has its turn, and the last pass replays a graph.
+_PASSES = ((40, 37), (20, 9), (1, 1), (1,), (1,))
 _TOLERANCE = 1e-2  # as a share of the logits' spread. Rounding comes to far less, and any mistake to far more.
 
 

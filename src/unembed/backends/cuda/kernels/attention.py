@@ -9,33 +9,26 @@ from torch import Tensor
 
 from unembed.backends import pages
 from unembed.backends.cuda.batch import Batch
-from unembed.backends.cuda.kernels.launch import kernel, launch_options, let_next_start, wait_for_inputs
-from unembed.backends.cuda.kernels.rope import load_rotated, rotation
+from unembed.backends.cuda.kernels.launch import kernel, launch_options, wait_for_inputs
 from unembed.model.cached_layers import Attend
 from unembed.model.layers import Rotary
 
 PAGE = tl.constexpr(pages.PAGE_TOKENS)
 QUERY_TILE = tl.constexpr(16)  # rows of one feed that share each read of the keys and values
-MAX_SPLITS = tl.constexpr(32)
+MAX_SPLITS = tl.constexpr(16)
 _KEY_TILE_FLOATS = 4096
-_DECODING_TILE_FLOATS = 2048
-_WARPS = 4
-_PROGRAMS_TO_FILL_GPU = 256
+_PROGRAMS_TO_FILL_GPU = 128
 
 
 @kernel
-def _cached_keys(
-    cache: tl.tensor, table: tl.tensor, p: tl.tensor, mask: tl.tensor, KV_WIDTH: tl.constexpr
+def _rotated(
+    head: tl.tensor, d: tl.tensor, cos: tl.tensor, sin: tl.tensor, HEAD_DIM: tl.constexpr, PAIRS: tl.constexpr
 ) -> tl.tensor:
-    """Return where the keys of the positions `p` start. Their values start KV_WIDTH further on."""
-    return cache + (tl.load(table + p // PAGE, mask, 0) * PAGE + p % PAGE) * (2 * KV_WIDTH)
-
-
-@kernel
-def _soft_cap(scores: tl.tensor, CAP: tl.constexpr) -> tl.tensor:
-    if CAP > 0:
-        scores = CAP * (2 * tl.sigmoid(scores * (2 / CAP)) - 1)  # CAP × tanh(scores / CAP)
-    return scores
+    x = tl.load(head + d, d < HEAD_DIM)
+    if PAIRS:
+        partner = tl.load(head + tl.where(d < PAIRS, d + PAIRS, d - PAIRS), d < 2 * PAIRS)
+        x = tl.where(d < 2 * PAIRS, x * cos + tl.where(d < PAIRS, -partner, partner) * sin, x)
+    return x
 
 
 @kernel
@@ -43,13 +36,13 @@ def _rotate_and_store(
     q: tl.tensor,
     k: tl.tensor,
     v: tl.tensor,
+    rotated_q: tl.tensor,
     cache: tl.tensor,
     frequencies: tl.tensor,
     positions: tl.tensor,
     rows_left: tl.tensor,
     first_page: tl.tensor,
     page_table: tl.tensor,
-    rotated_q: tl.tensor,
     Q_STRIDE: tl.constexpr,
     K_STRIDE: tl.constexpr,
     V_STRIDE: tl.constexpr,
@@ -64,17 +57,21 @@ def _rotate_and_store(
     row, head = tl.program_id(0), tl.program_id(1)
     d = tl.arange(0, BLOCK_D)
     position = tl.load(positions + row)
+    cell = tl.load(page_table + tl.load(first_page + row) + position // PAGE) * PAGE + position % PAGE
     is_stored = (tl.load(rows_left + row) > 0) & (head < KV_HEADS)
-    place = _cached_keys(cache, page_table + tl.load(first_page + row), position, is_stored, KV_HEADS * HEAD_DIM)
-    cos, sin = rotation(position, frequencies, d, PAIRS, AMPLITUDE)
+    angles = tl.zeros((BLOCK_D,), tl.float32)
+    if PAIRS:
+        angles = position.to(tl.float32) * tl.load(frequencies + d % PAIRS)
+    cos, sin = tl.cos(angles) * AMPLITUDE, tl.sin(angles) * AMPLITUDE
     wait_for_inputs(PDL)
-    query = load_rotated(q + row * Q_STRIDE + head * HEAD_DIM, d, cos, sin, HEAD_DIM, PAIRS)
+    query = _rotated(q + row * Q_STRIDE + head * HEAD_DIM, d, cos, sin, HEAD_DIM, PAIRS)
     if k is not None and is_stored:
         column = head * HEAD_DIM
-        key = load_rotated(k + row * K_STRIDE + column, d, cos, sin, HEAD_DIM, PAIRS)
+        key = _rotated(k + row * K_STRIDE + column, d, cos, sin, HEAD_DIM, PAIRS)
         value = tl.load(v + row * V_STRIDE + column + d, d < HEAD_DIM)
-        tl.store(place + column + d, key, d < HEAD_DIM)
-        tl.store(place + KV_HEADS * HEAD_DIM + column + d, value, d < HEAD_DIM)
+        place = cache + cell * (2 * KV_HEADS * HEAD_DIM) + column + d
+        tl.store(place, key, d < HEAD_DIM)
+        tl.store(place + KV_HEADS * HEAD_DIM, value, d < HEAD_DIM)
     tl.store(rotated_q + (row * HEADS + head) * HEAD_DIM + d, query, d < HEAD_DIM)
 
 
@@ -122,12 +119,14 @@ def _attend(
         mixed = tl.zeros((QUERY_TILE, BLOCK_D), tl.float32)
         for start in range(begin, end, BLOCK_P):
             p = start + tl.arange(0, BLOCK_P)
-            place = _cached_keys(cache, table, p, p < end, KV_HEADS * HEAD_DIM)[:, None]
-            place += head // (HEADS // KV_HEADS) * HEAD_DIM + d
+            cells = tl.load(table + p // PAGE, p < end, 0) * PAGE + p % PAGE
+            place = cache + cells[:, None] * (2 * KV_HEADS * HEAD_DIM) + head // (HEADS // KV_HEADS) * HEAD_DIM + d
             is_written = (p[:, None] < end) & (d < HEAD_DIM)
             keys = tl.load(place, is_written, 0.0)
             values = tl.load(place + KV_HEADS * HEAD_DIM, is_written, 0.0)
-            scores = _soft_cap(tl.dot(queries, tl.trans(keys), input_precision="tf32x3"), CAP)
+            scores = tl.dot(queries, tl.trans(keys), input_precision="tf32x3")
+            if CAP > 0:
+                scores = CAP * (2 * tl.sigmoid(scores * (2 / CAP)) - 1)  # CAP × tanh(scores / CAP)
             distance = (position + m)[:, None] - p[None, :]
             scores = tl.where((distance >= 0) & (distance < WINDOW), scores, float("-inf"))
             new_peak = tl.maximum(peak, tl.max(scores, 1))
@@ -140,92 +139,6 @@ def _attend(
         slots = heads * splits + split
         tl.store(partials + slots[:, None] * HEAD_DIM + d, mixed / total[:, None], in_tile)
         tl.store(log_totals + slots, peak + tl.log(total), m < count)
-
-
-@kernel
-def _attend_decoding(
-    q: tl.tensor,
-    k: tl.tensor,
-    v: tl.tensor,
-    cache: tl.tensor,
-    frequencies: tl.tensor,
-    positions: tl.tensor,
-    rows_left: tl.tensor,
-    first_page: tl.tensor,
-    page_table: tl.tensor,
-    partials: tl.tensor,
-    log_totals: tl.tensor,
-    Q_STRIDE: tl.constexpr,
-    K_STRIDE: tl.constexpr,
-    V_STRIDE: tl.constexpr,
-    PAIRS: tl.constexpr,
-    AMPLITUDE: tl.constexpr,
-    scale: tl.tensor,
-    WINDOW: tl.constexpr,
-    CAP: tl.constexpr,
-    BLOCK_P: tl.constexpr,
-    HEADS: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-    BLOCK_D: tl.constexpr,
-    PDL: tl.constexpr,
-) -> None:
-    """Do the work of both kernels above for a feed of one token, whose past can be read before its query is ready.
-
-    Each of the BLOCK_P rows of the tile keeps an online softmax of its own, so warps meet only at the end.
-    """
-    let_next_start(PDL)
-    row, head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    splits = tl.num_programs(2)
-    KV_WIDTH: tl.constexpr = KV_HEADS * HEAD_DIM
-    column = head // (HEADS // KV_HEADS) * HEAD_DIM
-    position = tl.load(positions + row).to(tl.int32)
-    is_token = tl.load(rows_left + row) > 0
-    table = page_table + tl.load(first_page + row)
-    oldest = tl.maximum(position + 1 - WINDOW, 0)
-    share = tl.cdiv(position - oldest, splits * BLOCK_P) * BLOCK_P
-    begin = oldest + split * share
-    end = tl.minimum(begin + share, position)
-
-    lane, d = tl.arange(0, BLOCK_P)[:, None], tl.arange(0, BLOCK_D)[None, :]
-    place = _cached_keys(cache, table, begin + lane, begin + lane < end, KV_WIDTH) + column + d
-    keys = tl.load(place, (begin + lane < end) & (d < HEAD_DIM), 0.0)
-    values = tl.load(place + KV_WIDTH, (begin + lane < end) & (d < HEAD_DIM), 0.0)
-    own_place = _cached_keys(cache, table, position, is_token, KV_WIDTH) + column + d
-    cos, sin = rotation(position, frequencies, d, PAIRS, AMPLITUDE)
-    wait_for_inputs(PDL)
-    query = load_rotated(q + row * Q_STRIDE + head * HEAD_DIM, d, cos, sin, HEAD_DIM, PAIRS) * scale
-    if k is None:  # an earlier layer has stored them
-        key, value = tl.load(own_place, d < HEAD_DIM, 0.0), tl.load(own_place + KV_WIDTH, d < HEAD_DIM, 0.0)
-    else:
-        key = load_rotated(k + row * K_STRIDE + column, d, cos, sin, HEAD_DIM, PAIRS)
-        value = tl.load(v + row * V_STRIDE + column + d, d < HEAD_DIM, 0.0)
-        if is_token & (split == 0) & (head % (HEADS // KV_HEADS) == 0):
-            tl.store(own_place, key, d < HEAD_DIM)
-            tl.store(own_place + KV_WIDTH, value, d < HEAD_DIM)
-
-    has_own = (lane == 0) & (split == 0)  # the softmax that starts with the token's own position
-    peak = tl.where(has_own, _soft_cap(tl.sum(query * key, 1, keep_dims=True), CAP), -1e30)
-    total = tl.where(has_own, 1.0, 0.0)
-    mixed = total * value
-    for start in range(begin, end, BLOCK_P):
-        p = start + BLOCK_P + lane
-        place = _cached_keys(cache, table, p, p < end, KV_WIDTH) + column + d
-        next_keys = tl.load(place, (p < end) & (d < HEAD_DIM), 0.0)
-        next_values = tl.load(place + KV_WIDTH, (p < end) & (d < HEAD_DIM), 0.0)
-        scores = _soft_cap(tl.sum(query * keys, 1, keep_dims=True), CAP)
-        scores = tl.where(start + lane < end, scores, float("-inf"))
-        new_peak = tl.maximum(peak, scores)
-        weights, rescale = tl.exp(scores - new_peak), tl.exp(peak - new_peak)
-        total = total * rescale + weights
-        mixed = mixed * rescale + weights * values
-        peak, keys, values = new_peak, next_keys, next_values
-    highest = tl.max(peak)
-    rescale = tl.exp(peak - highest)
-    grand_total = tl.maximum(tl.sum(total * rescale), 1e-30)
-    slot = (row * HEADS + head) * splits + split
-    tl.store(partials + slot * HEAD_DIM + d, tl.sum(mixed * rescale, 0, keep_dims=True) / grand_total, d < HEAD_DIM)
-    tl.store(log_totals + slot, highest + tl.log(grand_total))
 
 
 @kernel
@@ -260,24 +173,19 @@ def attend(
     pages_of_rows = batch.rows_left, batch.first_page, batch.page_table
     options = launch_options(q.device)
 
+    rotated = q.new_empty(q.shape)
     strides = [0 if x is None else x.stride(0) for x in (q, k, v)]
     rope = (rotary.rope.dims // 2, rotary.rope.amplitude) if rotary else (0, 1.0)
-    new_tokens = q, k, v, cache, rotary and rotary.frequencies, batch.positions, *pages_of_rows
+    tensors = q, k, v, rotated, cache, rotary and rotary.frequencies, batch.positions, *pages_of_rows
+    _rotate_and_store[rows, layer.heads](*tensors, *strides, *rope, *shape, num_warps=1, **options)
+
     splits = min(MAX_SPLITS.value, triton.cdiv(_PROGRAMS_TO_FILL_GPU, rows * layer.heads))
-    partials, log_totals = q.new_empty(rows, q.shape[1] * splits), q.new_empty(rows, layer.heads, splits)
-    grid = rows, layer.heads, splits
-    scoring = layer.scale, layer.window or 2**30, layer.cap
-    if batch.is_decoding:
-        settings = *strides, *rope, *scoring, max(1, _DECODING_TILE_FLOATS // block_d), *shape
-        _attend_decoding[grid](*new_tokens, partials, log_totals, *settings, num_warps=_WARPS, num_stages=1, **options)
-    else:
-        rotated = q.new_empty(q.shape)
-        _rotate_and_store[grid[:2]](*new_tokens, rotated, *strides, *rope, *shape, num_warps=1, **options)
-        block_p = min(64, max(16, _KEY_TILE_FLOATS // block_d))
-        operands = rotated, cache, partials, log_totals, batch.positions, batch.rows_before, *pages_of_rows
-        _attend[grid](*operands, *scoring, block_p, *shape, num_stages=2, **options)
-    if splits == 1:
-        return partials
+    partials, log_totals = q.new_empty(*q.shape, splits), q.new_empty(rows, layer.heads, splits)
+    block_p = min(64, max(16, _KEY_TILE_FLOATS // block_d))
+    settings = layer.scale, layer.window or 2**30, layer.cap, block_p
+    operands = rotated, cache, partials, log_totals, batch.positions, batch.rows_before, *pages_of_rows
+    _attend[rows, layer.heads, splits](*operands, *settings, *shape, num_stages=2, **options)
+
     out = q.new_empty(q.shape)
     _merge_splits[rows * layer.heads,](partials, log_totals, out, splits, *shape[2:], num_warps=1, **options)
     return out

@@ -14,8 +14,8 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-# `splits` changes from pass to pass, and Triton would compile a kernel again for some of its values.
-kernel: Callable[[Callable[..., Any]], Any] = triton.jit(do_not_specialize=["splits"])
+# These arguments change from pass to pass, and Triton would compile a kernel again for some of their values.
+kernel: Callable[[Callable[..., Any]], Any] = triton.jit(do_not_specialize=["rows", "splits"])
 
 
 @cache
@@ -26,13 +26,7 @@ def launch_options(device: torch.device) -> dict[str, bool]:
 
 
 @kernel
-def let_next_start(PDL: tl.constexpr) -> None:
+def wait_for_inputs(PDL: tl.constexpr) -> None:
     if PDL:
         gdc_launch_dependents()
-
-
-@kernel
-def wait_for_inputs(PDL: tl.constexpr) -> None:
-    let_next_start(PDL)
-    if PDL:
         gdc_wait()

@@ -1,7 +1,4 @@
-"""Reduces each row of logits to what `Logits` holds: the sums for its softmax, and its top k with their ids.
-
-These kernels do without PDL, which would crowd their few programs onto the first multiprocessors to come free.
-"""
+"""Reduces each row of logits to what `Logits` holds: the sums for its softmax, and its top k with their ids."""
 
 import torch
 import triton
@@ -9,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from unembed.backends import logits
-from unembed.backends.cuda.kernels.launch import kernel
+from unembed.backends.cuda.kernels.launch import kernel, launch_options, wait_for_inputs
 
 TOP_K = tl.constexpr(logits.TOP_IDS)
 SUMS = tl.constexpr(3)  # the peak, the total and the weighted sum
@@ -24,11 +21,14 @@ def _in_order(bits: tl.tensor) -> tl.tensor:
 
 
 @kernel
-def _summarize_chunk(x: tl.tensor, keys: tl.tensor, sums: tl.tensor, VOCAB: tl.constexpr, CHUNK: tl.constexpr) -> None:
+def _summarize_chunk(
+    x: tl.tensor, keys: tl.tensor, sums: tl.tensor, VOCAB: tl.constexpr, CHUNK: tl.constexpr, PDL: tl.constexpr
+) -> None:
     """A sort key has the logit in its upper half. Its lower half puts the lower of two ids first."""
     row = tl.program_id(0)
     chunk = row * tl.num_programs(1) + tl.program_id(1)
     ids = tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
+    wait_for_inputs(PDL)
     values = tl.load(x + row * VOCAB + ids, ids < VOCAB, float("-inf"))
     peak = tl.max(values)
     shifted = tl.where(ids < VOCAB, values - peak, -1e30)
@@ -43,12 +43,13 @@ def _summarize_chunk(x: tl.tensor, keys: tl.tensor, sums: tl.tensor, VOCAB: tl.c
 
 @kernel
 def _merge_chunks(
-    keys: tl.tensor, sums: tl.tensor, out: tl.tensor, CHUNKS: tl.constexpr, BLOCK_C: tl.constexpr
+    keys: tl.tensor, sums: tl.tensor, out: tl.tensor, CHUNKS: tl.constexpr, BLOCK_C: tl.constexpr, PDL: tl.constexpr
 ) -> None:
     row = tl.program_id(0)
     c, k = tl.arange(0, BLOCK_C), tl.arange(0, BLOCK_C * TOP_K)
     out += row * (SUMS + 2 * TOP_K)
     sums += (row * CHUNKS + c) * SUMS
+    wait_for_inputs(PDL)
     peaks = tl.load(sums, c < CHUNKS, -1e30)
     totals, weighted = tl.load(sums + 1, c < CHUNKS, 0.0), tl.load(sums + 2, c < CHUNKS, 0.0)
     best = tl.topk(tl.load(keys + row * CHUNKS * TOP_K + k, k < CHUNKS * TOP_K, -(2**63)), TOP_K)
@@ -70,8 +71,9 @@ def summarize(x: Tensor) -> Tensor:
     keys = x.new_empty(rows, chunks, TOP_K.value, dtype=torch.int64)
     sums = x.new_empty(rows, chunks, SUMS.value)
     out = x.new_empty(rows, SUMS.value + 2 * TOP_K.value)
-    _summarize_chunk[rows, chunks](x, keys, sums, vocab, chunk, num_warps=_warps(chunk))
-    _merge_chunks[rows,](keys, sums, out, chunks, block_c, num_warps=_warps(block_c * TOP_K.value))
+    options = launch_options(x.device)
+    _summarize_chunk[rows, chunks](x, keys, sums, vocab, chunk, num_warps=_warps(chunk), **options)
+    _merge_chunks[rows,](keys, sums, out, chunks, block_c, num_warps=_warps(block_c * TOP_K.value), **options)
     return out
 
 
