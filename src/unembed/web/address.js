@@ -1,0 +1,35 @@
+/** Keeps the page's state after the `#` of its address, which a browser never sends to a server. */
+
+const DELAY_MS = 200; // Browsers limit how often the address may change.
+const state = new URLSearchParams(location.hash.slice(1));
+let timer = 0;
+
+/** @param {string} key */
+export function recall(key) {
+  return state.get(key);
+}
+
+/**
+ * Stores a value, or removes it if it is null or empty.
+ *
+ * @param {string} key
+ * @param {string | null} value
+ */
+export function remember(key, value) {
+  if (value) state.set(key, value);
+  else state.delete(key);
+  timer ||= window.setTimeout(link, DELAY_MS);
+}
+
+/** Brings the address up to date, and returns it. */
+export function link() {
+  clearTimeout(timer);
+  timer = 0;
+  history.replaceState(null, "", `#${state}`);
+  return location.href;
+}
+
+addEventListener("hashchange", () => {
+  clearTimeout(timer);
+  location.reload();
+});
