@@ -18,7 +18,7 @@ from unembed.cli.options import Options
 from unembed.cli.parser import Command, Group
 from unembed.views.progress import write_message
 
-_COMMANDS = "generate chat inspect-logits score compare explore tokenize similar serve models"
+_COMMANDS = "generate chat inspect-logits score compare explore ui tokenize similar serve models"
 
 
 @command(
@@ -70,7 +70,7 @@ def _usage_hint(message: str, name: str) -> str:
         return "Try `unembed chat -m MODEL`, or `generate -m MODEL TEXT`."
     if "No such command" in message and " " in name:
         return "To continue a text, give it to `generate`."
-    if "extra argument" in message and name in ("chat", "serve"):
+    if "extra argument" in message and name in ("chat", "serve", "ui"):
         return "Name the model with -m." + (" Messages are typed or piped in." if name == "chat" else "")
     if "extra argument" in message and name != "models":
         return "Put the text in quotes, and name a model with -m."

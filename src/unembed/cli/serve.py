@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from unembed.cli.command import command
 from unembed.cli.options import ModelOptions, option
 from unembed.cli.setting_options import RunConfig, setting_options
-from unembed.errors import InputError
 from unembed.settings.call import ALL_BUT_CHAT
 from unembed.settings.runtime import RUNTIME
 from unembed.views.progress import write_message
@@ -46,8 +45,6 @@ def serve(options: ServeOptions) -> None:
     from unembed.server.guard import Access
     from unembed.server.listening import listen, serve_until_stopped, url_of
 
-    if not 0 <= options.port <= 65535:
-        raise InputError(f"--port must be from 0 to 65535, not {options.port}.")
     config = RunConfig(options, ALL_BUT_CHAT)
     with listen(options.host, options.port, has_key=bool(options.api_key)) as listener:
         model = config.open_model()

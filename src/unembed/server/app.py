@@ -4,7 +4,7 @@ import asyncio
 import json
 import threading
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
@@ -38,7 +38,7 @@ type Handler = Callable[[Request], Awaitable[Response]]
 type ReplyMaker = Callable[[list[GenerationRequest]], Reply]
 
 
-async def _json_body(request: Request) -> dict[str, Any]:
+async def json_body(request: Request) -> dict[str, Any]:
     data = bytearray()
     try:
         async with asyncio.timeout(CLIENT_TIMEOUT_SECONDS):
@@ -77,7 +77,7 @@ class Service:
             raise ApiError(f"This server runs only {self._model.name!r}. {advice}", "model", 404, "model_not_found")
 
     async def _body(self, request: Request) -> dict[str, Any]:
-        body = await _json_body(request)
+        body = await json_body(request)
         self._check_name(body.get("model"))
         return body
 
@@ -166,7 +166,7 @@ class Service:
         return json_response({"prompt": text.removeprefix(" ") if tokenizer.adds_space else text})
 
 
-def _route(method: str, path: str, handler: Handler) -> Route:
+def api_route(method: str, path: str, handler: Handler) -> Route:
     async def endpoint(request: Request) -> Response:
         try:
             return await handler(request)
@@ -181,19 +181,22 @@ def _no_route(request: Request, error: Exception) -> Response:
     return ApiError(f"{error.detail}: {request.method} {request.url.path[:100]}.", status=error.status_code).response()
 
 
-def application(model: Model, aliases: list[str], defaults: dict[str, Any], origins: list[str]) -> Starlette:
+def application(
+    model: Model, aliases: list[str], defaults: dict[str, Any], origins: list[str], page: Sequence[Route] = ()
+) -> Starlette:
     service = Service(model, aliases, defaults)
     routes = [
-        _route("POST", "/v1/completions", partial(service.complete, False)),
-        _route("POST", "/v1/chat/completions", partial(service.complete, True)),
-        _route("POST", "/v1/responses", service.respond),
-        _route("GET", "/v1/responses/{id}", service.stored_response),
-        _route("DELETE", "/v1/responses/{id}", service.delete_response),
-        _route("GET", "/health", service.health),
-        _route("GET", "/v1/models", service.models),
-        _route("GET", "/v1/models/{name:path}", service.model),
-        _route("POST", "/tokenize", service.tokenize),
-        _route("POST", "/detokenize", service.detokenize),
+        api_route("POST", "/v1/completions", partial(service.complete, False)),
+        api_route("POST", "/v1/chat/completions", partial(service.complete, True)),
+        api_route("POST", "/v1/responses", service.respond),
+        api_route("GET", "/v1/responses/{id}", service.stored_response),
+        api_route("DELETE", "/v1/responses/{id}", service.delete_response),
+        api_route("GET", "/health", service.health),
+        api_route("GET", "/v1/models", service.models),
+        api_route("GET", "/v1/models/{name:path}", service.model),
+        api_route("POST", "/tokenize", service.tokenize),
+        api_route("POST", "/detokenize", service.detokenize),
+        *page,
     ]
     methods = ["GET", "POST", "DELETE"]
     cors = Middleware(CORSMiddleware, allow_origins=origins, allow_methods=methods, allow_headers=["*"])

@@ -19,6 +19,7 @@ class Access(NamedTuple):
     api_key: str | None
     origins: list[str]
     hosts: list[str]  # names, besides localhost
+    serves_page: bool = False  # A page that this server sent may then call it.
 
 
 def _is_own_address(name: str) -> bool:
@@ -46,10 +47,11 @@ class Guard:
 
     def _rejection(self, scope: Scope) -> ApiError | None:
         headers = Headers(scope=scope)
-        if not self._knows_host(headers.get("host", "")):
+        if not self._knows_host(host := headers.get("host", "")):
             return ApiError("This server doesn't answer under that name. See --allow-host.", status=403)
         origin, origins = headers.get("origin"), self._access.origins
-        if origin is not None and origin not in origins and "*" not in origins:
+        is_own_page = self._access.serves_page and origin == f"http://{host}"
+        if origin is not None and origin not in origins and "*" not in origins and not is_own_page:
             return ApiError("Web pages from that origin may not call this server. See --allow-origin.", status=403)
         is_preflight = scope["method"] == "OPTIONS" and origin is not None  # which a browser sends with no key
         if self._access.api_key and scope["path"] != "/health" and not is_preflight:

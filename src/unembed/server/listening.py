@@ -3,21 +3,24 @@
 import logging
 import signal
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from ipaddress import ip_address
 from typing import Any
 
 import uvicorn
+from starlette.routing import Route
 
 from unembed.api.model import Model
-from unembed.errors import InputError
+from unembed.errors import InputError, SettingError
 from unembed.server.app import application
 from unembed.server.connections import SEND_BUFFER_BYTES, TimeoutProtocol
 from unembed.server.guard import Access, Guard
 
 
 def listen(host: str, port: int, has_key: bool) -> socket.socket:
+    if not 0 <= port <= 65535:
+        raise SettingError(f"`port` must be from 0 to 65535, not {port}.")
     try:
         family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         if not has_key and not ip_address(address[0]).is_loopback:
@@ -43,6 +46,7 @@ def serve_until_stopped(
     defaults: dict[str, Any],
     access: Access,
     on_ready: Callable[[], None],
+    page: Sequence[Route] = (),
 ) -> None:
     """Serve until SIGTERM or Ctrl-C, and then finish the requests that are running."""
     model.generate([0], max_tokens=8, ignore_eos=True)  # so that the first request doesn't wait for the weights
@@ -51,7 +55,7 @@ def serve_until_stopped(
     logging.getLogger("unembed").setLevel(logging.ERROR)  # notices can quote a prompt
 
     on_loopback = ip_address(listener.getsockname()[0]).is_loopback
-    app = Guard(application(model, aliases, defaults, access.origins), access, on_loopback)
+    app = Guard(application(model, aliases, defaults, access.origins, page), access, on_loopback)
     config = uvicorn.Config(
         app, http=TimeoutProtocol, lifespan="off", ws="none", access_log=False, log_level="error", server_header=False
     )
