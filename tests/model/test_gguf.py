@@ -150,6 +150,14 @@ def as_ollamas_olmo3(contents):
     contents.architecture = "olmo3"
 
 
+def as_ollamas_phi3(contents):
+    contents.tensors = {f"rope_factors_{kind}.weight": np.ones(0) for kind in ("long", "short")} | contents.tensors
+
+
+def as_ollamas_phi4_mini(contents):
+    contents.settings["rope.dimension_count"] *= 2
+
+
 def as_ollamas_lfm2(contents):
     contents.settings["feed_forward_length"] = 12_288
     contents.tensors = respelled(contents.tensors, {"token_embd_norm": "output_norm"})
@@ -171,6 +179,8 @@ def as_ollamas_gemma4(contents):
         ("qwen3_5_text", {}, as_ollamas_qwen35),
         ("olmo3", {}, as_ollamas_olmo3),
         ("lfm2", {}, as_ollamas_lfm2),
+        ("phi3", {}, as_ollamas_phi3),
+        (*VARIANTS["longrope"], as_ollamas_phi4_mini),
         ("gemma4_text", GEMMA_EXPERTS, as_ollamas_gemma4),
     ],
 )

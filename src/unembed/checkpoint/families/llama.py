@@ -77,7 +77,7 @@ def _phi3(config: Config) -> Spec:
     section = rope_section(config)
     if section.get("rope_type", section.get("type")) in ("su", "yarn"):  # These are Phi-3's old names for LongRoPE.
         config = config.updated(rope_scaling=section.values | {"rope_type": "longrope"})
-    config = Config({"original_max_position_embeddings": 4096} | config.values)
+    config = config.updated(**{"original_max_position_embeddings": 4096} | config.values)
     spec = llama_spec(config, eps=1e-5, rotary_fraction=1.0, attention_bias=None)
     if any(layer.rope and layer.rope.scaling not in ("default", "longrope") for layer in spec.attentions.values()):
         config.unsupported("rope_scaling", "Phi-3's only scaling is LongRoPE.")

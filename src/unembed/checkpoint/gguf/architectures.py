@@ -150,7 +150,11 @@ def _smollm3(model: ModelFile, common: Settings) -> Settings:
 
 
 def _phi3(model: ModelFile, common: Settings) -> Settings:
-    return {"original_max_position_embeddings": common["rope_parameters"]["original_max_position_embeddings"]}
+    rope = common["rope_parameters"]
+    settings = {"original_max_position_embeddings": rope["original_max_position_embeddings"]}
+    if factors := rope.get("short_factor"):  # Ollama's files say that whole heads are rotated, even for Phi-4-mini.
+        settings["partial_rotary_factor"] = 2 * len(factors) / common["head_dim"]
+    return settings
 
 
 def _olmo(model: ModelFile, common: Settings) -> Settings:

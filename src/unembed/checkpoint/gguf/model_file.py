@@ -67,6 +67,11 @@ def _respelled(name: str) -> str:
     return name.removesuffix(ending) + _TENSOR_SPELLINGS.get(ending, "")
 
 
+def _is_used(record: TensorRecord) -> bool:
+    is_placeholder = record.name.startswith("rope_factors_") and record.shape == (0,)  # Ollama's Phi-3 has these.
+    return not is_placeholder and not _UNUSED_TENSORS.match(record.name)
+
+
 def _all_tensors(parts: Sequence[Path]) -> dict[str, TensorRecord]:
     tensors: dict[str, TensorRecord] = {}
     for number, path in enumerate(parts):
@@ -103,5 +108,5 @@ def open_model(parts: Sequence[Path]) -> ModelFile:
     settings = Config(own | {new: own[old] for old, new in _OLLAMA_KEYS.items() if old in own}, path.name)
     if settings.get("pooling_type") or not settings.flag("attention.causal", True):
         raise CheckpointError(f"{path} is an embedding or reranking model, which doesn't predict the next token.")
-    tensors = {_respelled(name): record for name, record in records.items() if not _UNUSED_TENSORS.match(name)}
+    tensors = {_respelled(name): record for name, record in records.items() if _is_used(record)}
     return ModelFile(path, architecture, settings, tensors, any(name.startswith("v.") for name in records))
