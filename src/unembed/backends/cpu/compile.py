@@ -1,5 +1,6 @@
 """Compile the kernels to an object file. Run it in a process of its own, since the target is fixed at import."""
 
+import gc
 import json
 import os
 from dataclasses import asdict
@@ -11,25 +12,22 @@ from unembed.backends.cpu.target import Target
 
 
 def optimized_module(target: Target) -> llvm.ModuleRef:
+    gc.disable()  # Numba keeps most of what it makes, so searching for garbage would only take time
     # Numba only translates to LLVM; optimising once at the end is quicker, and works for any target.
     os.environ.update(UNEMBED_KERNEL_TARGET=json.dumps(asdict(target)), NUMBA_OPT="0", NUMBA_DISABLE_JIT="0")
-    import numba
-
     from unembed.backends.cpu.kernels import executor
     from unembed.backends.cpu.kernels.vector.instructions import target_instructions
+    from unembed.backends.cpu.kernels.vector.translation import translate
 
-    entry = numba.cfunc("void(int64, int64)", _nrt=False, error_model="numpy")(executor.unembed_run)
     machine = target.machine()
-    module = llvm.parse_assembly(entry.inspect_llvm())
+    module = translate(executor.unembed_run, "void(int64, int64)", ENTRY_POINT)
     extras = llvm.parse_assembly(target_instructions())
     for part in (module, extras):
         part.triple = target.triple
         part.data_layout = str(machine.target_data)
     module.link_in(extras)
     for value in (*module.functions, *module.global_variables):
-        if value.name == entry.native_name:
-            value.name = ENTRY_POINT
-        elif not value.is_declaration:
+        if value.name != ENTRY_POINT and not value.is_declaration:
             value.linkage = "internal"
     if target.isa == "neon":  # or the draft model's one-row tile would work its shifts out again for every four inputs
         llvm.set_option("unembed", "--unroll-threshold=800")

@@ -9,17 +9,17 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-import numba
 from llvmlite import binding, ir
 from numba import types
 from numba.core.cgutils import pack_array
-from numba.extending import intrinsic, models, overload, register_model
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 from numba.np.numpy_support import from_dtype
 
 from unembed.backends.cpu import layout
 from unembed.backends.cpu.kernels.vector.instructions import F32, I1, I8, I32, I64, call, lanes_of, shuffle
 from unembed.backends.cpu.kernels.vector.instructions import LANES as LANES
 from unembed.backends.cpu.kernels.vector.instructions import TARGET as TARGET
+from unembed.backends.cpu.kernels.vector.translation import kernel as kernel
 
 _ELEMENTS = {types.float32: F32, types.int32: I32, types.boolean: I1}
 
@@ -28,13 +28,6 @@ type Tile = Any
 type Pointer = Any
 type Struct = Any
 type Codegen = Callable[..., Any]
-
-
-def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Compile without anything that could raise or allocate, so the machine code stands alone."""
-    options = {"_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True, "error_model": "numpy"}
-    compiled: Callable[..., Any] = numba.njit(function, **options)
-    return compiled
 
 
 class TileType(types.Type):  # type: ignore[misc]
@@ -56,18 +49,19 @@ def _splat(builder: Any, scalar: Any) -> Any:
     return shuffle(builder, single, single, [0] * LANES)
 
 
+def _generate(
+    define: Callable[..., tuple[Any, Codegen]], context: Any, builder: Any, signature: Any, values: Any
+) -> Any:
+    builder.numba_context = context
+    value = define(*signature.args)[1](builder, *values)
+    return context.get_dummy_value() if signature.return_type == types.void else value
+
+
 def _primitive(define: Callable[..., tuple[Any, Codegen]]) -> Any:
     """Make a Numba intrinsic from a function that maps argument types to the result's type and its IR builder."""
 
     def typer(context: Any, *kinds: Any) -> Any:
-        result, emit = define(*kinds)
-
-        def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-            builder.numba_context = context
-            value = emit(builder, *values)
-            return context.get_dummy_value() if result == types.void else value
-
-        return result(*kinds), generate
+        return define(*kinds)[0](*kinds), lambda *arguments: _generate(define, *arguments)
 
     by_arity = (
         lambda context: typer(context),
@@ -95,9 +89,22 @@ def _lanewise(emit: Codegen, *kinds: Any, result: Any = None) -> tuple[Any, Code
     return TileType(result or element, height), each_row
 
 
+def _binary(symbol: Any, define: Callable[..., tuple[Any, Codegen]], *operands: tuple[type, type]) -> None:
+    """Make a primitive the meaning of an operator for some pairs of types."""
+
+    def typer(a: Any, b: Any) -> Any:
+        return (
+            define(a, b)[0] if any(isinstance(a, left) and isinstance(b, right) for left, right in operands) else None
+        )
+
+    type_callable(symbol)(lambda context: typer)
+    for pair in operands:
+        lower_builtin(symbol, *pair)(lambda *arguments: _generate(define, *arguments))
+
+
 def _operator(symbol: Any, emit: Codegen, result: Any = None) -> None:
-    primitive = _primitive(lambda a, b: _lanewise(emit, a, b, result=result))
-    overload(symbol)(lambda a, b: (lambda a, b: primitive(a, b)) if TileType in (type(a), type(b)) else None)
+    operands = (TileType, TileType), (TileType, types.Number), (types.Number, TileType)
+    _binary(symbol, lambda a, b: _lanewise(emit, a, b, result=result), *operands)
 
 
 _FLOAT_OPERATORS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "truediv": "fdiv"}
@@ -183,8 +190,11 @@ floats, words, longs, int8s = map(_pointer, (types.float32, types.int32, types.i
 bfloats, halves = _pointer(_BFLOAT16), _pointer(_FLOAT16)
 op_at, token_at, hook_at, call_at = map(_record, (layout.OP, layout.TOKEN, layout.HOOK, layout.CALL))
 row_state_at, panel_at = _record(layout.ROW_STATE), _record(layout.PANEL)
-_advance = _primitive(lambda pointer, count: (pointer, lambda builder, p, n: builder.gep(p, [n])))
-overload(operator.add)(lambda a, b: (lambda a, b: _advance(a, b)) if isinstance(a, types.CPointer) else None)
+_binary(
+    operator.add,
+    lambda pointer, _: (pointer, lambda builder, p, n: builder.gep(p, [n])),
+    (types.CPointer, types.Integer),
+)
 
 
 def _read(builder: Any, pointer: Any, kind: Any) -> Any:
