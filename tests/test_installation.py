@@ -17,6 +17,8 @@ def test_a_wheel_runs_outside_the_checkout_with_its_presets_and_aliases(smollm, 
     here = {"env": {"PYTHONPATH": str(tmp_path / "site")}, "cwd": tmp_path}
     where = run("python", "-c", "from unembed.checkpoint.catalog import CONFIGS; print(CONFIGS)", **here).out
     assert where.strip() == str(tmp_path / "site/unembed/configs")
+    web = ROOT / "src/unembed/web"
+    assert all((tmp_path / "site/unembed/web" / path.relative_to(web)).exists() for path in web.rglob("*.*"))
     assert run("generate", "The cat sat on the", "-m", "smollm2", "--config", "greedy", "-n", 1, **here).out == " bed\n"
 
 

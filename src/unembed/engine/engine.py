@@ -62,6 +62,12 @@ class Engine:
         self.scheduler.waiting.append(job)
         return job
 
+    def cancel_jobs_of(self, thread: int) -> None:
+        """Cancel the jobs that the thread with this id has submitted, so that the call it is waiting in fails."""
+        for job in [*self.scheduler.waiting.copy(), *self.scheduler.running]:
+            if job.thread == thread:
+                job.cancel()
+
     def run_until(self, condition: Callable[[], object]) -> None:
         """Take steps until `condition`, which should be about the caller's own jobs, is true."""
         self._step_lock.run_until(condition, self._step)

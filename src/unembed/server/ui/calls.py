@@ -21,6 +21,7 @@ from unembed.server.errors import api_error_for
 from unembed.server.responding import client_gone
 
 _THREADS = ThreadPoolExecutor(16, "unembed-ui")  # Further calls wait their turn.
+_CANCEL_AGAIN_SECONDS = 0.05
 _HEADERS = [(b"content-type", b"application/x-ndjson"), (b"cache-control", b"no-store")]
 _KIND_NAMES = {str: "a string", int: "a whole number", bool: "true or false", list: "a list", dict: "an object"}
 
@@ -43,9 +44,11 @@ class Call:
         self.body = body
         self.models = models
         self.defaults = defaults
-        self.is_cancelled = threading.Event()
         self.lines: asyncio.Queue[str | None] = asyncio.Queue()  # None follows the last line.
         self._loop = asyncio.get_running_loop()
+        self._is_cancelled = False
+        self._thread: int | None = None  # This is set only while the handler runs, since threads are reused.
+        self._thread_lock = threading.Lock()
 
     def get[T](self, name: str, kind: type[T], default: T | None = None) -> T:
         """Return a field of the body, which must be of this JSON type. Without a `default`, it is required."""
@@ -75,7 +78,7 @@ class Call:
         self._send({"event": event})
 
     def _send(self, message: dict[str, Any]) -> None:
-        if self.is_cancelled.is_set():
+        if self._is_cancelled:
             raise _Cancelled
         self._put(json.dumps(message, allow_nan=False, default=to_json_shallow, separators=(",", ":")) + "\n")
 
@@ -83,13 +86,25 @@ class Call:
         self._loop.call_soon_threadsafe(self.lines.put_nowait, line)
 
     def answer_with(self, handler: CallHandler) -> None:
+        self._thread = threading.get_ident()
         try:
             self._send({"result": handler(self)})
         except _Cancelled:
             pass
         except Exception as error:
             self._put(json.dumps(api_error_for(error).body) + "\n")
+        with self._thread_lock:
+            self._thread = None
         self._put(None)
+
+    def cancel(self) -> None:
+        """Cancel the handler's jobs, and do so again until it ends, in case it was between two of them."""
+        self._is_cancelled = True
+        with self._thread_lock:
+            if self._thread is not None:
+                for served in self.models:
+                    served.model.engine.cancel_jobs_of(self._thread)
+                self._loop.call_later(_CANCEL_AGAIN_SECONDS, self.cancel)
 
 
 type CallHandler = Callable[[Call], object]
@@ -106,8 +121,8 @@ class CallSender(Response):
         try:
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         finally:
-            self._call.is_cancelled.set()
             work.cancel()
+            self._call.cancel()
             for task in tasks:
                 task.cancel()
 
