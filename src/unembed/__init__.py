@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from unembed.decoding.stream import Step
     from unembed.decoding.tree import Tree
     from unembed.interpret.summary import summarize
-    from unembed.results.candidates import Candidate, Prediction
+    from unembed.results.candidates import Candidate, Contender, Prediction
     from unembed.results.comparison import Comparison
     from unembed.results.generation import Generation, Token
     from unembed.results.inspection import Inspection
@@ -35,6 +35,7 @@ __all__ = [
     "Candidate",
     "CheckpointError",
     "Comparison",
+    "Contender",
     "Conversation",
     "Explanation",
     "Generation",
@@ -65,7 +66,7 @@ _PUBLIC_MODULES = {
     "decoding.stream": ["Step"],
     "decoding.tree": ["Tree"],
     "interpret.summary": ["summarize"],
-    "results.candidates": ["Candidate", "Prediction"],
+    "results.candidates": ["Candidate", "Contender", "Prediction"],
     "results.comparison": ["Comparison"],
     "results.generation": ["Generation", "Token"],
     "results.inspection": ["Inspection"],

@@ -79,7 +79,7 @@ class GenerateKeywords(SamplingKeywords, total=False):
 
 
 class InspectKeywords(SamplingKeywords, total=False):
-    tokens: Sequence[str] | None
+    tokens: Sequence[str | int] | None
     versus: str | None
     positions: Literal["last", "all"] | None
     layers: bool | None

@@ -149,9 +149,11 @@ class Model(LoadedModel):
     ) -> "Inspection":
         """Return the `top` next tokens (10 by default, 0 for all). Only sampling settings that are given apply.
 
+        With those and a `seed`, each position's `draw` shows which token that seed draws, and how narrowly.
+
         Args:
-            tokens: Texts whose probability to report. The first is the target that the analyses below explain,
-                which is otherwise the likeliest token.
+            tokens: Texts or token ids whose probability to report. The first is the target that the analyses below
+                explain, which is otherwise the likeliest token.
             versus: Explain the logit difference between the target and this token.
             positions: Report the "last" position of the prompt, or "all".
             layers: Add the logit lens, which is the prediction after each block.

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 _SHOW = "What to show"
 _SWEEPS = "Sweeps"
 _HELP = {
-    "seed": "The random seed of --noise. Default: 0.",
+    "seed": "With sampling options, show which token this seed draws. It also seeds --noise, where the default is 0.",
     "top": "How many of the likeliest tokens to show; 0 shows all. Default: 10.",
     "choice": "Allow only tokens that start one of these texts.",
 }
@@ -47,6 +47,7 @@ class InspectOptions(BatchOptions, ModelOptions):
     token: Sequence[str] = option(
         _SHOW, "TEXT", f"Also show this token's probability and rank, however low. {ESCAPES_HELP}", default=()
     )
+    token_id: Sequence[int] = option(_SHOW, "N", "The same as --token, for the token with this id.", default=())
     versus: str | None = option(_SHOW, "TEXT", "Explain the logit difference between --token and this token.")
     positions: Literal["last", "all"] = option(
         _SHOW, "WHICH", "Show predictions at the last position (last, the default) or at each (all).", default="last"
@@ -99,7 +100,7 @@ class InspectOptions(BatchOptions, ModelOptions):
     inspect-logits "Fire is" --token " hot" --versus " cold" --heads
     """,
     common="--model --token --versus --top --why --layers --explain --heads --attention --sweep --format --save",
-    settings=setting_options([*INSPECTING, *RUNTIME], _HELP, {"top": _SHOW, "seed": _SWEEPS}, show_defaults=False),
+    settings=setting_options([*INSPECTING, *RUNTIME], _HELP, {"top": _SHOW, "seed": _SHOW}, show_defaults=False),
 )
 def inspect_logits(options: InspectOptions) -> None:
     """Show the probabilities of the next token, and how the model arrived at them.
@@ -132,7 +133,7 @@ def _analyses(options: InspectOptions) -> dict[str, Any]:
     same_names = "positions", "why", "layers", "explain", "heads", "attention", "experts"
     sweeping = "sweep", "sweep_site", "patch_from", "noise", "subject", "to"
     keywords = {name: getattr(options, name) for name in (*same_names, *sweeping)}
-    keywords["tokens"] = [unescaped(text) for text in options.token]
+    keywords["tokens"] = [*map(unescaped, options.token), *options.token_id]
     keywords["versus"] = options.versus and unescaped(options.versus)
     keywords["sites"] = options.site
     return {name: value for name, value in keywords.items() if value or value == ""}

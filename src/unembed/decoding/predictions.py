@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 
 from unembed.decoding.distribution import Distribution
-from unembed.decoding.sampler import SamplingDistribution
-from unembed.results.candidates import Prediction
+from unembed.decoding.sampler import SamplingDistribution, gumbel
+from unembed.results.candidates import Contender, Prediction
 
 
 @dataclass
@@ -32,6 +32,19 @@ class Predictor:
 
     def top(self, count: int) -> list[Prediction]:
         return [self.of(token, rank) for rank, token in enumerate(self.distribution.top_ids(count), 1)]
+
+    def contenders(self, seed: int, position: int, count: int) -> list[Contender]:
+        """Return the token that the sampler draws with this seed at this position, and then its runners-up."""
+        assert self.sampling
+        ids, logprobs = self.sampling.ids, self.sampling.logprobs
+        noise = gumbel(seed, position, ids)
+        contenders = []
+        for i in (-(logprobs + noise)).argsort(kind="stable")[:count]:
+            token = self.distribution.candidate(int(ids[i]))
+            contenders.append(
+                Contender(token.id, token.token, token.bytes, token.logprob, logprobs.item(i), noise.item(i))
+            )
+        return contenders
 
     def displaced(self, count: int) -> list[Prediction]:
         """Return the tokens that interventions have pushed out of the top `count`."""

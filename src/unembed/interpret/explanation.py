@@ -35,7 +35,7 @@ def explain(
         cosine = float(row @ hidden) / (norm * hidden_norm or 1.0)
         candidate = token, *tokenizer.piece(token), output.logprob(token)
         bias = float(backend.vector("head_bias")[token]) if backend.spec.head_bias else None
-        return Product(*candidate, output.rank(token), norm, cosine, logit, math.exp(logit - peak), bias)
+        return Product(*candidate, output.rank(token), norm, cosine, logit, math.exp(logit - peak), row.tolist(), bias)
 
     return Explanation(
         hidden=hidden.tolist(),

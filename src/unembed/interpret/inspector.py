@@ -67,8 +67,8 @@ class Inspector:
         self._attention_heads = chosen_heads(analyses.attention, backend, len(self._ids))
         self._experts = experts_of(backend) if analyses.experts else None
 
-        asked = [(text, prompts.encode_continuation(encoded, text)) for text in analyses.tokens]
-        versus = [(analyses.versus, prompts.encode_continuation(encoded, analyses.versus))] if analyses.versus else []
+        asked = [self._text_and_ids(token) for token in analyses.tokens]
+        versus = [self._text_and_ids(analyses.versus)] if analyses.versus else []
         self._named = asked + versus
         self._named_ids = list(dict.fromkeys(ids[0] for _, ids in self._named))
         self._target_ids = list(dict.fromkeys(ids[0] for _, ids in asked))
@@ -77,6 +77,13 @@ class Inspector:
         inputs = SweepInputs(model, settings, self._ids, self._edits)
         self._sweep = SweepAnalysis(analyses.sweep, analyses, inputs) if analyses.sweep else None
         self._why = WhyAnalysis(inputs) if analyses.why else None
+
+    def _text_and_ids(self, token: str | int) -> tuple[str, list[int]]:
+        if isinstance(token, str):
+            return token, self._model.prompts.encode_continuation(self._processor.prompt, token)
+        if not 0 <= token < self._backend.spec.vocab:
+            raise InputError(f"No token has the id {token}.")
+        return self._token_text(token), [token]
 
     def _check(self) -> None:
         spec = self._backend.spec
@@ -189,6 +196,10 @@ class Inspector:
         actual = predictor.of(self._ids[index + 1]) if index + 1 < len(self._ids) else None
         named = [predictor.of(token) for token in self._named_ids]
         position = Position(index, output.entropy, predictor.top(self._top), actual, named)
+        if sampling:
+            position.kept = {name: len(ids) for name, ids in sampling.kept.items()}
+            if self._settings.seed is not None:
+                position.draw = predictor.contenders(self._settings.seed, index + 1, _EXPLAINED_CANDIDATES)
         if before:
             position.displaced = predictor.displaced(self._top)
         if self._analyses.layers:

@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
+from numbers import Integral
 from typing import Any, Literal
 
 from unembed.errors import InputError, SettingError
 from unembed.interpret.sweeps import SWEEPS
 from unembed.prompts import Prompt
 from unembed.settings.call import INSPECTING, checked
-from unembed.settings.declaring import SITES, TEXTS, ValueType
+from unembed.settings.declaring import SITES, ValueType
 
 
 def row_settings(has_sweep: bool, has_noise: bool) -> list[str]:
@@ -24,11 +25,19 @@ def _as_texts(value: object, kind: ValueType, what: str) -> tuple[str, ...]:
     return texts
 
 
+def _texts_and_ids(value: Any) -> tuple[str | int, ...]:
+    items = value.tolist() if hasattr(value, "tolist") else value
+    items = items if isinstance(items, list | tuple) else [items]
+    if not all(item != "" and isinstance(item, str | Integral) and not isinstance(item, bool) for item in items):
+        raise SettingError("The tokens to find must be non-empty strings or token ids.")
+    return tuple(item if isinstance(item, str) else int(item) for item in items)
+
+
 @dataclass
 class InspectRequest:
     """The keywords of `Model.inspect` that aren't settings, which are checked here and documented there."""
 
-    tokens: Sequence[str] = ()  # the first gives the target logit, which is otherwise the top token's
+    tokens: Sequence[str | int] = ()  # the first gives the target logit, which is otherwise the top token's
     versus: str | None = None
     positions: Literal["last", "all"] = "last"
     layers: bool = False
@@ -47,7 +56,7 @@ class InspectRequest:
     logits: bool = False
 
     def __post_init__(self) -> None:
-        self.tokens = _as_texts(self.tokens, TEXTS, "The tokens to find")
+        self.tokens = _texts_and_ids(self.tokens)
         self.attention = _as_texts(self.attention, SITES, "`attention`")
         self.sites = _as_texts(self.sites, SITES, "The sites to read")
         self.to = _as_texts(self.to, SITES, "`to`")

@@ -22,6 +22,20 @@ class Candidate(Record):
 
 
 @dataclass(slots=True)
+class Contender(Candidate):
+    """A candidate in a draw, which the one with the highest `score` wins. This is the Gumbel-max trick."""
+
+    DERIVED: ClassVar[tuple[str, ...]] = ("score",)
+
+    sample_logprob: float  # after the sampler's settings
+    noise: float  # Gumbel noise, which depends only on the seed, the position and the id
+
+    @property
+    def score(self) -> float:
+        return self.sample_logprob + self.noise
+
+
+@dataclass(slots=True)
 class Prediction(Candidate):
     """A candidate with its logit and its rank, which counts from 1."""
 

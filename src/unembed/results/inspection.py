@@ -6,7 +6,7 @@ from typing import Any
 
 from unembed.arrays import Floats
 from unembed.results.base import Cells, FormatToken, Record, Result, Tables, cells, columns
-from unembed.results.candidates import Prediction
+from unembed.results.candidates import Contender, Prediction
 from unembed.results.interpretability import (
     Attention,
     AttentionShare,
@@ -52,6 +52,8 @@ class Position(Record):
     named: list[Prediction]
     layers: list[LayerView] | None = None
     displaced: list[Prediction] | None = None  # the tokens that interventions pushed out of the top
+    kept: dict[str, int] | None = None  # how many tokens are left after each of the sampler's filters, in order
+    draw: list[Contender] | None = None  # the token that the `seed` draws, and then its runners-up
 
     def table(self, format_token: FormatToken) -> Iterator[Cells]:
         if self.layers is None:

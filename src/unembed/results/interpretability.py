@@ -63,6 +63,7 @@ class Product(Candidate):
     cosine: float
     logit: float
     exp: float  # e ** (logit - max_logit)
+    embedding: list[float]  # the token's row of the output embedding
     bias: float | None = None  # the output head's bias, which is added to the product
 
 

@@ -2,6 +2,7 @@
 
 from itertools import accumulate
 
+from unembed.results.candidates import Contender
 from unembed.results.inspection import Inspection, Named
 from unembed.results.tool_calls import CallChance
 from unembed.settings.call import described
@@ -69,7 +70,20 @@ def _next_token(result: Inspection, width: int) -> list[Line]:
 def _sampler(result: Inspection, width: int) -> list[Line]:
     if not result.sampler:
         return []
-    return paragraph(width, (f"sampled with {', '.join(described(result.sampler))}, and nothing else", "dim"))
+    steps = f"sampled with {', '.join(described(result.sampler))}, and nothing else"
+    kept = [f"{name} keeps {count:,}" for name, count in (result.positions[-1].kept or {}).items()]
+    return paragraph(width, ("; ".join([steps, *kept]), "dim"))
+
+
+def _draw(contenders: list[Contender], width: int) -> list[Line]:
+    columns = [
+        Column("token", [(token_label(each.token, width), "bold") for each in contenders], "<"),
+        Column("log prob", [f"{each.sample_logprob:.2f}" for each in contenders]),
+        Column("+ noise", [f"{each.noise:+.2f}" for each in contenders]),
+        Column("= score", [f"{each.score:.2f}" for each in contenders]),
+    ]
+    intro = "The seed gives each token some random noise, and the highest score is drawn: "
+    return [*section("The draw", width, intro, (visible(contenders[0].token), "bold"), "."), *table(columns, width)]
 
 
 def _named(named: Named, width: int) -> list[Line]:
@@ -131,6 +145,8 @@ def inspection_lines(result: Inspection, width: int) -> list[Line]:
     if result.explanation:
         sections += explanation_sections(result.explanation, width)
     sections.append(_next_token(result, width) + _sampler(result, width))
+    if contenders := result.positions[-1].draw:
+        sections.append(_draw(contenders, width))
     sections += [_named(named, width) for named in result.named]
     if result.logit_difference is not None:
         sections.append(_difference(result, width))
