@@ -1,7 +1,9 @@
 /** Keeps the page's state after the `#` of its address, which a browser never sends to a server. */
 
-const DELAY_MS = 200; // Browsers limit how often the address may change.
+const DELAY_MS = 350; // Browsers limit how often the address may change.
 const state = new URLSearchParams(location.hash.slice(1));
+/** @type {Map<string, () => string>} */
+const deferred = new Map();
 let timer = 0;
 
 /** @param {string} key */
@@ -21,10 +23,23 @@ export function remember(key, value) {
   timer ||= window.setTimeout(link, DELAY_MS);
 }
 
+/**
+ * Stores a value that is slow to compute and changes often. It is computed only when the address is next written.
+ *
+ * @param {string} key
+ * @param {() => string} compute
+ */
+export function rememberLater(key, compute) {
+  deferred.set(key, compute);
+  timer ||= window.setTimeout(link, DELAY_MS);
+}
+
 /** Brings the address up to date, and returns it. */
 export function link() {
   clearTimeout(timer);
   timer = 0;
+  for (const [key, compute] of deferred) state.set(key, compute());
+  deferred.clear();
   history.replaceState(null, "", `#${state}`);
   return location.href;
 }

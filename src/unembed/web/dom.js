@@ -97,3 +97,16 @@ export function segmented(label, choices, chosen, onChoose) {
 export function press(group, value) {
   for (const button of group.querySelectorAll("button")) button.ariaPressed = String(button.value === value);
 }
+
+/**
+ * Redraws a part of the page, and gives the focus back to the element that has the same `data-key`.
+ *
+ * @param {Element} part
+ * @param {() => void} redraw
+ */
+export function keepingFocus(part, redraw) {
+  const key = part.contains(document.activeElement) && document.activeElement?.getAttribute("data-key");
+  redraw();
+  const again = key && part.querySelector(`[data-key="${CSS.escape(key)}"]`);
+  if (again instanceof HTMLElement) again.focus({ preventScroll: true });
+}

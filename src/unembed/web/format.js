@@ -15,7 +15,10 @@ export function counted(value, noun) {
 
 /** Writes a number with a true minus sign. @param {number} value */
 export function fixed(value, digits = 2) {
-  return value.toFixed(digits).replace(/^-(?=[0.]*$)/, "").replace("-", "−");
+  return value
+    .toFixed(digits)
+    .replace(/^-(?=[0.]*$)/, "")
+    .replace("-", "−");
 }
 
 /** @param {number} value */

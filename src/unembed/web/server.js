@@ -10,19 +10,19 @@ const GONE = "The server isn't answering. Start `unembed ui` again, and then try
  * @param {AbortSignal} [signal]
  * @returns {AsyncGenerator<any>}
  */
-export async function* stream(route, body, signal) {
+async function* lines(route, body, signal) {
   try {
     const headers = { "content-type": "application/json" };
     const response = await fetch(`ui/${route}`, { method: "POST", headers, body: JSON.stringify(body), signal });
     const reader = /** @type {ReadableStream} */ (response.body).pipeThrough(new TextDecoderStream()).getReader();
     let pending = "";
-    for (let isDone = false; !isDone; ) {
+    for (let isDone = false; !isDone;) {
       const { value = "\n", done } = await reader.read();
       isDone = done;
-      const lines = value.split("\n");
-      lines[0] = pending + lines[0];
-      pending = lines.pop() ?? "";
-      for (const line of lines.filter(Boolean)) {
+      const parts = value.split("\n");
+      parts[0] = pending + parts[0];
+      pending = parts.pop() ?? "";
+      for (const line of parts.filter(Boolean)) {
         signal?.throwIfAborted();
         const record = JSON.parse(line);
         if (record.error) throw new Error(record.error.message);
@@ -35,18 +35,19 @@ export async function* stream(route, body, signal) {
 }
 
 /**
- * Returns a route's result, and reports any progress that comes before it.
+ * Returns a route's result, and reports any progress and events that come before it.
  *
  * @param {string} route
  * @param {object} body
- * @param {{signal?: AbortSignal, progress?: (done: number, total: number) => void}} [work]
+ * @param {{signal?: AbortSignal, progress?: (done: number, total: number) => void, onEvent?: (event: any) => void}} [work]
  * @returns {Promise<any>}
  */
-export async function post(route, body, { signal, progress } = {}) {
+export async function post(route, body, { signal, progress, onEvent } = {}) {
   let result;
-  for await (const record of stream(route, body, signal)) {
+  for await (const record of lines(route, body, signal)) {
     if (record.progress) progress?.(record.progress[0], record.progress[1]);
-    else result = record;
+    else if (record.event) onEvent?.(record.event);
+    else result = record.result;
   }
   if (!result) throw new Error(GONE);
   return result;

@@ -19,7 +19,11 @@ export function tintLegend(title = "Probability") {
 /** Draws a token by itself, with its white space as faint symbols. @param {string} token */
 export function chip(token) {
   const parts = visible(token).split(/([␣↵⇥]+)/);
-  return el("bdi", { class: "chip" }, parts.map((part, i) => (i % 2 ? el("span", { class: "space" }, part) : part)));
+  return el(
+    "bdi",
+    { class: "chip" },
+    parts.map((part, i) => (i % 2 ? el("span", { class: "space" }, part) : part)),
+  );
 }
 
 /** Draws a bar that fills this share of its track. @param {number} share */

@@ -16,6 +16,7 @@
  *
  * @typedef {object} Info
  * @property {string} model
+ * @property {{name: string, title: string, layers: number, width: number, vocab: number, context: number}[]} models
  * @property {boolean} can_chat
  * @property {number} max_positions
  * @property {Sampling} sampling The settings to start with.

@@ -10,6 +10,7 @@ from starlette.responses import FileResponse, Response
 from starlette.routing import Route
 
 from unembed.server.app import api_route, json_body
+from unembed.server.ui import predicting, writing
 from unembed.server.ui.calls import Call, CallHandler, CallSender, ServedModel
 
 _WEB = Path(__file__).parents[2] / "web"
@@ -41,6 +42,14 @@ def _about(call: Call) -> object:
 # The page posts a JSON object to /ui/NAME.
 _CALLS: dict[str, CallHandler] = {
     "about": _about,
+    "controls": writing.controls,
+    "encode": writing.encode,
+    "append": writing.append,
+    "score": writing.score,
+    "write": writing.write,
+    "write-command": writing.write_command,
+    "candidates": predicting.candidates,
+    "output-layer": predicting.output_layer,
 }
 
 

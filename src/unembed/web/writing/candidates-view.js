@@ -1,0 +1,90 @@
+/** The tab that shows the chosen token's candidates, lets the user take another, and holds the sampling controls. */
+
+import { commandBox } from "../command.js";
+import { el, fill, keepingFocus } from "../dom.js";
+import { post } from "../server.js";
+import { Task } from "../task.js";
+import { drawCandidates } from "./candidates.js";
+import { controlsOf } from "./controls.js";
+
+/** @import {Place, View} from "../types.js" */
+/** @import {Prediction} from "./candidates.js" */
+/** @import {Session} from "./session.js" */
+
+const FEW = 10;
+const MANY = 50;
+
+/** @param {Session} session */
+function ownTextForm(session) {
+  const input = el("input", {
+    type: "text",
+    required: true,
+    "aria-label": "Your own text",
+    placeholder: "Or type your own",
+  });
+  const form = el("form", { class: "own" }, input);
+  form.addEventListener("submit", (event) => {
+    event.preventDefault();
+    const { chosen } = session;
+    if (!chosen?.previous) return;
+    // A word's token starts with its space, which people don't think to type.
+    const space = chosen.text.startsWith(" ") && /^[\p{L}\p{N}]/u.test(input.value) ? " " : "";
+    session.type(chosen.previous, space + input.value, () => form.reset());
+  });
+  return form;
+}
+
+/** @param {Session} session @returns {View} */
+export function candidatesView(session) {
+  /** @param {HTMLElement} root */
+  function mount(root) {
+    const task = new Task();
+    const list = el("div", { class: "result" });
+    const command = el("div");
+    const controls = controlsOf(session);
+    let top = FEW;
+    const more = el("button", { class: "quiet" }, "Show more");
+    more.addEventListener("click", () => {
+      top = FEW + MANY - top;
+      more.textContent = top === FEW ? "Show more" : "Show fewer";
+      if (session.place) show(session.place);
+    });
+    const again = el(
+      "button",
+      { onclick: () => session.chosen && session.rewrite(session.chosen) },
+      "Draw again from here",
+    );
+    const intro = el("p", { class: "intro" }, "These tokens could have come here. Choose one to see where it leads.");
+    const actions = el("div", { class: "row" }, again, ownTextForm(session), more);
+    fill(root, intro, task.element, list, actions, el("hr"), controls.element, command);
+
+    /** @param {Place} place */
+    function show(place) {
+      const previous = session.chosen?.previous;
+      if (!previous) return;
+      task.runNext("Predicting", async (work) => {
+        const body = {
+          ids: place.ids,
+          token: place.token.id,
+          sampling: place.sampling,
+          top,
+          chat: previous.root.isChat,
+        };
+        const answer = await post("candidates", body, work);
+        const { positions, vocab_size: vocabulary } = answer.inspection;
+        /** @type {{top_logprobs: Prediction[], named: Prediction[], kept: Record<string, number>}} */
+        const { top_logprobs: likeliest, named, kept } = positions[0];
+        const rows = [...likeliest, ...named.filter((each) => !likeliest.some(({ id }) => id === each.id))];
+        const taken = previous.children.map((node) => node.token.id);
+        const onChoose = (/** @type {Prediction} */ candidate) => session.take(previous, candidate, answer.end_ids);
+        keepingFocus(list, () =>
+          fill(list, drawCandidates(rows, { chosen: place.token.id, taken, vocabulary, onChoose })),
+        );
+        controls.showCuts(kept, vocabulary);
+        fill(command, commandBox(answer.command));
+      });
+    }
+    return show;
+  }
+  return { name: "candidates", title: "Candidates", mount };
+}

@@ -1,0 +1,278 @@
+/**
+ * What the user has written, and everything that changes it. The parts of the page listen for these events:
+ * "text" when another branch is shown, "token" when it grows, "choice", "sampling", and "busy".
+ */
+
+import { recall, remember, rememberLater } from "../address.js";
+import { post } from "../server.js";
+import { Task } from "../task.js";
+import { pack, unpack } from "./link.js";
+import { childFor, endAfter, idsTo, pathTo, Root } from "./tree.js";
+
+/** @import {Work} from "../task.js" */
+/** @import {Candidate, Info, Place, Sampling} from "../types.js" */
+/** @import {Branching, Prompt, Token, TokenNode} from "./tree.js" */
+
+const DEFAULT_LENGTH = 60;
+const DEFAULT_CHAT_LENGTH = 400;
+
+export class Session extends EventTarget {
+  /** @type {Root[]} */
+  roots = [];
+  /** @type {TokenNode[]} The branch that is shown. */
+  path = [];
+  /** @type {TokenNode | undefined} */
+  chosen;
+  task = new Task();
+  isWriting = false;
+
+  /** @param {Info} info */
+  constructor(info) {
+    super();
+    this.info = info;
+    const settings = Object.entries(info.sampling).map(([name, value]) => {
+      return [name, recallNumber(name) ?? value ?? 1];
+    });
+    /** @type {Sampling} */
+    this.sampling = Object.fromEntries(settings);
+    this.length = recallNumber("length");
+    for (const event of ["text", "token", "choice"])
+      this.on(event, () => rememberLater("tree", () => pack(info.model, this)));
+  }
+
+  /**
+   * @param {string} event
+   * @param {() => void} listener
+   */
+  on(event, listener) {
+    this.addEventListener(event, listener);
+  }
+
+  /** @param {string} event */
+  #tell(event) {
+    this.dispatchEvent(new Event(event));
+  }
+
+  get end() {
+    return this.path.at(-1);
+  }
+
+  /** How many tokens are written at a time. */
+  get count() {
+    return this.length ?? (this.end?.root.isChat ? DEFAULT_CHAT_LENGTH : DEFAULT_LENGTH);
+  }
+
+  get isFull() {
+    return this.path.length >= this.info.max_positions;
+  }
+
+  /** @returns {Place | undefined} */
+  get place() {
+    const { chosen, sampling } = this;
+    return chosen?.previous && { ids: idsTo(chosen.previous), token: chosen.token, sampling };
+  }
+
+  /** The conversation with its last answer, unless this branch is no longer one that the chat template could write. */
+  get conversation() {
+    const asked = this.path.findLast((node) => node.messages);
+    if (!asked?.messages) return undefined;
+    const answer = this.path.slice(asked.position + 1, this.end?.token.is_end ? -1 : undefined);
+    if (!answer.length || answer.some((node) => node.token.is_end || node.origin === "markup")) return undefined;
+    const content = answer.map((node) => node.text).join("");
+    return [...asked.messages, { role: "assistant", content: content.trimStart() }];
+  }
+
+  /** @param {Sampling} changes */
+  adjust(changes) {
+    this.sampling = { ...this.sampling, ...changes };
+    for (const [name, value] of Object.entries(this.sampling)) remember(name, String(value));
+    this.#tell("sampling");
+  }
+
+  nextSeed() {
+    this.adjust({ seed: this.sampling.seed + 1 });
+  }
+
+  /** @param {number | undefined} length */
+  setLength(length) {
+    this.length = length;
+    remember("length", length ? String(length) : null);
+  }
+
+  /** @param {TokenNode | undefined} node */
+  choose(node) {
+    this.chosen = node;
+    this.#tell("choice");
+  }
+
+  /** Shows the branch that goes through a node, and chooses that node. @param {TokenNode} node */
+  visit(node) {
+    this.stop();
+    this.#show(endAfter(node));
+    this.choose(node.previous ? node : this.path.find((each) => each.origin === "drawn"));
+  }
+
+  /** Deletes a node and all that follows it. @param {TokenNode} node */
+  prune(node) {
+    this.stop();
+    const { parent, root } = node;
+    parent.children = parent.children.filter((each) => each !== node);
+    if (parent.next === node) parent.next = undefined;
+    if (!root.children.length) this.roots = this.roots.filter((each) => each !== root);
+    const instead = parent.children[0] ?? this.roots.at(-1)?.children[0];
+    if (this.path[node.position] === node && instead) this.visit(instead);
+    else this.#show(this.end);
+  }
+
+  stop() {
+    this.task.cancel();
+    this.#setWriting(false);
+  }
+
+  /** Writes after a prompt. A second time, that would give the same text, so the seed moves on. @param {Prompt} prompt */
+  start(prompt) {
+    const known = this.roots.find((root) => JSON.stringify(root.prompt) === JSON.stringify(prompt));
+    if (known) this.nextSeed();
+    return this.#run(async (work) => {
+      const { tokens } = await post("encode", { prompt, chat: typeof prompt !== "string" }, work);
+      const root = known ?? new Root(prompt);
+      if (!known) this.roots.push(root);
+      await this.#write(insert(root, tokens, prompt), work);
+    });
+  }
+
+  /** Adds a message to the conversation, and calls `onSent` once it is safely in the tree. @param {string} content @param {() => void} onSent */
+  reply(content, onSent) {
+    const root = this.path[0].root;
+    const prompt = [...(this.conversation ?? []), { role: "user", content }];
+    return this.#run(async (work) => {
+      const { tokens } = await post("encode", { prompt, chat: true }, work);
+      onSent();
+      await this.#write(insert(root, tokens, prompt), work);
+    });
+  }
+
+  writeMore() {
+    return this.#run((work) => this.#write(this.path[this.path.length - 1], work, this.chosen));
+  }
+
+  /** Draws a token and what follows it again, with the next seed. @param {TokenNode} node */
+  rewrite({ previous }) {
+    this.nextSeed();
+    if (previous) this.#run((work) => this.#write(previous, work));
+  }
+
+  /**
+   * Puts a candidate after a node and writes on, or returns to its branch if it has one.
+   *
+   * @param {TokenNode} previous
+   * @param {Candidate} candidate
+   * @param {number[]} ends The tokens that end the text.
+   */
+  take(previous, candidate, ends) {
+    const node = childFor(previous, { ...candidate, is_end: ends.includes(candidate.id) }, "chosen");
+    if (node.children.length || node.token.is_end) this.visit(node);
+    else this.#run((work) => this.#write(node, work, node));
+  }
+
+  /**
+   * Puts the user's own text after a node, and writes on.
+   *
+   * @param {TokenNode} previous
+   * @param {string} text
+   * @param {() => void} onTaken
+   */
+  type(previous, text, onTaken) {
+    return this.#run(async (work) => {
+      const { tokens } = await post("append", { ids: idsTo(previous), text, chat: previous.root.isChat }, work);
+      const end = insert(previous, tokens);
+      onTaken();
+      await this.#write(end, work, pathTo(end)[previous.position + 1]);
+    });
+  }
+
+  /** Restores the branches that the address has. Returns false if it has none. */
+  restore() {
+    const packed = recall("tree");
+    if (!packed) return false;
+    this.task.run("Restoring the text", async (work) => {
+      const { roots, end, chosen } = await unpack(this.info.model, packed, work);
+      this.roots = roots;
+      this.#show(end);
+      this.choose(chosen);
+    });
+    return true;
+  }
+
+  /** @param {TokenNode | undefined} end */
+  #show(end) {
+    this.path = pathTo(end);
+    for (const node of this.path) node.parent.next = node;
+    this.#tell("text");
+  }
+
+  /** @param {boolean} isWriting */
+  #setWriting(isWriting) {
+    this.isWriting = isWriting;
+    this.#tell("busy");
+  }
+
+  /** @param {(work: Work) => Promise<void>} job */
+  #run(job) {
+    return this.task.run("Reading the text", async (work) => {
+      const finish = () => this.#setWriting(false);
+      work.signal.addEventListener("abort", finish);
+      this.#setWriting(true);
+      try {
+        await job(work);
+      } finally {
+        if (!work.signal.aborted) finish();
+      }
+    });
+  }
+
+  /**
+   * Streams tokens after a node. The first of them is chosen, unless `chosen` is given.
+   *
+   * @param {TokenNode} start
+   * @param {Work} work
+   * @param {TokenNode} [chosen]
+   */
+  async #write(start, work, chosen) {
+    this.#show(start);
+    this.choose(chosen);
+    if (this.isFull) return;
+    const { sampling, count } = this;
+    let last = start;
+    const onEvent = (/** @type {Token} */ token) => {
+      work.showsItself();
+      last = last.next = childFor(last, token, "drawn");
+      if (last.origin === "drawn") last.sampling = sampling;
+      this.path.push(last);
+      this.#tell("token");
+      if (!this.chosen) this.choose(last);
+    };
+    await post("write", { ids: idsTo(start), chat: start.root.isChat, sampling, count }, { ...work, onEvent });
+  }
+}
+
+/**
+ * Adds tokens that the user gave, and returns the last one's node.
+ *
+ * @param {Branching} parent
+ * @param {Token[]} tokens
+ * @param {Prompt} [prompt] The prompt that they encode.
+ */
+function insert(parent, tokens, prompt) {
+  const add = (/** @type {Branching} */ node, /** @type {Token} */ token) =>
+    childFor(node, token, token.is_markup ? "markup" : "typed");
+  const end = tokens.slice(1).reduce(add, add(parent, tokens[0]));
+  if (Array.isArray(prompt)) end.messages = prompt;
+  return end;
+}
+
+/** @param {string} key */
+function recallNumber(key) {
+  const value = Number.parseFloat(recall(key) ?? "");
+  return Number.isFinite(value) ? value : undefined;
+}
