@@ -3,6 +3,7 @@
 They are keyed by canonical name: the stored name without the prefix, such as `model.`, that its wrappers added.
 """
 
+import json
 import math
 import re
 from collections.abc import Collection, Iterator
@@ -33,13 +34,14 @@ class StoredTensor:
     file: Path
     shape: tuple[int, ...]
     dtype: str  # This is F32, F16, BF16 or one of ggml's quantised types, such as Q4_K.
+    offset: int = 0  # This is where the values start in a safetensors file.
     update: LowRank | None = None  # This is added to the tensor when it is read.
-    expert: int | None = None  # If set, only this index along the stored tensor's first axis is meant.
     gguf: GgufTensor | None = None  # If set, the tensor is read through this.
 
     def of_expert(self, expert: int) -> StoredTensor:
         """Return one expert's matrix, from a tensor that holds them all."""
-        return replace(self, shape=self.shape[1:], expert=expert, gguf=self.gguf and self.gguf.of_expert(expert))
+        offset = self.offset + expert * self.size // self.shape[0]
+        return replace(self, shape=self.shape[1:], offset=offset, gguf=self.gguf and self.gguf.of_expert(expert))
 
     @property
     def is_quantized(self) -> bool:
@@ -111,10 +113,13 @@ def read_headers(files: tuple[Path, ...]) -> Iterator[StoredTensor]:
     for path in files:
         check_not_lfs_pointer(path)
         try:
-            with safe_open(path, "numpy") as file:
-                for name in file.keys():  # noqa: SIM118 (not a dict)
-                    header = file.get_slice(name)
-                    yield StoredTensor(name, path, tuple(header.get_shape()), header.get_dtype())
+            # The library checks the header, but doesn't tell where a tensor is, and is slow to read a part of one.
+            with safe_open(path, "numpy") as checked, path.open("rb") as file:
+                header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+                for name in checked.keys():  # noqa: SIM118 (not a dict)
+                    record = header[name]
+                    offset = file.tell() + record["data_offsets"][0]
+                    yield StoredTensor(name, path, tuple(record["shape"]), record["dtype"], offset)
         except SafetensorError as error:
             raise CheckpointError(f"{path} is truncated or damaged ({error}). Fetch or save it again.") from error
 

@@ -3,10 +3,11 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import reduce
+from itertools import accumulate
 from typing import NamedTuple
 
+import numpy as np
 import torch
-from safetensors import safe_open
 from torch import Tensor
 
 from unembed.checkpoint.spec import OUTSIDE_BLOCKS, Quirk, Spec, TensorLayout
@@ -16,9 +17,10 @@ from unembed.model.decoder import Decoder
 from unembed.model.experts import ExpertLinear
 from unembed.model.layers import Gain, Linear
 
-CHUNK_ROWS = 2048
+CHUNK_ROWS = 512  # so few that they stay in the CPU's cache while they are checked and packed
 
 _DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_EXPONENT_BITS = {torch.float32: 0x7F80_0000, torch.float16: 0x7C00, torch.bfloat16: 0x7F80}
 
 _GROUPS_PER_HEAD = {"qkv_by_head": 3, "gate_by_head": 2}
 
@@ -30,15 +32,26 @@ def _dtype(stored: StoredTensor) -> torch.dtype:
 def _read_stored(stored: StoredTensor, rows: slice) -> Tensor:
     if stored.gguf:
         return torch.from_numpy(stored.gguf.read(rows)).to(_dtype(stored))
-    with safe_open(stored.file, "pt") as file:
-        # This is a copy, so that nothing done to the file later can change or crash a running model.
-        tensor: Tensor = file.get_slice(stored.name)[rows if stored.expert is None else (stored.expert, rows)].clone()
-    return tensor
+    wanted, row_bytes = range(stored.shape[0])[rows], stored.size // stored.shape[0]
+    # This is a copy, so that nothing done to the file later can change or crash a running model.
+    data = torch.empty(len(wanted) * row_bytes, dtype=torch.uint8, device="cpu")
+    with stored.file.open("rb") as file:
+        file.seek(stored.offset + wanted.start * row_bytes)
+        if file.readinto(data.numpy().data) < len(data):
+            raise CheckpointError(f"{stored.file} changed as it was read. Try again.")
+    return data.view(_dtype(stored)).view(len(wanted), *stored.shape[1:])
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    """Return whether no value has all of its exponent's bits set. Unlike torch's test, this starts no threads."""
+    bits = tensor.view(torch.int32 if tensor.dtype == torch.float32 else torch.int16).numpy()
+    exponent = _EXPONENT_BITS[tensor.dtype]
+    return bool(np.max(bits & exponent) < exponent)
 
 
 def _read(stored: StoredTensor, rows: slice = slice(None)) -> Tensor:
     tensor = _read_stored(stored, rows)
-    if not torch.stack(tensor.aminmax()).isfinite().all():
+    if not _is_finite(tensor):
         raise CheckpointError(f"Tensor `{stored.name}` holds NaN or infinite values. Use an earlier or intact copy.")
     if update := stored.update:
         down, up = _read(update.down).float(), _read(update.up).float()
@@ -82,12 +95,18 @@ class WeightSource:
 
     def chunks(self) -> Iterator[Tensor]:
         """Yield a matrix CHUNK_ROWS rows at a time. An embedding can be most of a model, so it is never read whole."""
-        [first, *others] = self.parts.values()
-        if others or self.quirk:
+        if self.quirk:
             yield from self.read().split(CHUNK_ROWS)
             return
-        for row_start in range(0, first.shape[0], CHUNK_ROWS):
-            yield _read(first, slice(row_start, min(row_start + CHUNK_ROWS, first.shape[0])))
+        dtype, parts = self.dtype, list(self.parts.values())
+        *starts, height = accumulate((part.shape[0] for part in parts), initial=0)
+        for row_start in range(0, height, CHUNK_ROWS):
+            pieces = [
+                _read(part, slice(max(0, row_start - start), row_start - start + CHUNK_ROWS)).to(dtype)
+                for part, start in zip(parts, starts, strict=True)
+                if -CHUNK_ROWS < row_start - start < part.shape[0]
+            ]
+            yield torch.cat(pieces) if len(pieces) > 1 else pieces[0]
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from unembed.backends.cpu import ggml, layout, pack
 from unembed.checkpoint.gguf.blocks import GgufTensor
 from unembed.errors import CheckpointError
 
-_ROWS_AT_ONCE = 64  # so that the arrays in between stay in the CPU's cache
+_ROWS_AT_ONCE = 512  # so that the arrays in between stay in the CPU's cache
 type BlockReader = Callable[[GgufTensor], Iterable[Array]]
 
 

@@ -36,23 +36,25 @@ class Blocks(NamedTuple):
 
 def _fields(data: Array, bits: int, run: int) -> Array:
     """Unpack fields of some `bits`. Each `run` of bytes holds that many values in its lowest field, then the next."""
-    shifts = np.arange(0, 8, bits, dtype=np.uint8)[:, None]
-    values: Array = data.reshape(len(data), -1, 1, run) >> shifts
-    values &= (1 << bits) - 1
-    return values.reshape(len(data), -1)
+    data = np.ascontiguousarray(data)
+    # NumPy is slow at short loops, so a run is moved as one item.
+    fields = [(data >> shift & (1 << bits) - 1).view(f"V{run}") for shift in range(0, 8, bits)]
+    return np.stack(fields, axis=-1).view(np.uint8).reshape(len(data), -1)
 
 
 def _negated(half: Array) -> Array:
-    return half ^ np.array([0, 0x80], np.uint8)
+    return (half.view(np.uint16) ^ 0x8000).view(np.uint8)
 
 
 def _six_bit_factors(packed: Array) -> tuple[Array, Array]:
     """Unpack the eight scale factors and eight minimum factors of Q4_K and Q5_K from their twelve bytes."""
-    scales, minimums, rest = np.split(packed, 3, axis=1)
-    return (
-        np.hstack([scales & 63, rest & 15 | scales >> 6 << 4]),
-        np.hstack([minimums & 63, rest >> 4 | minimums >> 6 << 4]),
-    )
+    scales, minimums, rest = packed.view(np.uint32).T
+
+    def joined(first: Array, last_low_bits: Array) -> Array:
+        last = last_low_bits & 0x0F0F0F0F | first >> 2 & 0x30303030
+        return np.stack([first & 0x3F3F3F3F, last], axis=-1).view(np.uint8)
+
+    return joined(scales, rest), joined(minimums, rest >> 4)
 
 
 def _q4(b: Array) -> Array:

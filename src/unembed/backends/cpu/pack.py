@@ -7,20 +7,23 @@ from unembed.backends.cpu.ggml import Blocks
 from unembed.backends.cpu.layout import GROUP_SIZE, low_bits
 
 
+def _padded(matrix: Array, lanes: int) -> Array:
+    """Add zeros for the outputs that fill the last panel."""
+    return np.pad(matrix, ((0, -len(matrix) % lanes), (0, 0))) if len(matrix) % lanes else matrix
+
+
 def _panels(matrix: Array, lanes: int) -> Array:
-    """Rearrange (outputs, n) as (panels, n, lanes), with zeros for the outputs that fill the last panel."""
-    if len(matrix) % lanes:
-        matrix = np.pad(matrix, ((0, -len(matrix) % lanes), (0, 0)))
-    return matrix.reshape(-1, lanes, matrix.shape[1]).swapaxes(1, 2)
+    """Rearrange (outputs, n) as (panels, n, lanes)."""
+    return _padded(matrix, lanes).reshape(-1, lanes, matrix.shape[1]).swapaxes(1, 2)
 
 
 def _bfloat_panels(matrix: Array, lanes: int) -> Array:
     """Make bf16 panels, in which lanes i and i + lanes / 2 share a word, so that a shift and a mask widen them."""
-    panels = _panels(matrix, lanes)
-    words = panels[..., lanes // 2 :].astype(np.uint32, order="C")
+    halves = _padded(matrix, lanes).reshape(-1, 2, lanes // 2, matrix.shape[1])
+    words = halves[:, 1].astype(np.uint32, order="C")
     words <<= 16
-    words |= panels[..., : lanes // 2]
-    return words
+    words |= halves[:, 0]
+    return words.swapaxes(1, 2)
 
 
 def _bytes(array: Array) -> memoryview:
@@ -65,8 +68,8 @@ def pack_integers(codes: Array, scales: Array, bits: int, lanes: int) -> memoryv
 
 def pack_blocks(blocks: Blocks, outputs: int, bits: int, lanes: int) -> memoryview:
     """Pack the blocks of some outputs. In a panel, each has its scale and minimum, its groups' factors, and codes."""
-    halves = [each for each in (blocks.scale, blocks.minimum) if each is not None]
-    parts = [_panels(np.hstack(halves).view(np.uint16).reshape(outputs, -1), lanes)]
+    halves = [each.view(np.uint16) for each in (blocks.scale, blocks.minimum) if each is not None]
+    parts = [_panels(np.hstack(halves).reshape(outputs, -1), lanes)]
     if factors := [each for each in (blocks.scale_factors, blocks.minimum_factors) if each is not None]:
         parts.append(_panels(np.stack(factors, axis=-1).reshape(outputs, -1), lanes))
     parts.append(_code_panels(blocks.codes.reshape(outputs, -1), bits, lanes))

@@ -13,7 +13,6 @@ from unembed.backends.cpu.layout import GROUP_SIZE
 from unembed.model.load import CHUNK_ROWS
 
 _SMOOTHING_STRENGTH = 0.5  # how far to even out the inputs' sizes at the weights' expense
-_ROWS_AT_ONCE = 256
 _EXPERTS_TO_SAMPLE = 8
 
 
@@ -70,8 +69,6 @@ def quantize(reader: WeightReader, weight: Tensor, inputs: ActivationStatistics 
         means, smoothing = inputs.means, (_relative(sizes) / _relative(inputs.stds)) ** _SMOOTHING_STRENGTH
 
     def rows(matrix: Tensor) -> Iterator[QuantizedRows]:
-        for chunk in reader.chunks(matrix):
-            for part in chunk.split(_ROWS_AT_ONCE):
-                yield _round(part, means, smoothing, bits)
+        return (_round(chunk, means, smoothing, bits) for chunk in reader.chunks(matrix))
 
     return [Quantized(bits, means, smoothing, rows(matrix)) for matrix in matrices]
