@@ -126,11 +126,22 @@ def flip_a_weight(path):
 
 def test_weights_damaged_by_a_write_are_rebuilt_before_they_are_used(tiny, fresh_cache, caplog):
     assert_right(tiny)
+    integrity.mark_verified(prepared(fresh_cache))
     whole = prepared(fresh_cache).read_bytes()
     flip_a_weight(prepared(fresh_cache))
     assert_right(tiny)
     assert prepared(fresh_cache).read_bytes() == whole
     assert "was damaged" in caplog.text
+
+
+def test_a_new_copy_that_a_power_cut_left_with_a_hole_is_rebuilt(tiny, fresh_cache, caplog):
+    unembed.load(tiny)
+    assert not cache.verified_marker(prepared(fresh_cache)).exists()  # since nothing has waited for the disk
+    flip_a_weight(prepared(fresh_cache))
+    assert_right(tiny)
+    assert "was damaged" in caplog.text
+    unembed.load(tiny)
+    assert cache.verified_marker(prepared(fresh_cache)).exists()
 
 
 def test_weights_that_rot_untouched_are_found_in_the_background(tiny, fresh_cache, monkeypatch):
@@ -303,7 +314,7 @@ def test_an_edit_of_the_package_prepares_nothing_again(tiny, tmp_path):
 
 def test_two_versions_share_a_cache_until_one_has_lain_idle(folder, fresh_cache, monkeypatch):
     unembed.load(folder)
-    old = prepared(fresh_cache)
+    integrity.mark_verified(old := prepared(fresh_cache))
     monkeypatch.setattr(cache, "VERSION", cache.VERSION + 1)
     cache.remove_obsolete()
     assert old.exists()

@@ -11,14 +11,16 @@ import os
 import struct
 import time
 import zlib
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from hashlib import sha256
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple, Self
 
 import platformdirs
+import xxhash
 
 from unembed.errors import KernelsUnavailable
 from unembed.systems import system
@@ -27,6 +29,7 @@ from unembed.systems import system
 # notices when a file that could need this has changed.
 VERSION = 3
 _MAX_IDLE_SECONDS = 30 * 24 * 3600
+_MAX_PENDING_WRITES = 8
 _TRAILER = struct.Struct("<QI")  # the length and the checksum of the manifest
 _PACKAGE = Path(__file__).parents[1]
 _ENTRY_GLOB = "*-" + "[0-9a-f]" * 16
@@ -116,19 +119,44 @@ def read(path: Path, stamp: str | None = None) -> Entry | None:
 
 
 class EntryWriter:
-    """An entry that is being written. Whatever is added to `manifest` is stored with it."""
+    """An entry that is being written. Whatever is added to `manifest` is stored with it.
+
+    A thread hashes and writes the data while the caller makes more. Leaving the `with` block waits for it.
+    """
 
     def __init__(self, file: BinaryIO) -> None:
+        from concurrent.futures import Future, ThreadPoolExecutor
+
         self._file = file
-        self.manifest: dict[str, Any] = {"checked": {}, "checksum": 0}
+        self._hash = xxhash.xxh3_64()
+        self._thread = ThreadPoolExecutor(1)
+        self._pending: deque[Future[None]] = deque()
+        self.manifest: dict[str, Any] = {"checked": {}, "size": 0}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._thread.shutdown()
+        self._wait(0)
+        self.manifest["checksum"] = self._hash.intdigest()
+
+    def _wait(self, writes_left: int) -> None:
+        while len(self._pending) > writes_left:
+            self._pending.popleft().result()
+
+    def _append(self, *parts: bytes | memoryview) -> None:
+        for part in parts:
+            self._hash.update(part)
+            self._file.write(part)
 
     def write(self, data: bytes | memoryview, is_aligned: bool = True) -> int:
-        """Append data, by default at the start of a cache line, and return its offset."""
-        padding = bytes(-self._file.tell() % 64 * is_aligned)
-        offset = self._file.tell() + len(padding)
-        for part in (padding, data):
-            self._file.write(part)
-            self.manifest["checksum"] = zlib.crc32(part, self.manifest["checksum"])
+        """Append data, which mustn't change later, by default at the start of a cache line. Return its offset."""
+        padding = bytes(-self.manifest["size"] % 64 * is_aligned)
+        offset: int = self.manifest["size"] + len(padding)
+        self.manifest["size"] = offset + len(data)
+        self._pending.append(self._thread.submit(self._append, padding, data))
+        self._wait(_MAX_PENDING_WRITES)
         return offset
 
     def write_checked(self, name: str, data: bytes | memoryview) -> None:
@@ -160,15 +188,16 @@ def discard(path: Path) -> None:
 
 @contextmanager
 def create(path: Path, stamp: str) -> Iterator[EntryWriter]:
-    """Write an entry. The caller or its parent process must hold the entry's lock."""
+    """Write an entry. The caller or its parent process must hold the entry's lock.
+
+    This doesn't wait for the disk. If the power fails before all is stored, the checksums tell a later run.
+    """
     unfinished = _new_part(path)  # a new name, since the worker of a run that was killed may still be writing
-    with open(unfinished, "wb", buffering=1 << 22, opener=partial(os.open, mode=0o600)) as file:
-        writer = EntryWriter(file)
-        yield writer
-        manifest = json.dumps(writer.manifest | {"version": VERSION, "stamp": stamp, "size": file.tell()}).encode()
+    with open(unfinished, "wb", opener=partial(os.open, mode=0o600)) as file:
+        with EntryWriter(file) as writer:
+            yield writer
+        manifest = json.dumps(writer.manifest | {"version": VERSION, "stamp": stamp}).encode()
         file.write(manifest + _TRAILER.pack(len(manifest), zlib.crc32(manifest)))
-        file.flush()
-        os.fsync(file.fileno())
     if unfinished.exists():  # or else a later writer has taken over, and its entry must stay
         discard(path)
     system.rename(unfinished, path)

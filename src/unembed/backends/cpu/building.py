@@ -4,6 +4,7 @@ As a program, this module is a worker: it reads a pickled job from stdin, and wr
 """
 
 import errno
+import gc
 import json
 import logging
 import os
@@ -20,7 +21,7 @@ from pathlib import Path
 from typing import IO
 
 from unembed.backends import cache
-from unembed.backends.cpu import ggml, integrity
+from unembed.backends.cpu import ggml
 from unembed.backends.cpu.target import Target
 from unembed.checkpoint.locate import Checkpoint
 from unembed.checkpoint.tensors import stored_tensors
@@ -44,7 +45,6 @@ class BuildJob(ABC):
     def run(self, report: Report) -> None:
         with cache.create(self.path, self.stamp) as writer:
             self._write(writer, report)
-        integrity.mark_verified(self.path)
 
     @abstractmethod
     def _write(self, writer: cache.EntryWriter, report: Report) -> None: ...
@@ -153,6 +153,7 @@ def build(jobs: list[BuildJob], model_name: str, model_bytes: int) -> None:
 
 def _main() -> None:
     messages = pipe_to_parent()
+    gc.set_threshold(100_000)  # which saves a sixth of the time that importing torch takes
 
     def send(kind: str, value: object) -> None:
         messages.write(json.dumps([kind, value]) + "\n")

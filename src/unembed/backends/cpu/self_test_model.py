@@ -105,8 +105,8 @@ def _quantize_some(decoder: Decoder, folder: Path) -> dict[Tensor, WeightSource]
 
 def _prepared(decoder: Decoder, reader: WeightReader, ids: list[int], lanes: int) -> cache.Entry:
     """Prepare the decoder in memory, so that a crash leaves nothing on disk."""
-    writer = cache.EntryWriter(file := io.BytesIO())
-    write_programs(writer, decoder, reader, ids, lanes, int8=False, self_draft=True)
+    with cache.EntryWriter(file := io.BytesIO()) as writer:
+        write_programs(writer, decoder, reader, ids, lanes, int8=False, self_draft=True)
     memory = system.private_memory(file.tell())
     memory.write(file.getvalue())
     return cache.Entry(Path(), 0, writer.manifest, memory)
