@@ -5,6 +5,11 @@ const state = new URLSearchParams(location.hash.slice(1));
 /** @type {Map<string, () => string>} */
 const deferred = new Map();
 let timer = 0;
+let lastWritten = 0;
+
+function writeSoon() {
+  timer ||= window.setTimeout(link, lastWritten + DELAY_MS - performance.now());
+}
 
 /** @param {string} key */
 export function recall(key) {
@@ -20,7 +25,7 @@ export function recall(key) {
 export function remember(key, value) {
   if (value) state.set(key, value);
   else state.delete(key);
-  timer ||= window.setTimeout(link, DELAY_MS);
+  writeSoon();
 }
 
 /**
@@ -31,13 +36,14 @@ export function remember(key, value) {
  */
 export function rememberLater(key, compute) {
   deferred.set(key, compute);
-  timer ||= window.setTimeout(link, DELAY_MS);
+  writeSoon();
 }
 
 /** Brings the address up to date, and returns it. */
 export function link() {
   clearTimeout(timer);
   timer = 0;
+  lastWritten = performance.now();
   for (const [key, compute] of deferred) state.set(key, compute());
   deferred.clear();
   history.replaceState(null, "", `#${state}`);

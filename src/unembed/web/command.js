@@ -4,7 +4,9 @@ import { el } from "./dom.js";
 
 /** @param {string} command */
 export function commandBox(command, title = "The same in a terminal") {
-  const code = el("code", {}, command);
+  // An option is kept whole, since a line could otherwise break after its first hyphen.
+  const words = command.split(/(?<= )(--?[a-z][a-z-]*)/).map((part, i) => (i % 2 ? el("span", {}, part) : part));
+  const code = el("code", {}, words);
   const button = copyButton("Copy", () => command);
   return el("div", { class: "command" }, el("span", { class: "label" }, title), el("div", {}, code, button));
 }

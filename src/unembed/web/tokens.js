@@ -21,7 +21,7 @@ export function chip(token) {
   const parts = visible(token).split(/([␣↵⇥]+)/);
   return el(
     "bdi",
-    { class: "chip" },
+    { class: token.trim() ? "chip" : "chip blank" },
     parts.map((part, i) => (i % 2 ? el("span", { class: "space" }, part) : part)),
   );
 }

@@ -4,7 +4,7 @@ import { el, fill, press, section } from "../dom.js";
 import { count, fixed, percent, signed } from "../format.js";
 import { bar, chip } from "../tokens.js";
 import { drawProduct } from "./product.js";
-import { strip } from "./strip.js";
+import { histogram, strip } from "./strip.js";
 
 /** @import {Child} from "../dom.js" */
 /** @import {Candidate} from "../types.js" */
@@ -23,8 +23,11 @@ import { strip } from "./strip.js";
  * @property {number} [logit_scale]
  * @property {number} [logit_cap]
  *
+ * @typedef {{low: number, high: number, median: number, counts: number[]}} Spread All the logits, in equal bins.
+ *
  * @typedef {object} Inspection
  * @property {Explanation} explanation
+ * @property {Spread} [spread]
  * @property {{id: number}} followed
  * @property {Record<string, unknown>} [sampler]
  * @property {{kept?: Record<string, number>, draw?: Contender[]}[]} positions
@@ -49,7 +52,7 @@ function tokenRow(candidate, isMarked, ...cells) {
 /** @param {Explanation} explanation */
 function hiddenStep({ hidden }) {
   const intro = [
-    `After reading the text up to this place, the model has boiled all that it expects next down to a list of ${count(hidden.length)} numbers. This list is the `,
+    `After reading the text up to this place, the model has put all that it expects of the next token into a list of ${count(hidden.length)} numbers. This list is the `,
     term("hidden state"),
     ". No single number means much. The pattern is what counts.",
   ];
@@ -63,7 +66,8 @@ function hiddenStep({ hidden }) {
     strip(hidden, "The hidden state, as a bar for each number"),
     el("figcaption", {}, first),
   );
-  return section("The model sums up the text", intro, figure);
+  const note = el("p", { class: "note" }, "Each bar is one number. The few tallest are cut short.");
+  return section("The model sums up the text", intro, figure, note);
 }
 
 /** @param {Explanation} explanation @param {Product} own */
@@ -87,8 +91,23 @@ function productStep(explanation, own) {
   return section("It compares that with a token", intro, picker, figure);
 }
 
-/** @param {Explanation} explanation @param {Product} own */
-function logitStep({ products, projection_shape: [vocabulary] }, own) {
+/** @param {Spread} spread @param {Product} own */
+function spreadFigure({ low, high, median, counts }, own) {
+  const at = (own.logit - low) / (high - low || 1);
+  const marker = el("span", { class: "marker", "--at": at }, chip(own.token));
+  const axis = el(
+    "div",
+    { class: "axis label" },
+    el("span", {}, `lowest, ${fixed(low)}`),
+    el("span", {}, `highest, ${fixed(high)}`),
+  );
+  const caption = `How many tokens got each score, on a logarithmic scale. Half are below ${fixed(median)}. The table zooms in on the leaders.`;
+  const plot = el("div", {}, histogram(counts, "A histogram of all the logits"), marker);
+  return el("figure", { class: "spread" }, plot, axis, el("figcaption", { class: "note" }, caption));
+}
+
+/** @param {Explanation} explanation @param {Product} own @param {Spread} [spread] */
+function logitStep({ products, projection_shape: [vocabulary] }, own, spread) {
   const intro = [
     `It does the same for all ${count(vocabulary)} tokens. A token's score is called its `,
     term("logit"),
@@ -104,7 +123,12 @@ function logitStep({ products, projection_shape: [vocabulary] }, own) {
   );
   const axis = el("div", { class: "axis label" }, el("span", {}, fixed(low, 0)), el("span", {}, fixed(high, 0)));
   rows.push(el("tr", {}, el("td", { colspan: 3 }), el("td", {}, axis)));
-  return section("Every token gets a score", intro, table(["Token", "Rank", "Logit", ""], rows));
+  return section(
+    "Every token gets a score",
+    intro,
+    spread && spreadFigure(spread, own),
+    table(["Token", "Rank", "Logit", ""], rows),
+  );
 }
 
 /** @param {number} weight */
@@ -237,8 +261,8 @@ export function drawOutputLayer(inspection, actions = []) {
   const { draw } = positions[positions.length - 1];
   const steps = [
     { name: "Hidden state", value: `${count(explanation.hidden.length)} numbers`, element: hiddenStep(explanation) },
-    { name: "Dot product", value: chip(own.token), element: productStep(explanation, own) },
-    { name: "Logit", value: fixed(own.logit), element: logitStep(explanation, own) },
+    { name: "Dot product", value: ["× ", chip(own.token)], element: productStep(explanation, own) },
+    { name: "Logit", value: fixed(own.logit), element: logitStep(explanation, own, inspection.spread) },
     { name: "Softmax", value: percent(own.prob), element: softmaxStep(explanation, own) },
     ...(draw?.length
       ? [{ name: "Draw", value: chip(draw[0].token), element: drawStep(inspection, draw, own, actions) }]

@@ -22,7 +22,7 @@ export function outputView(session) {
       if (!previous) return;
       task.runNext("Predicting", async (work) => {
         const body = { ids, token: token.id, sampling, chat: previous.root.isChat };
-        const { inspection, command, end_ids } = await post("output-layer", body, work);
+        const { inspection, spread, command, end_ids } = await post("output-layer", body, work);
         const [winner, second] = inspection.positions[0].draw;
         const take = () => session.take(previous, winner, end_ids);
         const actions = [
@@ -31,7 +31,9 @@ export function outputView(session) {
             el("button", { "data-key": "race", onclick: take }, "Write on from ", chip(winner.token)),
           second && el("span", { class: "label" }, `Seed ${sampling.seed}`),
         ];
-        keepingFocus(result, () => fill(result, drawOutputLayer(inspection, actions), commandBox(command)));
+        keepingFocus(result, () =>
+          fill(result, drawOutputLayer({ ...inspection, spread }, actions), commandBox(command)),
+        );
       });
     };
   }

@@ -1,7 +1,7 @@
 /** Draws the tree of branches as an outline, with a row for each stretch of text between two forks. */
 
 import { el, fill, keepingFocus } from "../dom.js";
-import { percent, printable } from "../format.js";
+import { percent, printable, visible } from "../format.js";
 import { stretchFrom } from "./tree.js";
 
 /** @import {Session} from "./session.js" */
@@ -21,9 +21,7 @@ function summary(stretch) {
   const own = stretch.filter((node, i) => node.origin !== "markup" || stretch[i - 1]?.origin !== "markup");
   const [first] = stretch;
   const isSplit = stretch[stretch.length - 1].children.length > 0 && own.length > 2 * TOKENS_BEFORE_A_FORK;
-  const lead =
-    first.previous &&
-    el("b", {}, first.text.trim() && !first.token.is_end ? printable(first.text) : first.token.is_end ? "(end)" : "·");
+  const lead = first.previous && el("b", {}, visible(first.token.token.replace(/^ (?=\S)/, "")));
   const start = own.slice(lead ? 1 : 0, isSplit ? -TOKENS_BEFORE_A_FORK : undefined).slice(0, SHOWN_TOKENS);
   const end = isSplit && el("span", { class: "ending" }, words(own.slice(-TOKENS_BEFORE_A_FORK)));
   return [el("span", { class: "opening" }, lead, words(start)), end];

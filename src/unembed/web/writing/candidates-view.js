@@ -11,7 +11,6 @@ import { controlsOf } from "./controls.js";
 /** @import {Prediction} from "./candidates.js" */
 /** @import {Session} from "./session.js" */
 
-const FEW = 10;
 const MANY = 50;
 
 /** @param {Session} session */
@@ -42,11 +41,12 @@ export function candidatesView(session) {
     const list = el("div", { class: "result" });
     const command = el("div");
     const controls = controlsOf(session);
-    let top = FEW;
+    /** @type {number | undefined} */
+    let top;
     const more = el("button", { class: "quiet" }, "Show more");
     more.addEventListener("click", () => {
-      top = FEW + MANY - top;
-      more.textContent = top === FEW ? "Show more" : "Show fewer";
+      top = top ? undefined : MANY;
+      more.textContent = top ? "Show fewer" : "Show more";
       if (session.place) show(session.place);
     });
     const again = el(
@@ -54,7 +54,11 @@ export function candidatesView(session) {
       { onclick: () => session.chosen && session.rewrite(session.chosen) },
       "Draw again from here",
     );
-    const intro = el("p", { class: "intro" }, "These tokens could have come here. Choose one to see where it leads.");
+    const intro = el(
+      "p",
+      { class: "intro" },
+      "The model writes one token at a time: a word, or a piece of one. These could have come here. Choose one to see where it leads, or click any other token in the text.",
+    );
     const actions = el("div", { class: "row" }, again, ownTextForm(session), more);
     fill(root, intro, task.element, list, actions, el("hr"), controls.element, command);
 

@@ -7,7 +7,7 @@ import { el, fill, press, segmented } from "../dom.js";
 /** @import {Prompt} from "./tree.js" */
 
 const EXAMPLES = {
-  text: ["The cat sat on the", "The capital of France is", "Once upon a time", "def fibonacci(n):"],
+  text: ["The cat sat on the", "The capital of France is", "def fibonacci(n):"],
   chat: ["Why is the sky blue?", "Write a haiku about rain.", "What is 17 + 25?"],
 };
 

@@ -17,7 +17,7 @@ const SLIDERS = [
   {
     name: "temperature",
     label: "Temperature",
-    help: "Low favours the likeliest tokens, and high evens out the odds.",
+    help: "Low plays it safe, and high evens out the odds.",
     stops: range(0, 2.5, 0.05),
   },
   {
@@ -77,8 +77,8 @@ function sliderFor(session, { name, label, help, stops, off }) {
     { class: "control" },
     el("span", {}, label, value),
     input,
-    el("span", { class: "note" }, help),
     effect,
+    el("span", { class: "note" }, help),
   );
 }
 
@@ -120,12 +120,21 @@ export function controlsOf(session) {
 
   /** Says under each filter how many tokens it cuts. @param {Record<string, number>} kept @param {number} vocabulary */
   function showCuts(kept, vocabulary) {
-    for (const effect of element.querySelectorAll(".effect")) effect.textContent = "";
+    const { temperature, repeat_penalty } = session.sampling;
+    /** @type {Record<string, string | false>} */
+    const effects = {
+      temperature: temperature !== 1 && `${temperature < 1 ? "Sharpens" : "Flattens"} the odds`,
+      "repeat-penalty": repeat_penalty !== 1 && `${repeat_penalty > 1 ? "Lowers" : "Raises"} repeats`,
+    };
     let before = vocabulary;
     for (const [name, after] of Object.entries(kept)) {
-      const effect = element.querySelector(`[data-filter="${name === "greedy" ? "temperature" : name}"]`);
-      effect?.replaceChildren(`Keeps ${count(after)} of ${count(before)}`);
+      effects[name === "greedy" ? "temperature" : name] = `Keeps ${count(after)} of ${count(before)}`;
       before = after;
+    }
+    for (const effect of element.querySelectorAll(".effect")) {
+      const text = effects[effect.getAttribute("data-filter") ?? ""];
+      effect.textContent = text || "No effect";
+      effect.classList.toggle("idle", !text);
     }
   }
 

@@ -31,6 +31,8 @@ export function sheetOf(session) {
   const footer = el("div", { class: "row" }, action, size, tintLegend());
   const element = el("section", { class: "card sheet" }, text.element, reply, footer);
 
+  const hasEnded = () => Boolean(session.end?.token.is_end && session.end.origin !== "markup");
+
   function showSize() {
     const full = `The model's context of ${count(session.info.max_positions)} tokens is full.`;
     size.textContent = session.isFull ? full : counted(session.path.length, "token");
@@ -41,8 +43,8 @@ export function sheetOf(session) {
     element.hidden = !end;
     text.element.ariaBusy = String(isWriting);
     text.markForks((index) => path[index].parent.children.length > 1);
-    action.textContent = isWriting ? "Stop" : "Continue";
-    action.disabled = !isWriting && (session.isFull || Boolean(end?.token.is_end && end.origin !== "markup"));
+    action.textContent = isWriting ? "Stop" : hasEnded() ? "Ended" : "Continue";
+    action.disabled = !isWriting && (session.isFull || hasEnded());
     reply.hidden = !(end?.root.isChat && (isWriting || session.conversation));
     showSize();
   }

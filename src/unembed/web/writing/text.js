@@ -48,7 +48,10 @@ export class TokenText {
     let kept = 0;
     while (kept < tokens.length && tokens[kept] === this.#shown[kept]) kept++;
     this.#shown.length = kept;
-    for (const span of this.#spans.splice(kept)) span.remove();
+    for (const span of this.#spans.splice(kept)) {
+      if (span.previousSibling instanceof Text) span.previousSibling.remove();
+      span.remove();
+    }
     while (this.element.lastChild && !this.element.lastChild.firstChild) this.element.lastChild.remove();
     for (const token of tokens.slice(kept)) this.#append(token);
     this.#isFollowing = true;
@@ -92,12 +95,18 @@ export class TokenText {
       role: "option",
       title: visible(token.token) + odds,
     };
-    const span = el("span", { class: classes.filter(Boolean).join(" "), ...attributes }, printable(text));
+    const hasSpace = /^ \S/.test(text); // It is left untinted, so that words stand apart.
+    const span = el(
+      "span",
+      { class: classes.filter(Boolean).join(" "), ...attributes },
+      printable(text.slice(hasSpace ? 1 : 0)),
+    );
     span.classList.toggle("break", text.startsWith("\n"));
     let block = this.element.lastElementChild;
     if (!block || (block.childElementCount > BLOCK_TOKENS && this.#shown.at(-1)?.text.endsWith("\n"))) {
       block = this.element.appendChild(el("div", { dir: "auto", role: "none" }));
     }
+    if (hasSpace) block.append(" ");
     block.append(span);
     this.#shown.push(shown);
     this.#spans.push(span);
