@@ -1,6 +1,7 @@
 """Lay out a matrix of a GGUF file's quantised blocks for kernels/blocks.py."""
 
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,8 +10,9 @@ from unembed.arrays import Array, Ints
 from unembed.backends.cpu import ggml, layout, pack
 from unembed.checkpoint.gguf.blocks import GgufTensor
 from unembed.errors import CheckpointError
+from unembed.systems.resources import usable_cores
 
-_ROWS_AT_ONCE = 512  # so that the arrays in between stay in the CPU's cache
+_THREADS = min(4, usable_cores())  # more would mostly wait for the GIL
 type BlockReader = Callable[[GgufTensor], Iterable[Array]]
 
 
@@ -56,16 +58,22 @@ class BlockMatrix:
             raise CheckpointError(f"Tensor `{part.name}` holds NaN or infinite values. Use an earlier or intact copy.")
         return pack.pack_blocks(blocks, len(rows), kind.bits, self.lanes)
 
-    def packed(self, read: BlockReader) -> Iterator[memoryview]:
-        """Yield the table of panels, and then the panels."""
-        yield self._table()
+    def _whole_panels(self, read: BlockReader) -> Iterator[tuple[GgufTensor, Array]]:
         left_over: list[Array] = []  # rows that share a panel with those of the next part
         for part in self.parts:
             for chunk in read(part):
-                rows = np.concatenate([*left_over, chunk])
+                rows = np.concatenate([*left_over, chunk]) if left_over else chunk
                 whole = len(rows) // self.lanes * self.lanes
                 left_over = [rows[whole:]] if whole < len(rows) else []
-                for start in range(0, whole, _ROWS_AT_ONCE):
-                    yield self._packed_rows(part, rows[start : min(whole, start + _ROWS_AT_ONCE)])
+                if whole:
+                    yield part, rows[:whole]
         for rows in left_over:
-            yield self._packed_rows(self.parts[-1], rows)
+            yield self.parts[-1], rows
+
+    def packed(self, read: BlockReader) -> Iterator[memoryview]:
+        """Yield the table of panels, and then the panels."""
+        yield self._table()
+        with ThreadPoolExecutor(_THREADS) as pool:
+            yield from pool.map(
+                lambda each: self._packed_rows(*each), self._whole_panels(read), buffersize=2 * _THREADS
+            )
