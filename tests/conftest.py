@@ -11,6 +11,7 @@ from support.thinker import save_thinker
 
 import unembed
 from unembed.backends import cache
+from unembed.backends.choose import open_backend
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
@@ -37,9 +38,9 @@ def _own_cache(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory, _own_cache):
-    """The folder of a random Llama that is already prepared."""
-    folder = save_random(tmp_path_factory.mktemp("tiny"))
-    unembed.load(folder)
+    """The folder of a random Llama that is already prepared, along with the kernels that suit every model."""
+    model = unembed.Model(folder := save_random(tmp_path_factory.mktemp("tiny")))
+    open_backend(model.checkpoint, model.runtime, model.tokenizer.encode_sample, with_blocks=True)
     return folder
 
 

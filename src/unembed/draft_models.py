@@ -26,6 +26,11 @@ class DraftModel:
         agreeing = sum(tokenizer.piece(token).bytes == self.tokenizer.piece(token).bytes for token in ids)
         return agreeing >= _MIN_AGREEMENT * len(ids) and self.checkpoint.spec.vocab >= tokenizer.size
 
+    def is_prepared(self) -> bool:
+        from unembed.backends.cpu.prepare import has_self_draft
+
+        return has_self_draft(self.checkpoint)
+
     def open(self, runtime: Runtime, beside: Backend) -> Backend | None:
         """Open the draft on the threads of the model's backend, or warn and return None."""
         own_runtime = replace(runtime, backend="kernels", quantize="none")

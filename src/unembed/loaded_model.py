@@ -14,7 +14,7 @@ from unembed.checkpoint.catalog import default_model
 from unembed.checkpoint.locate import locate
 from unembed.decoding.generation import TextGenerator
 from unembed.decoding.logits_processor import LogitsProcessor
-from unembed.decoding.speculative.drafts import SelfDraft, SeparateDraft
+from unembed.decoding.speculative.drafts import Draft, SelfDraft, SeparateDraft
 from unembed.decoding.speculative.speculator import Speculator
 from unembed.draft_models import DraftModel, find_draft
 from unembed.engine.engine import Engine
@@ -32,11 +32,18 @@ from unembed.text.tokenizer import Tokenizer
 if TYPE_CHECKING:
     from unembed.backends.gradients import Gradients
 
+_LARGE_MODEL_BYTES = 1 << 30  # A smaller model's draft takes only seconds to prepare.
+
 
 class LoadedModel:
-    """A checkpoint and its tokenizer. The weights are loaded when the engine is first needed."""
+    """A checkpoint and its tokenizer. The weights are loaded when the engine is first needed.
 
-    def __init__(self, name: str | os.PathLike[str] | None = None, runtime: Runtime | None = None) -> None:
+    `is_brief` is for a command that makes one call. A large model then doesn't wait for a draft that wasn't asked for.
+    """
+
+    def __init__(
+        self, name: str | os.PathLike[str] | None = None, runtime: Runtime | None = None, *, is_brief: bool = False
+    ) -> None:
         self.runtime = runtime or Runtime()
         adapter = self.runtime.adapter
         if name is None:  # an adapter then names its own base model
@@ -49,6 +56,8 @@ class LoadedModel:
         source = "generation_config.json" if self.checkpoint.config else "sampling defaults"
         self.defaults = Defaults(self.checkpoint.generation_config, self.tokenizer.size, self.max_positions, source)
         self.origin = Origin(self.name, self.runtime.quantize)
+        self._skips_draft = is_brief and self.runtime.draft is None and self.checkpoint.size > _LARGE_MODEL_BYTES
+        self.went_without_draft = False  # This is set if a text was generated without a draft that could be prepared.
         # Each process has its own lock, since a forked child could inherit one that is held.
         self._load_locks: dict[int, threading.Lock] = {}
 
@@ -60,8 +69,12 @@ class LoadedModel:
     def engine(self) -> Engine:
         with self._load_locks.setdefault(os.getpid(), threading.Lock()):
             if "engine" not in vars(self):  # another thread may have loaded it meanwhile
-                self_draft = self._draft_model is None
-                backend = open_backend(self.checkpoint, self.runtime, self.tokenizer.encode_sample, self_draft)
+                draft, encode = self._draft_model, self.tokenizer.encode_sample
+                self_draft, with_blocks = (
+                    not (draft or self._skips_draft),
+                    bool(draft and draft.checkpoint.is_quantized),
+                )
+                backend = open_backend(self.checkpoint, self.runtime, encode, self_draft, with_blocks)
                 self.engine = Engine(backend, self.runtime.prefix_cache)
         return self.engine
 
@@ -77,11 +90,17 @@ class LoadedModel:
             return None
         with self._load_locks.setdefault(os.getpid(), threading.Lock()):
             if "speculator" not in vars(self):
-                if self._draft_model and (smaller := self._draft_model.open(self.runtime, backend)):
-                    self.speculator = Speculator(SeparateDraft(smaller))
-                else:
-                    self.speculator = Speculator(SelfDraft(backend) if backend.has_draft else None)
+                self.speculator = Speculator(self._open_draft(backend))
         return self.speculator
+
+    def _open_draft(self, backend: Backend) -> Draft | None:
+        if draft := self._draft_model:
+            self.went_without_draft = self._skips_draft and not draft.is_prepared()
+            if not self.went_without_draft and (smaller := draft.open(self.runtime, backend)):
+                return SeparateDraft(smaller)
+        elif self._skips_draft:
+            self.went_without_draft = not (backend.has_draft or backend.is_quantized or self.checkpoint.is_quantized)
+        return SelfDraft(backend) if backend.has_draft else None
 
     @cached_property
     def intervener(self) -> Intervener:

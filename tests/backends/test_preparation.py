@@ -18,6 +18,7 @@ import psutil
 import pytest
 import torch
 from support.checkpoints import edit_json, random_ids, save_random
+from support.random_blocks import with_random_blocks
 from support.running import (
     ON_WINDOWS,
     ROOT,
@@ -106,6 +107,20 @@ def test_another_cpu_gets_its_own_machine_code(tiny, jobs, monkeypatch):
     with pytest.raises(unembed.UnembedError):
         unembed.load(tiny)
     assert jobs == [KernelsBuildJob]
+
+
+def test_the_kernels_for_quantised_files_are_compiled_only_for_such_a_model_or_draft(tiny, tmp_path, monkeypatch):
+    contents, _ = with_random_blocks(
+        save_random(tmp_path / "wide", hidden_size=96, intermediate_size=96), lambda name: "Q8_0"
+    )
+    quantized = contents.write(tmp_path / "tiny.gguf")
+    monkeypatch.setenv("UNEMBED_CACHE", str(tmp_path / "cache"))
+    wanted = []
+    monkeypatch.setattr(building, "build", lambda jobs, name, size: wanted.append(jobs[0].target.has_blocks))
+    for model, draft in ((tiny, None), (quantized, None), (tiny, quantized)):
+        with pytest.raises(unembed.UnembedError):
+            unembed.load(model, draft=draft)
+    assert wanted == [False, True, True]
 
 
 @pytest.mark.parametrize("keep", [0, 7, 5000, -1])

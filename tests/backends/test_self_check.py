@@ -2,6 +2,7 @@
 
 import struct
 import subprocess
+from dataclasses import replace
 
 import pytest
 import torch
@@ -32,7 +33,7 @@ def compiled(body):
 
 def test_this_machines_kernels_pass(kernels):
     code = kernels.checked_part("code")
-    assert compile_and_check(lambda: code, host_target().lanes) == (code, None)
+    assert compile_and_check(lambda: code, host_target()) == (code, None)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the logits are whatever was in memory
@@ -51,20 +52,18 @@ def test_kernels_that_do_nothing_fail():
     ],
     ids=["in GELU", "in slicing", "in quantising"],
 )
-def test_kernels_with_one_wrong_constant_fail(kernels, constant, wrong, has_blocks, fault, monkeypatch):
-    if not has_blocks:  # whose slices use the same constant, and would fail first
-        monkeypatch.setattr("unembed.backends.cpu.self_test_model._QUANTIZED_PARTS", {})
+def test_kernels_with_one_wrong_constant_fail(kernels, constant, wrong, has_blocks, fault):
+    """Slicing and quantising use the same constant, so only a check without blocks gets as far as the second."""
     code = kernels.checked_part("code").replace(struct.pack("f", constant), struct.pack("f", wrong))
     with torch.no_grad():
-        assert fault in SelfTestModel(host_target().lanes).mismatch(code)
+        assert fault in SelfTestModel(host_target().lanes, has_blocks).mismatch(code)
 
 
-def test_after_a_crash_auto_uses_torch_with_one_notice_and_compiles_nothing_again(
-    tiny, kernels, fresh_cache, monkeypatch
-):
+def test_after_a_crash_auto_uses_torch_with_one_notice_and_compiles_nothing_again(tiny, fresh_cache, monkeypatch):
     crashing = compiled("store volatile i64 0, ptr inttoptr (i64 8 to ptr)\nret void")
     monkeypatch.setattr(compile, "compile_kernels", lambda target: crashing)
-    KernelsBuildJob(fresh_cache / kernels.path.name, kernels_stamp(), host_target()).run(print)
+    target = replace(host_target(), has_blocks=False)
+    KernelsBuildJob(fresh_cache / target.cache_name, kernels_stamp(), target).run(print)
 
     arguments = "generate", "The cat", "-m", tiny, "--temperature", 0, "-n", 8
     done = run(*arguments)
@@ -80,4 +79,4 @@ def test_after_a_crash_auto_uses_torch_with_one_notice_and_compiles_nothing_agai
 def test_a_check_that_is_killed_does_not_blame_the_kernels(kernels, monkeypatch):
     monkeypatch.setattr(subprocess.Popen, "communicate", lambda child, *_: (child.kill(), child.wait()))
     with pytest.raises(RuntimeError, match="was stopped"):
-        compile_and_check(lambda: kernels.checked_part("code"), host_target().lanes)
+        compile_and_check(lambda: kernels.checked_part("code"), host_target())

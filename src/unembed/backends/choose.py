@@ -27,11 +27,16 @@ def _falling_back_to_torch(runtime: Runtime) -> Iterator[None]:
 
 
 def open_backend(
-    checkpoint: Checkpoint, runtime: Runtime, encode: Callable[[str], list[int]], self_draft: bool = True
+    checkpoint: Checkpoint,
+    runtime: Runtime,
+    encode: Callable[[str], list[int]],
+    self_draft: bool = True,
+    with_blocks: bool = False,
 ) -> Backend:
     """Open the fastest backend that `runtime` allows. `encode` tokenizes the calibration text, if that is needed.
 
     Without `self_draft`, the CPU kernels needn't make a quantised copy of the model to draft for it.
+    `with_blocks` is for a model whose draft is a quantised GGUF file, since the two share their machine code.
     """
 
     def calibration_ids() -> list[int]:
@@ -42,7 +47,8 @@ def open_backend(
         from unembed.backends.cpu import prepare as cpu
 
         with _falling_back_to_torch(runtime):
-            return cpu.open_kernels(checkpoint, threads, runtime.quantize == "int8", self_draft, calibration_ids)
+            int8 = runtime.quantize == "int8"
+            return cpu.open_kernels(checkpoint, threads, int8, self_draft, calibration_ids, with_blocks)
     if "torch" in sys.modules and system.is_forked():
         threads = 1  # torch's thread pool doesn't survive a fork, and using it would hang
     from unembed.backends.torch_backend import TorchBackend, load_onto

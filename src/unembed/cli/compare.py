@@ -71,7 +71,9 @@ def compare(options: CompareOptions) -> None:
         text = read_prompt(options, first.is_chat)
         with ProgressBar() as bar:
             keywords = options.scoring_keywords | first.settings
-            result = first.open_model().compare(second.open_model(), text, progress=bar.counting("tokens"), **keywords)
+            result = first.open_model(is_brief=True).compare(
+                second.open_model(is_brief=True), text, progress=bar.counting("tokens"), **keywords
+            )
         show(result, options, "tokens", lambda out: out.show(comparison_lines(result, out.size[0], out.has_colour)))
 
 

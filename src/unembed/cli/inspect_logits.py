@@ -119,7 +119,7 @@ def inspect_logits(options: InspectOptions) -> None:
 
     with result_output(options):
         prompt = read_prompt(options, config.is_chat)
-        model = config.open_model()
+        model = config.open_model(is_brief=True)
         with ProgressBar() as bar:
             keywords = _analyses(options) | config.settings
             result = model.inspect(prompt, progress=bar.counting("variants"), logits=saves_arrays, **keywords)

@@ -81,7 +81,7 @@ def score(options: ScoreOptions) -> None:
 def _score_text(config: RunConfig, options: ScoreOptions, text: str | list[int]) -> None:
     from unembed.views.scores import score_lines
 
-    model = config.open_model()
+    model = config.open_model(is_brief=True)
     with ProgressBar() as bar:
         keywords = options.scoring_keywords | options.word_keywords | config.settings
         result = model.score(text, progress=bar.counting("tokens"), **keywords)
@@ -95,7 +95,7 @@ def _rank_choices(config: RunConfig, options: ScoreOptions, text: str | list[int
 
     keywords = options.scoring_keywords | config.settings
     context, choices = context_for_choices(keywords.pop("context"), text), keywords.pop("choice")
-    result = config.open_model().rank(context, choices, normalize=options.normalize, **keywords)
+    result = config.open_model(is_brief=True).rank(context, choices, normalize=options.normalize, **keywords)
 
     def as_text(screen: Screen) -> None:
         if screen.is_terminal:

@@ -184,7 +184,7 @@ class RunConfig:
 
             sandbox.warm_up()
 
-    def open_model(self) -> Model:
+    def open_model(self, is_brief: bool = False) -> Model:
         from unembed.api.model import Model
 
-        return Model(self.model_name, self.runtime)
+        return Model(self.model_name, self.runtime, is_brief=is_brief)

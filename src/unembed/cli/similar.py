@@ -39,5 +39,5 @@ def similar(options: SimilarOptions) -> None:
         raise InputError('Give one token, as its text (" cat") or with --ids. See --help.')
     config = RunConfig(options, applicable=())
     with result_output(options):
-        result = config.open_model().similar(token, context=options.context, **config.settings)
+        result = config.open_model(is_brief=True).similar(token, context=options.context, **config.settings)
         show(result, options, "neighbors", lambda screen: screen.show(similarity_lines(result, screen.size[0])))

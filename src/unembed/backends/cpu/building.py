@@ -58,7 +58,7 @@ class KernelsBuildJob(BuildJob):
         from unembed.backends.cpu.compile import compile_kernels
         from unembed.backends.cpu.self_check import compile_and_check
 
-        code, writer.manifest["fault"] = compile_and_check(lambda: compile_kernels(self.target), self.target.lanes)
+        code, writer.manifest["fault"] = compile_and_check(lambda: compile_kernels(self.target), self.target)
         writer.write_checked("code", code)
 
 
@@ -153,7 +153,7 @@ def build(jobs: list[BuildJob], model_name: str, model_bytes: int) -> None:
 
 def _main() -> None:
     messages = pipe_to_parent()
-    gc.set_threshold(100_000)  # which saves a sixth of the time that importing torch takes
+    gc.set_threshold(100_000)  # which speeds up importing torch
 
     def send(kind: str, value: object) -> None:
         messages.write(json.dumps([kind, value]) + "\n")

@@ -2,12 +2,13 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from unembed.backends import cache
 from unembed.backends.cpu import integrity
 from unembed.backends.cpu.backend import KernelBackend
-from unembed.backends.cpu.target import host_target, kernels_stamp
+from unembed.backends.cpu.target import Target, host_target, kernels_stamp
 from unembed.checkpoint.locate import Checkpoint
 from unembed.errors import KernelsUnavailable, UnembedError
 
@@ -29,35 +30,64 @@ def _reject_if_faulty(kernels: cache.Entry | None) -> None:
         )
 
 
+def _find_kernels(target: Target, stamp: str) -> cache.Entry | None:
+    """Open the target's kernels, or else sound ones that do more, and give the same results."""
+    kernels = _open(cache.location() / target.cache_name, stamp)
+    _reject_if_faulty(kernels)
+    kernels = kernels or _open(cache.location() / replace(target, has_blocks=True).cache_name, stamp)
+    return None if kernels and kernels.manifest["fault"] else kernels
+
+
+def _source_files(checkpoint: Checkpoint) -> tuple[Path, ...]:
+    """Return the weights, and the adapter's file if it changes any of them."""
+    return checkpoint.weights + ((checkpoint.adapter.file,) if checkpoint.adapter and checkpoint.changes else ())
+
+
+def _model_path(checkpoint: Checkpoint, lanes: int, int8: bool) -> Path:
+    files = checkpoint.weights[0], *_source_files(checkpoint)[len(checkpoint.weights) :]
+    return cache.location() / f"model-{cache.digest(*map(str, files), lanes, int8, cache.VERSION)}"
+
+
+def _model_stamp(checkpoint: Checkpoint, int8_calibration: list[int] | None, self_draft: bool) -> str:
+    """Only an int8 copy's results depend on the calibration text, and so on the tokenizer."""
+    states = [cache.file_state(path) for path in _source_files(checkpoint)]
+    return cache.digest(checkpoint.spec, checkpoint.changes, states, int8_calibration, self_draft)
+
+
+def has_self_draft(checkpoint: Checkpoint) -> bool:
+    """Return whether the cache has a copy of the checkpoint with a self-draft."""
+    path = _model_path(checkpoint, host_target().lanes, int8=False)
+    return cache.read(path, _model_stamp(checkpoint, None, self_draft=True)) is not None
+
+
 def open_kernels(
-    checkpoint: Checkpoint, threads: int, int8: bool, self_draft: bool, calibration_ids: Callable[[], list[int]]
+    checkpoint: Checkpoint,
+    threads: int,
+    int8: bool,
+    self_draft: bool,
+    calibration_ids: Callable[[], list[int]],
+    with_blocks: bool,
 ) -> KernelBackend:
     """Open a checkpoint on the CPU kernels. `calibration_ids` returns the tokens to calibrate quantization on.
 
-    Without `self_draft`, no quantised copy is made to draft for the model, though one that exists is kept.
+    Without `self_draft`, no quantised copy is made to draft for the model, though one that exists is kept. With
+    `with_blocks`, the kernels can run a quantised GGUF file even if the checkpoint isn't one.
     """
     self_draft = self_draft and not (int8 or checkpoint.is_quantized)  # which are about as fast as a draft would be
     rounds_activations = int8 and checkpoint.is_quantized  # which needs no copy of its own
     int8 = int8 and not rounds_activations
-    target = host_target()
+    target = replace(host_target(), has_blocks=checkpoint.is_quantized or with_blocks)
     code_stamp = kernels_stamp()
-    changed_by = (checkpoint.adapter.file,) if checkpoint.adapter and checkpoint.changes else ()
-    files = checkpoint.weights + changed_by
-    states = [cache.file_state(path) for path in files]
-    # Only an int8 copy's results depend on the calibration text, and so on the tokenizer.
-    contents = checkpoint.spec, checkpoint.changes, states, calibration_ids() if int8 else None
-    model_stamp = cache.digest(*contents, self_draft)
+    int8_calibration = calibration_ids() if int8 else None
+    model_stamp = _model_stamp(checkpoint, int8_calibration, self_draft)
     with cache.writing():
         folder = cache.private_folder()
         cache.remove_leftovers()
-        kernels_path = folder / target.cache_name
-        key = cache.digest(*map(str, (files[0], *changed_by)), target.lanes, int8, cache.VERSION)
-        model_path = folder / f"model-{key}"
-        kernels = _open(kernels_path, code_stamp)
-        _reject_if_faulty(kernels)
+        model_path = _model_path(checkpoint, target.lanes, int8)
+        kernels = _find_kernels(target, code_stamp)
         prepared = _open(model_path, model_stamp)
         if not (prepared or self_draft):
-            prepared = _open(model_path, cache.digest(*contents, True))
+            prepared = _open(model_path, _model_stamp(checkpoint, int8_calibration, self_draft=True))
         if not (kernels and prepared):
             from unembed.backends.cpu import building
 
@@ -65,13 +95,13 @@ def open_kernels(
             jobs: list[building.BuildJob] = []
             size = 0 if prepared else building.prepared_size(checkpoint, int8, self_draft)
             if not kernels:
-                jobs.append(building.KernelsBuildJob(kernels_path, code_stamp, target))
+                jobs.append(building.KernelsBuildJob(folder / target.cache_name, code_stamp, target))
             if not prepared:
                 building.check_room(checkpoint, size, folder)
-                inputs = checkpoint, files, target.lanes, int8, self_draft, calibration_ids()
+                inputs = checkpoint, _source_files(checkpoint), target.lanes, int8, self_draft, calibration_ids()
                 jobs.append(building.ModelBuildJob(model_path, model_stamp, *inputs))
             building.build(jobs, checkpoint.name, size)
-            kernels = cache.read(kernels_path, code_stamp)
+            kernels = kernels or cache.read(folder / target.cache_name, code_stamp)
             _reject_if_faulty(kernels)
             prepared = prepared or cache.read(model_path, model_stamp)
     if not (kernels and prepared):

@@ -3,12 +3,14 @@
 As a program, this module says when it is ready, reads machine code from stdin, and writes a fault or a blank line.
 """
 
+import gc
 import os
 import subprocess
 import sys
 import threading
 from collections.abc import Callable
 
+from unembed.backends.cpu.target import Target
 from unembed.systems.subprocesses import pipe_to_parent, start_python
 
 _TIMEOUT_SECONDS = 300  # the check takes under a second, but the machine may be busy or emulated
@@ -16,10 +18,11 @@ _READY = "ready"
 _INTERRUPTED_STATUSES = (1, -9, -15)  # an error in Python, SIGKILL or SIGTERM, which aren't the kernels' fault
 
 
-def compile_and_check(compile_code: Callable[[], bytes], lanes: int) -> tuple[bytes, str | None]:
+def compile_and_check(compile_code: Callable[[], bytes], target: Target) -> tuple[bytes, str | None]:
     """Return the machine code and its fault, if any. The child builds its test model while `compile_code` runs."""
     pipes = dict.fromkeys(("stdin", "stdout"), subprocess.PIPE)
-    with start_python("-m", __name__, str(lanes), env={"OMP_NUM_THREADS": "1"}, **pipes) as child:
+    arguments = "-m", __name__, str(target.lanes), str(int(target.has_blocks))
+    with start_python(*arguments, env={"OMP_NUM_THREADS": "1"}, **pipes) as child:
         try:
             code = compile_code()
             assert child.stdout
@@ -38,6 +41,7 @@ def compile_and_check(compile_code: Callable[[], bytes], lanes: int) -> tuple[by
 
 
 def _main() -> None:
+    gc.disable()  # which speeds up importing torch
     import torch
 
     from unembed.backends.cpu.self_test_model import SelfTestModel
@@ -49,7 +53,7 @@ def _main() -> None:
         os._exit(0)  # unloading torch takes a noticeable time
 
     with torch.no_grad():
-        model = SelfTestModel(lanes=int(sys.argv[1]))
+        model = SelfTestModel(lanes=int(sys.argv[1]), has_blocks=bool(int(sys.argv[2])))
     messages.write(f"{_READY}\n")
     if code := sys.stdin.buffer.read():  # or else the parent has gone
         # On Windows, ctypes turns a crash into an OSError, in whichever thread it happens.

@@ -113,13 +113,13 @@ def _prepared(decoder: Decoder, reader: WeightReader, ids: list[int], lanes: int
 
 
 class SelfTestModel:
-    def __init__(self, lanes: int) -> None:
+    def __init__(self, lanes: int, has_blocks: bool = True) -> None:
         torch.manual_seed(0)
         decoder = _random_decoder()
         tokens = torch.randint(_SPEC.vocab, (sum(_BATCH_ROWS),))
         self._tokens: list[int] = tokens.tolist()
         with tempfile.TemporaryDirectory() as folder:
-            reader = WeightReader(_quantize_some(decoder, Path(folder)), lambda cost: None)
+            reader = WeightReader(_quantize_some(decoder, Path(folder)) if has_blocks else {}, lambda cost: None)
             self._prepared = _prepared(decoder, reader, self._tokens, lanes)
         self._expected: Floats = decoder.unembed()(run_uncached(decoder, tokens)).numpy()
 

@@ -22,6 +22,7 @@ class Target:
     triple: str
     cpu: str
     features: str
+    has_blocks: bool = True  # whether to include the kernels for a GGUF file's quantised weights
 
     @property
     def cache_name(self) -> str:

@@ -9,7 +9,7 @@ import numpy as np
 
 from unembed.backends.cpu.kernels import blocks, experts, rowwise
 from unembed.backends.cpu.kernels.attention import attend, store_kv
-from unembed.backends.cpu.kernels.linear import linear
+from unembed.backends.cpu.kernels.linear import HAS_BLOCKS, linear
 from unembed.backends.cpu.kernels.recurrence import convolve, delta_rule
 from unembed.backends.cpu.kernels.refine import refine
 from unembed.backends.cpu.kernels.summary import summarize
@@ -96,7 +96,7 @@ def _run_row(op: Struct, call: Struct, row: int, scratch: Pointer) -> None:
         rowwise.norm(op, row)
     elif op.opcode == OpCode.QUANTIZE:
         rowwise.quantize(op, row)
-    elif op.opcode == OpCode.SLICE:
+    elif HAS_BLOCKS and op.opcode == OpCode.SLICE:
         blocks.slice_row(op, row)
     elif op.opcode == OpCode.ADD:
         rowwise.add(op, row)
@@ -106,7 +106,7 @@ def _run_row(op: Struct, call: Struct, row: int, scratch: Pointer) -> None:
         rowwise.rope(op, call, row)
     elif op.opcode == OpCode.STORE_KV:
         store_kv(op, call, row)
-    elif op.opcode == OpCode.EMBED and op.format == WeightFormat.BLOCKS:
+    elif HAS_BLOCKS and op.opcode == OpCode.EMBED and op.format == WeightFormat.BLOCKS:
         blocks.embed_blocks(op, call, row, scratch)
     elif op.opcode == OpCode.EMBED:
         rowwise.embed(op, call, row)

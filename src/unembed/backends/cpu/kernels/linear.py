@@ -4,9 +4,10 @@ import numpy as np
 
 from unembed.backends.cpu.kernels.blocks import block_product
 from unembed.backends.cpu.kernels.matmul import Matrix, float_product, panel_bytes, product5, product8
-from unembed.backends.cpu.kernels.vector import LANES, Pointer, Struct, bfloats, floats, halves, kernel, words
+from unembed.backends.cpu.kernels.vector import LANES, TARGET, Pointer, Struct, bfloats, floats, halves, kernel, words
 from unembed.backends.cpu.layout import GROUP_SIZE, WeightFormat
 
+HAS_BLOCKS = TARGET.has_blocks  # Numba compiles nothing that a false constant guards
 PREFETCH_BYTES = 8192  # how far prefetching leads reading
 
 
@@ -40,7 +41,7 @@ def linear(op: Struct, rows: int, panel: int, scratch: Pointer) -> None:
         float_product(rows, out, bias, x, halves(w), op.inputs, halves(near), halves(far))
     elif op.format == WeightFormat.FLOAT32:
         float_product(rows, out, bias, x, floats(w), op.inputs, floats(near), floats(far))
-    elif op.format == WeightFormat.BLOCKS:
+    elif HAS_BLOCKS and op.format == WeightFormat.BLOCKS:
         block_product(op, rows, panel, out, bias[0], scratch)
     elif op.bits == 5:
         product5(rows, out, bias, x, words(w), groups, words(near), words(far))
