@@ -2,12 +2,14 @@
 
 import json
 import re
+import shlex
 import subprocess
 from contextlib import contextmanager
 from types import SimpleNamespace
 
 from support.running import command
 from support.serving import ask
+from unembed.cli.main import run
 
 
 @contextmanager
@@ -33,3 +35,21 @@ def call(server, name, **body):
     last = messages(server, name, **body)[-1]
     assert "result" in last, last
     return last["result"]
+
+
+def json_of(command_line, capfd):
+    """Run a command that the page shows, in this process, and return its result."""
+    program, *arguments = shlex.split(command_line)
+    at = 1 if program == "unembed" else 0
+    assert run(program, [*arguments[:at], "--format", "json", *arguments[at:]]) == 0
+    return json.loads(capfd.readouterr().out)
+
+
+def button(page, name):
+    return page.get_by_role("button", name=name, exact=True)
+
+
+def percent(prob):
+    """Write a probability from 0.1% to 99% as the page does."""
+    assert 0.001 <= prob < 0.99
+    return f"{prob:.1%}" if prob >= 0.01 else f"{prob:.2%}"

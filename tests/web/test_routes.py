@@ -1,9 +1,16 @@
 """The page's server, without a browser."""
 
+import asyncio
+import threading
+
 import pytest
 from support.browser import call
-from support.running import error_message
+from support.running import TIMEOUT_SECONDS, error_message
 from support.serving import ask
+
+from unembed.engine.requests import next_logits
+from unembed.errors import UnembedError
+from unembed.server.ui.calls import Call, CallSender, ServedModel
 
 
 def test_only_the_page_itself_may_call_the_server(ui):
@@ -31,3 +38,36 @@ def test_no_other_file_is_served(ui, path):
 
 def test_a_third_model_is_refused():
     assert "one model or two" in error_message("unembed", "ui", "-m", "a", "-m", "b", "-m", "c")
+
+
+def test_the_page_comes_with_a_strict_policy(ui):
+    policy = ask(ui, "/").headers["Content-Security-Policy"]
+    assert {"default-src 'none'", "connect-src 'self'", "frame-ancestors 'none'"} <= set(policy.split("; "))
+    assert "unsafe" not in policy
+
+
+def test_hanging_up_ends_work_that_reports_no_progress(model):
+    has_begun, has_ended = threading.Event(), threading.Event()
+
+    def endless():
+        while True:
+            yield from next_logits([1, 2])
+            has_begun.set()
+
+    def handler(call):
+        with pytest.raises(UnembedError, match="cancelled"):
+            model.engine.run(endless())
+        has_ended.set()
+
+    async def hang_up():
+        await asyncio.to_thread(has_begun.wait)
+        return {"type": "http.disconnect"}
+
+    async def send(message):
+        pass
+
+    async def serve():
+        await CallSender(Call({}, [ServedModel(model, "tiny")], {}), handler)({}, hang_up, send)
+
+    asyncio.run(serve())
+    assert has_ended.wait(TIMEOUT_SECONDS)

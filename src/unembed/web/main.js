@@ -3,8 +3,10 @@
 import { recall, remember } from "./address.js";
 import { el, fill, press, segmented } from "./dom.js";
 import { headerWith } from "./header.js";
+import { insideView } from "./inside/view.js";
 import { outputView } from "./output/view.js";
 import { panelOf } from "./panel.js";
+import { readingView } from "./reading/view.js";
 import { post } from "./server.js";
 import { Task } from "./task.js";
 import { branchesOf } from "./writing/branches.js";
@@ -16,9 +18,9 @@ import { commandOf, sheetOf } from "./writing/sheet.js";
 /** @import {Info, Page, View} from "./types.js" */
 
 /** @type {View[]} Further tabs about the chosen token. */
-const TABS = [];
+const TABS = [insideView];
 /** @type {View[]} The views that take the whole page, and are never given a place. */
-const PAGES = [];
+const PAGES = [readingView];
 
 const middle = el("div", { class: "middle" });
 const main = el("main");

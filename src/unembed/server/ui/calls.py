@@ -5,7 +5,6 @@ either {"result": ...} or {"error": {"message": ...}}.
 """
 
 import asyncio
-import json
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +15,7 @@ from starlette.types import Receive, Scope, Send
 
 from unembed.api.model import Model
 from unembed.errors import InputError
-from unembed.results.base import to_json_shallow
+from unembed.results.page_records import page_json
 from unembed.server.errors import api_error_for
 from unembed.server.responding import client_gone
 
@@ -80,7 +79,7 @@ class Call:
     def _send(self, message: dict[str, Any]) -> None:
         if self._is_cancelled:
             raise _Cancelled
-        self._put(json.dumps(message, allow_nan=False, default=to_json_shallow, separators=(",", ":")) + "\n")
+        self._put(page_json(message) + "\n")
 
     def _put(self, line: str | None) -> None:
         self._loop.call_soon_threadsafe(self.lines.put_nowait, line)
@@ -92,7 +91,7 @@ class Call:
         except _Cancelled:
             pass
         except Exception as error:
-            self._put(json.dumps(api_error_for(error).body) + "\n")
+            self._put(page_json(api_error_for(error).body) + "\n")
         with self._thread_lock:
             self._thread = None
         self._put(None)

@@ -10,7 +10,7 @@ from starlette.responses import FileResponse, Response
 from starlette.routing import Route
 
 from unembed.server.app import api_route, json_body
-from unembed.server.ui import predicting, writing
+from unembed.server.ui import inside, predicting, reading, writing
 from unembed.server.ui.calls import Call, CallHandler, CallSender, ServedModel
 
 _WEB = Path(__file__).parents[2] / "web"
@@ -50,6 +50,9 @@ _CALLS: dict[str, CallHandler] = {
     "write-command": writing.write_command,
     "candidates": predicting.candidates,
     "output-layer": predicting.output_layer,
+    "inspect": inside.inspect,
+    "read": reading.read,
+    "compare": reading.compare,
 }
 
 
