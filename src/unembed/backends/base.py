@@ -26,6 +26,17 @@ class Feed(NamedTuple):
     save_states_at: Collection[int] = ()  # sequence lengths to save a recurrent state at, besides the last
 
 
+class Shortcut(NamedTuple):
+    """What a forward pass may leave out, when its edits overwrite some sites at every position.
+
+    Such a pass is only for the sites that it reads, or if there are none, for the last hidden state of each feed. Its
+    other results are meaningless, so its sequences can be continued only with the same shortcut and sites.
+    """
+
+    first_block: int  # The residual stream that this block reads is overwritten.
+    overwritten: Collection[str] = ()  # So are these sites of token mixers' outputs, such as 3.heads or 3.attn.
+
+
 class AllocatedFeed(NamedTuple):
     """A feed with room in the KV cache. `start` is its first position, and `handles` are all its sequence's pages."""
 
@@ -52,24 +63,21 @@ class Backend(ABC):
         self._allocator = Allocator(pages, states, spec.width)
 
     def forward(
-        self, feeds: list[Feed], sites: Collection[str] = (), draft: bool = False, blocks: range | None = None
+        self, feeds: list[Feed], sites: Collection[str] = (), draft: bool = False, shortcut: Shortcut | None = None
     ) -> dict[str, Floats]:
         """Run one forward pass over at most MAX_ROWS tokens, and store their hidden states in their sequences.
 
         The result has the activations at `sites`, with a row for each token. With `draft`, the draft model runs in
         place of the exact one. If the pass fails, the sequences are left as they were.
-
-        With `blocks`, only those run, and they start from a residual stream of zeros, which an edit must overwrite.
-        What the other blocks would have left in the KV cache or in the hidden states is then meaningless.
         """
         starts = [len(feed.sequence) for feed in feeds]
         try:
             allocated = [self._allocate(feed) for feed in feeds]
             edits = self._batch_edits(feeds, starts)
-            if blocks is None:
+            if shortcut is None:
                 hidden, values = self._forward(allocated, sites, edits, draft)
             else:
-                hidden, values = self._forward_blocks(allocated, sites, edits, blocks)
+                hidden, values = self._forward_short(allocated, sites, edits, shortcut)
             row_start = 0
             for (sequence, tokens, _), start in zip(feeds, starts, strict=True):
                 sequence.set_hidden(start, hidden[row_start : row_start + len(tokens)])
@@ -149,10 +157,10 @@ class Backend(ABC):
         """Return the final hidden states, which need last only until the next call, and the activations at `sites`."""
 
     @abstractmethod
-    def _forward_blocks(
-        self, feeds: list[AllocatedFeed], sites: Collection[str], edits: dict[str, BatchedEdit], blocks: range
+    def _forward_short(
+        self, feeds: list[AllocatedFeed], sites: Collection[str], edits: dict[str, BatchedEdit], shortcut: Shortcut
     ) -> tuple[Floats, dict[str, Floats]]:
-        """Do as `_forward` does, starting at the site of the residual stream that the first of the `blocks` reads."""
+        """Do as `_forward` does, starting at the shortcut's first block, and leaving out whatever else is worth it."""
 
     @abstractmethod
     def _project(self, hidden: Floats, draft: bool) -> list[Logits]: ...

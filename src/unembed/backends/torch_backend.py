@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from unembed.arrays import Floats
-from unembed.backends.base import AllocatedFeed, Backend, MatrixName, VectorName
+from unembed.backends.base import AllocatedFeed, Backend, MatrixName, Shortcut, VectorName
 from unembed.backends.edits import BatchedEdit
 from unembed.backends.logits import Logits
 from unembed.backends.lora import lora_matrices
@@ -149,10 +149,12 @@ class TorchBackend(Backend):
     ) -> tuple[Floats, dict[str, Floats]]:
         return self._run(self.decoder, feeds, sites, edits)
 
-    def _forward_blocks(
-        self, feeds: list[AllocatedFeed], sites: Collection[str], edits: dict[str, BatchedEdit], blocks: range
+    def _forward_short(
+        self, feeds: list[AllocatedFeed], sites: Collection[str], edits: dict[str, BatchedEdit], shortcut: Shortcut
     ) -> tuple[Floats, dict[str, Floats]]:
         decoder = self.decoder
+        stops = [0 if site == "embed" else int(site.partition(".")[0]) + 1 for site in sites]
+        blocks = range(shortcut.first_block, max(stops, default=len(decoder.blocks)))
 
         def run_blocks(tokens: Tensor, positions: Tensor, state: PassState) -> Tensor:
             entry = decoder.get_submodule(f"blocks.{blocks.start - 1}.residual_site" if blocks.start else "embed_site")

@@ -12,9 +12,10 @@ import numpy as np
 
 from unembed.arrays import Array, Floats
 from unembed.backends import cache
-from unembed.backends.base import MAX_ROWS, AllocatedFeed, Backend, MatrixName, VectorName
+from unembed.backends.base import MAX_ROWS, AllocatedFeed, Backend, MatrixName, Shortcut, VectorName
 from unembed.backends.cpu import integrity, layout
 from unembed.backends.cpu.runtime import Program, ThreadPool, address, allocate, fields_of
+from unembed.backends.cpu.shortcut import shorten
 from unembed.backends.edits import BatchedEdit
 from unembed.backends.logits import TOP_IDS, Logits
 from unembed.checkpoint.adapters import Adapter
@@ -182,10 +183,10 @@ class KernelBackend(Backend):
             ops[field] += np.where(ops[field], address(self._weights), 0)
         return Program(ops)
 
-    def _view(self, operand: np.void) -> Floats:
+    def _view(self, operand: np.void, width: int | None = None) -> Floats:
         start = int(operand["address"]) - address(self._workspace)
         strides = 4 * int(operand["stride"]), 4
-        return np.ndarray((MAX_ROWS, self.spec.width), np.float32, self._workspace, start, strides)
+        return np.ndarray((MAX_ROWS, width or self.spec.width), np.float32, self._workspace, start, strides)
 
     def _forward(
         self, feeds: list[AllocatedFeed], sites: Collection[str], edits: dict[str, BatchedEdit], draft: bool
@@ -193,16 +194,20 @@ class KernelBackend(Backend):
         name = "draft" if draft else "decoder"
         return self._run(self._programs[name], self._outputs[name], feeds, sites, edits)
 
-    def _forward_blocks(
-        self, feeds: list[AllocatedFeed], sites: Collection[str], edits: dict[str, BatchedEdit], blocks: range
+    def _forward_short(
+        self, feeds: list[AllocatedFeed], sites: Collection[str], edits: dict[str, BatchedEdit], shortcut: Shortcut
     ) -> tuple[Floats, dict[str, Floats]]:
-        ops = self._programs["decoder"].ops
-        # A program reaches the sites in the order that they are listed.
-        site_ops = dict(zip(self.sites, np.flatnonzero(ops["opcode"] == layout.OpCode.SITE), strict=True))
-        start = site_ops[str(blocks.start - 1) if blocks.start else "embed"]
-        stop = site_ops[str(blocks.stop - 1)] + 1 if blocks.stop < len(self.spec.layers) else len(ops)
-        self._view(ops[start]["x"])[:] = 0
-        return self._run(Program(ops[start:stop]), self._outputs["decoder"], feeds, sites, edits)
+        short = shorten(self._programs["decoder"].ops, self.sites, shortcut, sites)
+        hidden, values = self._run(Program(short.all_rows), self._outputs["decoder"], feeds, sites, edits)
+        if len(short.last_rows):
+            rows = np.cumsum([len(feed.tokens) for feed in feeds]) - 1
+            for op in short.carried:
+                matrix = self._view(op["x"], int(op["inputs"]))
+                matrix[: len(rows)] = matrix[rows]
+            ends = [feed._replace(tokens=feed.tokens[-1:], start=feed.start + len(feed.tokens) - 1) for feed in feeds]
+            end_edits = {site: BatchedEdit(scale[rows], shift[rows]) for site, (scale, shift) in edits.items()}
+            hidden[rows] = self._run(Program(short.last_rows), hidden, ends, (), end_edits)[0].copy()
+        return hidden, values
 
     def _run(
         self,

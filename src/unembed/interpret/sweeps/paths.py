@@ -6,7 +6,6 @@ new values and nothing else, and is the one that is measured.
 """
 
 from unembed.arrays import Floats
-from unembed.backends.edits import Edit
 from unembed.engine.requests import Work
 from unembed.errors import SettingError
 from unembed.interpret.sweeps.heads import HeadSweep
@@ -28,11 +27,10 @@ class PathSweep(HeadSweep):
         self.read_sites |= self._receiver_sites | {f"{layer}.attn" for layer in range(self._last_layer + 1)}
 
     def final_states(self, base: BaseRun, variants: list[Edits]) -> Work[list[Floats]]:
-        sites = [f"{layer}.attn" for layer in range(self._last_layer + 1)]
-        held = tuple(Edit(site, base.values[site], overwrites=True) for site in sites)
-        first = [(sender, *held[1 + (layer_of(sender.site) or 0) :]) for [sender] in variants]
+        sending_layer = min(layer_of(sender.site) or 0 for [sender] in variants)
+        held = [f"{layer}.attn" for layer in range(sending_layer + 1, self._last_layer + 1)]
         second = [
             tuple(place.edit(run.values[place.site][:, place.columns]) for place in self._receivers)
-            for run in (yield from base.rerun(first, self._receiver_sites))
+            for run in (yield from base.rerun(variants, self._receiver_sites, held))
         ]
         return (yield from super().final_states(base, second))

@@ -12,12 +12,13 @@ from typing import NamedTuple
 import numpy as np
 
 from unembed.arrays import Floats
-from unembed.backends.base import MAX_ROWS, Backend, Feed
+from unembed.backends.base import MAX_ROWS, Backend, Feed, Shortcut
 from unembed.backends.edits import Edit
 from unembed.backends.pages import PAGE_TOKENS, KVSequence
-from unembed.engine.requests import MAX_LOGIT_ROWS, Work, forward_together
+from unembed.engine.requests import Work, forward_together
 from unembed.interventions.sites import layer_of, stream_sites
 
+_MAX_RUNS = 36  # in one pass, since each needs a page of its own
 type Edits = tuple[Edit, ...]
 
 
@@ -34,7 +35,7 @@ class _Start(NamedTuple):
 
 
 def _finish(
-    backend: Backend, sequences: list[KVSequence], ids: list[int], sites: Collection[str], blocks: range | None
+    backend: Backend, sequences: list[KVSequence], ids: list[int], sites: Collection[str], shortcut: Shortcut | None
 ) -> Work[list[dict[str, list[Floats]]]]:
     """Run each sequence to the end of `ids`, and return the pieces of its new activations at `sites`."""
     pieces: list[dict[str, list[Floats]]] = [{site: [] for site in sites} for _ in sequences]
@@ -45,7 +46,7 @@ def _finish(
             feeds.append(Feed(sequence, tokens))
             rows.append(slice(used, used + len(tokens)))
             used += len(tokens)
-        values = backend.forward([feed for feed in feeds if feed.tokens], sites, blocks=blocks)
+        values = backend.forward([feed for feed in feeds if feed.tokens], sites, shortcut=shortcut)
         for own, own_rows in zip(pieces, rows, strict=True):
             for site in sites:
                 own[site].append(values[site][own_rows])
@@ -102,35 +103,42 @@ class BaseRun:
             rows = 0
             for index in indexes:
                 own_rows = length - starts[index].position
-                if group and (rows + own_rows > MAX_ROWS or len(group) == MAX_LOGIT_ROWS):
+                if group and (rows + own_rows > MAX_ROWS or len(group) == _MAX_RUNS):
                     yield group
                     group, rows = [], 0
                 group.append(index)
                 rows += own_rows
             yield group
 
-    def rerun(self, variants: Sequence[Edits], sites: Collection[str] = ()) -> Work[list[Run]]:
-        """Run a group from `passes`. With `sites`, the runs stop once they have read those, and `hidden` is not set."""
-        stop = 1 + max(layer_of(site) or 0 for site in sites) if sites else len(self._backend.spec.layers)
+    def rerun(
+        self, variants: Sequence[Edits], sites: Collection[str] = (), held: Collection[str] = ()
+    ) -> Work[list[Run]]:
+        """Run a group from `passes`. With `sites`, the runs stop once they have read those, and `hidden` is not set.
+
+        The `held` sites are outputs of token mixers, which keep their base values whatever their inputs become.
+        """
+        order = list(self._backend.sites).index
         runs = [Run(self.hidden, {site: self.values[site] for site in sites})] * len(variants)
         starts = {index: start for index, edits in enumerate(variants) if (start := self._start_of(edits))}
         if not starts:
             return runs
-        edits, blocks = self.edits, None
+        first_site = min((edit.site for index in starts for edit in variants[index]), key=order)
+        reached = [site for site in sites if order(site) >= order(first_site)]
+        if sites and not reached:
+            return runs
+        shortcut = None
         if self._can_skip_blocks:
-            blocks = range(min(stop, *(start.block for start in starts.values())), stop)
-            entry = self._stream_sites[blocks.start]
-            edits += (Edit(entry, self.values[entry], overwrites=True),)
+            if first_site.endswith((".heads", ".attn")):
+                held = [first_site, *held]
+            shortcut = Shortcut(min(start.block for start in starts.values()), held)
+            held = [self._stream_sites[shortcut.first_block], *held]
+        edits = self.edits + tuple(Edit(site, self.values[site], overwrites=True) for site in held)
         sequences = [self._prefix(start.position, edits + variants[index]) for index, start in starts.items()]
-        reached = [site for site in sites if blocks is None or self._is_reached(site, blocks)]
-        pieces = yield from _finish(self._backend, sequences, self._sequence.tokens, reached, blocks)
+        pieces = yield from _finish(self._backend, sequences, self._sequence.tokens, reached, shortcut)
         for (index, start), sequence, own in zip(starts.items(), sequences, pieces, strict=True):
             values = {site: np.concatenate([self.values[site][: start.position], *rows]) for site, rows in own.items()}
-            runs[index] = Run(sequence.last_hidden, runs[index].values | values)
+            runs[index] = Run(sequence.last_hidden.copy(), runs[index].values | values)
         return runs
-
-    def _is_reached(self, site: str, blocks: range) -> bool:
-        return site == self._stream_sites[blocks.start] or layer_of(site) in blocks
 
     def _prefix(self, length: int, edits: Edits) -> KVSequence:
         sequence = KVSequence(edits, list(self._sequence.tokens), list(self._sequence.pages))

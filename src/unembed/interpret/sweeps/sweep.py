@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from statistics import fmean
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ import numpy as np
 from unembed.arrays import Floats
 from unembed.backends.edits import Edit
 from unembed.decoding.distribution import Distribution
-from unembed.engine.requests import Emit, Progress, Work, project
+from unembed.engine.requests import MAX_LOGIT_ROWS, Emit, Progress, Work, project
 from unembed.errors import InputError
 from unembed.interpret.sweeps.runs import BaseRun, Edits
 from unembed.interventions.sites import resolve_site
@@ -124,6 +125,24 @@ class Sweep(ABC):
             outcomes.append(Outcome(logit, distribution.logprob(target.id), top, distribution.logprob(top)))
         return outcomes
 
+    def _changed_outcomes(
+        self, base: BaseRun, variants: list[Edits], target: TargetLogit, report: Callable[[int], Work[None]]
+    ) -> Work[dict[int, Outcome]]:
+        """Run the variants, and return the outcomes of those that change anything, by their indexes."""
+        outcomes: dict[int, Outcome] = {}
+        waiting: dict[int, Floats] = {}  # Final states are projected together, since that reads the whole head.
+        done = 0
+        for group in base.passes(variants):
+            states = yield from self.final_states(base, [variants[index] for index in group])
+            waiting |= {index: state for index, state in zip(group, states, strict=True) if state is not base.hidden}
+            done += len(group)
+            while len(waiting) >= (1 if done == len(variants) else MAX_LOGIT_ROWS):
+                ready = list(waiting)[:MAX_LOGIT_ROWS]
+                projected = yield from self.outcomes([waiting.pop(index) for index in ready], target)
+                outcomes.update(zip(ready, projected, strict=True))
+            yield from report(done)
+        return outcomes
+
     def run(
         self, target: TargetLogit, progress: ProgressMaker | None, corruptions: Sequence[Edits] = ((),)
     ) -> Work[SweepResult]:
@@ -139,20 +158,17 @@ class Sweep(ABC):
         sites = self.choose(bases, target)
         variants: list[Edits] = [(self.edit(site.name),) for site in sites]
 
+        def report_done(earlier: int, done: int) -> Work[None]:
+            if progress:
+                yield Emit(progress(earlier + done, len(bases) * len(sites)))
+
         found: list[list[Outcome]] = [[] for _ in sites]
         unchanged = yield from self.outcomes([base.hidden for base in bases], target)
-        done = 0
-        for base, own in zip(bases, unchanged, strict=True):
-            for group in base.passes(variants):
-                states = yield from self.final_states(base, [variants[index] for index in group])
-                changed = {index: state for index, state in zip(group, states, strict=True) if state is not base.hidden}
-                outcomes = (yield from self.outcomes(changed.values(), target)) if changed else []
-                by_index = dict(zip(changed, outcomes, strict=True))
-                for index in group:
-                    found[index].append(by_index.get(index, own))
-                done += len(group)
-                if progress:
-                    yield Emit(progress(done, len(bases) * len(sites)))
+        for number, (base, own) in enumerate(zip(bases, unchanged, strict=True)):
+            report = partial(report_done, number * len(sites))
+            changed = yield from self._changed_outcomes(base, variants, target, report)
+            for index, outcomes in enumerate(found):
+                outcomes.append(changed.get(index, own))
 
         start = _mean(unchanged)
         means = {site.name: _mean(each) for site, each in zip(sites, found, strict=True)}

@@ -223,7 +223,8 @@ def run_hook(op: Struct, call: Struct, row: int) -> None:
     if hook.scale:
         scale, shift = floats(hook.scale) + start, floats(hook.shift) + start
         for i in range(op.inputs):
-            x[i] = x[i] * scale[i] + shift[i]
+            # What is overwritten may never have been computed, and so may be NaN.
+            x[i] = shift[i] if scale[i] == 0 else x[i] * scale[i] + shift[i]
     if hook.copy:
         copy = floats(hook.copy) + start
         for i in range(op.inputs):
