@@ -53,7 +53,7 @@ def test_each_position_is_zeroed_and_patched(ours, theirs, kind, part):
 def test_a_path_carries_only_what_reaches_the_receivers_past_the_other_heads(ours, theirs):
     last = len(blocks_of(theirs)) - 1
     attention = max(block for block, layer in ours.backend.spec.attentions.items() if layer.source is None)
-    for to in ([f"{attention}.1.q", f"{attention}.4.v@3"], [str(last)]):
+    for to in ([f"{attention}.1.q", f"{attention}.4.v@3"], ["0.mlp", f"{last}.mlp"], [str(last)]):
         result = ours.inspect(IDS, **PAIR, sweep="heads", patch_from=OTHER, to=to)
         plain = measured(theirs, result.followed)
         for each in result.sweep[::3]:
@@ -122,7 +122,9 @@ def test_a_lone_tokens_share_goes_by_its_log_probability(model):
     assert {each.recovered for each in model.inspect(IDS, sweep="blocks", patch_from=IDS).sweep} == {None}
 
 
-@pytest.mark.parametrize(("kind", "length"), [("heads", 300), ("tokens", 35), ("positions", 35), ("neurons", 6)])
+@pytest.mark.parametrize(
+    ("kind", "length"), [("heads", 300), ("tokens", 35), ("positions", 35), ("neurons", 6), ("blocks", 300)]
+)
 def test_a_sweep_gives_exactly_what_ablating_each_site_gives(model, kind, length):
     ids = random_ids(length)
     shared = PAIR | {"mean_from": [random_ids(40, seed=2), OTHER], "steer": {"0@2": np.ones(72)}, "top": 1}
@@ -133,15 +135,15 @@ def test_a_sweep_gives_exactly_what_ablating_each_site_gives(model, kind, length
 
 
 def test_a_rerun_skips_the_blocks_and_positions_before_its_change(model, monkeypatch):
-    passes, forward = [], model.backend._forward_blocks
+    passes, forward = [], model.backend._forward_short
 
-    def counted(feeds, sites, edits, blocks):
-        passes.append((sum(len(feed.tokens) for feed in feeds), blocks))
-        return forward(feeds, sites, edits, blocks)
+    def counted(feeds, sites, edits, shortcut):
+        passes.append((sum(len(feed.tokens) for feed in feeds), *shortcut))
+        return forward(feeds, sites, edits, shortcut)
 
-    monkeypatch.setattr(model.backend, "_forward_blocks", counted)
+    monkeypatch.setattr(model.backend, "_forward_short", counted)
     model.inspect(IDS, sweep="heads", patch_from=OTHER)
-    assert passes == [(6 * 4, range(0, 2)), (6 * 4, range(1, 2))]
+    assert passes == [(6 * 4, 0, ["0.heads"]), (6 * 4, 1, ["1.heads"])]
 
 
 def test_a_kind_of_sweep_needs_only_its_list_of_sites(model, monkeypatch):
@@ -168,6 +170,17 @@ def test_why_gives_the_predictions_without_what_matters_most(model, tiny):
     for sites, found in [*cases, (why.together.sites, why.together)]:
         probs = logits_with(theirs, IDS, dict.fromkeys(sites, torch.zeros_like))[-1].softmax(0)
         close([found.prob, found.top.prob, found.top.id], [probs[token], probs.max(), probs.argmax()])
+
+
+@pytest.mark.parametrize("keywords", [PAIR, {"tokens": ["a"]}])
+def test_why_finds_the_heads_that_matter_most_in_a_long_prompt_without_running_all(model, monkeypatch, keywords):
+    monkeypatch.setattr("unembed.interpret.why._FEWEST_HEADS", 8)
+    ids, totals = random_ids(20), []
+    why = model.inspect(ids, why=True, progress=lambda done, total: totals.append(total), **keywords).why
+    result = model.inspect(ids, sweep="heads", **keywords)
+    assert len(result.sweep) == 12 and totals[-1] == 20 + 8 + 64
+    costliest = sorted(result.sweep, key=result.followed.effect)[:3]
+    assert [(each.site, each.change) for each in why.heads] == [(each.site, each.change) for each in costliest]
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,9 @@ import math
 from dataclasses import asdict
 
 from unembed.engine.requests import Progress, Work
+from unembed.interpret.sweeps.harmful import HarmfulHeads, HarmfulNeurons, SharedGradient
 from unembed.interpret.sweeps.heads import HeadSweep
-from unembed.interpret.sweeps.neurons import NeuronSweep, neuron_sites
+from unembed.interpret.sweeps.neurons import neuron_sites
 from unembed.interpret.sweeps.runs import BaseRun
 from unembed.interpret.sweeps.sweep import Outcome, Sweep, SweepInputs
 from unembed.interpret.sweeps.tokens import TokenSweep
@@ -14,7 +15,10 @@ from unembed.results.candidates import Candidate
 from unembed.results.interpretability import Cause, TargetLogit, Together, Why
 
 LISTED = 3  # heads, and as many neurons
-_NEURON_CANDIDATES = 96
+_NEURON_CANDIDATES = 64
+_SHORT_PROMPT = 10  # Up to this many tokens, every head is run. A longer prompt gets fewer, at the same cost.
+_LEAST_SHARE_OF_HEADS = 0.3
+_FEWEST_HEADS = 80
 
 
 class WhyAnalysis:
@@ -23,11 +27,15 @@ class WhyAnalysis:
         self._inputs = inputs
         self._sweeps: dict[str, Sweep] = {"tokens": TokenSweep(inputs)}
         self._runs = [len(inputs.ids)]
-        if heads := heads_of(backend):
-            self._sweeps["heads"] = HeadSweep(inputs)
-            self._runs.append(len(heads))
-        if neuron_sites(backend):
-            self._sweeps["neurons"] = NeuronSweep(inputs, _NEURON_CANDIDATES)
+        gradient, has_neurons = SharedGradient(inputs), bool(neuron_sites(backend))
+        if heads := len(heads_of(backend)):
+            # A gradient takes a second copy of the model, which is worth it only if the neurons need one anyway.
+            share = max(_LEAST_SHARE_OF_HEADS, _SHORT_PROMPT / len(inputs.ids)) if has_neurons else 1
+            count = min(heads, max(_FEWEST_HEADS, math.ceil(share * heads)))
+            self._sweeps["heads"] = HarmfulHeads(inputs, count, gradient) if count < heads else HeadSweep(inputs)
+            self._runs.append(count)
+        if has_neurons:
+            self._sweeps["neurons"] = HarmfulNeurons(inputs, _NEURON_CANDIDATES, gradient)
             self._runs.append(_NEURON_CANDIDATES)
 
     def _top(self, outcome: Outcome) -> Candidate:

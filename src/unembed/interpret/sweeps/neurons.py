@@ -4,9 +4,8 @@ The estimate is attribution patching: the change in a neuron's activation, times
 holds only for small changes, so the neurons that would change the residual stream most are candidates as well.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from heapq import nlargest
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -14,11 +13,9 @@ from unembed.arrays import Floats
 from unembed.backends.base import Backend
 from unembed.engine.requests import Work
 from unembed.interpret.sweeps.runs import BaseRun, Edits
+from unembed.interpret.sweeps.screening import Scores, best_by_turns, measures
 from unembed.interpret.sweeps.sweep import ProgressMaker, Sweep, SweepInputs, SweepResult, SweptSite
 from unembed.results.interpretability import TargetLogit
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 CANDIDATES = 384
 REPORTED = 50
@@ -28,13 +25,6 @@ def neuron_sites(backend: Backend) -> dict[int, str]:
     """Name the neurons of each block that has them."""
     sites = {layer: f"{layer}.neurons" for layer in range(len(backend.spec.layers))}
     return {layer: site for layer, site in sites.items() if site in backend.sites}
-
-
-def _measures(target: TargetLogit) -> list[Callable[[Tensor], Tensor]]:
-    """Return the functions of the logits whose changes matter: a lone token's logit and its log-probability differ."""
-    if target.versus_id is None:
-        return [lambda logits: logits[target.id], lambda logits: logits.log_softmax(0)[target.id]]
-    return [lambda logits: logits[target.id] - logits[target.versus_id]]
 
 
 class NeuronSweep(Sweep):
@@ -55,16 +45,20 @@ class NeuronSweep(Sweep):
         largest: Floats = (np.abs(change) / np.where(stream, stream, 1)).max(axis=0)
         return largest * self._gradients.output_norms(layer)
 
+    def estimates(self, changes: dict[str, Floats], target: TargetLogit) -> list[Scores]:
+        """Score each neuron by the size of the effect that its change should have on each measure of the target."""
+        rankings = []
+        for measure in measures(target):
+            gradients = self._gradients.at(changes, self.inputs.ids, self.inputs.edits, measure)
+            rankings.append([np.abs((change * gradients[site]).sum(axis=0)) for site, change in changes.items()])
+        return rankings
+
     def choose(self, bases: list[BaseRun], target: TargetLogit) -> list[SweptSite]:
         [base] = bases
-        changes = {site: self.replacement(site) - base.values[site] for site in self._layers.values()}
-        scores = [[self._relative_sizes(layer, changes[site], base) for layer, site in self._layers.items()]]
-        for measure in _measures(target):
-            gradients = self._gradients.at(changes, self.inputs.ids, base.edits, measure)
-            scores.append([np.abs((change * gradients[site]).sum(axis=0)) for site, change in changes.items()])
-        # The rankings take turns to name their next best neuron.
-        rankings = np.argsort([-np.concatenate(each) for each in scores], kind="stable")
-        best = list(dict.fromkeys(rankings.T.ravel().tolist()))[: self._candidates]
+        sites = self._layers.values()
+        changes: dict[str, Floats] = {site: self.replacement(site) - base.values[site] for site in sites}
+        sizes = [self._relative_sizes(layer, changes[site], base) for layer, site in self._layers.items()]
+        best = best_by_turns([sizes, *self.estimates(changes, target)], self._candidates)
         neurons = [(layer, i) for layer, site in self._layers.items() for i in range(self.backend.sites[site])]
         return [SweptSite(f"{layer}.n{neuron}", layer, neuron=neuron) for layer, neuron in (neurons[i] for i in best)]
 
