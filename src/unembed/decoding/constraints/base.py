@@ -1,10 +1,14 @@
-"""What every kind of constraint provides."""
+"""What every kind of constraint provides, and how they keep what they have built for a tokenizer."""
 
-from typing import Protocol
+import weakref
+from collections.abc import Callable
+from functools import lru_cache, wraps
+from typing import Any, Protocol, cast
 
 import numpy as np
 
 from unembed.arrays import Mask
+from unembed.text.tokenizer import Tokenizer
 
 ANY_TOKEN: Mask = np.ones(0, bool)  # This stands for a mask that allows every token, which needn't be applied.
 
@@ -26,3 +30,21 @@ class FreeText:
 
     def allowed(self, generated: list[int]) -> Mask | None:
         return ANY_TOKEN
+
+
+def tokenizer_lru_cache[Function: Callable[..., Any]](size: int) -> Callable[[Function], Function]:
+    """Cache a function whose first argument is a tokenizer, as `lru_cache` does, without keeping that alive."""
+
+    def decorate(function: Function) -> Function:
+        caches = weakref.WeakKeyDictionary[Tokenizer, Callable[..., Any]]()
+
+        @wraps(function)
+        def cached(tokenizer: Tokenizer, *arguments: Any) -> Any:
+            if tokenizer not in caches:
+                reference = weakref.ref(tokenizer)
+                caches[tokenizer] = lru_cache(size)(lambda *others: function(reference(), *others))
+            return caches[tokenizer](*arguments)
+
+        return cast(Function, cached)
+
+    return decorate

@@ -3,13 +3,13 @@
 import heapq
 import math
 from dataclasses import dataclass, field
-from functools import lru_cache
 from itertools import count
 from typing import NamedTuple
 
 import numpy as np
 
 from unembed.arrays import Mask
+from unembed.decoding.constraints.base import tokenizer_lru_cache
 from unembed.decoding.distribution import Distribution
 from unembed.engine.requests import ForwardRequest, Work, forward_together, project
 from unembed.errors import InputError
@@ -36,7 +36,7 @@ class _Prefix(NamedTuple):
     node: _TrieNode | None  # This is None for a whole choice.
 
 
-@lru_cache(8)
+@tokenizer_lru_cache(8)
 def _build_trie(
     tokenizer: Tokenizer, choices: tuple[str, ...], spaces: tuple[str, ...], ends: tuple[int, ...], previous: int | None
 ) -> _TrieNode:

@@ -2,6 +2,7 @@
 
 import json
 import re
+import weakref
 from collections import deque
 from functools import lru_cache
 from typing import NamedTuple
@@ -10,6 +11,7 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper, regex_to_lark
 
 from unembed.arrays import Mask, common_prefix_length
+from unembed.decoding.constraints.base import tokenizer_lru_cache
 from unembed.decoding.constraints.schema_libraries import Schema
 from unembed.decoding.constraints.schemas import MAX_ALTERNATIVES, enforceable
 from unembed.errors import InputError, UnembedError
@@ -67,7 +69,7 @@ class _TokenizerAdapter:
     bos_token_id = None
 
     def __init__(self, tokenizer: Tokenizer, end_ids: tuple[int, ...]) -> None:
-        self._tokenizer = tokenizer
+        self._tokenizer: Tokenizer = weakref.proxy(tokenizer)  # This object is cached for as long as that lives.
         self._end_ids = end_ids
         self.eos_token_id = tokenizer.size
         self.tokens = [*tokenizer.token_bytes.table, b"<end>", b" " if _has_only_words(tokenizer) else b""]
@@ -85,12 +87,12 @@ class _TokenizerAdapter:
         return ids
 
 
-@lru_cache(4)
+@tokenizer_lru_cache(4)
 def _vocabulary(tokenizer: Tokenizer, end_ids: tuple[int, ...]) -> LLTokenizer:
     return LLTokenizer(TokenizerWrapper(_TokenizerAdapter(tokenizer, end_ids)))
 
 
-@lru_cache(8)
+@tokenizer_lru_cache(8)
 def _compiled(tokenizer: Tokenizer, end_ids: tuple[int, ...], source: str) -> LLMatcher:
     """Compile a grammar once, for every sample, row and request that uses it to copy."""
     return LLMatcher(_vocabulary(tokenizer, end_ids), source, log_level=0, limits=_LIMITS)

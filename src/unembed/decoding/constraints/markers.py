@@ -5,13 +5,12 @@ A marker can be one token or several, so it is always found by its bytes.
 
 from bisect import bisect_left
 from collections.abc import Iterable
-from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
 from unembed.arrays import Mask, common_prefix_length
-from unembed.decoding.constraints.base import ANY_TOKEN, Constraint
+from unembed.decoding.constraints.base import ANY_TOKEN, Constraint, tokenizer_lru_cache
 from unembed.errors import InputError
 from unembed.text.tokenizer import Tokenizer
 
@@ -40,7 +39,7 @@ class TokenText:
         return bisect_left(self.offsets, length)
 
 
-@lru_cache(256)
+@tokenizer_lru_cache(256)
 def spell(tokenizer: Tokenizer, data: bytes) -> list[int]:
     """Return the usual tokens for some of a template's text, which may start or end within a character."""
     text = data.decode(errors="replace")
@@ -57,7 +56,7 @@ def only(tokenizer: Tokenizer, tokens: Iterable[int]) -> Mask:
     return mask
 
 
-@lru_cache(64)
+@tokenizer_lru_cache(64)
 def _overshooting(tokenizer: Tokenizer, rest: bytes, allowed: bytes) -> list[int]:
     table = tokenizer.token_bytes.table
     return [token for token, data in enumerate(table) if data.startswith(rest) and not allowed.startswith(data)]
