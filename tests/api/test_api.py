@@ -284,12 +284,13 @@ def test_dropping_a_model_frees_its_threads_and_memory_at_once(folder):
         before, maps = set(threading.enumerate()), mapped()
         model = unembed.load(folder, threads=4)
         list(model.generate_batch(["a", "b"], regex="a+"))
-        model.generate("a")
+        model.generate("a", choice=["b", "c"])
         helpers, backend = set(threading.enumerate()) - before, weakref.ref(model.backend)
+        tokenizer = weakref.ref(model.tokenizer)
         del model
         for thread in helpers:
             thread.join(TIMEOUT_SECONDS)
         assert [thread.is_alive() for thread in helpers] == [False] * 3
-        assert (backend(), mapped()) == (None, maps)
+        assert (backend(), tokenizer(), mapped()) == (None, None, maps)
     finally:
         gc.enable()

@@ -42,6 +42,13 @@ def test_thousands_of_choices_and_a_long_one_work(model, monkeypatch):
     assert model.generate("The", choice=["z" * 200]).matched
 
 
+def test_the_likeliest_choice_needs_logits_only_to_search_and_for_its_own_tokens(model, monkeypatch):
+    rows, project = [], model.backend.project
+    monkeypatch.setattr(model.backend, "project", lambda hidden, *more: rows.extend(hidden) or project(hidden, *more))
+    assert len(model.generate("The cat", choice=["q", "z"]).tokens) == 1
+    assert len(rows) == 2
+
+
 def test_a_choice_that_the_context_cuts_short_is_no_match(model):
     assert model.generate("z" * 397, choice=["qqq"]).matched
     assert model.generate("z" * 397, choice=["qqqq"]).matched is False

@@ -15,6 +15,7 @@ from unembed.cli.output import result_output
 from unembed.cli.prompt_input import read_prompt
 from unembed.cli.setting_options import RunConfig, setting_options
 from unembed.errors import InputError, UnembedError
+from unembed.results.base import choice_label
 from unembed.results.generation import Generation
 from unembed.settings.call import CONSTRAINTS, SETTINGS
 from unembed.settings.runtime import RUNTIME
@@ -219,7 +220,6 @@ def _generate_samples(config: RunConfig, options: GenerateOptions, count: int) -
 
 def _generate_batch(config: RunConfig, options: GenerateOptions) -> None:
     from unembed.cli.batch import BatchRun, ResultView
-    from unembed.results.scores import choice_label
 
     def text(result: Generation) -> str:
         return result.prompt + result.text if options.echo else result.text

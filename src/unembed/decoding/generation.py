@@ -4,8 +4,7 @@ import sys
 
 from unembed.backends.logits import Logits
 from unembed.decoding.answer import Answer
-from unembed.decoding.constraints.choices import ChoiceConstraint
-from unembed.decoding.constraints.markers import accepts
+from unembed.decoding.constraints.base import accepts
 from unembed.decoding.context_shift import ContextShift
 from unembed.decoding.distribution import Distribution
 from unembed.decoding.logits_processor import LogitsProcessor
@@ -48,6 +47,9 @@ class TextGenerator:
         self._clock = clock
         self._began = clock.now()
         self._streaming = streaming
+        has_only_choices = self._processor.constraint is self._processor.text_constraint
+        if self._takes_likeliest_choice and has_only_choices and not self._finish_reason:
+            yield from self._generate_likeliest_choice()
         yield from self._decode(speculator)
         return self._result()
 
@@ -68,8 +70,8 @@ class TextGenerator:
         """Sample a token from each row of logits, for as long as that accepts the proposal before the next row."""
         self._timings.drafted += len(proposals)
         for row, proposal in zip(logits, [*proposals, None], strict=True):
-            if choices := self._choice_to_rank(row):
-                yield from self._generate_likeliest_choice(choices)
+            if self._takes_likeliest_choice and self._starts_choice(row):
+                yield from self._generate_likeliest_choice()
                 break
             # A Step keeps its logits alive, and mustn't keep those of every job that shared the forward pass.
             step = self._sample(row.copy() if self._streaming else row)
@@ -79,16 +81,19 @@ class TextGenerator:
             if self._finish_reason or step.token.id != proposal:
                 break
 
-    def _choice_to_rank(self, logits: Logits) -> ChoiceConstraint | None:
-        """Return the choices if the likeliest is wanted and starts here, as opposed to thinking or a tool call."""
+    def _starts_choice(self, logits: Logits) -> bool:
+        """Return whether a choice starts here, as opposed to thinking or a tool call."""
         processor, choices = self._processor, self._processor.text_constraint
-        if not (self._takes_likeliest_choice and processor.is_at_answer(self._ids)):
-            return None
-        assert isinstance(choices, ChoiceConstraint)
+        if not (choices and processor.is_at_answer(self._ids)):
+            return False
         sampling = processor.process(Distribution(logits, processor.tokenizer).ranked, self._ids)
-        return choices if accepts(choices, [sampling.draw(self._seed, len(self._ids)).token]) else None
+        return accepts(choices, [sampling.draw(self._seed, len(self._ids)).token])
 
-    def _generate_likeliest_choice(self, constraint: ChoiceConstraint) -> Work[None]:
+    def _generate_likeliest_choice(self) -> Work[None]:
+        from unembed.decoding.constraints.choices import ChoiceConstraint
+
+        constraint = self._processor.text_constraint
+        assert isinstance(constraint, ChoiceConstraint)
         room = self._context.size - len(self._ids)
         choice = yield from constraint.likeliest(self._ids, room)
         # The search has left these hidden states in the prefix cache.

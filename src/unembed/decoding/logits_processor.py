@@ -6,9 +6,6 @@ import numpy as np
 
 from unembed.arrays import Mask
 from unembed.decoding.constraints.base import ANY_TOKEN, Constraint, FreeText
-from unembed.decoding.constraints.choices import ChoiceConstraint
-from unembed.decoding.constraints.thinking import ThinkingConstraint
-from unembed.decoding.constraints.tool_calls import ToolCallConstraint
 from unembed.decoding.sampler import Sampler, SamplingDistribution
 from unembed.decoding.top_k import TopK
 from unembed.prompts import EncodedPrompt
@@ -18,6 +15,8 @@ from unembed.text.tokenizer import Tokenizer
 
 def _text_constraint(settings: Settings, prompt: EncodedPrompt, tokenizer: Tokenizer) -> Constraint | None:
     if settings.choice:
+        from unembed.decoding.constraints.choices import ChoiceConstraint
+
         return ChoiceConstraint(settings.choice, prompt, tokenizer)
     if settings.constraints:
         from unembed.decoding.constraints.grammar import GrammarConstraint
@@ -39,9 +38,14 @@ class LogitsProcessor:
         self.text_constraint = constraint = _text_constraint(settings, prompt, tokenizer)
         free = FreeText(prompt.strips_space)
         if prompt.answer_format.calls:
+            from unembed.decoding.constraints.tool_calls import ToolCallConstraint
+
             constraint = ToolCallConstraint(constraint or free, settings, prompt, tokenizer)
+        self._thinking = None
         if prompt.answer_format.thinking and (constraint or settings.think_tokens is not None):
-            constraint = ThinkingConstraint(constraint or free, settings, prompt, tokenizer)
+            from unembed.decoding.constraints.thinking import ThinkingConstraint
+
+            constraint = self._thinking = ThinkingConstraint(constraint or free, settings, prompt, tokenizer)
         self.constraint = constraint  # This covers any thinking and tool calls too.
         self.strips_space = self.constraint.strips_space if self.constraint else prompt.strips_space
         self._sampler = Sampler(settings, tokenizer, len(prompt.ids))
@@ -71,9 +75,7 @@ class LogitsProcessor:
     def is_at_answer(self, tokens: list[int]) -> bool:
         """Return whether the next token could be the first of the answer, which comes after any thinking."""
         generated = tokens[len(self.prompt.ids) :]
-        if isinstance(self.constraint, ThinkingConstraint):
-            return self.constraint.answer_start(generated) == len(generated)
-        return not generated
+        return len(generated) == (self._thinking.answer_start(generated) if self._thinking else 0)
 
     def process(self, logits: TopK, tokens: list[int]) -> SamplingDistribution:
         """Return the distribution that the next token is sampled from, which is empty once a constraint is complete."""

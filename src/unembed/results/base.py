@@ -66,6 +66,11 @@ def token_cells(token: Any, format_token: FormatToken, *names: str) -> Cells:
     return {"id": token.id, "token": format_token(token.token, token.bytes)} | cells(token, *names)
 
 
+def choice_label(choice: str) -> str:
+    """Strip the spaces that only serve to join a choice to its prompt, as tables do."""
+    return choice.strip() or choice
+
+
 def numbered(rows: Iterable[Cells]) -> Iterable[Cells]:
     return ({"index": i} | row for i, row in enumerate(rows))
 

@@ -11,12 +11,12 @@ from unembed.results.base import (
     Result,
     Tables,
     cells,
+    choice_label,
     columns,
     numbered,
     token_cells,
 )
 from unembed.results.candidates import Candidate
-from unembed.results.scores import choice_label
 from unembed.results.tool_calls import ToolCall
 
 type FinishReason = Literal["eos", "stop", "length", "context", "tool_calls"]

@@ -4,7 +4,17 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from unembed.results.base import FormatToken, Record, Result, Tables, cells, columns, numbered, token_cells
+from unembed.results.base import (
+    FormatToken,
+    Record,
+    Result,
+    Tables,
+    cells,
+    choice_label,
+    columns,
+    numbered,
+    token_cells,
+)
 from unembed.results.candidates import Candidate
 
 
@@ -148,11 +158,6 @@ class Ranking(Result):
 
     def arrays(self) -> dict[str, Any]:
         return columns(self.choices, logprobs="logprob")
-
-
-def choice_label(choice: str) -> str:
-    """Strip the spaces that only serve to join a choice to its prompt, as tables do."""
-    return choice.strip() or choice
 
 
 def perplexity(logprob: float, count: int) -> float:

@@ -32,6 +32,15 @@ class FreeText:
         return ANY_TOKEN
 
 
+def accepts(constraint: Constraint, tokens: list[int]) -> bool:
+    """Return whether a constraint allows a text to start with these tokens."""
+    for count, token in enumerate(tokens):
+        mask = constraint.allowed(tokens[:count])
+        if mask is None or not (mask is ANY_TOKEN or mask[token]):
+            return False
+    return True
+
+
 def tokenizer_lru_cache[Function: Callable[..., Any]](size: int) -> Callable[[Function], Function]:
     """Cache a function whose first argument is a tokenizer, as `lru_cache` does, without keeping that alive."""
 

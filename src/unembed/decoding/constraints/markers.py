@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from unembed.arrays import Mask, common_prefix_length
-from unembed.decoding.constraints.base import ANY_TOKEN, Constraint, tokenizer_lru_cache
+from unembed.decoding.constraints.base import ANY_TOKEN, Constraint, accepts, tokenizer_lru_cache
 from unembed.errors import InputError
 from unembed.text.tokenizer import Tokenizer
 
@@ -81,15 +81,6 @@ class Marker(NamedTuple):
                 mask = np.ones(tokenizer.size, bool) if mask is ANY_TOKEN else mask.copy()
                 mask[_overshooting(tokenizer, trigger[done:], text[done:])] = False
         return mask
-
-
-def accepts(constraint: Constraint, tokens: list[int]) -> bool:
-    """Return whether a constraint allows a text to start with these tokens."""
-    for count, token in enumerate(tokens):
-        mask = constraint.allowed(tokens[:count])
-        if mask is None or not (mask is ANY_TOKEN or mask[token]):
-            return False
-    return True
 
 
 def marker_or_text(
