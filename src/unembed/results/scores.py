@@ -143,6 +143,10 @@ class Ranking(Result):
     row: int | None = field(default=None, compare=False)  # its input row in a batch, from 0
     fields: dict[str, Any] | None = field(default=None, compare=False)  # that row's other keys
 
+    @property
+    def best_first(self) -> list[Choice]:
+        return sorted(self.choices, key=lambda choice: -choice.ranking_score)
+
     def _tables(self, format_token: FormatToken) -> Tables:
         labels = [choice_label(choice.text) for choice in self.choices]
         if len(set(labels)) < len(labels):
@@ -151,7 +155,7 @@ class Ranking(Result):
             cells(each, "logprob", "prob", "normalized", "logprob_before", "prob_before") for each in self.choices
         )
         rows = ({"text": format_token(text, text.encode())} | row for text, row in zip(labels, numbers, strict=True))
-        best = max(self.choices, key=lambda choice: choice.ranking_score)
+        best = self.best_first[0]
         totals = {"best": choice_label(best.text)} | cells(best, "prob", "logprob") | cells(self, "correct")
         totals |= {"best_before": choice_label(self.best_before)} if self.best_before else {}
         return {"choices": rows, "totals": [totals]}

@@ -9,7 +9,7 @@ from unembed.results.interpretability import Attention
 from unembed.views.colours import shade, shade_legend, solid
 from unembed.views.escape import visible
 from unembed.views.heat_map import heat_map
-from unembed.views.lines import Column, Line, Span, clip, facts, section, stacked, table
+from unembed.views.lines import Column, Line, Span, facts, section, short_token, stacked, table
 
 _MAX_GRIDS = 6
 _MAX_GRID_COLUMNS = 200
@@ -34,7 +34,7 @@ def _ruler(count: int, size: int) -> str:
 
 def _grid(head: Attention, tokens: list[str], width: int) -> list[Line]:
     count = len(tokens)
-    names = [clip(visible(token), 10) for token in tokens]
+    names = [short_token(token, 10) for token in tokens]
     room = min(_MAX_GRID_COLUMNS, width - 18)
     columns = [Column("", [(str(i), "dim") for i in range(count)]), Column("", names, "<")]
     intro = "Each row is a token looking back."
@@ -74,7 +74,7 @@ def _overview(heads: list[Attention], tokens: list[str], width: int) -> list[Lin
     size = max(5, min(8, (width - 5) // len(numbers) - 1))
     intro = "A dot is the first position, where heads rest when they find nothing. Name a head to see its grid."
     lines = [
-        *section(f"Attention: where each head looks most from the last {clip(visible(tokens[-1]), 12)}", width, intro),
+        *section(f"Attention: where each head looks most from the last {short_token(tokens[-1], 12)}", width, intro),
         *heat_map(["block", *(f".{number}" for number in numbers)], rows, size, width, "<"),
         shade_legend("weight"),
     ]

@@ -3,16 +3,15 @@
 from unembed.results.inspection import Inspection
 from unembed.results.interpretability import Attribution, TargetLogit
 from unembed.views.colours import signed, signed_legend
-from unembed.views.escape import visible
 from unembed.views.heat_map import heat_map, short_number
-from unembed.views.lines import MAX_WIDTH, Column, Line, clip, facts, section, signed_columns, table
+from unembed.views.lines import MAX_WIDTH, Column, Line, facts, section, short_token, signed_columns, table
 
 _EXTREMES_LISTED = 4
 
 
 def target_label(target: TargetLogit | Attribution | None) -> str:
     assert target
-    return " − ".join(clip(visible(each), 20) for each in (target.token, target.versus) if each is not None)
+    return " − ".join(short_token(each, 20) for each in (target.token, target.versus) if each is not None)
 
 
 def extremes(values: dict[str, float], width: int) -> list[Line]:

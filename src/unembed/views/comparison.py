@@ -7,7 +7,7 @@ from unembed.results.comparison import ComparedToken, Comparison
 from unembed.views.colours import above_average
 from unembed.views.escape import one_line, visible
 from unembed.views.formats import counted
-from unembed.views.lines import Cell, Column, Line, clip, facts, heading, percent, stacked, table
+from unembed.views.lines import Cell, Column, Line, clip_start, facts, heading, percent, stacked, table
 from unembed.views.scores import bos_facts
 from unembed.views.tokens import candidate_cell, tinted_text, token_label
 
@@ -27,7 +27,7 @@ def _text(result: Comparison, width: int) -> list[Line]:
 
 def _preceding_text(tokens: list[ComparedToken], index: int, width: int) -> str:
     text = b"".join(token.bytes for token in tokens[max(0, index - 8) : index]).decode(errors="replace")
-    return clip(visible(text).replace("␣", " ")[::-1], width)[::-1]
+    return clip_start(visible(text).replace("␣", " "), width)
 
 
 def _most_different(result: Comparison, width: int) -> list[Line]:

@@ -7,7 +7,17 @@ from unembed.results.interpretability import Attribution, Explanation
 from unembed.views.circuits import target_label
 from unembed.views.colours import ACCENT
 from unembed.views.escape import visible
-from unembed.views.lines import MAX_WIDTH, Column, Line, clip, paragraph, percent, section, signed_columns, table
+from unembed.views.lines import (
+    MAX_WIDTH,
+    Column,
+    Line,
+    paragraph,
+    percent,
+    section,
+    short_token,
+    signed_columns,
+    table,
+)
 
 _LEVELS = "▁▂▃▄▅▆▇█"
 _OTHER_PARTS = {
@@ -56,7 +66,7 @@ def _projection(explanation: Explanation, width: int) -> list[Line]:
     kind = "not tied: the input embedding is another matrix"
     if explanation.tied:
         kind = "tied: it is the input embedding itself"
-    names = [(clip(visible(product.token), width // 4), "bold") for product in products]
+    names = [(short_token(product.token, width // 4), "bold") for product in products]
     logits = [f"{product.logit:.2f}" for product in products]
     factors = [
         Column("token", names, "<"),

@@ -5,14 +5,11 @@ from unembed.views.colours import rank_legend, rank_shade, shade, shade_legend, 
 from unembed.views.escape import visible
 from unembed.views.heat_map import columns_across, heat_map
 from unembed.views.lines import Column, Line, Span, heading, stacked, table
+from unembed.views.sites import layer_name
 from unembed.views.tokens import prediction_columns
 
 _MIN_CELL_WIDTH = 6
 _MAX_CELL_WIDTH = 15  # which has room for a probability beside the token
-
-
-def _block(view: LayerView) -> str:
-    return "embed" if view.layer is None else str(view.layer)
 
 
 def _top_token(view: LayerView, size: int) -> Span:
@@ -22,7 +19,7 @@ def _top_token(view: LayerView, size: int) -> Span:
 
 
 def _at_one_position(layers: list[LayerView], width: int) -> list[Line]:
-    columns = [Column("block", [(_block(view), "dim") for view in layers])]
+    columns = [Column("block", [(layer_name(view.layer), "dim") for view in layers])]
     columns += prediction_columns(layers, width)
     return [heading("Logit lens: the prediction after each block", width), *table(columns, width), tint_legend()]
 
@@ -37,12 +34,12 @@ def lens_lines(result: Inspection, width: int) -> list[Line]:
     size = max(size, _MIN_CELL_WIDTH)
     by_block = list(zip(*stacks, strict=True))
 
-    best = [(_block(views[0]), [_top_token(view, size) for view in views]) for views in by_block]
+    best = [(layer_name(views[0].layer), [_top_token(view, size) for view in views]) for views in by_block]
     title = heading("Logit lens: each block's top token after each position", width)
     sections = [[title, *heat_map(titles, best, size, width, "<"), shade_legend("probability")]]
     for i, named in enumerate(stacks[0][0].named):
         ranks = [
-            (_block(views[0]), [(str(view.named[i].rank), rank_shade(-view.named[i].rank)) for view in views])
+            (layer_name(views[0].layer), [(str(view.named[i].rank), rank_shade(-view.named[i].rank)) for view in views])
             for views in by_block
         ]
         title = heading(f"Logit lens: the rank of {visible(named.token)}", width)

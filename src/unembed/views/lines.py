@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from rich.cells import cell_len, chop_cells, set_cell_size
 
 from unembed.views.colours import ACCENT, NEGATIVE
-from unembed.views.escape import escape_controls
+from unembed.views.escape import escape_controls, visible
 
 type Span = tuple[str, str]  # text and a Rich style
 type Line = list[Span]
@@ -49,6 +49,14 @@ def bar(share: float, width: int) -> str:
 
 def clip(text: str, width: int) -> str:
     return text if cell_len(text) <= width else set_cell_size(text, width - 1) + "…"
+
+
+def clip_start(text: str, width: int) -> str:
+    return clip(text[::-1], width)[::-1]
+
+
+def short_token(token: str, width: int = 16) -> str:
+    return clip(visible(token), width)
 
 
 def length(line: Line) -> int:

@@ -10,8 +10,19 @@ from unembed.results.candidates import Candidate
 from unembed.results.generation import Generation
 from unembed.views.answers import AnswerLayout
 from unembed.views.colours import ACCENT, tint, tint_legend
-from unembed.views.escape import visible
-from unembed.views.lines import FINISH_REASONS, Flow, Line, bar, bits, clip, crop, facts, heading, length, percent
+from unembed.views.lines import (
+    FINISH_REASONS,
+    Flow,
+    Line,
+    bar,
+    bits,
+    crop,
+    facts,
+    heading,
+    length,
+    percent,
+    short_token,
+)
 from unembed.views.screen import Screen
 from unembed.views.tokens import sampler_facts
 
@@ -28,7 +39,7 @@ def _candidate(candidate: Candidate, step: Step, numbers: str, name_width: int, 
         style, note = "dim", f"✕ {cut_by}"
     elif drawn:
         style, note = "bold", "drawn"
-    name = clip(visible(candidate.token), name_width)
+    name = short_token(candidate.token, name_width)
     padding = " " * (name_width - length([(name, "")]))
     room = width - name_width - len(numbers) - 4 - max(12, len(note) + 1)
     meter = bar(candidate.prob, max(1, room)).rstrip()

@@ -6,20 +6,16 @@ from unembed.api.inventory import Description, ExpertsDescription, ListedModel
 from unembed.systems.resources import format_bytes
 from unembed.views.escape import one_line
 from unembed.views.formats import counted
-from unembed.views.lines import Column, Line, length, paragraph, table
-
-
-def _tail(name: str, width: int) -> str:
-    return name if len(name) <= width else f"…{name[1 - width :]}"
+from unembed.views.lines import Column, Line, clip_start, length, paragraph, table
 
 
 def list_lines(models: list[ListedModel], width: int) -> list[Line]:
     prepared = [format_bytes(model.prepared_bytes) if model.prepared_bytes else "" for model in models]
     columns = [
-        Column("model", [(_tail(one_line(model.name), width - 9), "bold") for model in models], "<"),
+        Column("model", [(clip_start(one_line(model.name), width - 9), "bold") for model in models], "<"),
         Column("alias", [model.alias for model in models], "<", drop=2),
         Column("family", [model.family if model.runnable else ("can't run", "dim") for model in models], "<", drop=1),
-        Column("adapter for", [_tail(one_line(model.base), 30) for model in models], "<", drop=1),
+        Column("adapter for", [clip_start(one_line(model.base), 30) for model in models], "<", drop=1),
         Column("size", [format_bytes(model.disk_bytes) for model in models]),
         Column("prepared", prepared, drop=1),
     ]

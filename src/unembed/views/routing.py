@@ -7,7 +7,7 @@ from unembed.results.interpretability import Routing
 from unembed.views.colours import shade, shade_legend
 from unembed.views.escape import visible
 from unembed.views.heat_map import heat_map
-from unembed.views.lines import Column, Line, Span, clip, section, stacked, table
+from unembed.views.lines import Column, Line, Span, section, short_token, stacked, table
 
 _CELL_WIDTH = 6
 
@@ -28,7 +28,7 @@ def _at_last_position(routings: list[Routing], result: Inspection, width: int) -
     columns = [Column("block", [(str(each.layer), "dim") for each in last])]
     for place in range(max(1, *(len(each.ids) for each in last))):
         columns.append(Column("then" if place else "most", [_expert(each, place) for each in last], drop=place))
-    title = f"Experts for the last token, {clip(visible(result.prompt_tokens[-1]), 12)}"
+    title = f"Experts for the last token, {short_token(result.prompt_tokens[-1], 12)}"
     intro = f"Each block has {result.expert_count} experts of its own. These are the ones that ran, with their weights."
     return [*section(title, width, intro), *table(columns, width), shade_legend("weight")]
 

@@ -8,7 +8,20 @@ from unembed.results.scores import Ranking, Region, Score, Word
 from unembed.views.colours import tint, tint_legend
 from unembed.views.escape import one_line, reversible, visible
 from unembed.views.formats import counted
-from unembed.views.lines import MAX_WIDTH, Column, Line, bar_column, bits, clip, facts, heading, percent, stacked, table
+from unembed.views.lines import (
+    MAX_WIDTH,
+    Column,
+    Line,
+    bar_column,
+    bits,
+    clip,
+    facts,
+    heading,
+    percent,
+    short_token,
+    stacked,
+    table,
+)
 from unembed.views.tokens import relative_bars, tinted_text, token_label
 
 _MAX_TOKENS_LISTED = 24
@@ -107,8 +120,8 @@ def score_lines(result: Score, width: int, with_text: bool = True) -> list[Line]
 
 
 def ranking_lines(result: Ranking, width: int) -> list[Line]:
-    choices = sorted(result.choices, key=lambda choice: -choice.ranking_score)
-    columns = [Column("choice", [(clip(visible(choice.text), width // 2), "bold") for choice in choices], "<")]
+    choices = result.best_first
+    columns = [Column("choice", [(short_token(choice.text, width // 2), "bold") for choice in choices], "<")]
     if result.interventions:
         columns.append(Column("before", [percent(choice.prob_before or 0) for choice in choices]))
     columns += [
@@ -125,5 +138,4 @@ def ranking_lines(result: Ranking, width: int) -> list[Line]:
 
 def ranking_fields(result: Ranking) -> list[str]:
     """Format each choice for a pipe, best first: its text, probability and log-probability, between tabs."""
-    choices = sorted(result.choices, key=lambda choice: -choice.ranking_score)
-    return [f"{reversible(choice.text)}\t{choice.prob:.6f}\t{choice.logprob:.6f}" for choice in choices]
+    return [f"{reversible(choice.text)}\t{choice.prob:.6f}\t{choice.logprob:.6f}" for choice in result.best_first]

@@ -5,10 +5,10 @@ from typing import Any
 
 from unembed.results.summary import Mean, MeanLayer, Summary
 from unembed.views.colours import signed, signed_legend
-from unembed.views.escape import one_line, visible
+from unembed.views.escape import one_line
 from unembed.views.formats import counted
 from unembed.views.heat_map import heat_map, short_number
-from unembed.views.lines import Column, Line, clip, facts, heading, section, stacked, table
+from unembed.views.lines import Column, Line, facts, heading, section, short_token, stacked, table
 from unembed.views.sites import largest, layer_name, site_grid, site_name
 
 _LARGEST_LISTED = 10
@@ -75,7 +75,7 @@ def _by_site(records: Sequence[Any], measure: str, tokens: list[str | None], wid
         if grid.across in ("position", "role"):  # A row for each token leaves room for its text.
             labels = grid.columns
             if grid.across == "position":
-                labels = [f"{clip(visible(tokens[column] or ''), 12)} @{column}" for column in grid.columns]
+                labels = [f"{short_token(tokens[column] or '', 12)} @{column}" for column in grid.columns]
             titles, rows = grid.layers, list(zip(labels, map(list, zip(*cells, strict=True)), strict=True))
         lines += heat_map(["block", *titles], rows, max(4, *map(len, titles)), width)
         lines += [signed_legend(scale, _MEASURES[measure][0]), []]

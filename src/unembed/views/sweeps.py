@@ -7,7 +7,19 @@ from unembed.views.colours import signed, signed_legend
 from unembed.views.escape import one_line, visible
 from unembed.views.formats import counted
 from unembed.views.heat_map import heat_map, short_number
-from unembed.views.lines import MAX_WIDTH, Column, Line, clip, facts, percent, section, signed_columns, stacked, table
+from unembed.views.lines import (
+    MAX_WIDTH,
+    Column,
+    Line,
+    clip,
+    facts,
+    percent,
+    section,
+    short_token,
+    signed_columns,
+    stacked,
+    table,
+)
 
 _NEURONS_LISTED = 20
 _SHARES_LISTED = 4
@@ -81,7 +93,7 @@ def _by_position(result: Inspection, effects: list[Effect], width: int) -> list[
 
     scale = signed(max(abs(value(each)) for each in effects))
     digits = len(str(len(result.prompt_tokens) - 1))
-    labels = [f"{clip(visible(token), 12)} {position:{digits}}" for position, token in enumerate(result.prompt_tokens)]
+    labels = [f"{short_token(token, 12)} {position:{digits}}" for position, token in enumerate(result.prompt_tokens)]
     rows = [
         (label, [(shown(value(each)), scale(value(each))) for each in effects[position :: len(labels)]])
         for position, label in enumerate(labels)
@@ -102,7 +114,7 @@ def _listed(result: Inspection, effects: list[Effect], width: int) -> list[Line]
         effects = sorted(effects, key=lambda each: -abs(target.effect(each)))[:_NEURONS_LISTED]
         columns = [Column("neuron", [(each.site, "bold") for each in effects], "<")]
     else:
-        tokens = [(clip(visible(token), 20), "bold") for token in result.prompt_tokens]
+        tokens = [(short_token(token, 20), "bold") for token in result.prompt_tokens]
         columns = [Column("", [(str(each.position), "dim") for each in effects]), Column("token", tokens, "<")]
     title = "logit"
     if target.versus is None:

@@ -5,8 +5,7 @@ from typing import TYPE_CHECKING
 
 from unembed.text.detokenizer import Detokenizer
 from unembed.views.colours import tint
-from unembed.views.escape import visible
-from unembed.views.lines import Cell, Column, Flow, Line, bar_column, clip, paragraph, percent
+from unembed.views.lines import Cell, Column, Flow, Line, bar_column, paragraph, percent, short_token
 
 if TYPE_CHECKING:
     from unembed.results.candidates import Candidate, Prediction
@@ -15,7 +14,7 @@ if TYPE_CHECKING:
 
 def token_label(token: str, width: int) -> str:
     """Make a token visible, and short enough for a table in a view of this `width`."""
-    return clip(visible(token), max(10, width // 4))
+    return short_token(token, max(10, width // 4))
 
 
 def relative_bars(shares: Sequence[float], size: int, drop: int) -> Column:
@@ -45,7 +44,7 @@ def before_columns(predictions: list[Prediction]) -> list[Column]:
 
 def candidate_cell(candidate: Candidate, width: int) -> Line:
     share = f"{candidate.prob:.0%}" if candidate.prob >= 0.01 else "<1%"
-    return [(f"{share:>4} ", "dim"), (clip(visible(candidate.token), width), tint(candidate.prob))]
+    return [(f"{share:>4} ", "dim"), (short_token(candidate.token, width), tint(candidate.prob))]
 
 
 def side_by_side(lists: Sequence[Sequence[Candidate]], width: int) -> list[Column]:

@@ -7,7 +7,7 @@ from rich.cells import cell_len
 from unembed.results.vocabulary import Similarity, Tokenization
 from unembed.views.escape import visible
 from unembed.views.formats import counted
-from unembed.views.lines import MAX_WIDTH, Column, Line, clip, facts, heading, paragraph, percent, table
+from unembed.views.lines import MAX_WIDTH, Column, Line, clip, facts, heading, paragraph, percent, short_token, table
 from unembed.views.tokens import relative_bars, token_label
 
 
@@ -16,7 +16,7 @@ def token_chips(tokens: Sequence[str], ids: Sequence[int], width: int) -> list[L
     chips: list[Line] = [[]]
     used = 0
     for token, number in zip(tokens, ids, strict=True):
-        text = clip(visible(token), width - 8)
+        text = short_token(token, width - 8)
         size = cell_len(f"{text}{number}") + 3
         if used + size - 2 > width:
             chips.append([])

@@ -4,8 +4,20 @@ from unembed.results.candidates import Candidate
 from unembed.results.inspection import Inspection
 from unembed.results.interpretability import Cause, TargetLogit, Together, Why
 from unembed.views.colours import signed
-from unembed.views.escape import one_line, visible
-from unembed.views.lines import MAX_WIDTH, Cell, Column, Line, Span, clip, heading, paragraph, percent, stacked, table
+from unembed.views.escape import one_line
+from unembed.views.lines import (
+    MAX_WIDTH,
+    Cell,
+    Column,
+    Line,
+    Span,
+    heading,
+    paragraph,
+    percent,
+    short_token,
+    stacked,
+    table,
+)
 
 _TOKENS_LISTED = 3
 _PROMPT_LINES = 3
@@ -13,31 +25,27 @@ _PROMPT_LINES = 3
 _FIRST_TOKEN = "Switching off the first token can upset any prediction, so its row proves little."
 
 
-def _label(token: str) -> str:
-    return clip(visible(token), 16)
-
-
 def _prediction(top: Candidate, target_id: int) -> Line:
     if top.id == target_id:
-        return [("still ", "dim"), (_label(top.token), "")]
-    return [(_label(top.token), "bold"), (f" {percent(top.prob)}", "dim")]
+        return [("still ", "dim"), (short_token(top.token), "")]
+    return [(short_token(top.token), "bold"), (f" {percent(top.prob)}", "dim")]
 
 
 def _describe(cause: Cause, tokens: list[str]) -> Cell:
     if cause.position is not None:
-        return [("the token ", "dim"), (_label(tokens[cause.position]), "bold"), (f" at {cause.position}", "dim")]
+        return [("the token ", "dim"), (short_token(tokens[cause.position]), "bold"), (f" at {cause.position}", "dim")]
     return [("the head " if cause.neuron is None else "the neuron ", "dim"), (cause.site, "bold")]
 
 
 def _introduction(result: Inspection, why: Why, target: TargetLogit, width: int) -> list[Line]:
-    name, top = _label(target.token), result.positions[-1].top_logprobs[0]
+    name, top = short_token(target.token), result.positions[-1].top_logprobs[0]
     text: list[str | Span] = ["The model gives ", (name, "bold"), f" a probability of {percent(why.prob)}"]
-    text += [", its highest."] if top.id == target.id else [", and prefers ", (_label(top.token), "bold"), "."]
+    text += [", its highest."] if top.id == target.id else [", and prefers ", (short_token(top.token), "bold"), "."]
     if result.interventions:
         text.append(f" That is with {one_line(', '.join(result.interventions))}.")
     action = "set to their means" if result.mean_from else "switched off"
     text.append(f" To see why, parts of the prompt and of the model were {action}, one at a time.")
-    title = f"Why {name}?" if target.versus is None else f"Why {name} and not {_label(target.versus)}?"
+    title = f"Why {name}?" if target.versus is None else f"Why {name} and not {short_token(target.versus)}?"
     return [heading(title, width), *paragraph(width, *text)]
 
 
@@ -61,7 +69,7 @@ def _table(causes: list[Cause], tokens: list[str], why: Why, target: TargetLogit
         changes.append("")
     columns = [
         Column("without", names, "<"),
-        Column(f"{_label(target.token)} has", [percent(each.prob) for each in runs]),
+        Column(f"{short_token(target.token)} has", [percent(each.prob) for each in runs]),
         *([Column("its lead changes", changes, drop=2)] if target.versus is not None else []),
         Column("the likeliest token is", [_prediction(each.top, target.id) for each in runs], "<", drop=1),
     ]

@@ -12,10 +12,9 @@ from matplotlib.figure import SubFigure
 from matplotlib.ticker import MaxNLocator, NullLocator, StrMethodFormatter
 from rich.cells import cell_len
 
-from unembed.views.escape import visible
 from unembed.views.figures.canvas import Panel
 from unembed.views.figures.colours import ink_on, series_colour
-from unembed.views.lines import clip
+from unembed.views.lines import short_token
 
 LETTER_INCHES = 0.07  # about the width of a letter in a tick's label
 _LABEL_INCHES = 0.14  # the least distance between two ticks' labels
@@ -41,13 +40,9 @@ class Series(NamedTuple):
     errors: Sequence[float] | None = None
 
 
-def token_label(token: str, size: int = 16) -> str:
-    return clip(visible(token), size)
-
-
 def token_ticks(title: str, tokens: Sequence[str], inches: float = _MAX_SIDE_INCHES) -> Ticks:
     """Label tokens, with their positions too if there are so many that some labels may be left out."""
-    labels = [token_label(token) for token in tokens]
+    labels = [short_token(token) for token in tokens]
     is_long = len(tokens) * _LABEL_INCHES > inches + 1e-6
     return Ticks(title, [f"{label} @{i}" for i, label in enumerate(labels)] if is_long else labels)
 

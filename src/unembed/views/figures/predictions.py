@@ -13,9 +13,10 @@ from unembed.results.scores import Ranking
 from unembed.results.summary import MeanLayer
 from unembed.results.vocabulary import Similarity
 from unembed.views.figures.canvas import Panel
-from unembed.views.figures.charts import Series, Ticks, bar_chart, heat_map, line_chart, token_label, token_ticks
+from unembed.views.figures.charts import Series, Ticks, bar_chart, heat_map, line_chart, token_ticks
 from unembed.views.figures.colours import magnitude
 from unembed.views.figures.texts import SURPRISAL, along_text, in_bits
+from unembed.views.lines import short_token
 from unembed.views.sites import layer_name
 
 _MAX_BARS = 40
@@ -39,7 +40,7 @@ def next_token_panel(result: Inspection) -> Panel:
     top = position.top_logprobs[: _MAX_BARS // 2 if position.displaced or position.named else _MAX_BARS]
     others = {each.id: each for each in [*position.named, *(position.displaced or [])] if each.rank > len(top)}
     rows = [*top, *others.values()]
-    labels = [token_label(each.token) + (f" (#{each.rank:,})" if each.id in others else "") for each in rows]
+    labels = [short_token(each.token) + (f" (#{each.rank:,})" if each.id in others else "") for each in rows]
     series = [Series("before", [each.prob_before or 0 for each in rows])] if result.interventions else []
     series.append(Series("after" if result.interventions else "model", [each.prob for each in rows]))
     series += [Series("sampled", [each.sample_prob or 0 for each in rows])] if result.sampler else []
@@ -47,7 +48,7 @@ def next_token_panel(result: Inspection) -> Panel:
 
 
 def _candidate_grid(title: str, rows: Sequence[Sequence[Prediction]], x: Ticks, y: Ticks, size: int) -> Panel:
-    texts = [[token_label(each.token, size) for each in row] for row in rows]
+    texts = [[short_token(each.token, size) for each in row] for row in rows]
     return heat_map(title, [[each.prob for each in row] for row in rows], shares, "probability", x, y, texts)
 
 
@@ -75,7 +76,7 @@ def lens_panels(result: Inspection) -> list[Panel]:
     if len(stacks) == 1:
         panels = [_top_candidates("Logit lens: the prediction after each layer", stacks[0], layers)]
         series = [
-            Series(token_label(each.token), [view.named[i].rank for view in stacks[0]]) for i, each in enumerate(named)
+            Series(short_token(each.token), [view.named[i].rank for view in stacks[0]]) for i, each in enumerate(named)
         ]
         title = f"Logit lens: the rank of {series[0].name if len(series) == 1 else 'each token'}"
         return panels + ([line_chart(title, series, "rank", layers)] if series else [])
@@ -85,7 +86,7 @@ def lens_panels(result: Inspection) -> list[Panel]:
     for i, each in enumerate(named[:_MAX_NAMED_GRIDS]):
         ranks = [[view.named[i].rank for view in views] for views in by_layer]
         texts = [[str(rank) for rank in row] for row in ranks]
-        title = f"Logit lens: the rank of {token_label(each.token)}"
+        title = f"Logit lens: the rank of {short_token(each.token)}"
         panels.append(
             heat_map(
                 title,
@@ -114,15 +115,15 @@ def mean_lens_panel(layers: list[MeanLayer]) -> Panel:
 
 
 def ranking_panels(result: Ranking) -> list[Panel]:
-    choices = sorted(result.choices, key=lambda choice: -choice.ranking_score)
+    choices = result.best_first
     series = [Series("before", [each.prob_before or 0 for each in choices])] if result.interventions else []
     series.append(Series("after", [each.prob for each in choices]))
-    labels = [token_label(each.text, 40).replace("␣", " ").strip() or "␣" for each in choices]
+    labels = [short_token(each.text, 40).replace("␣", " ").strip() or "␣" for each in choices]
     return [_ranked_bars("Choices", labels, series, "share among the choices")]
 
 
 def similarity_panels(result: Similarity) -> list[Panel]:
     rows = result.neighbors or [result.itself]
-    title = f"Nearest to {token_label(result.itself.token)} in the output embedding"
-    labels = [token_label(each.token) for each in rows]
+    title = f"Nearest to {short_token(result.itself.token)} in the output embedding"
+    labels = [short_token(each.token) for each in rows]
     return [_ranked_bars(title, labels, [Series("", [each.cosine for each in rows])], "cosine similarity")]

@@ -21,7 +21,7 @@ from unembed.views.figures.charts import Series, Ticks, bar_chart
 from unembed.views.figures.circuits import PART_NAMES, attribution_panel, site_bars, site_panels
 from unembed.views.figures.experts import expert_panels
 from unembed.views.formats import counted
-from unembed.views.lines import clip
+from unembed.views.lines import clip, clip_start
 
 
 def _quoted(tokens: list[str]) -> str:
@@ -31,7 +31,7 @@ def _quoted(tokens: list[str]) -> str:
         lambda run: bytes.fromhex(run[0].replace("\\x", "")).decode(errors="backslashreplace"),
         "".join(tokens),
     )
-    return f"“{clip(one_line(text)[::-1], 80)[::-1]}”"
+    return f"“{clip_start(one_line(text), 80)}”"
 
 
 def _joined(*notes: str | None) -> str:

@@ -17,10 +17,10 @@ from unembed.results.vocabulary import Tokenization
 from unembed.text.detokenizer import Detokenizer
 from unembed.views.escape import one_line
 from unembed.views.figures.canvas import Panel
-from unembed.views.figures.charts import Series, Ticks, bar_chart, colour_bar, line_chart, token_label
+from unembed.views.figures.charts import Series, Ticks, bar_chart, colour_bar, line_chart
 from unembed.views.figures.colours import ink_on, magnitude
 from unembed.views.formats import counted
-from unembed.views.lines import clip
+from unembed.views.lines import clip, short_token
 
 SURPRISAL = "surprisal (bits)"
 _MAX_BARS = 40
@@ -83,7 +83,7 @@ def along_text(title: str, pieces: Sequence[str], series: Sequence[Series], meas
     Only bars show every series, and the others show the last.
     """
     if len(pieces) <= _MAX_BARS or unit == "region":
-        labels = [token_label(each) if unit == "token" else clip(one_line(each.strip()), 28) for each in pieces]
+        labels = [short_token(each) if unit == "token" else clip(one_line(each.strip()), 28) for each in pieces]
         return bar_chart(title, series, measure, Ticks(unit, labels), sideways=unit == "region")
     if len(pieces) <= _MAX_SHADED_TOKENS:
         return shaded_text(title, pieces, series[-1].values, measure)
