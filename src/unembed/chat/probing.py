@@ -38,9 +38,12 @@ class UnknownSyntax(Exception):
     """The rendered calls don't have a form that can be constrained and parsed."""
 
 
+def as_objects(calls: Calls) -> list[dict[str, Any]]:
+    return [{"name": name, "arguments": arguments} for name, arguments in calls]
+
+
 def _answer(content: str, calls: Calls) -> Message:
-    functions = [{"name": name, "arguments": arguments} for name, arguments in calls]
-    tool_calls = [{"id": _CALL_ID, "type": "function", "function": function} for function in functions]
+    tool_calls = [{"id": _CALL_ID, "type": "function", "function": function} for function in as_objects(calls)]
     return {"role": "assistant", "content": content} | ({"tool_calls": tool_calls} if calls else {})
 
 

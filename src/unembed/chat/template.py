@@ -72,15 +72,20 @@ class ChatTemplate:
         defaults = {"tools": None, "documents": None, **self._tokenizer.special_tokens_map}
         return sandbox.render(self.source, {**defaults, **variables, "messages": messages})
 
-    def _probe(self, roles: Sequence[str], roles_with_parts: Collection[str] | None = None) -> str | None:
-        """Render a sample conversation with these roles, or return None if the template rejects it."""
-        messages = [{"role": role, "content": slot} for role, slot in zip(roles, _SLOTS, strict=False)]
+    def _try_render(
+        self, messages: list[Message], variables: dict[str, Any], roles_with_parts: Collection[str] | None = None
+    ) -> str | None:
         try:
-            return self._render(messages, {"add_generation_prompt": False}, roles_with_parts)
+            return self._render(messages, {"add_generation_prompt": False} | variables, roles_with_parts)
         except sandbox.TemplateTimeout:
             raise
         except InputError:  # The template may take only one turn, or need or reject a system message.
             return None
+
+    def _probe(self, roles: Sequence[str], roles_with_parts: Collection[str] | None = None) -> str | None:
+        """Render a sample conversation with these roles, or return None if the template rejects it."""
+        messages = [{"role": role, "content": slot} for role, slot in zip(roles, _SLOTS, strict=False)]
+        return self._try_render(messages, {}, roles_with_parts)
 
     def _roles_rendered(self, roles_with_parts: Collection[str]) -> set[str]:
         """Return the roles whose text isn't silently lost from the first sample that the template accepts."""
@@ -103,12 +108,7 @@ class ChatTemplate:
 
     def sample(self, messages: list[Message], **variables: Any) -> str:
         """Render sample messages, or return an empty text if the template rejects them."""
-        try:
-            return self._render(messages, {"add_generation_prompt": False} | variables)
-        except sandbox.TemplateTimeout:
-            raise
-        except InputError:
-            return ""
+        return self._try_render(messages, variables) or ""
 
     def sample_prompt(self, thinks: bool) -> str:
         """Render the prompt for an answer to a sample question, with thinking on or off."""
@@ -120,7 +120,7 @@ class ChatTemplate:
         return self.sample_prompt(thinks=True) != self.sample_prompt(thinks=False)
 
     @cached_property
-    def takes_system_message(self) -> bool:
+    def _takes_system_message(self) -> bool:
         return _SLOTS[0] in (self._probe(_ROLES) or "")
 
     def has_token(self, name: str) -> bool:
@@ -133,9 +133,15 @@ class ChatTemplate:
         turns = [*config.get("opening_messages", ()), *messages[len(given) :]]
         if given or not turns or not (system := config.get("default_system_message")):
             return given + turns
-        if self.takes_system_message:
-            return [{"role": "system", "content": system}, *turns]
-        return [turns[0] | {"content": f"{system}\n\n{turns[0]['content']}"}, *turns[1:]]
+        return self.with_instruction(turns, system)
+
+    def with_instruction(self, messages: list[Message], instruction: str) -> list[Message]:
+        """Add a text to the system message or, if the template takes none, before the first message's own."""
+        first, *rest = messages
+        if first["role"] != "system" and self._takes_system_message:
+            return [{"role": "system", "content": instruction}, *messages]
+        texts = [first["content"], instruction] if first["role"] == "system" else [instruction, first["content"]]
+        return [first | {"content": "\n\n".join(filter(None, texts))}, *rest]
 
     def _merge_system_message(self, messages: list[Message]) -> list[Message]:
         """Move the system message into the first user message, if the template would drop it."""

@@ -10,6 +10,7 @@ from unembed.chat.probing import (
     Calls,
     CallWriter,
     UnknownSyntax,
+    as_objects,
     learn_calls,
     learn_template_calls,
     shows_results,
@@ -26,12 +27,8 @@ If no tool is needed, answer as usual."""
 _OPTIONAL_OPENING = "<|python_tag|>"  # A model that has this token may put it before a call that has no other marker.
 
 
-def _as_objects(calls: Calls) -> list[dict[str, Any]]:
-    return [{"name": name, "arguments": arguments} for name, arguments in calls]
-
-
 def _tagged_json(calls: Calls) -> str:
-    return "\n".join(f"<tool_call>\n{to_json(call)}\n</tool_call>" for call in _as_objects(calls))
+    return "\n".join(f"<tool_call>\n{to_json(call)}\n</tool_call>" for call in as_objects(calls))
 
 
 def _python_list(calls: Calls) -> str:
@@ -45,14 +42,10 @@ def _python_list(calls: Calls) -> str:
 # Some templates leave it to the caller to write earlier calls. A token in the vocabulary then shows the model's form.
 _WRITERS_BY_TOKEN: dict[str, CallWriter] = {
     "<|tool_call_start|>": _python_list,
-    "<|/tool_call|>": lambda calls: f"<|tool_call|>{to_json(_as_objects(calls))}<|/tool_call|>",
-    "<|tool_call|>": lambda calls: f"<|tool_call|>{to_json(_as_objects(calls))}",
+    "<|/tool_call|>": lambda calls: f"<|tool_call|>{to_json(as_objects(calls))}<|/tool_call|>",
+    "<|tool_call|>": lambda calls: f"<|tool_call|>{to_json(as_objects(calls))}",
     "<tool_call>": _tagged_json,
 }
-
-
-def _joined(*texts: str) -> str:
-    return "\n\n".join(filter(None, texts))
 
 
 class ToolForm:
@@ -91,15 +84,7 @@ class ToolForm:
             return messages, variables
         example = self._write([("tool_name", {"parameter": "value"})])
         instruction = _INSTRUCTION.format(tools="\n".join(map(to_json, variables["tools"])), example=example)
-        return self._with_instruction(messages, instruction), variables | {"tools": None}
-
-    def _with_instruction(self, messages: list[Message], instruction: str) -> list[Message]:
-        first, *rest = messages
-        if first["role"] == "system":
-            return [first | {"content": _joined(first["content"], instruction)}, *rest]
-        if self._template.takes_system_message:
-            return [{"role": "system", "content": instruction}, *messages]
-        return [first | {"content": _joined(instruction, first["content"])}, *rest]
+        return self._template.with_instruction(messages, instruction), variables | {"tools": None}
 
 
 def _calls_as_text(message: Message, write: CallWriter) -> Message:

@@ -63,9 +63,7 @@ class ContentTokens:
     def push(self, tokens: Sequence[Token], text: str) -> list[Token]:
         """Take more tokens and the text that they add to the answer. Return the tokens that have now appeared."""
         for token in tokens:
-            if (
-                token.part == "reasoning"
-            ):  # No text comes before the thinking, so what is held was a part of its marker.
+            if token.part == "reasoning":  # No text comes before the thinking, so what is held was in its marker.
                 self._held.clear()
                 self._decoded = 0
                 continue

@@ -68,8 +68,8 @@ class Parameters:
     prompt_logprobs: int | None = None
 
 
-def pop_flag(body: dict[str, Any], name: str, default: bool = False) -> bool:
-    value = body.pop(name, default)
+def pop_flag(body: dict[str, Any], name: str) -> bool:
+    value = body.pop(name, False)
     if not isinstance(value, bool):
         raise ApiError(f"`{name}` must be true or false.", name)
     return value

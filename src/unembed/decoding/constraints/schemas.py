@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from unembed.chat.call_parser import referenced
 from unembed.decoding.constraints.schema_libraries import Schema, rewrite_for_llguidance
 from unembed.errors import InputError, UnembedError
 
@@ -154,9 +155,7 @@ class _ObjectCloser:
         reference = schema.get("$ref")
         if not isinstance(reference, str) or not reference.startswith("#") or reference in followed:
             return None
-        target: Any = self._root
-        for step in reference.split("/")[1:]:
-            target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
+        target = referenced(reference, self._root)
         return target if isinstance(target, dict) else None
 
     def _parts(self, schema: object, followed: tuple[str, ...], without: str = "") -> Iterator[Schema]:
