@@ -37,7 +37,7 @@ class TableRow(dict[str, Any]):
     fault: str | None = None  # If it is set, it says why the row can't be run.
 
 
-class Header(NamedTuple):
+class TableHeader(NamedTuple):
     delimiter: str
     position: int  # This many records, such as a title, come before the header.
     names: list[str]
@@ -70,14 +70,14 @@ def _is_a_title(records: list[list[str]], position: int, next_position: int) -> 
     return is_wider and sum(bool(cell.strip()) for cell in records[position]) == 1
 
 
-def _header_at(records: list[list[str]], position: int, delimiter: str) -> Header:
+def _header_at(records: list[list[str]], position: int, delimiter: str) -> TableHeader:
     """Make a header from a record, keeping any unnamed last columns that a row uses."""
     cells = records[position]
     used = max(len(_names(record[: len(cells)])) for record in records[position:])
-    return Header(delimiter, position, _names(cells, least=used))
+    return TableHeader(delimiter, position, _names(cells, least=used))
 
 
-def find_header(lines: Sequence[str], wanted: Sequence[str], prefer_tabs: bool = False) -> Header | None:
+def find_header(lines: Sequence[str], wanted: Sequence[str], prefer_tabs: bool = False) -> TableHeader | None:
     """Find the first record with all the wanted columns, or with `prompt` or `text` if none are named.
 
     If several delimiters give a header, take the one with the most columns, then the one that most later records fit.
@@ -117,7 +117,7 @@ def _dialect(records: list[list[str]], delimiter: str) -> Dialect:
     return Dialect(delimiter, "," if has_comma else ".")
 
 
-def _check_title(title: list[list[str]], header: Header, name: str) -> None:
+def _check_title(title: list[list[str]], header: TableHeader, name: str) -> None:
     """Warn that the lines above the header are skipped, or raise an error if they look like a table's rows."""
     widths = [sum(bool(cell.strip()) for cell in record) for record in title]
     if widths and min(widths) >= max(2, len(header.names)):
@@ -238,7 +238,7 @@ def _is_quoted_tsv(records: Iterable[_Record], width: int, has_quoted_header: bo
     return readings == {"quoted"}
 
 
-def _rows(records: Iterable[_Record], header: Header, dialect: Dialect) -> Iterator[TableRow]:
+def _rows(records: Iterable[_Record], header: TableHeader, dialect: Dialect) -> Iterator[TableRow]:
     """Yield a row for each record that isn't blank. A malformed one keeps all its text, and has a `fault`."""
     width = len(header.names)
     for line, cells, fault, _ in records:

@@ -13,7 +13,7 @@ CHUNK_CHARACTERS = 1 << 16
 _OVERLAP_CHARACTERS = 1 << 10  # A quarter of this must exceed WordPiece's limit on a word's length, which is 100.
 
 
-class _Chunk:
+class _TextChunk:
     def __init__(self, inner: InnerTokenizer, text: str, start: int, size: int) -> None:
         self.start = start
         self.end = min(len(text), start + size)
@@ -39,7 +39,7 @@ class _Chunk:
 
 
 def encode_in_chunks(inner: InnerTokenizer, text: str) -> list[int]:
-    chunk = _Chunk(inner, text, 0, CHUNK_CHARACTERS)
+    chunk = _TextChunk(inner, text, 0, CHUNK_CHARACTERS)
     if chunk.end == len(text):
         return chunk.ids
     ids: list[int] = []
@@ -48,7 +48,7 @@ def encode_in_chunks(inner: InnerTokenizer, text: str) -> list[int]:
     while chunk.end < len(text):
         restart = chunk.index(chunk.end - _OVERLAP_CHARACTERS)
         if restart < len(chunk.ids):
-            next_chunk = _Chunk(inner, text, chunk.offset(restart), CHUNK_CHARACTERS)
+            next_chunk = _TextChunk(inner, text, chunk.offset(restart), CHUNK_CHARACTERS)
             span = next_chunk.start + _OVERLAP_CHARACTERS // 4, chunk.end - _OVERLAP_CHARACTERS // 4
             # BPE reports offsets too early after a character that it drops. In repetitive text the tokens could still
             # match, but the shift leaves a gap at the word's end.
@@ -58,5 +58,5 @@ def encode_in_chunks(inner: InnerTokenizer, text: str) -> list[int]:
                 chunk = next_chunk
                 emitted = next_chunk.index(span[0])
                 continue
-        chunk = _Chunk(inner, text, chunk.start, 2 * (chunk.end - chunk.start))
+        chunk = _TextChunk(inner, text, chunk.start, 2 * (chunk.end - chunk.start))
     return ids + chunk.ids[emitted:]
