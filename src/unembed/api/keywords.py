@@ -14,6 +14,7 @@ from unembed.settings.call import SETTINGS
 from unembed.settings.runtime import RUNTIME
 
 type Sites = str | int | Sequence[str | int]
+type ProgressCallback = Callable[[int, int], None]  # It is given the amount done and the total.
 
 
 class LoadKeywords(TypedDict, total=False):
