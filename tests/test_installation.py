@@ -54,6 +54,22 @@ def test_good_options_are_read_without_pydantic(tiny, tmp_path, program):
     assert "pydantic" not in done.err
 
 
+def test_a_plain_generate_imports_only_what_it_needs(tiny):
+    report = run("generate", "The cat", "-m", tiny, "-n", 1, env={"PYTHONPROFILEIMPORTTIME": "1"}).err
+    modules = {line.rpartition("|")[2].strip() for line in report.splitlines()}
+    assert not modules & {"torch", "numba", "rich", "jinja2", "gguf", "llguidance", "huggingface_hub.hf_api", "psutil"}
+
+    def imported_from(package):
+        return {name.removeprefix(f"unembed.{package}.") for name in modules if name.startswith(f"unembed.{package}.")}
+
+    assert imported_from("results") == {"base", "candidates", "generation", "tool_calls"}
+    assert imported_from("chat") == {"answer_format", "messages"}
+    assert imported_from("views") == {"answers", "escape", "formats", "progress"}
+    assert imported_from("batch") == {"files"}
+    assert imported_from("decoding.constraints") == {"base"}
+    assert not any(map(imported_from, ("checkpoint.gguf", "interpret", "scoring", "server", "model")))
+
+
 SHELLS = {
     "bash": 'eval "$SCRIPT"; COMP_WORDS=(generate --model dis); COMP_CWORD=2;'
     " _generate_completion generate; echo $COMPREPLY",
