@@ -8,11 +8,7 @@ from typing import TYPE_CHECKING, Unpack
 
 import numpy as np
 
-from unembed.api.keywords import (
-    GenerateKeywords,
-    SamplingKeywords,
-    expand_keywords,
-)
+from unembed.api.keywords import GenerateKeywords, SamplingKeywords, expand_keywords
 from unembed.decoding.context_shift import ContextShift
 from unembed.decoding.distribution import Distribution
 from unembed.decoding.stream import Stream

@@ -6,11 +6,7 @@ from typing import TYPE_CHECKING, Literal, Unpack
 
 import numpy as np
 
-from unembed.api.keywords import (
-    InspectKeywords,
-    ProgressCallback,
-    expand_keywords,
-)
+from unembed.api.keywords import InspectKeywords, ProgressCallback, expand_keywords
 from unembed.arrays import Floats
 from unembed.engine.batch import run_in_order
 from unembed.engine.requests import project

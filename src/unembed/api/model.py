@@ -5,11 +5,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 from unembed.api.generating import GeneratingMethods
 from unembed.api.inspecting import InspectingMethods
-from unembed.api.keywords import (
-    LoadKeywords,
-    PromptKeywords,
-    expand_keywords,
-)
+from unembed.api.keywords import LoadKeywords, PromptKeywords, expand_keywords
 from unembed.api.scoring import ScoringMethods
 from unembed.errors import InputError
 from unembed.prompts import Prompt

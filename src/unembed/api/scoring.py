@@ -4,12 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Literal, Unpack
 
-from unembed.api.keywords import (
-    CompareKeywords,
-    ProgressCallback,
-    ScoreKeywords,
-    expand_keywords,
-)
+from unembed.api.keywords import CompareKeywords, ProgressCallback, ScoreKeywords, expand_keywords
 from unembed.engine.batch import run_in_order
 from unembed.loaded_model import LoadedModel
 from unembed.prompts import Prompt
