@@ -29,8 +29,7 @@ def optimized_module(target: Target) -> llvm.ModuleRef:
     for value in (*module.functions, *module.global_variables):
         if value.name != ENTRY_POINT and not value.is_declaration:
             value.linkage = "internal"
-    if target.isa == "neon":  # or the draft model's one-row tile would work its shifts out again for every four inputs
-        llvm.set_option("unembed", "--unroll-threshold=800")
+    llvm.set_option("unembed", "--unroll-threshold=800")  # or a tile would work out its shifts for every four inputs
     llvm.set_option("unembed", "--disable-loop-idiom-all")  # or a loop could become a call of memset or memcpy
     for level in (3, 1):  # the second round finds that nothing can raise, and drops Numba's calls into Python
         builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=level))

@@ -58,7 +58,7 @@ ENTRY_POINT = "unembed_run"  # the symbol that the machine code exports
 GROUP_SIZE = 32  # the inputs in a quantization group, which share a scale
 GROUP_WORDS = GROUP_SIZE // 4 + 2  # the 32-bit words in a group of activations: its bytes, offset sum and scale
 EXACT_SLICES = 3  # the int8 rows that add up to a row of activations, to float32's precision
-SLICE_WORDS = GROUP_SIZE // 4 + 4  # the words in a slice's group: its bytes, scale, sum, and the sum of each half
+SLICE_WORDS = GROUP_SIZE // 4 + 4  # the words in a slice's group: its bytes, step, sum, and the sum of each half
 UNPACKED_BYTES = 8192  # the codes of a panel that a thread unpacks at once
 # The 16 values that a code of ggml's IQ4 types stands for.
 IQ4_VALUES = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
@@ -193,5 +193,5 @@ def head_floats(head_dim: int, lanes: int) -> int:
 
 
 def block_scratch_floats(lanes: int) -> int:
-    """Return the scratch space for a product with BLOCKS: a copy of its OP, unpacked codes and scales, and sums."""
-    return OP_FLOATS + UNPACKED_BYTES // 4 + UNPACKED_BYTES // 8 + (1 + MAX_ROWS * EXACT_SLICES) * lanes
+    """Return the scratch space for a product with BLOCKS: a copy of its OP, an unpacked chunk, and sums."""
+    return OP_FLOATS + UNPACKED_BYTES // 4 + UNPACKED_BYTES // 8 + 64 + MAX_ROWS * EXACT_SLICES * lanes

@@ -9,6 +9,7 @@ import numpy as np
 
 from unembed.backends.cpu.kernels import blocks, experts, rowwise
 from unembed.backends.cpu.kernels.attention import attend, store_kv
+from unembed.backends.cpu.kernels.block_unpacking import embed_blocks
 from unembed.backends.cpu.kernels.linear import HAS_BLOCKS, linear
 from unembed.backends.cpu.kernels.recurrence import convolve, delta_rule
 from unembed.backends.cpu.kernels.refine import refine
@@ -107,7 +108,7 @@ def _run_row(op: Struct, call: Struct, row: int, scratch: Pointer) -> None:
     elif op.opcode == OpCode.STORE_KV:
         store_kv(op, call, row)
     elif HAS_BLOCKS and op.opcode == OpCode.EMBED and op.format == WeightFormat.BLOCKS:
-        blocks.embed_blocks(op, call, row, scratch)
+        embed_blocks(op, call, row, scratch)
     elif op.opcode == OpCode.EMBED:
         rowwise.embed(op, call, row)
     elif op.opcode == OpCode.MULTIPLY:

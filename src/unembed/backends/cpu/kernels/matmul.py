@@ -39,7 +39,7 @@ type Matrix = tuple[Pointer, int]  # the first row, and the floats from one row 
 
 
 @kernel
-def _from_row(matrix: Matrix, row: int) -> Matrix:
+def from_row(matrix: Matrix, row: int) -> Matrix:
     return matrix[0] + row * matrix[1], matrix[1]
 
 
@@ -134,32 +134,32 @@ def _integer_tile(bits: int) -> Callable[[int], Kernel]:
     return make
 
 
-def _dispatch_by_height(make: Callable[[int], Kernel], heights: tuple[int, ...]) -> Kernel:
+def dispatch_by_height(make: Callable[[int], Kernel], heights: tuple[int, ...]) -> Kernel:
     """Make a kernel that runs the tallest tile that fits the rows, and returns that tile's height."""
     height = heights[0]
     tile = make(height)
     if height == 1:
 
         @kernel
-        def run_one(rows: int, out: Matrix, start: Matrix, x: Matrix, w: Pointer, depth: int, ahead: Pointer) -> int:
-            tile(out, start, x, w, depth, ahead)
+        def run_one(rows: int, operands: tuple[Any, ...]) -> int:
+            tile(*operands)
             return 1
 
         return run_one
-    shorter = _dispatch_by_height(make, heights[1:])
+    shorter = dispatch_by_height(make, heights[1:])
 
     @kernel
-    def run(rows: int, out: Matrix, start: Matrix, x: Matrix, w: Pointer, depth: int, ahead: Pointer) -> Any:
+    def run(rows: int, operands: tuple[Any, ...]) -> Any:
         if rows < height:
-            return shorter(rows, out, start, x, w, depth, ahead)
-        tile(out, start, x, w, depth, ahead)
+            return shorter(rows, operands)
+        tile(*operands)
         return height
 
     return run
 
 
 def tiled_product(make: Callable[[int], Kernel], heights: tuple[int, ...]) -> Kernel:
-    run_tile = _dispatch_by_height(make, heights)
+    run_tile = dispatch_by_height(make, heights)
 
     @kernel
     def product(
@@ -173,7 +173,7 @@ def tiled_product(make: Callable[[int], Kernel], heights: tuple[int, ...]) -> Ke
         row = 0
         while row < rows:
             ahead = far if row or has_short_tail else near
-            row += run_tile(rows - row, _from_row(out, row), _from_row(start, row), _from_row(x, row), w, depth, ahead)
+            row += run_tile(rows - row, (from_row(out, row), from_row(start, row), from_row(x, row), w, depth, ahead))
 
     return product
 

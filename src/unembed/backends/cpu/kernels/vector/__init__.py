@@ -137,6 +137,7 @@ def _reduction(combine: Codegen) -> Any:
 
 
 fma = _primitive(lambda a, b, c: _lanewise(_math("fma"), a, b, c))
+add_words = _primitive(lambda a, b: _lanewise(ir.IRBuilder.add, a, b))
 absolute = _primitive(lambda a: _lanewise(_math("fabs"), a))
 sqrt = _primitive(lambda a: _lanewise(_math("sqrt"), a))
 round_even = _primitive(lambda a: _lanewise(_math("roundeven"), a))
@@ -160,6 +161,13 @@ lane_numbers = _constant([float(i) for i in range(LANES)])
 @_primitive
 def lane(vector: Any, index: Any) -> tuple[Any, Codegen]:
     return types.float32, lambda builder, tile, i: builder.extract_element(builder.extract_value(tile, 0), i)
+
+
+@_primitive
+def every_row(tile: Any, first: Any, step: Any) -> tuple[Any, Codegen]:
+    """Return `tile[first::step]`, or the last row if that would be empty."""
+    rows = range(min(first.literal_value, tile.height - 1), tile.height, step.literal_value)
+    return TileType(tile.element, len(rows)), lambda b, t, *_: pack_array(b, [b.extract_value(t, i) for i in rows])
 
 
 # Memory access follows. Two 16-bit integer types stand for the two 16-bit float formats.
@@ -195,6 +203,7 @@ _binary(
     lambda pointer, _: (pointer, lambda builder, p, n: builder.gep(p, [n])),
     (types.CPointer, types.Integer),
 )
+address_of = _primitive(lambda pointer: (types.int64, lambda builder, p: builder.ptrtoint(p, I64)))
 
 
 def _read(builder: Any, pointer: Any, kind: Any) -> Any:
