@@ -2,6 +2,7 @@
 
 from contextlib import contextmanager
 from itertools import pairwise, product
+from pathlib import Path
 
 from common import THREADS, WORK, seconds
 
@@ -14,7 +15,7 @@ def gguf(name, kind=None):
         return name
     import to_gguf
 
-    path = WORK / f"{name}-{kind or 'stored'}.gguf"
+    path = WORK / f"{Path(name).name}-{kind or 'stored'}.gguf"
     if not path.exists():
         WORK.mkdir(parents=True, exist_ok=True)
         unfinished = str(path.with_suffix(".new"))

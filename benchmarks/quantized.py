@@ -23,7 +23,7 @@ from texts import QUESTIONS
 
 import unembed
 
-DRAFT = "smollm2-instruct"
+DRAFT, EXPERTS = "smollm2-instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"
 TOKENS = 80  # at most, after the first; an answer may end sooner
 SAMPLING = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0}
 
@@ -32,8 +32,11 @@ def _answer(model, prompt, seed, **settings):
     return model.generate(prompt, seed=seed, max_tokens=TOKENS + 1, **SAMPLING | settings)
 
 
-def _decode_seconds(model, prompt, seed, **settings):
-    return _answer(model, prompt, seed, **settings).timings.decode_seconds
+def _decode_seconds(model, prompt, seed, steps, **settings):
+    """Time an answer, and leave its tokens in `steps` for the peer."""
+    result = _answer(model, prompt, seed, **settings)
+    steps[:] = [[token.id] for token in result.tokens[:-1]]
+    return result.timings.decode_seconds
 
 
 def _decoding(path, variants, prompts, **settings):
@@ -46,9 +49,9 @@ def _decoding(path, variants, prompts, **settings):
         for model, options in variants.values():
             model.generate(CAT, max_tokens=16, **options)
         for seed, (prompt, ids) in enumerate(zip(prompts, prompt_ids, strict=True)):
-            steps = [[token.id] for token in _answer(first, prompt, seed, **settings).tokens[:-1]]
+            steps = []
             ours = {
-                label: partial(_decode_seconds, model, prompt, seed, **settings | options)
+                label: partial(_decode_seconds, model, prompt, seed, steps, **settings | options)
                 for label, (model, options) in variants.items()
             }
             peer = {label: partial(peers.llama_seconds, each, ids, steps) for label, each in theirs.items()}
@@ -57,13 +60,16 @@ def _decoding(path, variants, prompts, **settings):
     return {label: tokens / totals[label] for label in variants}, tokens / min(totals[label] for label in theirs)
 
 
+def _peer(path):
+    return f"llama.cpp {Path(path).stem.rpartition('-')[2]}"
+
+
 def _answers(path, variants, targets, name):
     for kind, questions in QUESTIONS.items():
         rates, best = _decoding(path, variants, questions, chat=True)
         share = f"memory at {limit('bytes') / 1e9:.0f} GB/s"
         for (label, rate), target in zip(rates.items(), targets, strict=False):
-            against = f"llama.cpp {Path(path).stem.rpartition('-')[2]}"
-            report(f"Decode {kind}{label}", name, rate, best, "tok/s", target, against, share=share, chart=True)
+            report(f"Decode {kind}{label}", name, rate, best, "tok/s", target, _peer(path), share=share, chart=True)
 
 
 def compare_decoding(path, draft=None):
@@ -73,19 +79,25 @@ def compare_decoding(path, draft=None):
     _answers(path, variants, ("≥ 1.5", "≥ 2"), Path(path).stem)
 
 
-def compare_prefill(path, count=512):
-    models = {"": unembed.load(path, draft="none"), ", int8": unembed.load(path, draft="none", quantize="int8")}
+def _prefill(path, models, targets, name, count=512):
+    """A run takes many seconds, so one of each counts, after a few tokens that bring the weights into memory."""
     ids = models[""].tokenizer.encode(MANUAL[:60_000])[:count]
     with peers.llama_cpp(path) as theirs:
-        spent = alternate(
-            3,
-            **{label: partial(cold, model, partial(model.inspect, ids)) for label, model in models.items()},
-            **{label: partial(peers.llama_seconds, peer, [], [ids]) for label, peer in theirs.items()},
-        )
+        for some in (ids[:8], ids):
+            spent = alternate(
+                1,
+                warm_up=False,
+                **{label: partial(cold, model, partial(model.inspect, some)) for label, model in models.items()},
+                **{label: partial(peers.llama_seconds, peer, [], [some]) for label, peer in theirs.items()},
+            )
     best = count / min(spent[label] for label in theirs)
-    for label, target in zip(models, ("≥ 1.2", "≥ 2.5"), strict=True):
-        rate = count / spent[label]
-        report(f"Prefill {count}{label}", Path(path).stem, rate, best, "tok/s", target, "llama.cpp", chart=True)
+    for label, target in zip(models, targets, strict=True):
+        report(f"Prefill {count}{label}", name, count / spent[label], best, "tok/s", target, _peer(path), chart=True)
+
+
+def compare_prefill(path):
+    models = {"": unembed.load(path, draft="none"), ", int8": unembed.load(path, draft="none", quantize="int8")}
+    _prefill(path, models, ("≥ 1.2", "≥ 2.5"), Path(path).stem)
 
 
 def gguf_files():
@@ -96,12 +108,21 @@ def gguf_files():
 
 def full_precision():
     """Ours runs the checkpoint as it was published, and llama.cpp its 4-bit file."""
-    _answers(peers.gguf(LARGE, "Q4_0"), {"": (unembed.load(LARGE), {})}, ["≥ 1.4"], LARGE)
+    _answers(peers.gguf(LARGE, "Q4_0"), {"": (unembed.load(LARGE, draft=DRAFT), {})}, ["≥ 1.4"], LARGE)
+
+
+def long_context():
     model = unembed.load(MEDIUM)
     ids = model.tokenizer.encode(MANUAL[:200_000])
     prompts = [model.tokenizer.inner.decode(ids[start : start + 4096]) for start in (0, 20_000)]
     rates, best = _decoding(peers.gguf(MEDIUM, "Q4_0"), {"": (model, {})}, prompts, ignore_eos=True)
     report("Decode after 4,096 tokens", MEDIUM, rates[""], best, "tok/s", "≥ 2", "llama.cpp Q4_0", chart=True)
+
+
+def experts():
+    model, path = unembed.load(EXPERTS), peers.gguf(EXPERTS)
+    _answers(path, {"": (model, {})}, ["≥ 1.5"], "Granite MoE")
+    _prefill(path, {"": model}, ["≥ 1"], "Granite MoE")
 
 
 def _chat(port, question, seed):
