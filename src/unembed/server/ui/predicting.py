@@ -7,7 +7,7 @@ import numpy as np
 from unembed.server.ui.calls import Call
 from unembed.server.ui.commands import command_after, options_for, token_options
 from unembed.server.ui.sampling import inspecting_keywords
-from unembed.server.ui.writing import end_ids
+from unembed.server.ui.writing import end_ids, ids_of
 
 _MAX_CANDIDATES = 1000
 _BINS = 120
@@ -15,7 +15,7 @@ _BINS = 120
 
 def _inspect(call: Call, *options: object, **analyses: Any) -> dict[str, Any]:
     """Inspect the prediction after the body's `ids`, with its `token`. The `options` ask for the same `analyses`."""
-    ids, token, keywords = call.get("ids", list), call.get("token", int), inspecting_keywords(call)
+    ids, token, keywords = ids_of(call), call.get("token", int), inspecting_keywords(call)
     inspection = call.model.inspect(ids, tokens=[token], **analyses, **keywords)
     options = *token_options(call.served, token), *options_for(keywords), *options
     command = command_after("inspect-logits", call.served, ids, *options)

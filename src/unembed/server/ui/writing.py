@@ -24,6 +24,14 @@ def controls(call: Call) -> object:
     return {"sampling": sampling, "can_chat": call.model.prompts.has_chat_template}
 
 
+def ids_of(call: Call) -> list[int]:
+    ids = call.get("ids", list)
+    if not ids or any(type(token) is not int for token in ids):
+        raise InputError("`ids` must be a list of token ids.")
+    call.model.prompts.parse(ids, Settings())  # This rejects an id that the model doesn't have.
+    return ids
+
+
 def end_ids(call: Call) -> set[int]:
     """Return the tokens that end a text or, if the body's `chat` is true, an answer."""
     model = call.model
@@ -41,7 +49,6 @@ def _scored(call: Call, ids: list[int], start: int) -> list[dict[str, Any]]:
     model, ends, first = call.model, end_ids(call), max(start, 1)
     if len(ids) > model.max_positions:
         raise InputError(f"The model's context of {model.max_positions:,} tokens is full.")
-    model.prompts.parse(ids, Settings())  # This rejects what isn't a list of ids.
     logprobs: list[float | None] = [None] * (first - start)
     if first < len(ids):
         score = model.score(ids[first:], context=ids[:first], window=model.max_positions, top=0, progress=call.progress)
@@ -52,13 +59,15 @@ def _scored(call: Call, ids: list[int], start: int) -> list[dict[str, Any]]:
 
 def score(call: Call) -> object:
     """Describe the body's `ids` from `start` on, for a branch of which a link has only the ids."""
-    return {"tokens": _scored(call, call.get("ids", list), max(call.get("start", int), 0))}
+    return {"tokens": _scored(call, ids_of(call), max(call.get("start", int), 0))}
 
 
 def append(call: Call) -> object:
     """Describe the tokens of the body's `text`, when it follows its `ids`."""
-    ids = call.get("ids", list)
+    ids = ids_of(call)
     added = call.model.prompts.encode_continuation(EncodedPrompt("", ids, []), call.get("text", str))
+    if not added:
+        raise InputError("The text to add is empty.")
     return {"tokens": _scored(call, ids + added, len(ids))}
 
 
@@ -89,7 +98,7 @@ def encode(call: Call) -> object:
 
 def write(call: Call) -> object:
     """Emit up to `count` tokens that follow the body's `ids`, and say why they ended."""
-    model, ids, ends = call.model, call.get("ids", list), end_ids(call)
+    model, ids, ends = call.model, ids_of(call), end_ids(call)
     with closing(model.stream(ids, max_tokens=call.get("count", int), top=0, **generating_keywords(call))) as stream:
         previous = ids[-1]
         while not isinstance(step := next(stream), Generation):
@@ -101,8 +110,7 @@ def write(call: Call) -> object:
 
 def write_command(call: Call) -> object:
     """Give the command that writes what `write` does. `messages` is the conversation, if the ids are just that."""
-    served, ids = call.served, call.get("ids", list)
-    served.model.prompts.parse(ids, Settings())
+    served, ids = call.served, ids_of(call)
     options = options_for(generating_keywords(call) | {"max_tokens": call.get("count", int)})
     if messages := call.get("messages", list, []):
         prompt = served.model.prompts.encode_for_generation(messages, Settings())

@@ -8,7 +8,7 @@ import { el, fill, press, segmented } from "../dom.js";
 
 const EXAMPLES = {
   text: ["The cat sat on the", "The capital of France is", "def fibonacci(n):"],
-  chat: ["Why is the sky blue?", "Write a haiku about rain.", "What is 17 + 25?"],
+  chat: ["Why is the sky blue?", "Write a haiku.", "What is 17 + 25?"],
 };
 
 /**
