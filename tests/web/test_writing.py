@@ -13,7 +13,9 @@ from support.running import run
 
 expect = pytest.importorskip("playwright.sync_api", reason="Playwright isn't installed").expect
 CAT = "The cat sat on the"
-TEMPLATE = "{% for m in messages %}<|end|>{{ m.content }}<|eot|>{% endfor %}{% if add_generation_prompt %}<|end|>{% endif %}"
+TEMPLATE = (
+    "{% for m in messages %}<|end|>{{ m.content }}<|eot|>{% endfor %}{% if add_generation_prompt %}<|end|>{% endif %}"
+)
 
 
 def start(page, server, prompt=CAT, length=8):
@@ -31,7 +33,9 @@ def settle(page):
 def expect_text(page, text):
     """The page escapes control characters, and waits for the rest of an incomplete one."""
     shown = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: f"\\x{ord(found[0]):02x}", text.rstrip("\ufffd"))
-    page.wait_for_function("(text) => document.querySelector('.text').textContent.replace(/\ufffd+$/, '') === text", arg=shown)
+    page.wait_for_function(
+        "(text) => document.querySelector('.text').textContent.replace(/\ufffd+$/, '') === text", arg=shown
+    )
 
 
 def candidate_ids(page):
@@ -98,7 +102,9 @@ def test_the_keyboard_alone_chooses_a_token_and_branches(page, ui):
     for key in ("Home", "ArrowRight", "ArrowRight", "ArrowLeft"):
         page.keyboard.press(key)
     expect(page.locator(".token").nth(1)).to_have_attribute("aria-selected", "true")
-    expect(page.locator('.candidate[aria-current="true"] .chip')).to_have_text(page.locator(".place .chip").text_content())
+    expect(page.locator('.candidate[aria-current="true"] .chip')).to_have_text(
+        page.locator(".place .chip").text_content()
+    )
     for key in ("Enter", "ArrowUp", "Enter"):
         page.keyboard.press(key)
     expect(page.locator(".branch")).to_have_count(3)
@@ -155,12 +161,14 @@ def test_an_error_or_a_bad_link_is_explained_and_keeps_the_prompt(page, ui):
 
 
 def test_waiting_can_be_cancelled_and_tried_again(page, ui):
-    page.route("**/ui/write", lambda route: None, times=1)  # The first request gets no answer.
+    unanswered = []
+    page.route("**/ui/write", lambda route: unanswered.append(route), times=1)
     page.goto(f"{ui.url}#length=4")
     page.get_by_role("button", name="Cancel").click()
     expect(page.get_by_role("button", name="Continue")).to_be_enabled()
     page.get_by_role("button", name="Try again").click()
     expect(page.locator(".drawn")).to_have_count(4)
+    unanswered[0].abort()
 
 
 def test_a_chat_goes_on_after_its_server_has_gone_and_come_back(page, tiny, tmp_path):
@@ -175,7 +183,7 @@ def test_a_chat_goes_on_after_its_server_has_gone_and_come_back(page, tiny, tmp_
     expect(page.locator(".task.error")).to_contain_text("The server isn't answering")
     expect(page.get_by_label("Reply")).to_have_value("More")
     expect(page.locator(".drawn")).to_have_count(3)
-    with serving_page("-m", folder, "--port", server.port):
+    with serving_page("-m", folder, port=server.port):
         page.get_by_role("button", name="Try again").click()
         expect(page.locator(".text")).to_contain_text("<|eot|><|end|>More<|eot|><|end|>")
         expect(page.get_by_label("Reply")).to_have_value("")

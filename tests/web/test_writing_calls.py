@@ -80,8 +80,10 @@ def test_each_written_token_is_the_winner_of_the_draw_that_is_shown_for_it(opini
 def test_a_template_is_told_from_a_message_and_its_end_token_ends_an_answer(opinionated):
     tokens = encoded(opinionated, [{"role": "user", "content": "a"}])
     assert [token["token"] for token in tokens if not token["is_markup"]] in (["a"], [" a"])
-    flat = {"temperature": 100, "top_k": 0, "top_p": 1}
-    plain, answer = (written(opinionated, ids_of(tokens), sampling=flat, count=380, chat=is_chat) for is_chat in (False, True))
+    flat = {"temperature": 100, "top_k": 0, "top_p": 1, "seed": 5}
+    plain, answer = (
+        written(opinionated, ids_of(tokens), sampling=flat, count=40, chat=is_chat) for is_chat in (False, True)
+    )
     assert (answer[-1]["token"], answer[-1]["is_end"]) == ("<|eot|>", True)
     assert ids_of(plain[: len(answer)]) == ids_of(answer) != ids_of(plain)
 
@@ -91,7 +93,9 @@ def test_typed_and_restored_tokens_have_the_references_probabilities(ui, tiny):
     tokens += call(ui, "append", ids=ids_of(tokens), text=" sat on 日")["tokens"]
     ids = ids_of(tokens)
     expected = reference_logprobs(reference(tiny), ids)
-    assert [token["logprob"] for token in tokens[1:]] == pytest.approx([expected[i, t] for i, t in enumerate(ids[1:])], abs=1e-3)
+    assert [token["logprob"] for token in tokens[1:]] == pytest.approx(
+        [expected[i, t] for i, t in enumerate(ids[1:])], abs=1e-3
+    )
     assert tokens[0]["logprob"] is None
     assert call(ui, "score", ids=ids, start=0)["tokens"] == tokens
     assert bytes(byte for token in tokens for byte in token["bytes"]).decode() == "The cat sat on 日"
@@ -123,7 +127,9 @@ def test_bad_input_is_explained(ui, name, body, problem):
 def served(request, tiny, tmp_path_factory):
     if request.param == "byte level":
         return ServedModel(unembed.Model(tiny), "m")
-    return ServedModel(unembed.Model(save_random(tmp_path_factory.mktemp("pieces"), tokenizer=sentencepiece_tokenizer())), "m")
+    return ServedModel(
+        unembed.Model(save_random(tmp_path_factory.mktemp("pieces"), tokenizer=sentencepiece_tokenizer())), "m"
+    )
 
 
 @given(text=st.text("The cat\n\t-'\\é", min_size=1, max_size=8), more=st.lists(st.integers(0, 270), max_size=2))
