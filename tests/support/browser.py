@@ -13,8 +13,8 @@ from unembed.cli.main import run
 
 
 @contextmanager
-def serving_page(*options):
-    arguments = command("unembed", "ui", "--port", 0, "--no-open", *options)
+def serving_page(*options, port=0):
+    arguments = command("unembed", "ui", "--port", port, "--no-open", *options)
     with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as process:
         try:
             found = next(m for line in process.stderr if (m := re.search(r"http://[\d.]+:(\d+)/", line)))

@@ -7,9 +7,8 @@ import shutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support.browser import call, messages, serving_page
+from support.browser import call, json_of, messages, serving_page
 from support.checkpoints import reference, reference_logprobs, save_random, sentencepiece_tokenizer
-from support.running import json_lines, run
 
 import unembed
 from unembed.server.ui.calls import ServedModel
@@ -31,11 +30,6 @@ def opinionated(tiny, tmp_path_factory):
         yield server
 
 
-def run_shown(words):
-    [result] = json_lines(run(words[0], "--format", "json", *words[1:]).out)
-    return result
-
-
 def encoded(server, prompt):
     return call(server, "encode", prompt=prompt, chat=not isinstance(prompt, str))["tokens"]
 
@@ -52,20 +46,20 @@ def written(server, ids, **body):
     ("prompt", "more", "option"),
     [("-it's $HOME\nand `more` ", [], "--"), ("The cat", [200, 5, 131], "--ids"), (QUESTION, [], "--system")],
 )
-def test_the_shown_command_writes_the_same_tokens(opinionated, prompt, more, option):
+def test_the_shown_command_writes_the_same_tokens(opinionated, prompt, more, option, capfd):
     ids = ids_of(encoded(opinionated, prompt)) + more
     body = {"sampling": SAMPLING, "count": 12, "messages": prompt if prompt is QUESTION else None}
     tokens = written(opinionated, ids, **body)
-    words = shlex.split(call(opinionated, "write-command", ids=ids, **body)["command"])
-    assert option in words
-    result = run_shown(words)
+    command = call(opinionated, "write-command", ids=ids, **body)["command"]
+    assert option in shlex.split(command)
+    result = json_of(command, capfd)
     assert [(each["id"], each["logprob"]) for each in result["tokens"]] == [(t["id"], t["logprob"]) for t in tokens]
 
 
 @pytest.mark.parametrize(("name", "token"), [("candidates", 131), ("output-layer", 70)])
-def test_the_shown_command_gives_the_same_inspection(opinionated, name, token):
+def test_the_shown_command_gives_the_same_inspection(opinionated, name, token, capfd):
     answer = call(opinionated, name, ids=ids_of(encoded(opinionated, "The cat")), token=token, sampling=SAMPLING)
-    assert run_shown(shlex.split(answer["command"])) == answer["inspection"]
+    assert json_of(answer["command"], capfd) == answer["inspection"]
 
 
 def test_each_written_token_is_the_winner_of_the_draw_that_is_shown_for_it(opinionated):
