@@ -92,6 +92,19 @@ def test_bad_tensors(folder, backend, change, message):
         unembed.load(folder, backend=backend)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_every_value_that_is_not_finite_is_refused_and_the_largest_are_not(folder, dtype):
+    def load_with(*values):
+        weight = torch.tensor(values, dtype=dtype).repeat(83, 72 // len(values))
+        edit_weights(folder, lambda tensors: tensors | {UP: weight})
+        return unembed.load(folder, backend="torch")
+
+    assert load_with(torch.finfo(dtype).max, torch.finfo(dtype).min)
+    for value in (math.inf, -math.inf, math.nan, -math.nan):
+        with pytest.raises(unembed.CheckpointError, match="holds NaN or infinite"):
+            load_with(1, -1, value)
+
+
 @pytest.mark.parametrize("runtime", [{"backend": "kernels"}, {"backend": "torch"}, {"quantize": "int8"}])
 def test_weights_that_overflow_are_an_error_not_text(folder, runtime):
     edit_weights(folder, lambda tensors: {name: t * 1e30 if "mlp" in name else t for name, t in tensors.items()})

@@ -6,7 +6,6 @@ from functools import reduce
 from itertools import accumulate
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,7 +19,11 @@ from unembed.model.layers import Gain, Linear
 CHUNK_ROWS = 512  # so few that they stay in the CPU's cache while they are checked and packed
 
 _DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-_EXPONENT_BITS = {torch.float32: 0x7F80_0000, torch.float16: 0x7C00, torch.bfloat16: 0x7F80}
+_INFINITY_BITS = {
+    torch.float32: (0x7F80_0000, 0xFF80_0000),
+    torch.float16: (0x7C00, 0xFC00),
+    torch.bfloat16: (0x7F80, 0xFF80),
+}
 
 _GROUPS_PER_HEAD = {"qkv_by_head": 3, "gate_by_head": 2}
 
@@ -43,10 +46,10 @@ def _read_stored(stored: StoredTensor, rows: slice) -> Tensor:
 
 
 def _is_finite(tensor: Tensor) -> bool:
-    """Return whether no value has all of its exponent's bits set. Unlike torch's test, this starts no threads."""
-    bits = tensor.view(torch.int32 if tensor.dtype == torch.float32 else torch.int16).numpy()
-    exponent = _EXPONENT_BITS[tensor.dtype]
-    return bool(np.max(bits & exponent) < exponent)
+    """Compare the values' bits with those of both infinities. Unlike torch's test, this starts no threads."""
+    data, size = tensor.view(torch.uint8).numpy(), tensor.itemsize
+    positive, negative = _INFINITY_BITS[tensor.dtype]
+    return bool(data.view(f"i{size}").max() < positive and data.view(f"u{size}").max() < negative)
 
 
 def _read(stored: StoredTensor, rows: slice = slice(None)) -> Tensor:
