@@ -1,16 +1,18 @@
 """A separate draft model changes only the speed, and the default one never stops a run."""
 
 import random
+import time
 from dataclasses import replace
 
 import numpy as np
 import pytest
 from support.checkpoints import random_ids, save_random, sentencepiece_tokenizer
-from support.running import always_speculate, error_message, feed
+from support.running import TIMEOUT_SECONDS, always_speculate, error_message, feed, run
 
 import unembed
 from unembed.api import inventory
 from unembed.backends import cache
+from unembed.backends.cpu.prepare import has_self_draft
 from unembed.backends.pages import KVSequence
 from unembed.decoding.speculative.drafts import DraftInput, SeparateDraft
 from unembed.errors import UnembedError
@@ -29,7 +31,7 @@ def assert_same(found, model, prompt="The cat"):
 
 @pytest.mark.parametrize("family", ["llama", "lfm2"])
 def test_a_drafts_logits_are_those_of_its_window_whatever_it_ran_before(tmp_path, family):
-    backend = unembed.load(save_random(tmp_path, family), quantize="int8").backend
+    backend = unembed.load(save_random(tmp_path, family)).backend
     draft, choices = SeparateDraft(backend), random.Random(0)
     texts = [random_ids(length, seed=length % 2) for length in (1, 30, 250, 330, 600)]
     for _ in range(25):
@@ -39,7 +41,7 @@ def test_a_drafts_logits_are_those_of_its_window_whatever_it_ran_before(tmp_path
         for ids, proposed, logits in zip(batch, proposals, found, strict=True):
             window = draft._window(ids)
             assert window[-min(len(ids), 50) :] == ids[-50:]
-            np.testing.assert_array_equal(logits.values, feed(backend, KVSequence(), window + proposed)[-1])
+            np.testing.assert_array_equal(logits.values, feed(backend, KVSequence(), window + proposed, draft=True)[-1])
             ids += [*proposed[: choices.randint(0, 3)], choices.randrange(300)]
 
 
@@ -121,3 +123,31 @@ def test_a_self_draft_reads_only_the_start_and_the_end_of_a_long_kv_cache(tmp_pa
 
     assert [depends_on(page, draft=True) for page in (0, 8, 23, 24, 39)] == [True, False, False, True, True]
     assert depends_on(8, draft=False)
+
+
+@pytest.mark.parametrize("kind", ["SelfDraft", "SeparateDraft"])
+def test_a_brief_run_of_a_large_model_goes_without_its_draft_until_that_is_prepared(
+    tiny, folder, fresh_cache, monkeypatch, kind
+):
+    monkeypatch.setattr("unembed.loaded_model._LARGE_MODEL_BYTES", 0)
+    monkeypatch.setattr("unembed.draft_models.default_draft", lambda model: kind == "SeparateDraft" and str(tiny))
+    first = unembed.Model(folder, is_brief=True)
+    found = first.generate("The cat", **SETTINGS)
+    assert (first.went_without_draft, first.speculator.draft) == (True, None)
+    assert unembed.load(folder).speculator.draft
+    later = unembed.Model(folder, is_brief=True)
+    assert replace(later.generate("The cat", **SETTINGS), timings=None) == replace(found, timings=None)
+    assert (later.went_without_draft, type(later.speculator.draft).__name__) == (False, kind)
+
+
+def test_the_command_leaves_a_large_models_draft_to_another_process(folder, fresh_cache):
+    script = "import unembed.cli.main as cli, unembed.loaded_model as m; m._LARGE_MODEL_BYTES = 0; cli.generate()"
+    arguments = "python", "-c", script, "The cat", "-m", folder, "--seed", 1, "-n", 8
+    first = run(*arguments)
+    assert "in the background" in first.err
+    deadline = time.monotonic() + TIMEOUT_SECONDS
+    while not has_self_draft(unembed.Model(folder).checkpoint):
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+    later = run(*arguments)
+    assert (later.out, later.err) == (first.out, "")

@@ -96,8 +96,13 @@ def generate(options: GenerateOptions) -> None:
 
 def _generate_one(config: RunConfig, options: GenerateOptions) -> None:
     prompt = read_prompt(options, config.is_chat)
-    stream = config.open_model().stream(prompt, sampling=options.samples is not None, **config.settings)
+    model = config.open_model(is_brief=True)
+    stream = model.stream(prompt, sampling=options.samples is not None, **config.settings)
     result = _show_stream(stream, options, "temperature" in config.settings)
+    if model.went_without_draft:
+        from unembed.api.background import prepare_draft
+
+        prepare_draft(config.model_name, config.runtime)
     if result is None:
         if options.format in ("json", "jsonl") or options.save or any(name in config.settings for name in CONSTRAINTS):
             raise KeyboardInterrupt  # The exit status has to show that the output is incomplete.
