@@ -9,8 +9,10 @@ import argparse
 import commands
 import engines
 import features
+import first_run
 import headline
 import instrument
+import int8
 import newer
 import quantized
 import reuse
@@ -31,6 +33,7 @@ OTHERS = (
     *(features.chat_turns, features.tables, features.sweeps),
     *(newer.large_vocabularies, newer.preparing, newer.adapters),
     features.unused_tools,
+    *(first_run.first_run, int8.int8_beside_exact),
     *(serving.clients, serving.mixed_requests),
     *(commands.start_up, commands.overheads, commands.explore),
     *(commands.scoring, commands.batches, commands.neighbours, commands.footprint, commands.many_rows),

@@ -99,7 +99,7 @@ class LoadedModel:
             if not self.went_without_draft and (smaller := draft.open(self.runtime, backend)):
                 return SeparateDraft(smaller)
         elif self._skips_draft:
-            self.went_without_draft = not (backend.has_draft or backend.is_quantized or self.checkpoint.is_quantized)
+            self.went_without_draft = not (backend.has_draft or self.checkpoint.is_quantized)
         return SelfDraft(backend) if backend.has_draft else None
 
     @cached_property

@@ -84,7 +84,7 @@ def test_rows_that_speculate_together_equal_the_same_prompts_alone(by_threads, r
         assert list(map(without_timings, together)) == list(map(without_timings, alone))
 
 
-def test_int8_has_no_draft_but_proposes_forced_tokens_and_repeats(tiny, monkeypatch):
+def test_int8_proposes_forced_tokens_and_repeats_and_has_a_draft_too(tiny, monkeypatch):
     always_speculate(monkeypatch)
     model = unembed.load(tiny, quantize="int8")
     passes = count_rows(model, monkeypatch)
@@ -94,6 +94,10 @@ def test_int8_has_no_draft_but_proposes_forced_tokens_and_repeats(tiny, monkeypa
     repeated = model.generate("The", **options)
     assert repeated.timings.accepted > 40
     assert without_timings(repeated) == without_timings(model.generate("The", speculate=False, **options))
+    options = {"seed": 0, "max_tokens": 50, "ignore_eos": True}
+    drafted = model.generate("The", **options)
+    assert drafted.timings.accepted > 20
+    assert without_timings(drafted) == without_timings(model.generate("The", speculate=False, **options))
 
 
 def test_torch_never_speculates_since_it_is_not_batch_invariant(tiny, monkeypatch):

@@ -90,9 +90,13 @@ def prepared_size(checkpoint: Checkpoint, int8: bool, self_draft: bool) -> int:
     head = spec.vocab * spec.width
     embeddings = (head if spec.tied else 2 * head) + spec.vocab * spec.layer_input_width * len(spec.layers)
     blocks = max(0, weights - embeddings)
-    bits = 8 if int8 or stored >= 4 * weights else 5
-    quantized = (blocks * (bits + _SCALE_BITS) + head * (8 + _SCALE_BITS)) / 8
-    return round(quantized + (stored * (1 - blocks / max(1, weights)) if int8 else stored + head / 8))
+
+    def quantized(bits: int) -> float:
+        return (blocks * (bits + _SCALE_BITS) + head * (8 + _SCALE_BITS)) / 8
+
+    model = quantized(8) + stored * (1 - blocks / max(1, weights)) if int8 else stored
+    draft = quantized(8 if stored >= 4 * weights and not int8 else 5) + head / 8
+    return round(model + self_draft * draft)
 
 
 def check_room(checkpoint: Checkpoint, model_bytes: int, folder: Path) -> None:

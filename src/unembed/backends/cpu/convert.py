@@ -41,8 +41,7 @@ def convert(
         decoder, sources = load_decoder(checkpoint.spec, tensors, _load_unless_matrix)
         # Progress counts the weights read. Quantizing reads a matrix twice, packing once, and a draft head twice more.
         weights, head = sum(weight.numel() for weight in decoder.parameters()), decoder.head.weight.numel()
-        total = (CALIBRATION_COST + 2) * weights + (2 * head if int8 else weights + 3 * head)
-        total = total if int8 or self_draft else weights + head
+        total = (1 + int8 + 2 * self_draft) * (weights + head) + (int8 or self_draft) * CALIBRATION_COST * weights
         done = 0
 
         def on_read(cost: int) -> None:
@@ -68,9 +67,12 @@ def write_programs(
     """Write every program with its weights, calibrated on `ids`, and return each linear layer's index by program."""
     statistics, hidden = calibrate(decoder, reader, ids) if int8 or self_draft else ({}, torch.empty(0))
 
-    def quantizer(layer: Linear | ExpertLinear) -> list[Quantized]:
+    def to_int8(layer: Linear | ExpertLinear) -> list[Quantized]:
+        return quantize(reader, layer.weight, statistics.get(layer), 8)
+
+    def to_draft(layer: Linear | ExpertLinear) -> list[Quantized]:
         # A draft model is about a third of the stored size, except its head, whose errors go straight into the logits.
-        is_wide = int8 or layer is decoder.head or layer.weight.dtype == torch.float32
+        is_wide = layer is decoder.head or (layer.weight.dtype == torch.float32 and not int8)
         return quantize(reader, layer.weight, statistics.get(layer), 8 if is_wide else 5)
 
     lowering = Lowering(WeightWriter(writer.write, reader, lanes))
@@ -79,15 +81,15 @@ def write_programs(
         if matrix:
             writer.write_checked(f"{name}_rows", lowering.lookup(matrix.weight))
     writer.write_checked("norm", lower(nn.Sequential(decoder.norm)))
-    writer.write_checked("decoder", lower(decoder, quantizer=quantizer if int8 else None))
+    writer.write_checked("decoder", lower(decoder, quantizer=to_int8 if int8 else None))
     linears = {"decoder": lowering.linears}
-    writer.write_checked("head", lower(decoder.unembed(), quantizer=quantizer if int8 else None))
+    writer.write_checked("head", lower(decoder.unembed(), quantizer=to_int8 if int8 else None))
     if self_draft:
-        writer.write_checked("draft", lower(decoder, quantizer=quantizer))
+        writer.write_checked("draft", lower(decoder, quantizer=to_draft))
         linears["draft"] = lowering.linears
         draft_head = DraftHead(decoder, reader, hidden)
         statistics.update(draft_head.statistics.items())
-        writer.write_checked("draft_head", lower(draft_head, quantizer=quantizer))
+        writer.write_checked("draft_head", lower(draft_head, quantizer=to_draft))
     for name, vector in readout_vectors(decoder, reader.chunks(decoder.head.weight)).items():
         writer.write_checked(name, vector.numpy().tobytes())
     writer.manifest |= {

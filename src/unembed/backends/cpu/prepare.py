@@ -73,7 +73,7 @@ def open_kernels(
     Without `self_draft`, no quantised copy is made to draft for the model, though one that exists is kept. With
     `with_blocks`, the kernels can run a quantised GGUF file even if the checkpoint isn't one.
     """
-    self_draft = self_draft and not (int8 or checkpoint.is_quantized)  # which are about as fast as a draft would be
+    self_draft = self_draft and not checkpoint.is_quantized  # which is about as fast as a draft would be
     rounds_activations = int8 and checkpoint.is_quantized  # which needs no copy of its own
     int8 = int8 and not rounds_activations
     target = replace(host_target(), has_blocks=checkpoint.is_quantized or with_blocks)
