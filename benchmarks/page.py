@@ -111,6 +111,16 @@ def write_long_text(page):
     wait_until_written(page)
 
 
+def clicks_while_writing(page):
+    page.get_by_role("button", name="Write", exact=True).click()
+    page.wait_for_timeout(4000)
+    page.locator(TEXT).hover()
+    page.mouse.wheel(0, -200)  # The text now stays still.
+    delays = [choose(page, i) for i in some_tokens(page, 30, 100)]
+    assert page.get_by_role("button", name="Stop").is_visible()
+    return delays
+
+
 def scroll(page):
     page.locator(TEXT).hover()
     for distance in [-100] * 100 + [100] * 100:
@@ -128,9 +138,7 @@ def main():
         assert page.locator(".drawn").count() == LONG
         report("Between frames, while they scroll", frame_gaps(page, lambda: scroll(page)), 20)
         clicks_and_branches(page, f"in {LONG:,} tokens")
-        page.get_by_role("button", name="Continue").click()
-        page.locator(TEXT).press("Home")
-        report("A click shows its candidates, while more stream", [choose(page, i) for i in range(1, 31)], 50)
+        report("A click shows its candidates, while the text streams", clicks_while_writing(page), 50)
 
 
 if __name__ == "__main__":

@@ -45,6 +45,20 @@ def test_a_call_of_any_kind_reuses_the_prefix_that_it_shares_with_an_earlier_one
     assert sum(passes) <= 3
 
 
+def test_a_text_that_is_still_being_generated_is_inspected_without_computing_it_again(model, monkeypatch):
+    passes = count_rows(model, monkeypatch)
+    settings = SEEDED | {"max_tokens": 200, "speculate": False}
+    expected = [token.id for token in model.generate([5], **settings).tokens]
+    alone = model.inspect([5, *expected[:100]])
+    model.engine.cache.clear()
+    stream = model.stream([5], **settings)
+    written = [step.token.id for step in itertools.islice(stream, 110)]
+    passes.clear()
+    assert model.inspect([5, *written[:100]]) == alone
+    assert max(passes, default=1) == 1
+    assert written + [step.token.id for step in itertools.islice(stream, 90)] == expected
+
+
 def test_a_text_that_was_scored_before_needs_no_logits_again(model, monkeypatch):
     model.score([*PREFIX, 5])
     rows, project = [], model.backend.project

@@ -87,6 +87,7 @@ class Scheduler:
                     if job.urgent:
                         budget = PREFILL_CHUNK
         if prefills:
+            self._share_decoded_tokens(list(batch), prefills)
             batch |= self._chunk_prefills(prefills, min(budget, MAX_ROWS - len(batch)))
         if self._cache_needs_trimming:  # This comes last, so that new sequences have taken the prefixes they can use.
             self._cache.trim(sequence.kv for job in self.running for sequence in job.sequences)
@@ -109,6 +110,16 @@ class Scheduler:
             elif job.needs_forward and not job.is_paused:
                 runnable.append(job)
         return runnable
+
+    def _share_decoded_tokens(self, decoding: list[SequenceState], prefills: list[SequenceState]) -> None:
+        """Cache a text that is still being generated if a new prompt is a start of it, as when a token is inspected."""
+        prompts = [sequence.ids for sequence in prefills if not len(sequence.kv)]
+        for sequence in decoding if prompts else ():
+            tokens = sequence.kv.tokens
+            # The last token is compared first, since many prompts may share a long start with it.
+            ends = (ids for ids in prompts if len(ids) <= len(tokens) and ids[-1] == tokens[len(ids) - 1])
+            if any(ids == tokens[: len(ids)] for ids in ends):
+                self.cache_prefix(sequence)
 
     def _chunk_prefills(self, prefills: list[SequenceState], budget: int) -> dict[SequenceState, int]:
         """Share `budget` tokens among prompts, skipping whatever the prefix cache has or is about to have."""

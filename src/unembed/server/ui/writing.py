@@ -99,7 +99,9 @@ def encode(call: Call) -> object:
 def write(call: Call) -> object:
     """Emit up to `count` tokens that follow the body's `ids`, and say why they ended."""
     model, ids, ends = call.model, ids_of(call), end_ids(call)
-    with closing(model.stream(ids, max_tokens=call.get("count", int), top=0, **generating_keywords(call))) as stream:
+    # Speculative decoding gives the same text sooner, but in longer steps, each of which a click has to wait out.
+    keywords = generating_keywords(call) | {"max_tokens": call.get("count", int), "top": 0, "speculate": False}
+    with closing(model.stream(ids, **keywords)) as stream:
         previous = ids[-1]
         while not isinstance(step := next(stream), Generation):
             call.emit(_record(model, previous, step.token.id, step.token.logprob, ends))
