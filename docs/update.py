@@ -106,9 +106,7 @@ def save_screenshot(path):
     from rich._export_format import CONSOLE_SVG_FORMAT
     from rich.console import Console
     from rich.text import Text
-    from support.terminal import Terminal
-
-    from unembed.views.export import THEMES
+    from support.terminal import THEMES, Terminal
 
     pyte.graphics.TEXT[2] = "+italics"  # The emulator has no dim text, so italics stand for it.
     with Terminal("generate", "The cat sat on the", "--seed", 1, "-n", 37, columns=78) as terminal:

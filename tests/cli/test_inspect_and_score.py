@@ -1,7 +1,6 @@
 import csv
 import io
 import re
-from html.parser import HTMLParser
 from xml.etree import ElementTree
 
 import numpy as np
@@ -119,16 +118,12 @@ def test_save_keeps_the_mode_and_writes_through_links(tiny, tmp_path, link):
 
 def test_hostile_text_stays_text_in_images(smollm, tmp_path):
     choice = HOSTILE.removeprefix("=1+1 ")  # or a figure would shorten its label
-    for name in ("out.svg", "out.html"):
-        run("unembed", "score", "a", "--choice", choice, "--save", tmp_path / name)
+    run("unembed", "score", "a", "--choice", choice, "--save", tmp_path / "out.svg")
     svg = ElementTree.parse(tmp_path / "out.svg").getroot()
-    tags, texts, page = [], [], HTMLParser()
-    page.handle_starttag, page.handle_data = lambda tag, _: tags.append(tag), texts.append
-    page.feed((tmp_path / "out.html").read_text("utf-8"))
-    assert not any("script" in tag for tag in tags + [element.tag for element in svg.iter()])
-    for text in ("".join(svg.itertext()), "".join(texts)):
-        assert r"<script>alert(1)</script> \x1b[2J &amp;" in text.replace("␣", " ")
-        assert "https:" not in text
+    assert not any("script" in element.tag for element in svg.iter())
+    text = "".join(svg.itertext())
+    assert r"<script>alert(1)</script> \x1b[2J &amp;" in text.replace("␣", " ")
+    assert "https:" not in text
 
 
 def test_hostile_text_stays_text_in_csv(smollm):

@@ -8,6 +8,7 @@ import time
 
 import pyte
 import pytest
+from rich.terminal_theme import TerminalTheme
 
 from support.running import ON_WINDOWS, TIMEOUT_SECONDS, command
 
@@ -15,6 +16,12 @@ if not ON_WINDOWS:
     import fcntl
     import pty
     import termios
+
+_UNUSED_PALETTE = [(0, 0, 0)] * 8  # No view uses the first 16 colours, which differ between terminals.
+THEMES = {
+    "dark": TerminalTheme((24, 24, 27), (225, 225, 225), _UNUSED_PALETTE),
+    "light": TerminalTheme((255, 255, 255), (24, 24, 27), _UNUSED_PALETTE),
+}
 
 
 class Terminal:

@@ -1,60 +1,34 @@
-"""Results in notebooks, data frames and files."""
+"""Results in data frames and files."""
 
-import html
 import itertools
 import pickle
-import re
 
 import numpy as np
 import pandas
 import pytest
 from matplotlib.image import AxesImage
 from rich.color import blend_rgb
+from rich.style import Style
 from safetensors.numpy import load_file
 from support.checkpoints import save_random
+from support.results import every_result
 from support.running import run
+from support.terminal import THEMES
 
 import unembed
 from unembed.views import colours
-from unembed.views.colours import in_theme, shade
-from unembed.views.export import DIM_OPACITY, THEMES, parse_style
 from unembed.views.inspection import inspection_lines
-
-HOSTILE = "<img src=x onerror=alert(1)> $x$ \x1b[2J"
 
 
 @pytest.fixture(scope="module")
 def results(model):
-    everything = {"layers": True, "explain": True, "heads": True, "attention": "all", "logits": True}
-    return [
-        model.generate(HOSTILE, seed=1, max_tokens=30),
-        model.generate(HOSTILE, max_tokens=0),
-        model.inspect(HOSTILE, positions="all", tokens="a", ablate="0", **everything),
-        model.inspect(HOSTILE, attention="0.0", sweep="blocks", patch_from=HOSTILE, versus="<"),
-        model.score(HOSTILE, by="word", ablate="0.0"),
-        model.rank("a", [HOSTILE, "b"], normalize="bytes"),
-        model.compare(model, HOSTILE),
-        model.similar("<", context=HOSTILE),
-        model.tokenize(HOSTILE),
-        model.inspect(HOSTILE, sweep="heads"),
-        model.inspect(HOSTILE, why=True, sweep="tokens", tokens="<", versus="\x1b"),
-        model.inspect(HOSTILE[-9:], sweep="positions", noise=True),
-        unembed.summarize(model.inspect_batch([HOSTILE] * 2, sweep="tokens", heads=True, layers=True)),
-    ]
+    return every_result(model)
 
 
 def test_a_repr_is_short_and_a_result_pickles(results):
     for result in results:
         assert len(repr(result)) < 500
         assert pickle.loads(pickle.dumps(result)).to_dict() == result.to_dict()
-
-
-def test_html_names_the_model_and_has_no_tags_but_its_own(results, model):
-    for result in results:
-        page = result._repr_html_()
-        assert set(re.findall(r"</?(\w*)", page)) == {"pre", "span"}
-        assert "\x1b" not in page
-        assert model.name in html.unescape(re.sub("<.*?>|\n", "", page))
 
 
 def test_rows_make_flat_data_frames(results):
@@ -80,7 +54,7 @@ def test_every_result_saves_as_html_and_as_arrays(results, tmp_path):
     for result, theme in zip(results, itertools.cycle(THEMES)):
         for suffix in ("html", "safetensors"):
             result.save(tmp_path / f"saved.{suffix}", theme)  # over the one before
-        assert THEMES[theme].background_color.hex in (tmp_path / "saved.html").read_text("utf-8")
+        assert f'<html lang="en" data-theme="{theme}">' in (tmp_path / "saved.html").read_text("utf-8")
         assert load_file(tmp_path / "saved.safetensors")
 
 
@@ -109,9 +83,10 @@ def lab(colour, eye):
 @pytest.mark.parametrize("scale", [colours.tint, colours.shade, colours.signed(1)], ids=["tint", "shade", "signed"])
 def test_steps_are_readable_and_apart_for_colour_blind_readers(scale, theme):
     steps = []
-    for style, colour, background in map(parse_style, scale.styles):
-        colour, background = colour or theme.foreground_color, background or theme.background_color
-        steps.append((blend_rgb(background, colour, DIM_OPACITY) if style.dim else colour, background))
+    for style in (Style.parse(each or "none") for each in scale.styles):
+        colour = style.color.get_truecolor() if style.color else theme.foreground_color
+        background = style.bgcolor.get_truecolor() if style.bgcolor else theme.background_color
+        steps.append((blend_rgb(background, colour, 0.6) if style.dim else colour, background))
     for step in steps:
         darker, lighter = sorted(xyz(colour, "usual")[1] + 0.05 for colour in step)
         assert lighter / darker > 3.7
@@ -144,14 +119,6 @@ def test_a_sweeps_table_keeps_head_10_apart_from_head_1(tmp_path):
         model.inspect("The cat", sweep="heads", positions="all")
 
 
-@pytest.mark.parametrize("theme", THEMES)
-def test_more_stands_out_more_from_either_background(theme):
-    [line] = in_theme([[("", shade(weight)) for weight in (0.04, 0.2, 0.4, 0.81)]], theme)
-    paper = sum(THEMES[theme].background_color)
-    contrasts = [abs(sum(parse_style(style)[2]) - paper) for _, style in line]
-    assert contrasts == sorted(contrasts)
-
-
 def test_the_bars_follow_the_sampler_settings_that_are_given(model):
     def bars(**settings):
         lines = inspection_lines(model.inspect("The cat", **settings), 100)
@@ -161,9 +128,3 @@ def test_the_bars_follow_the_sampler_settings_that_are_given(model):
     flatter = model.inspect("The cat", temperature=2).positions[0].top_logprobs[0]
     filtered = model.inspect("The cat", temperature=2, top_k=3).positions[0].top_logprobs[0]
     assert filtered.tempered_prob == pytest.approx(flatter.sample_prob)
-
-
-def test_every_view_shows_a_bos_token_that_it_added(model):
-    results = [model.score("a", context="b"), model.compare(model, "a"), model.rank("", ["a", "b"])]
-    for result in [*results, model.generate("a", bos=True, max_tokens=1), model.inspect("a", bos=True)]:
-        assert "&lt;|endoftext|&gt;" in result._repr_html_()

@@ -123,10 +123,12 @@ class ResultOptions(OutputOptions):
         "Output", "FORMAT", "The output format: text (default), json, jsonl, csv or tsv."
     )
     save: Path | None = option(
-        "Output", "FILE", "Also save a figure (.png, .svg, .pdf), this view (.html) or arrays (.safetensors)."
+        "Output", "FILE", "Also save a figure (.png, .svg, .pdf), an interactive page (.html) or arrays (.safetensors)."
     )
     theme: Literal["dark", "light"] | None = option(
-        "Output", "NAME", "The colours of what is saved: light or dark. Default: light, but dark for HTML."
+        "Output",
+        "NAME",
+        "The colours of what is saved: light or dark. Default: light for a figure, and the reader's own for a page.",
     )
 
 

@@ -174,8 +174,8 @@ class Result(Record):
         return figure
 
     def save(self, path: str | os.PathLike[str], theme: ThemeName | None = None) -> None:
-        """Save a figure as .png, .svg or .pdf, the terminal's view as .html, or the arrays as .safetensors.
+        """Save a figure as .png, .svg or .pdf, an interactive page as .html, or the arrays as .safetensors.
 
-        By default, the `theme` is light for a figure and dark for HTML.
+        By default, the `theme` is light for a figure, and a page follows its reader's system.
         """
         Result.load_renderer().save(self, Path(path), theme)

@@ -49,17 +49,6 @@ def solid(style: str) -> str:
     return f"{background} on {background}"
 
 
-_ON_LIGHT = dict(zip(_SHADES, reversed(_SHADES), strict=True))
-_ON_LIGHT |= {solid(dark): solid(light) for dark, light in _ON_LIGHT.items()}
-
-
-def in_theme(lines: list[list[tuple[str, str]]], theme: str | None) -> list[list[tuple[str, str]]]:
-    """Reverse the shades for the light theme, so that more is darker there and brighter on a dark background."""
-    if theme != "light":
-        return lines
-    return [type(line)((text, _ON_LIGHT.get(style, style)) for text, style in line) for line in lines]
-
-
 def tint_legend(title: str = "probability") -> Legend:
     return tint.legend(title, ["≥50%", "≥10%", "≥1%", "≥0.1%", "≥0.001%", "less"])
 

@@ -1,4 +1,4 @@
-"""Text layout. A view is a list of lines of styled spans, which a terminal or HTML can then show.
+"""Text layout. A view is a list of lines of styled spans, which a terminal can then show.
 
 Rich measures and colours the text but doesn't lay it out. Its table takes 2.8 ms for five rows where this takes
 0.06 ms, and 1.9 s for 5,000 rows where this takes 0.07 s. Nor can it wrap text as that arrives.

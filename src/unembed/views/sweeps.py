@@ -34,7 +34,7 @@ def _quoted(tokens: list[str]) -> str:
     return f"“{clip(visible(''.join(tokens)).replace('␣', ' '), 200)}”"
 
 
-def _what_is_done(result: Inspection) -> str:
+def what_is_done(result: Inspection) -> str:
     """Complete the sentence "How it changes when ..."."""
     assert result.followed
     is_difference = result.followed.versus is not None
@@ -61,7 +61,7 @@ def _grids(result: Inspection, effects: list[Effect], width: int) -> list[Line]:
     """Show heads or blocks, by the target logit and, for a lone token, again by its log-probability."""
     assert result.followed
     method, target = result.sweep_method, target_label(result.followed)
-    intro = section(f"{method}: the logit of {target}", width, f"How it changes when {_what_is_done(result)}.")
+    intro = section(f"{method}: the logit of {target}", width, f"How it changes when {what_is_done(result)}.")
     sections = [intro + by_site({each.site: each.change for each in effects}, width)]
     if result.followed.versus is None:
         again = "The same runs, measured by log-probability, which ignores a change that all logits share."
@@ -89,7 +89,7 @@ def _by_position(result: Inspection, effects: list[Effect], width: int) -> list[
     intro = "The percentage of the difference that is recovered" if has_shares else "How it changes"
     part = effects[0].site.partition("@")[0].partition(".")[2]
     site = {"attn": "a block's attention", "mlp": "a block's MLP", "": "the residual stream after a block"}[part]
-    lines = section(title, width, f"{intro} when {_what_is_done(result)}. Each site is {site}.")
+    lines = section(title, width, f"{intro} when {what_is_done(result)}. Each site is {site}.")
 
     scale = signed(max(abs(value(each)) for each in effects))
     digits = len(str(len(result.prompt_tokens) - 1))
@@ -108,7 +108,7 @@ def _listed(result: Inspection, effects: list[Effect], width: int) -> list[Line]
     """Show tokens or neurons in a table, with a bar for each."""
     assert result.followed
     target = result.followed
-    intro = f"How it changes when {_what_is_done(result)}."
+    intro = f"How it changes when {what_is_done(result)}."
     if result.sweep_kind == "neurons":
         intro += " These are the largest changes among the neurons that a gradient picked out."
         effects = sorted(effects, key=lambda each: -abs(target.effect(each)))[:_NEURONS_LISTED]

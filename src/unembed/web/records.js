@@ -9,6 +9,7 @@
  *
  * @typedef {object} Position
  * @property {number} position
+ * @property {number} entropy
  * @property {Prediction[]} top_logprobs
  * @property {Prediction | null} next
  * @property {Prediction[]} named

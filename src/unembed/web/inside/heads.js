@@ -139,7 +139,7 @@ export function drawHeads(result, { drawHead, drawSwitch, head, map, onChange })
   const hasMap = heads.length > 0 || attention.length > 1;
   if (hasMap) showMap(kind);
   showHead();
-  const intro = `An attention head looks back at earlier tokens, and carries forward what it finds.`;
+  const intro = "An attention head looks back at earlier tokens, and carries forward what it finds.";
   return section(
     "Where it looks",
     intro,

@@ -32,11 +32,9 @@ function drawToken(token) {
     [count(rank), "rank", "Its place among all the tokens that could have come here."],
   ];
   if (before !== undefined) figures.push([percent(Math.exp(before)), "before the change"]);
-  const expected = top.length > 0 && [
-    el("p", { class: "label" }, "What the model expected"),
-    drawOdds([...top, token], token.id),
-  ];
-  return [drawFigures(figures), ...(expected || [])];
+  const advice = ["To save what the model expected too, add ", el("code", {}, "--top 5"), "."];
+  const heading = el("p", { class: "label" }, top.length ? "What the model expected" : advice);
+  return [drawFigures(figures), heading, top.length > 0 && drawOdds([...top, token], token.id)];
 }
 
 /** @param {Score} score @param {import("./reader.js").ReaderOptions} options */
