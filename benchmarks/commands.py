@@ -79,8 +79,9 @@ def whole_command():
 def footprint():
     for name, limit in ((SMOL, 30), (GPT2, 30), (MEDIUM, 30), (LARGE, 90)):
         weights = unembed.Model(name).checkpoint.size / 1e6
+        draft = "smollm2-instruct" if name == LARGE else "none"  # the default, which is waited for only if named
         with scratch() as cache:
-            first, _ = measure(argv("generate", CAT, "-n", 1, "-m", name), UNEMBED_CACHE=cache)
+            first, _ = measure(argv("generate", CAT, "-n", 1, "-m", name, "--draft", draft), UNEMBED_CACHE=cache)
             _, warm = measure(argv("generate", CAT, "-m", name, *STEADY), UNEMBED_CACHE=cache)
             disk = sum(path.stat().st_size for path in Path(cache).glob("*/*")) / 1e6
         report("Very first run", name, first, limit, "s", "≤ 1", "allowed")

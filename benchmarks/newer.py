@@ -76,7 +76,7 @@ def preparing():
         allowed = unembed.Model(source).checkpoint.size / 2e6 + 1000
         with scratch() as cache:
             spent, _ = measure(argv("generate", CAT, "-n", 0, "-m", SMOL), UNEMBED_CACHE=cache)  # for the kernels
-            spent, peak = measure(argv("generate", CAT, "-n", 0, "-m", source), UNEMBED_CACHE=cache)
+            spent, peak = measure(argv("generate", CAT, "-n", 0, "-m", source, "--draft", "none"), UNEMBED_CACHE=cache)
         report(
             f"Peak memory, preparing in {spent:.0f} s", name, peak, allowed, "MB", "≤ 1", "half the weights and 1 GB"
         )

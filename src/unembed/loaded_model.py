@@ -32,7 +32,7 @@ from unembed.text.tokenizer import Tokenizer
 if TYPE_CHECKING:
     from unembed.backends.gradients import Gradients
 
-_LARGE_MODEL_BYTES = 1 << 30  # A smaller model's draft takes only seconds to prepare.
+_LARGE_MODEL_BYTES = 10**9  # A smaller model's draft takes only seconds to prepare.
 
 
 class LoadedModel:
