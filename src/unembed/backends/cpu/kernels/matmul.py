@@ -36,6 +36,10 @@ from unembed.backends.cpu.layout import GROUP_SIZE, GROUP_WORDS, WeightFormat, l
 QUADS = GROUP_SIZE // 4  # a quad is four inputs, a byte each, which one integer dot product takes
 type Kernel = Callable[..., Any]
 type Matrix = tuple[Pointer, int]  # the first row, and the floats from one row to the next
+# A tile's share of prefetching a panel: the panel, then where the share starts and how much it is, both out of LANES.
+type Share = tuple[Pointer, int, int]
+_WHOLE_ITEM = 256  # shares are worked out in fixed point
+_WHOLE = LANES * _WHOLE_ITEM
 
 
 @kernel
@@ -47,10 +51,11 @@ def _float_tile(height: int) -> Kernel:
     """Make the microkernel for float weights and a tile of `height` rows."""
 
     @kernel
-    def tile(out: Matrix, start: Matrix, x: Matrix, w: Pointer, depth: int, ahead: Pointer) -> None:
+    def tile(out: Matrix, start: Matrix, x: Matrix, w: Pointer, depth: int, share: Share) -> None:
         sums = load_rows(start[0], start[1], height)
+        ahead = share[0] + share[1] * depth
         for k in range(depth):
-            prefetch(ahead + k * LANES)
+            prefetch(ahead + k * share[2])
             sums = fma(broadcast(x[0] + k, x[1], height), load(w + k * LANES), sums)
         store_rows(out[0], out[1], sums)
 
@@ -116,13 +121,14 @@ def _integer_tile(bits: int) -> Callable[[int], Kernel]:
         add_dots = integer_dots(read, bits, QUADS, height)
 
         @kernel
-        def tile(out: Matrix, start: Matrix, x: Matrix, w: Pointer, groups: int, ahead: Pointer) -> None:
+        def tile(out: Matrix, start: Matrix, x: Matrix, w: Pointer, groups: int, share: Share) -> None:
             sums = load_rows(start[0], start[1], height)
+            ahead = share[0] + share[1] * groups * step // LANES
             for group in range(groups):
                 inputs = words(x[0]) + group * GROUP_WORDS
                 weights = w + group * step
                 for plane in range(bits + 1):
-                    prefetch(ahead + (group * step + plane * LANES))
+                    prefetch(ahead + (group * step * share[2] // LANES + plane * share[2]))
                 dots = broadcast(inputs + QUADS, x[1], height)  # takes back the offset that made the weights unsigned
                 dots = add_dots(dots, weights, np.int64(0), (inputs, x[1]))
                 scales = broadcast(floats(inputs + (QUADS + 1)), x[1], height) * load(bfloats(weights + bits * LANES))
@@ -165,15 +171,19 @@ def tiled_product(make: Callable[[int], Kernel], heights: tuple[int, ...]) -> Ke
     def product(
         rows: int, out: Matrix, start: Matrix, x: Matrix, w: Pointer, depth: int, near: Pointer, far: Pointer
     ) -> None:
-        """Compute out = start + x · w for one panel. The first tile prefetches from `near`, and the rest from `far`.
+        """Compute out = start + x · w for one panel.
 
-        If only a short tile follows, the first takes `far` too, or that one would be left to wait for all the memory.
+        A single tile prefetches from `near`. Several share the panel at `far` between them, so that memory stays busy.
         """
-        has_short_tail = rows < 2 * heights[0] and rows not in heights
+        tallest = heights[0]
+        ahead, row_share = (near, _WHOLE) if rows <= tallest else (far, _WHOLE // rows + 1)
         row = 0
         while row < rows:
-            ahead = far if row or has_short_tail else near
-            row += run_tile(rows - row, (from_row(out, row), from_row(start, row), from_row(x, row), w, depth, ahead))
+            left = rows - row
+            # A very short tile is as slow as one of half the height, since each of its additions waits for the last.
+            height = (left + 1) // 2 if tallest < left < 2 * tallest else min(left, tallest)
+            share = ahead, row * row_share // _WHOLE_ITEM, min(LANES, height * row_share // _WHOLE_ITEM + 1)
+            row += run_tile(height, (from_row(out, row), from_row(start, row), from_row(x, row), w, depth, share))
 
     return product
 
