@@ -25,7 +25,8 @@ def _repeats_itself(ids):
 def _decoding(name, prompts, variants, options, kind=None, **settings):
     """For each prompt, the ids written and each contestant's seconds for all but the first of them.
 
-    Ours is a fresh command less one that stops after a token. `options` are the `settings` as the command takes them.
+    Each runs once a prompt. Ours is a fresh command less one that stops after a token.
+    `options` are the `settings` as the command takes them.
     """
     model = unembed.load(name, quantize="int8" if kind else "none")
     options = ("-m", name, *options, *(("--quantize", "int8") if kind else ()))
@@ -41,7 +42,7 @@ def _decoding(name, prompts, variants, options, kind=None, **settings):
             command = partial(wall, "generate", prompt, "--seed", seed, *options)
             steps = [[token] for token in written[:-1]]
             spent = alternate(
-                ROUNDS,
+                1,
                 warm_up=False,
                 start=command("-n", 1, status=1 if "json_schema" in settings else 0),
                 **{label: command("-n", TOKENS + 1, *more) for label, more in variants.items()},

@@ -24,7 +24,7 @@ from texts import QUESTIONS
 import unembed
 
 DRAFT, EXPERTS = "smollm2-instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"
-TOKENS = 80  # at most, after the first; an answer may end sooner
+TOKENS = 64  # at most, after the first; an answer may end sooner
 SAMPLING = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0}
 
 
