@@ -5,6 +5,7 @@ from the residual stream of the base run, and at the first position that they ch
 Reruns fill forward passes by themselves, so they go to the backend directly, one pass in each of the engine's steps.
 """
 
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
@@ -64,6 +65,8 @@ class BaseRun:
         self._backend = backend
         self._sequence = sequence
         self._stream_sites = stream_sites(backend)
+        # The last pass's sequences, cut back to their starts. Each has its own copy of a page, which is slow to make.
+        self._spare: dict[int, list[KVSequence]] = defaultdict(list)
         spec = backend.spec
         # In Gemma 4, a block reads more than the residual stream: its own embedding, or an earlier block's keys.
         shares_keys = any(layer.source is not None for layer in spec.attentions.values())
@@ -109,6 +112,7 @@ class BaseRun:
                 group.append(index)
                 rows += own_rows
             yield group
+        self._spare.clear()
 
     def rerun(
         self, variants: Sequence[Edits], sites: Collection[str] = (), held: Collection[str] = ()
@@ -134,13 +138,20 @@ class BaseRun:
             held = [self._stream_sites[shortcut.first_block], *held]
         edits = self.edits + tuple(Edit(site, self.values[site], overwrites=True) for site in held)
         sequences = [self._prefix(start.position, edits + variants[index]) for index, start in starts.items()]
+        self._spare.clear()
         pieces = yield from _finish(self._backend, sequences, self._sequence.tokens, reached, shortcut)
         for (index, start), sequence, own in zip(starts.items(), sequences, pieces, strict=True):
             values = {site: np.concatenate([self.values[site][: start.position], *rows]) for site, rows in own.items()}
             runs[index] = Run(sequence.last_hidden.copy(), runs[index].values | values)
+            sequence.truncate(start.position)
+            self._spare[start.position].append(sequence)
         return runs
 
     def _prefix(self, length: int, edits: Edits) -> KVSequence:
+        if self._spare[length]:
+            sequence = self._spare[length].pop()
+            sequence.edits = edits
+            return sequence
         sequence = KVSequence(edits, list(self._sequence.tokens), list(self._sequence.pages))
         sequence.truncate(length)
         return sequence
