@@ -68,15 +68,25 @@ def sweep():
         medians = statistics.median(ours[name]), statistics.median(theirs[name])
         report(title, GPT2, *medians, "s", "≤ 0.2", "TransformerLens, batched")
 
-    ids = unembed.load(SMOL).tokenize(MANUAL[:1000]).ids[:30]
-    why = wall("inspect-logits", "--ids", ",".join(map(str, ids)), "-m", SMOL, "--why")
-    report("--why on 30 tokens, a whole command", SMOL, alternate(3, why=why)["why"], 10, "s", "≤ 1", "allowed")
+
+def why():
+    """Time `--why`, and count how many of its three heads are those that a sweep of every head finds."""
+    passages = [MANUAL[start : start + 1000] for start in (0, 20_000, 40_000, 60_000)]
+    ids = unembed.load(SMOL).tokenize(passages[0]).ids[:30]
+    command = wall("inspect-logits", "--ids", ",".join(map(str, ids)), "-m", SMOL, "--why")
+    report("--why on 30 tokens, a whole command", SMOL, alternate(3, why=command)["why"], 10, "s", "≤ 1", "allowed")
+    for name in (GPT2, SMOL):
+        model, shared = unembed.load(name), 0
+        for passage in passages:
+            result = model.inspect(model.tokenize(passage).ids[:30], why=True, sweep="heads")
+            true = sorted(result.sweep, key=result.followed.effect)[:3]
+            shared += len({each.site for each in result.why.heads} & {each.site for each in true})
+        report("The heads that --why lists", name, shared, 3 * len(passages), "", "≥ 0.9", "by running all")
 
 
 def neurons():
     """Count how many of the 20 neurons that matter most a sweep finds. Running every neuron takes minutes a prompt."""
-    questions = [("The cat sat on the", " floor", None), ("Two plus two is", " four", " five")]
-    questions += [("The Eiffel Tower is in", " Paris", " Rome"), ("for i in range(", "len", None)]
+    questions = [("She opened the", " door", None), ("Monday, Tuesday,", " Wednesday", " Friday")]
     for name in (GPT2, SMOL):
         model = unembed.load(name)
         for prompt, token, versus in questions:

@@ -1,8 +1,9 @@
-"""TransformerLens on GPT-2: the sweeps of heads, positions and paths, as quickly as its hooks allow.
+"""TransformerLens on GPT-2: the sweeps of heads, positions and paths, as quickly as we could make it do them.
 
-Each block's runs are one batch, only the last position is unembedded, and a run stops at the last block that it needs.
-Its `start_at_layer` would gain nothing, since the earlier blocks still run. The script prints JSON. The package pins
-its own version of Transformers, so it may need an environment of its own.
+Each block's runs are one batch. It starts at the first block that changes, from the cached residual stream, and stops
+at the last that it needs. The blocks are called directly, since `start_at_layer` still runs the earlier ones. Only the
+last position goes through the last MLP and is unembedded. The script prints JSON. The package pins its own version of
+Transformers, so it may need an environment of its own.
 """
 
 import json
@@ -21,16 +22,30 @@ pair = [model.to_single_token(right), model.to_single_token(wrong)]
 BLOCKS = HEADS = 12
 POSITIONS = tokens.shape[1]
 QUERIES = [tuple(map(int, name.split(".")[:2])) for name in receivers]
+CAUSAL_MASK = torch.full((1, 1, POSITIONS, POSITIONS), -torch.inf).triu(1)
 
 
-def differences(rows, hooks):
-    last_only = "unembed.hook_in", lambda x, hook: x[:, -1:]
-    logits = model.run_with_hooks(tokens.repeat(rows, 1), fwd_hooks=[*hooks, last_only])
-    return logits[:, -1, pair[0]] - logits[:, -1, pair[1]]
+def run_blocks(stream, blocks, hooks):
+    with model.hooks(fwd_hooks=hooks):
+        for block in blocks:
+            output = model.blocks[block](stream, attention_mask=CAUSAL_MASK)
+            stream = output[0] if isinstance(output, tuple) else output
+    return stream
 
 
-def cache_of(ids, suffix):
-    return model.run_with_cache(ids, names_filter=lambda name: name.endswith(suffix), return_type=None)[1]
+def differences(stream, first_block, hooks=()):
+    last_only = f"blocks.{BLOCKS - 1}.mlp.hook_in", lambda x, hook: x[:, -1:].contiguous()
+    stream = run_blocks(stream, range(first_block, BLOCKS), [*hooks, last_only])
+    logits = model.unembed(model.ln_final(stream[:, -1:]))[:, 0]
+    return logits[:, pair[0]] - logits[:, pair[1]]
+
+
+def cache_of(ids, *suffixes):
+    return model.run_with_cache(ids, names_filter=lambda name: name.endswith(suffixes), stop_at_layer=BLOCKS)[1]
+
+
+def stream_before(block, cache, rows=HEADS):
+    return cache[f"blocks.{block}.hook_resid_pre"].repeat(rows, 1, 1)
 
 
 def each_head(block, source=None):
@@ -44,31 +59,29 @@ def each_head(block, source=None):
     return name, change
 
 
-def zeroed_heads():
-    return [differences(HEADS, [each_head(block)]) for block in range(BLOCKS)]
+def zeroed_heads(source=None):
+    own = cache_of(tokens, "hook_resid_pre")
+    return [differences(stream_before(block, own), block, [each_head(block, source)]) for block in range(BLOCKS)]
 
 
 def patched_heads():
-    source = cache_of(other_tokens, "hook_z")
-    return [differences(HEADS, [each_head(block, source)]) for block in range(BLOCKS)]
+    return zeroed_heads(cache_of(other_tokens, "hook_z"))
 
 
 def patched_positions():
-    source = cache_of(other_tokens, "hook_resid_post")
-
-    def each_position(name):
-        def change(x, hook):
-            x[range(POSITIONS), range(POSITIONS)] = source[name][0]
-            return x
-
-        return name, change
-
-    return [differences(POSITIONS, [each_position(f"blocks.{block}.hook_resid_post")]) for block in range(BLOCKS)]
+    source, own = cache_of(other_tokens, "hook_resid_post"), cache_of(tokens, "hook_resid_post")
+    found = []
+    for block in range(BLOCKS):
+        name = f"blocks.{block}.hook_resid_post"
+        stream = own[name].repeat(POSITIONS, 1, 1)
+        stream[range(POSITIONS), range(POSITIONS)] = source[name][0]
+        found.append(differences(stream, block + 1))
+    return found
 
 
 def patched_paths():
-    source, own = cache_of(other_tokens, "hook_z"), cache_of(tokens, "hook_z")
-    last = max(block for block, _ in QUERIES)
+    source, own = cache_of(other_tokens, "hook_z"), cache_of(tokens, "hook_z", "hook_resid_pre")
+    first, last = min(QUERIES)[0], max(QUERIES)[0]
     seen = {}
 
     def hold(name):
@@ -88,13 +101,12 @@ def patched_paths():
     for block in range(last):
         held = [hold(f"blocks.{later}.attn.hook_z") for later in range(block + 1, last + 1)]
         hooks = [each_head(block, source), *held, *(read(*each) for each in QUERIES)]
-        model.run_with_hooks(tokens.repeat(HEADS, 1), fwd_hooks=hooks, stop_at_layer=last + 1)
-        found.append(differences(HEADS, [write(*each) for each in QUERIES]))
+        run_blocks(stream_before(block, own), range(block, last + 1), hooks)
+        found.append(differences(stream_before(first, own), first, [write(*each) for each in QUERIES]))
     return [*found, plain.repeat(HEADS * (BLOCKS - last))]
 
 
-plain = differences(1, [])
-differences(HEADS, [])  # to warm up
+plain = differences(stream_before(0, cache_of(tokens, "hook_resid_pre")), 0)[:1]  # This warms up too.
 report = {}
 for sweep in (zeroed_heads, patched_heads, patched_positions, patched_paths):
     started = time.perf_counter()

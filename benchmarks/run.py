@@ -29,7 +29,7 @@ OTHERS = (
     *(engines.long_decode, engines.other_prefills, engines.accuracy),
     *(engines.hard_for_drafts, engines.transformers, engines.other_setups, engines.thread_scaling),
     *(reuse.second_calls, reuse.shared_contexts, reuse.threads),
-    *(instrument.views, instrument.sweep, instrument.neurons),
+    *(instrument.views, instrument.sweep, instrument.why, instrument.neurons),
     *(features.chat_turns, features.tables, features.sweeps),
     *(newer.large_vocabularies, newer.preparing, newer.adapters),
     features.unused_tools,
