@@ -24,10 +24,20 @@ transformers.logging.disable_progress_bar()
 transformers.logging.set_verbosity_error()
 
 
+def pytest_xdist_auto_num_workers(config):
+    """Run the whole default suite in two processes. Each prepares its own models, so a part isn't worth that."""
+    is_part = config.args_source == config.ArgsSource.ARGS or config.option.keyword
+    if is_part or config.option.markexpr != "not large":
+        return 0
+    os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # or torch's idle threads spin on the other process's core
+    return 2
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache(tmp_path_factory):
     for name in [name for name in os.environ if name.startswith("UNEMBED_")]:
         del os.environ[name]
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or every command would compile the package again
     os.environ["PYTHONWARNINGS"] = "error::DeprecationWarning"  # in the commands too
     os.environ["UNEMBED_CACHE"] = str(folder := tmp_path_factory.mktemp("cache"))
     if precompiled := os.environ.get("PRECOMPILED_KERNELS"):  # see support/cross_compile.py

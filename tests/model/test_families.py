@@ -1,4 +1,5 @@
 import json
+import shutil
 from functools import cache
 
 import numpy as np
@@ -74,7 +75,8 @@ PROSE = (
 def case(request, tmp_path_factory):
     family, changes = VARIANTS[request.param]
     folder = save_random(tmp_path_factory.mktemp(request.param), family, **changes)
-    return folder, reference_logprobs(reference(folder), IDS)
+    yield folder, reference_logprobs(reference(folder), IDS)
+    shutil.rmtree(folder, ignore_errors=True)  # so that the cache drops its copies
 
 
 def test_every_family_has_a_case():
