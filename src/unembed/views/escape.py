@@ -1,6 +1,7 @@
 """Escapes untrusted text, so that it can't control a terminal or run as a spreadsheet formula."""
 
 import re
+from collections.abc import Iterable
 from typing import TextIO
 
 from unembed.systems import system
@@ -48,6 +49,20 @@ def reversible(text: str) -> str:
 def visible(token: str) -> str:
     """Show a token's white space as symbols, and escape what isn't printable."""
     return one_line(token.translate(_WHITE_SPACE))
+
+
+def continues_character(token: str) -> bool:
+    """Return whether a token starts with a later byte of a character, which its text spells out as \\xNN."""
+    return re.match(r"\\x[89ab][0-9a-f]", token) is not None
+
+
+def join_tokens(tokens: Iterable[str]) -> str:
+    """Join the texts of tokens, and put together the characters whose bytes they share."""
+    return re.sub(
+        r"(\\x[89a-f][0-9a-f])+",
+        lambda run: bytes.fromhex(run[0].replace("\\x", "")).decode(errors="backslashreplace"),
+        "".join(tokens),
+    )
 
 
 def spreadsheet_cell(text: str) -> str:

@@ -4,7 +4,7 @@ from unembed.results.inspection import Inspection
 from unembed.results.interpretability import Effect
 from unembed.views.circuits import by_site, extremes, target_label
 from unembed.views.colours import signed, signed_legend
-from unembed.views.escape import one_line, visible
+from unembed.views.escape import join_tokens, one_line, visible
 from unembed.views.formats import counted
 from unembed.views.heat_map import heat_map, short_number
 from unembed.views.lines import (
@@ -31,7 +31,7 @@ _SUBJECTS = {
 
 
 def _quoted(tokens: list[str]) -> str:
-    return f"“{clip(visible(''.join(tokens)).replace('␣', ' '), 200)}”"
+    return f"“{clip(visible(join_tokens(tokens)).replace('␣', ' '), 200)}”"
 
 
 def what_is_done(result: Inspection) -> str:
@@ -125,7 +125,7 @@ def _listed(result: Inspection, effects: list[Effect], width: int) -> list[Line]
     columns.append(change)
     if effects[0].recovered is not None:
         columns.append(Column("recovered", [f"{each.recovered:.0%}" for each in effects]))
-    heading = f"{result.sweep_method}: the logit of {target_label(result.followed)}"
+    heading = f"{result.sweep_method}: the {title} of {target_label(result.followed)}"
     return section(heading, width, intro) + table([*columns, bars], width)
 
 

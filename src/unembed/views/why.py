@@ -1,10 +1,12 @@
 """The view of `why`, which says on one screen what a prediction depends on."""
 
+from itertools import pairwise
+
 from unembed.results.candidates import Candidate
 from unembed.results.inspection import Inspection
 from unembed.results.interpretability import Cause, TargetLogit, Together, Why
 from unembed.views.colours import signed
-from unembed.views.escape import one_line
+from unembed.views.escape import continues_character, join_tokens, one_line
 from unembed.views.lines import (
     MAX_WIDTH,
     Cell,
@@ -52,7 +54,11 @@ def _introduction(result: Inspection, why: Why, target: TargetLogit, width: int)
 def _prompt(tokens: list[str], why: Why, target: TargetLogit, width: int) -> list[Line]:
     """Colour each token by what the target loses without it. Of a long prompt, only the end is shown."""
     scale = signed(max(abs(target.effect(each)) for each in why.tokens))
-    spans = [(one_line(token), scale(-target.effect(each))) for token, each in zip(tokens, why.tokens, strict=True)]
+    starts = [i for i, token in enumerate(tokens) if not (i and continues_character(token))]
+    spans = []
+    for start, end in pairwise([*starts, len(tokens)]):  # Tokens that share a character take their strongest colour.
+        effect = max(map(target.effect, why.tokens[start:end]), key=abs)
+        spans.append((one_line(join_tokens(tokens[start:end])), scale(-effect)))
     lines = paragraph(width, *spans)
     if len(lines) > _PROMPT_LINES:
         lines = [[("…", "dim")], *lines[1 - _PROMPT_LINES :]]

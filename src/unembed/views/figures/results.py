@@ -1,6 +1,5 @@
 """Chooses the panels of each kind of result."""
 
-import re
 from typing import Any
 
 from matplotlib.figure import Figure
@@ -13,7 +12,7 @@ from unembed.results.scores import Ranking, Score
 from unembed.results.summary import Summary
 from unembed.results.vocabulary import Similarity, Tokenization
 from unembed.views.circuits import target_label
-from unembed.views.escape import one_line
+from unembed.views.escape import join_tokens, one_line
 from unembed.views.figures import predictions, texts
 from unembed.views.figures.attention import attention_panels
 from unembed.views.figures.canvas import Panel, stacked_figure, themed
@@ -25,13 +24,8 @@ from unembed.views.lines import clip, clip_start
 
 
 def _quoted(tokens: list[str]) -> str:
-    """Quote the end of a prompt. Tokens spell out the bytes of a character that they share, so those are joined."""
-    text = re.sub(
-        r"(\\x[89a-f][0-9a-f])+",
-        lambda run: bytes.fromhex(run[0].replace("\\x", "")).decode(errors="backslashreplace"),
-        "".join(tokens),
-    )
-    return f"“{clip_start(one_line(text), 80)}”"
+    """Quote the end of a prompt."""
+    return f"“{clip_start(one_line(join_tokens(tokens)), 80)}”"
 
 
 def _joined(*notes: str | None) -> str:
