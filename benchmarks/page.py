@@ -78,6 +78,14 @@ def some_tokens(page, count, among):
     return random.Random(0).sample(range(max(1, total - among), total), count)
 
 
+def clicks(page, count, among):
+    delays = []
+    for index in some_tokens(page, count, among):
+        delays.append(choose(page, index))
+        page.wait_for_timeout(100)
+    return delays
+
+
 def branch(page, index):
     choose(page, index)
     delay = delay_of_click(page, page.locator("button.candidate:not(:has(.mark))").first, TEXT, ".drawn")
@@ -100,7 +108,7 @@ def report(work, milliseconds, target):
 
 
 def clicks_and_branches(page, when):
-    report(f"A click shows its candidates, {when}", [choose(page, i) for i in some_tokens(page, 40, LONG)], 50)
+    report(f"A click shows its candidates, {when}", clicks(page, 40, LONG), 50)
     places = sorted(some_tokens(page, 20, 200), reverse=True)
     report(f"A branch shows its first token, {when}", [branch(page, i) for i in places], 150)
 
@@ -112,11 +120,12 @@ def write_long_text(page):
 
 
 def clicks_while_writing(page):
+    page.get_by_label("Length").fill(str(4 * LONG))
     page.get_by_role("button", name="Write", exact=True).click()
-    page.wait_for_timeout(4000)
+    page.wait_for_timeout(2000)
     page.locator(TEXT).hover()
     page.mouse.wheel(0, -200)  # The text now stays still.
-    delays = [choose(page, i) for i in some_tokens(page, 30, 100)]
+    delays = clicks(page, 30, 100)
     assert page.get_by_role("button", name="Stop").is_visible()
     return delays
 
@@ -138,6 +147,8 @@ def main():
         assert page.locator(".drawn").count() == LONG
         report("Between frames, while they scroll", frame_gaps(page, lambda: scroll(page)), 20)
         clicks_and_branches(page, f"in {LONG:,} tokens")
+        page.get_by_label("Temperature").press("ArrowRight")  # The candidates must now come from the server.
+        report("A click shows its candidates, under new settings", clicks(page, 40, LONG), 50)
         report("A click shows its candidates, while the text streams", clicks_while_writing(page), 50)
 
 

@@ -38,6 +38,10 @@ def ids_of(tokens):
     return [token["id"] for token in tokens]
 
 
+def odds_of(candidates):
+    return [[each.get(key) for key in ("id", "token", "logprob", "sample_prob", "cut_by")] for each in candidates]
+
+
 def written(server, ids, **body):
     return [line["event"] for line in messages(server, "write", ids=ids, **body) if "event" in line]
 
@@ -62,13 +66,17 @@ def test_the_shown_command_gives_the_same_inspection(opinionated, name, token, c
     assert json_of(answer["command"], capfd) == answer["inspection"]
 
 
-def test_each_written_token_is_the_winner_of_the_draw_that_is_shown_for_it(opinionated):
+def test_each_written_token_is_the_winner_of_the_draw_among_the_candidates_shown_for_it(opinionated):
     ids = ids_of(encoded(opinionated, "The cat"))
-    tokens = ids_of(written(opinionated, ids, sampling=SAMPLING, count=30))
+    records = written(opinionated, ids, sampling=SAMPLING, count=30)
+    tokens = ids_of(records)
     assert len(set(tokens)) < len(tokens) == 30  # A presence penalty would change the draws after a repeat.
     for i, token in enumerate(tokens):
         answer = call(opinionated, "candidates", ids=ids + tokens[:i], token=token, sampling=SAMPLING)
-        assert answer["inspection"]["positions"][0]["draw"][0]["id"] == token
+        [position] = answer["inspection"]["positions"]
+        assert position["draw"][0]["id"] == token
+        asked_for = {each["id"]: each for each in position["top_logprobs"] + position["named"]}.values()
+        assert odds_of(records[i]["candidates"]) == odds_of(asked_for)
 
 
 def test_a_template_is_told_from_a_message_and_its_end_token_ends_an_answer(opinionated):

@@ -1,6 +1,7 @@
 /** Keeps the page's state after the `#` of its address, which a browser never sends to a server. */
 
 const DELAY_MS = 350; // Browsers limit how often the address may change.
+const SETTLE_MS = 150; // Changing it is slow, so whatever the user asked for is shown first.
 const state = new URLSearchParams(location.hash.slice(1));
 /** @type {Map<string, () => string>} */
 const deferred = new Map();
@@ -8,7 +9,7 @@ let timer = 0;
 let lastWritten = 0;
 
 function writeSoon() {
-  timer ||= window.setTimeout(link, lastWritten + DELAY_MS - performance.now());
+  timer ||= window.setTimeout(link, Math.max(SETTLE_MS, lastWritten + DELAY_MS - performance.now()));
 }
 
 /** @param {string} key */

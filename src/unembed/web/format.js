@@ -34,15 +34,20 @@ export function percent(prob) {
   return `${prob >= 0.01 ? (100 * prob).toFixed(1) : (100 * prob).toPrecision(prob >= 1e-3 ? 2 : 1)}%`;
 }
 
-/** Escapes control characters other than tabs and newlines, and the marks that reorder text. @param {string} text */
-export function printable(text) {
-  return text.replace(/(?![\t\n])[\p{Cc}\p{Bidi_Control}\p{Zl}\p{Zp}]/gu, (character) => {
-    const code = character.charCodeAt(0).toString(16);
-    return code.length > 2 ? `\\u${code.padStart(4, "0")}` : `\\x${code.padStart(2, "0")}`;
-  });
+/** @param {string} character */
+function escaped(character) {
+  const code = (character.codePointAt(0) ?? 0).toString(16);
+  if (code.length > 4) return `\\U${code.padStart(8, "0")}`;
+  return code.length > 2 ? `\\u${code.padStart(4, "0")}` : `\\x${code.padStart(2, "0")}`;
 }
 
-/** Shows a token's white space as symbols, as the terminal does. @param {string} token */
+/** Escapes control characters other than tabs and newlines, and the marks that reorder text. @param {string} text */
+export function printable(text) {
+  return text.replace(/(?![\t\n])[\p{Cc}\p{Bidi_Control}\p{Zl}\p{Zp}]/gu, escaped);
+}
+
+/** Shows a token's white space as symbols, and escapes whatever else can't be seen. @param {string} token */
 export function visible(token) {
-  return printable(token).replaceAll(" ", "␣").replaceAll("\n", "↵").replaceAll("\t", "⇥");
+  const symbols = token.replaceAll(" ", "␣").replaceAll("\n", "↵").replaceAll("\t", "⇥");
+  return symbols.replace(/[\p{Cc}\p{Cf}\p{Z}]/gu, escaped);
 }

@@ -1,5 +1,6 @@
 """The calls of the Writing view. The page keeps the tree of branches, and sends the ids of the one that it means."""
 
+import math
 from collections.abc import Sequence
 from contextlib import closing
 from itertools import accumulate
@@ -8,6 +9,7 @@ from typing import Any
 from unembed.api.model import Model
 from unembed.chat.markup import nonce
 from unembed.chat.messages import Message
+from unembed.decoding.stream import Step
 from unembed.errors import InputError
 from unembed.prompts import EncodedPrompt
 from unembed.results.generation import Generation
@@ -15,6 +17,8 @@ from unembed.server.ui.calls import Call
 from unembed.server.ui.commands import can_be_typed, command_after, command_line, options_for
 from unembed.server.ui.sampling import CONTROLS, generating_keywords, settings_of
 from unembed.settings.call import Settings
+
+_CANDIDATES = 10  # as many as an inspection has
 
 
 def controls(call: Call) -> object:
@@ -96,15 +100,26 @@ def encode(call: Call) -> object:
     return {"tokens": tokens}
 
 
+def _candidates(step: Step, ends: set[int]) -> list[dict[str, Any]]:
+    """Describe a token's likeliest rivals and itself, so that a click can show them without waiting for the model."""
+    sampling, records = step.drawn_from, []
+    top = step.token.top_logprobs
+    for each in top if any(each.id == step.token.id for each in top) else [*top, step.token]:
+        record = {"id": each.id, "token": each.token, "bytes": each.bytes, "logprob": each.logprob}
+        drawing = {"sample_prob": math.exp(sampling.logprob(each.id)), "cut_by": sampling.cut_by(each.id)}
+        records.append(record | drawing | {"is_end": each.id in ends})
+    return records
+
+
 def write(call: Call) -> object:
     """Emit up to `count` tokens that follow the body's `ids`, and say why they ended."""
     model, ids, ends = call.model, ids_of(call), end_ids(call)
-    # Speculative decoding gives the same text sooner, but in longer steps, each of which a click has to wait out.
-    keywords = generating_keywords(call) | {"max_tokens": call.get("count", int), "top": 0, "speculate": False}
+    keywords: dict[str, Any] = generating_keywords(call) | {"max_tokens": call.get("count", int), "top": _CANDIDATES}
     with closing(model.stream(ids, **keywords)) as stream:
         previous = ids[-1]
         while not isinstance(step := next(stream), Generation):
-            call.emit(_record(model, previous, step.token.id, step.token.logprob, ends))
+            record = _record(model, previous, step.token.id, step.token.logprob, ends)
+            call.emit(record | {"candidates": _candidates(step, ends)})
             if (previous := step.token.id) in ends:
                 return {"finish_reason": "eos"}
     return {"finish_reason": step.finish_reason}

@@ -24,7 +24,7 @@ export function outputView(session) {
         const body = { ids, token: token.id, sampling, chat: previous.root.isChat };
         const { inspection, spread, command, end_ids } = await post("output-layer", body, work);
         const [winner, second] = inspection.positions[0].draw;
-        const take = () => session.take(previous, winner, end_ids);
+        const take = () => session.take(previous, { ...winner, is_end: end_ids.includes(winner.id) });
         const actions = [
           second && el("button", { "data-key": "race", onclick: () => session.nextSeed() }, "Race again"),
           winner.id !== token.id &&

@@ -79,13 +79,13 @@ export function branchesOf(session) {
     element.hidden = list.querySelectorAll("li").length < 2;
   }
 
-  let written = 0;
+  let updates = 0;
   session.on("text", draw);
   session.on("busy", () => {
-    written = 0;
+    updates = 0;
     draw();
   });
-  session.on("token", () => ++written <= SHOWN_TOKENS && written % 8 === 1 && draw());
+  session.on("token", () => ++updates <= 16 && updates % 4 === 0 && draw()); // A row shows only a branch's start.
   draw();
   return element;
 }

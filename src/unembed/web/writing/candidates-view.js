@@ -9,6 +9,7 @@ import { controlsOf } from "./controls.js";
 
 /** @import {Place, View} from "../types.js" */
 /** @import {Prediction} from "./candidates.js" */
+/** @import {TokenNode} from "./tree.js" */
 /** @import {Session} from "./session.js" */
 
 const MANY = 50;
@@ -38,6 +39,7 @@ export function candidatesView(session) {
   /** @param {HTMLElement} root */
   function mount(root) {
     const task = new Task();
+    const vocabulary = session.info.models[0].vocab;
     const list = el("div", { class: "result" });
     const command = el("div");
     const controls = controlsOf(session);
@@ -62,27 +64,31 @@ export function candidatesView(session) {
     const actions = el("div", { class: "row" }, again, ownTextForm(session), more);
     fill(root, intro, task.element, list, actions, el("hr"), controls.element, command);
 
+    /** @param {TokenNode} node @param {TokenNode} previous @param {Prediction[]} rows */
+    function draw(node, previous, rows) {
+      const taken = previous.children.map((each) => each.token.id);
+      const onChoose = (/** @type {Prediction} */ candidate) => session.take(previous, candidate);
+      const options = { chosen: node.token.id, taken, vocabulary, onChoose };
+      keepingFocus(list, () => fill(list, drawCandidates(rows, options)));
+    }
+
     /** @param {Place} place */
-    function show(place) {
-      const previous = session.chosen?.previous;
+    function show({ ids, token, sampling }) {
+      const node = session.chosen;
+      const previous = node?.previous;
       if (!previous) return;
+      if (node.candidates && node.sampling === sampling && !top) draw(node, previous, node.candidates);
       task.runNext("Predicting", async (work) => {
-        const body = {
-          ids: place.ids,
-          token: place.token.id,
-          sampling: place.sampling,
-          top,
-          chat: previous.root.isChat,
-        };
+        const body = { ids, token: token.id, sampling, top, chat: previous.root.isChat };
         const answer = await post("candidates", body, work);
-        const { positions, vocab_size: vocabulary } = answer.inspection;
+        if (node !== session.chosen) return;
         /** @type {{top_logprobs: Prediction[], named: Prediction[], kept: Record<string, number>}} */
-        const { top_logprobs: likeliest, named, kept } = positions[0];
-        const rows = [...likeliest, ...named.filter((each) => !likeliest.some(({ id }) => id === each.id))];
-        const taken = previous.children.map((node) => node.token.id);
-        const onChoose = (/** @type {Prediction} */ candidate) => session.take(previous, candidate, answer.end_ids);
-        keepingFocus(list, () =>
-          fill(list, drawCandidates(rows, { chosen: place.token.id, taken, vocabulary, onChoose })),
+        const { top_logprobs: likeliest, named, kept } = answer.inspection.positions[0];
+        const rows = [...likeliest, ...named.filter((each) => each.rank && each.rank > likeliest.length)];
+        draw(
+          node,
+          previous,
+          rows.map((each) => ({ ...each, is_end: answer.end_ids.includes(each.id) })),
         );
         controls.showCuts(kept, vocabulary);
         fill(command, commandBox(answer.command));

@@ -7,7 +7,7 @@ import { bar, chip } from "../tokens.js";
 /** @import {Candidate} from "../types.js" */
 
 /**
- * @typedef {Candidate & {rank?: number, sample_prob?: number, cut_by?: string}} Prediction
+ * @typedef {Candidate & {rank?: number, sample_prob?: number, cut_by?: string, is_end?: boolean}} Prediction
  *
  * @typedef {object} Options
  * @property {number} [chosen] The id of the token that the text has.

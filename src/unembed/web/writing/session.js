@@ -10,9 +10,13 @@ import { pack, unpack } from "./link.js";
 import { childFor, endAfter, idsTo, pathTo, Root } from "./tree.js";
 
 /** @import {Work} from "../task.js" */
-/** @import {Candidate, Info, Place, Sampling} from "../types.js" */
+/** @import {Info, Place, Sampling} from "../types.js" */
 /** @import {Branching, Prompt, Token, TokenNode} from "./tree.js" */
 
+/** @typedef {Token & {candidates: import("./candidates.js").Prediction[]}} Written */
+
+const SHOW_EVERY_MS = 60; // Drawing each token as it comes would take the processor from the model.
+const SAVE_EVERY_TOKENS = 200;
 const DEFAULT_LENGTH = 60;
 const DEFAULT_CHAT_LENGTH = 400;
 
@@ -36,8 +40,12 @@ export class Session extends EventTarget {
     /** @type {Sampling} */
     this.sampling = Object.fromEntries(settings);
     this.length = recallNumber("length");
-    for (const event of ["text", "token", "choice"])
-      this.on(event, () => rememberLater("tree", () => pack(info.model, this)));
+    for (const event of ["text", "choice", "busy"]) this.on(event, () => this.#save());
+  }
+
+  #save() {
+    // Until there is a text, the address may hold one that is yet to be restored.
+    if (this.end) rememberLater("tree", () => pack(this.info.model, this));
   }
 
   /**
@@ -55,11 +63,6 @@ export class Session extends EventTarget {
 
   get end() {
     return this.path.at(-1);
-  }
-
-  /** How many tokens are written at a time. */
-  get count() {
-    return this.length ?? (this.end?.root.isChat ? DEFAULT_CHAT_LENGTH : DEFAULT_LENGTH);
   }
 
   get isFull() {
@@ -166,11 +169,10 @@ export class Session extends EventTarget {
    * Puts a candidate after a node and writes on, or returns to its branch if it has one.
    *
    * @param {TokenNode} previous
-   * @param {Candidate} candidate
-   * @param {number[]} ends The tokens that end the text.
+   * @param {Token} candidate
    */
-  take(previous, candidate, ends) {
-    const node = childFor(previous, { ...candidate, is_end: ends.includes(candidate.id) }, "chosen");
+  take(previous, candidate) {
+    const node = childFor(previous, candidate, "chosen");
     if (node.children.length || node.token.is_end) this.visit(node);
     else this.#run((work) => this.#write(node, work, node));
   }
@@ -239,20 +241,48 @@ export class Session extends EventTarget {
    * @param {TokenNode} [chosen]
    */
   async #write(start, work, chosen) {
+    const { sampling } = this;
+    const { isChat } = start.root;
+    const count = this.length ?? (isChat ? DEFAULT_CHAT_LENGTH : DEFAULT_LENGTH);
+    /** @type {Written[]} */
+    const arrived = [];
+    let timer = 0;
+    const flush = () => {
+      clearTimeout(timer);
+      timer = 0;
+      if (work.signal.aborted || !arrived.length) return;
+      work.showsItself();
+      this.#extend(arrived.splice(0), sampling);
+      timer = window.setTimeout(flush, SHOW_EVERY_MS);
+    };
+    const onEvent = (/** @type {Written} */ token) => {
+      arrived.push(token);
+      if (!timer) flush();
+    };
+    // The model starts work while the page is redrawn.
+    const body = { ids: idsTo(start), chat: isChat, sampling, count };
+    const writing =
+      body.ids.length < this.info.max_positions && post("write", body, { ...work, onEvent }).finally(flush);
     this.#show(start);
     this.choose(chosen);
-    if (this.isFull) return;
-    const { sampling, count } = this;
-    let last = start;
-    const onEvent = (/** @type {Token} */ token) => {
-      work.showsItself();
-      last = last.next = childFor(last, token, "drawn");
-      if (last.origin === "drawn") last.sampling = sampling;
-      this.path.push(last);
-      this.#tell("token");
-      if (!this.chosen) this.choose(last);
-    };
-    await post("write", { ids: idsTo(start), chat: start.root.isChat, sampling, count }, { ...work, onEvent });
+    await writing;
+  }
+
+  /**
+   * @param {Written[]} tokens
+   * @param {Sampling} sampling The settings that drew them.
+   */
+  #extend(tokens, sampling) {
+    const { path } = this;
+    const first = path.length;
+    for (const { candidates, ...token } of tokens) {
+      const last = path[path.length - 1];
+      last.next = childFor(last, token, "drawn");
+      if (last.next.origin === "drawn") Object.assign(last.next, { sampling, candidates });
+      if (path.push(last.next) % SAVE_EVERY_TOKENS === 0) this.#save();
+    }
+    this.#tell("token");
+    if (!this.chosen) this.choose(path[first]);
   }
 }
 

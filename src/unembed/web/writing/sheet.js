@@ -54,7 +54,7 @@ export function sheetOf(session) {
     showState();
   });
   session.on("token", () => {
-    text.add(session.path[session.path.length - 1]);
+    text.extend(session.path);
     showSize();
   });
   session.on("choice", () => text.choose(session.chosen?.position ?? -1));

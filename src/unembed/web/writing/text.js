@@ -57,9 +57,9 @@ export class TokenText {
     this.#isFollowing = true;
   }
 
-  /** Adds a token that has just been written. @param {Shown} token */
-  add(token) {
-    this.#append(token);
+  /** Shows the tokens that have just been added to those that it shows. @param {Shown[]} tokens */
+  extend(tokens) {
+    for (const token of tokens.slice(this.#shown.length)) this.#append(token);
     this.#frame ||= requestAnimationFrame(() => {
       this.#frame = 0;
       if (this.#isFollowing) this.element.scrollTop = this.element.scrollHeight;
@@ -72,8 +72,8 @@ export class TokenText {
     this.#chosen = index;
     const span = this.#spans[index];
     span?.setAttribute("aria-selected", "true");
-    this.element.setAttribute("aria-activedescendant", span?.id ?? "");
-    if (!span) return;
+    if (!span) return this.element.removeAttribute("aria-activedescendant");
+    this.element.setAttribute("aria-activedescendant", span.id);
     const [box, view] = [span.getBoundingClientRect(), this.element.getBoundingClientRect()];
     const isHidden = box.top < view.top || box.bottom > view.bottom;
     if (isHidden) this.element.scrollTop += box.top - view.top - view.height / 2;

@@ -18,6 +18,8 @@ export class TokenNode {
   next;
   /** @type {Sampling | undefined} The settings that drew it. */
   sampling;
+  /** @type {import("./candidates.js").Prediction[] | undefined} Its candidates under those settings. */
+  candidates;
   /** @type {Message[] | undefined} The conversation whose answer comes after it. */
   messages;
 
