@@ -88,6 +88,7 @@ def clicks(page, count, among):
 
 def branch(page, index):
     choose(page, index)
+    page.wait_for_timeout(100)  # No one picks a candidate sooner.
     delay = delay_of_click(page, page.locator("button.candidate:not(:has(.mark))").first, TEXT, ".drawn")
     page.keyboard.press("Escape")
     return delay

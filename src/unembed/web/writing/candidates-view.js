@@ -45,6 +45,8 @@ export function candidatesView(session) {
     const controls = controlsOf(session);
     /** @type {number | undefined} */
     let top;
+    /** @type {TokenNode | undefined} */
+    let drawnFor;
     const more = el("button", { class: "quiet" }, "Show more");
     more.addEventListener("click", () => {
       top = top ? undefined : MANY;
@@ -69,7 +71,10 @@ export function candidatesView(session) {
       const taken = previous.children.map((each) => each.token.id);
       const onChoose = (/** @type {Prediction} */ candidate) => session.take(previous, candidate);
       const options = { chosen: node.token.id, taken, vocabulary, onChoose };
-      keepingFocus(list, () => fill(list, drawCandidates(rows, options)));
+      const table = drawCandidates(rows, options);
+      // Replacing the rows for nothing would lose a click that has begun on one.
+      if (node !== drawnFor || !table.isEqualNode(list.firstChild)) keepingFocus(list, () => fill(list, table));
+      drawnFor = node;
     }
 
     /** @param {Place} place */

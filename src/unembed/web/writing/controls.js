@@ -37,7 +37,7 @@ const SLIDERS = [
   {
     name: "min_p",
     label: "Min-p",
-    help: "Cuts tokens below this share of the best one's odds.",
+    help: "Cuts tokens below this share of the best one.",
     stops: range(0, 1, 0.01),
     off: 0,
   },
