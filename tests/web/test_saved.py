@@ -38,7 +38,7 @@ def test_every_result_is_drawn_and_its_hostile_text_stays_text(page, show, model
     assert HOSTILE.replace("\x1b", r"\x1b") in show(model.score(HOSTILE)).text_content()
     escaped = BREAKOUT.replace("\u202e", r"\u202e")
     for result in (model.rank("a", [BREAKOUT, "b"]), model.generate(BREAKOUT, max_tokens=1)):
-        assert escaped in show(result).text_content()
+        assert escaped in show(result).text_content().replace("␣", " ")
 
 
 def test_a_generations_tokens_open_their_candidates(page, show, model):
@@ -101,9 +101,8 @@ def test_a_batch_rows_own_fields_stay_out_of_its_page(model):
 
 def test_a_notebook_gets_a_sandboxed_frame_that_fits_its_page(page, model):
     page.set_content("".join(model.rank("a", [BREAKOUT, *"bcdefg"[:count]])._repr_html_() for count in (1, 6)))
-    assert (
-        page.evaluate("[...document.body.querySelectorAll('*')].map((each) => each.localName)") == ["div", "iframe"] * 2
-    )
+    tags = page.evaluate("[...document.body.querySelectorAll('*')].map((each) => each.localName)")
+    assert tags == ["div", "iframe"] * 2
     for frame in page.frames[1:]:
         expect(frame.locator("main")).to_contain_text("</script><!--")
         frame.wait_for_function("() => innerHeight === Math.ceil(document.body.getBoundingClientRect().height)")

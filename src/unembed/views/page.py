@@ -22,7 +22,7 @@ _COMMENT = re.compile(r"^ */\*\*(?:(?!\*/).)*\*/\n", re.MULTILINE | re.DOTALL)
 _MAX_NOTEBOOK_CHARACTERS = 5_000_000
 # The frame can't reach the notebook, so it is asked for its height, and answers whenever that changes.
 _FIT_FRAME = (
-    "addEventListener('message', event => { if (event.source === this.contentWindow) "
+    "window.addEventListener('message', event => { if (event.source === this.contentWindow) "
     "this.style.height = Number(event.data) + 'px' }); this.contentWindow.postMessage('height', '*')"
 )
 

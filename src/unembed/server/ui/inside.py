@@ -5,13 +5,14 @@ from typing import Any
 from unembed.results.page_records import page_record
 from unembed.server.ui.calls import Call
 from unembed.server.ui.commands import command_after, token_options
+from unembed.server.ui.writing import ids_of
 
 _TOP = 3
 
 
 def inspect(call: Call) -> object:
     """Inspect the prediction of the body's `token` after its `ids`. Its other keys are those of `Model.inspect`."""
-    ids, token = call.get("ids", list), call.get("token", int)
+    ids, token = ids_of(call), call.get("token", int)
     switches: dict[str, Any] = {name: True for name in ("layers", "heads", "why") if call.get(name, bool, False)}
     sites: dict[str, Any] = {name: call.get(name, list, []) for name in ("attention", "ablate")}
     positions: Any = call.get("positions", str, "last")
