@@ -7,7 +7,7 @@ import subprocess
 import sys
 from functools import partial
 
-from common import GPT2, HERE, MANUAL, SMOL, THREADS, alternate, cold, report, scratch, wall
+from common import GPT2, HERE, MANUAL, MEDIUM, SMOL, THREADS, alternate, cold, report, scratch, wall
 
 import unembed
 from unembed.interpret.sweeps.neurons import NeuronSweep
@@ -75,7 +75,7 @@ def why():
     ids = unembed.load(SMOL).tokenize(passages[0]).ids[:30]
     command = wall("inspect-logits", "--ids", ",".join(map(str, ids)), "-m", SMOL, "--why")
     report("--why on 30 tokens, a whole command", SMOL, alternate(3, why=command)["why"], 10, "s", "≤ 1", "allowed")
-    for name in (GPT2, SMOL):
+    for name in (SMOL, MEDIUM):
         model, shared = unembed.load(name), 0
         for passage in passages:
             result = model.inspect(model.tokenize(passage).ids[:30], why=True, sweep="heads")

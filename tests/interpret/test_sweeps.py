@@ -175,6 +175,7 @@ def test_why_gives_the_predictions_without_what_matters_most(model, tiny):
 @pytest.mark.parametrize("keywords", [PAIR, {"tokens": ["a"]}])
 def test_why_finds_the_heads_that_matter_most_in_a_long_prompt_without_running_all(model, monkeypatch, keywords):
     monkeypatch.setattr("unembed.interpret.why._FEWEST_HEADS", 8)
+    monkeypatch.setattr("unembed.interpret.why._SMALL_MODEL_HEADS", 8)
     ids, totals = random_ids(20), []
     why = model.inspect(ids, why=True, progress=lambda done, total: totals.append(total), **keywords).why
     result = model.inspect(ids, sweep="heads", **keywords)

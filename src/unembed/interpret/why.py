@@ -19,6 +19,7 @@ _NEURON_CANDIDATES = 64
 _SHORT_PROMPT = 10  # Up to this many tokens, every head is run. A longer prompt gets fewer, at the same cost.
 _LEAST_SHARE_OF_HEADS = 0.3
 _FEWEST_HEADS = 80
+_SMALL_MODEL_HEADS = 150  # A model with no more than these is quick enough to run them all.
 
 
 class WhyAnalysis:
@@ -30,7 +31,8 @@ class WhyAnalysis:
         gradient, has_neurons = SharedGradient(inputs), bool(neuron_sites(backend))
         if heads := len(heads_of(backend)):
             # A gradient takes a second copy of the model, which is worth it only if the neurons need one anyway.
-            share = max(_LEAST_SHARE_OF_HEADS, _SHORT_PROMPT / len(inputs.ids)) if has_neurons else 1
+            is_screened = has_neurons and heads > _SMALL_MODEL_HEADS
+            share = max(_LEAST_SHARE_OF_HEADS, _SHORT_PROMPT / len(inputs.ids)) if is_screened else 1
             count = min(heads, max(_FEWEST_HEADS, math.ceil(share * heads)))
             self._sweeps["heads"] = HarmfulHeads(inputs, count, gradient) if count < heads else HeadSweep(inputs)
             self._runs.append(count)
