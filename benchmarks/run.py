@@ -1,7 +1,7 @@
 """Print the figures behind docs/performance.md: python benchmarks/run.py [SECTION ...] [--chart FILE.svg]
 
 Sections that the page doesn't show run only by name.
-Needs `pip install ".[bench]"`, about 20 GB of disk, 16 GB of memory and an otherwise idle machine.
+Needs `pip install ".[bench]"`, about 30 GB of disk, 16 GB of memory and an otherwise idle machine.
 """
 
 import argparse
@@ -20,12 +20,14 @@ import serving
 from common import RESULTS
 
 USUAL = (
+    *(quantized.gguf_files, quantized.full_precision, quantized.long_context, quantized.experts),
     *(headline.decode, headline.decode_int8, headline.repeating, headline.schema),
-    *(headline.rows, headline.rows_int8, headline.score, headline.torch_back_end),
+    *(headline.rows, headline.rows_int8, headline.score, int8.int8_beside_exact),
     *(engines.prefill, engines.prefill_int8, commands.whole_command, serving.first_token),
+    quantized.llama_server,
 )
 OTHERS = (
-    *(quantized.gguf_files, quantized.full_precision, quantized.llama_server, quantized.large_file),
+    *(quantized.large_file, headline.torch_back_end),
     *(engines.long_decode, engines.other_prefills, engines.accuracy),
     *(engines.hard_for_drafts, engines.transformers, engines.other_setups, engines.thread_scaling),
     *(reuse.second_calls, reuse.shared_contexts, reuse.threads),
@@ -33,7 +35,7 @@ OTHERS = (
     *(features.chat_turns, features.tables, features.sweeps),
     *(newer.large_vocabularies, newer.preparing, newer.adapters),
     features.unused_tools,
-    *(first_run.first_run, int8.int8_beside_exact),
+    first_run.first_run,
     *(serving.clients, serving.mixed_requests),
     *(commands.start_up, commands.overheads, commands.explore),
     *(commands.scoring, commands.batches, commands.neighbours, commands.footprint, commands.many_rows),
