@@ -5,6 +5,7 @@ Needs `pip install ".[bench]"`, about 30 GB of disk, 16 GB of memory and an othe
 """
 
 import argparse
+import re
 
 import commands
 import engines
@@ -46,7 +47,7 @@ SECTIONS = {section.__name__: section for section in USUAL + OTHERS}
 def chart(path):
     import matplotlib.pyplot as plt
 
-    rows = [row for row in RESULTS if "chart" in row and "repeat" not in row["work"]][::-1]
+    rows = [row for row in RESULTS if "chart" in row and not re.search("repeat|lists|no speculation", row["work"])][::-1]
     plt.rcParams.update({"svg.fonttype": "none", "font.size": 9})
     figure, axes = plt.subplots(figsize=(8, 0.8 + 0.23 * len(rows)), layout="constrained")
     labels, ratios = [f"{row['work']} · {row['model']}" for row in rows], [row["ratio"] for row in rows]

@@ -30,7 +30,7 @@ class Gating(LeafModule):
         return weights if self.gains is None else weights * self.gains
 
 
-class TopK(LeafModule):
+class TopKRouting(LeafModule):
     """Return the ids and the weights of the `count` experts whose weights are furthest from 0, for each token."""
 
     def __init__(self, count: int) -> None:
@@ -86,7 +86,7 @@ class Mixture(nn.Module):
         self.router_scale = Scale(spec.width**-0.5 if experts.own_norms else 1)
         self.gating = Gating(experts)
         self.site = Site(f"{index}.experts", experts.count)
-        self.top_k = TopK(experts.chosen)
+        self.top_k = TopKRouting(experts.chosen)
         self.experts_norm = norm_if(experts.own_norms, spec, spec.width)
         self.experts = Experts(spec, experts)
         self.experts_post_norm = norm_if(experts.own_norms, spec, spec.width)

@@ -184,7 +184,7 @@ class Lowering:
                 return self._delta_rule(layer, q, k, v, rates)
             case experts.Gating() as layer, [Value() as logits]:
                 return self._gating(layer, logits)
-            case experts.TopK() as layer, [Value() as weights]:
+            case experts.TopKRouting() as layer, [Value() as weights]:
                 return self._route(weights, layer.count)
             case experts.Experts() as layer, [Value() as x, Route() as route, weights] if weights == route:
                 up = self._linear(layer.experts_up, x, route, dispatch=True)
