@@ -41,13 +41,14 @@ OTHERS = (
     *(commands.start_up, commands.overheads, commands.explore),
     *(commands.scoring, commands.batches, commands.neighbours, commands.footprint, commands.many_rows),
 )
+NOT_CHARTED = "repeat|lists|no speculation"
 SECTIONS = {section.__name__: section for section in USUAL + OTHERS}
 
 
 def chart(path):
     import matplotlib.pyplot as plt
 
-    rows = [row for row in RESULTS if "chart" in row and not re.search("repeat|lists|no speculation", row["work"])][::-1]
+    rows = [row for row in reversed(RESULTS) if "chart" in row and not re.search(NOT_CHARTED, row["work"])]
     plt.rcParams.update({"svg.fonttype": "none", "font.size": 9})
     figure, axes = plt.subplots(figsize=(8, 0.8 + 0.23 * len(rows)), layout="constrained")
     labels, ratios = [f"{row['work']} · {row['model']}" for row in rows], [row["ratio"] for row in rows]
