@@ -1,11 +1,13 @@
 """Starts `unembed ui` on a free port of this machine, and calls it as the page does."""
 
 import json
+import logging
 import re
 import shlex
 import subprocess
 from contextlib import contextmanager
 from types import SimpleNamespace
+from unittest import mock
 
 from support.running import command
 from support.serving import ask
@@ -41,7 +43,12 @@ def json_of(command_line, capfd):
     """Run a command that the page shows, in this process, and return its result."""
     program, *arguments = shlex.split(command_line)
     at = 1 if program == "unembed" else 0
-    assert run(program, [*arguments[:at], "--format", "json", *arguments[at:]]) == 0
+    log = logging.getLogger("unembed")
+    with mock.patch.object(log, "handlers", []):  # A command sets up logging for its whole process.
+        try:
+            assert run(program, [*arguments[:at], "--format", "json", *arguments[at:]]) == 0
+        finally:
+            log.setLevel(logging.NOTSET)
     return json.loads(capfd.readouterr().out)
 
 

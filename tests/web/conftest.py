@@ -13,8 +13,9 @@ def ui(tiny):
         yield server
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def browser():
+    """Playwright holds this thread's event loop while it runs, so it mustn't outlast a file of tests."""
     playwright = pytest.importorskip("playwright.sync_api", reason="Playwright isn't installed")
     program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
     if not program:

@@ -63,6 +63,6 @@ class Screen:
         # Some terminals save the screen to the scrollback if it is cleared from its very first cell.
         clear = "\x1b[J" if rows else " \x1b[J\r"
         to_the_top = f"\r\x1b[{up}A" if up > 0 else "\r"
+        self._drawn = [length(line) for line in changing]  # before the write, which a Ctrl-C often follows at once
         self.stream.write(to_the_top + rows + clear)
         self.stream.flush()
-        self._drawn = [length(line) for line in changing]
