@@ -95,6 +95,11 @@ def test_only_needed_files_are_fetched_and_only_once(hub, tiny):
     assert first.out == again.out == run("generate", *options, "-m", tiny).out
 
 
+def test_timeouts_of_years_are_taken_for_none(hub):
+    env = hub.env | dict.fromkeys(("HF_HUB_ETAG_TIMEOUT", "HF_HUB_DOWNLOAD_TIMEOUT"), "999999999")
+    assert Path(run("unembed", "models", "pull", "own/model", env=env).out.strip(), "model.safetensors").exists()
+
+
 @pytest.mark.parametrize(
     ("name", "message"),
     [

@@ -2,10 +2,8 @@
 
 import json
 from contextlib import suppress
-from pathlib import Path
 
 import pytest
-from huggingface_hub import hf_hub_download
 from hypothesis import given
 from hypothesis import strategies as st
 from support.checkpoints import byte_level_tokenizer, sentencepiece_tokenizer
@@ -14,6 +12,8 @@ from support.tokenizers import copied, with_tokens
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers
 
 import unembed
+from unembed.checkpoint import hub
+from unembed.checkpoint.files import Parts
 from unembed.checkpoint.locate import locate
 from unembed.loaded_model import LoadedModel
 from unembed.text import tokenizer as text
@@ -86,7 +86,7 @@ def test_tied_runs_of_spaces_merge_from_the_left_as_in_sentencepiece(tmp_path):
     ],
 )
 def test_a_named_splitting_is_that_of_a_model_which_has_it(repo, name):
-    settings = json.loads(Path(hf_hub_download(repo, "tokenizer.json")).read_bytes())
+    settings = json.loads((hub.download(repo, parts=Parts.TOKENIZER) / "tokenizer.json").read_bytes())
     settings |= {"model": json.loads(Tokenizer(models.BPE()).to_str())["model"], "added_tokens": []}
     theirs = Tokenizer.from_str(json.dumps(settings)).pre_tokenizer
     ours = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(p), "isolated") for p in SPLITTINGS[name].patterns])

@@ -30,6 +30,11 @@ _PEEK_BYTES = 4096
 # In a GGUF header, this key is followed by the type of a string, and its length. The rest must not be cut off.
 _ARCHITECTURE_ENTRY = re.compile(rb"general\.architecture\x08\0{3}(.)\0{7}(?=.{256})", re.DOTALL)
 _RETRY_STATUSES = (408, 429, 500, 502, 503, 504)
+_LONGEST_TIMEOUT_SECONDS = 24 * 60 * 60
+
+# A huge timeout is how people ask for none, but one of over 24 days overflows the system call that awaits a connection.
+constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, _LONGEST_TIMEOUT_SECONDS)
+constants.HF_HUB_DOWNLOAD_TIMEOUT = min(constants.HF_HUB_DOWNLOAD_TIMEOUT, _LONGEST_TIMEOUT_SECONDS)
 
 
 def offline() -> bool:
