@@ -65,7 +65,7 @@ def test_a_mac_gets_dot_products_and_tiles_that_fit_its_registers_and_calls_noth
     assert called <= set(re.findall(r"^(_\S+):", assembly, re.MULTILINE))
 
     loops = [body for _, body in re.findall(r"^(LBB\w+):.*\n((?:\t.*\n)+?)\tb\.\w+\t\1$", assembly, re.MULTILINE)]
-    tallest = [loop for loop in loops if loop.count("\tfmla") == 4 * 5]
+    tallest = [loop for loop in loops if loop.count("\tfmla") == 2 * 4 * 5]  # two inputs, for five rows
     assert len(tallest) >= 3  # one for each precision
     assert not any(re.search(r"\tst[rp]\tq", loop) for loop in tallest)  # nothing is spilled
     assert any(loop.count("\tsdot") == 4 * 8 for loop in loops)  # one instruction a register, for a whole group

@@ -27,7 +27,7 @@ from unembed.systems import system
 
 # Raise it with any change to what a prepared copy holds, or to how that is read. tests/backends/test_preparation.py
 # notices when a file that could need this has changed.
-VERSION = 4
+VERSION = 5
 _MAX_IDLE_SECONDS = 30 * 24 * 3600
 _MAX_PENDING_WRITES = 8
 _TRAILER = struct.Struct("<QI")  # the length and the checksum of the manifest

@@ -1,5 +1,6 @@
 """Lay out a matrix of a GGUF file's quantised blocks for kernels/blocks.py."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -46,9 +47,11 @@ class BlockMatrix:
         inputs = self.parts[0].shape[1]
         part_of_panel = np.repeat(range(len(self.parts)), [part.shape[0] for part in self.parts])[:: self.lanes]
         kinds = [ggml.TYPES[self.parts[index].dtype][0] for index in part_of_panel]
-        table = np.zeros(layout.round_up(len(kinds), 64 // layout.PANEL.itemsize), layout.PANEL)
+        table = np.zeros(layout.round_up(len(kinds), 64 // math.gcd(64, layout.PANEL.itemsize)), layout.PANEL)
         starts = np.cumsum([table.nbytes, *(inputs // kind.block * kind.size * self.lanes for kind in kinds)])
-        table[: len(kinds)] = [(start, *kind) for start, kind in zip(starts, kinds, strict=False)]
+        table[: len(kinds)] = [
+            (start, kind.size * self.lanes, *kind) for start, kind in zip(starts, kinds, strict=False)
+        ]
         return table.view(np.uint8).data
 
     def _packed_rows(self, part: GgufTensor, rows: Array) -> memoryview:

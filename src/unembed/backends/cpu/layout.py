@@ -58,8 +58,9 @@ ENTRY_POINT = "unembed_run"  # the symbol that the machine code exports
 GROUP_SIZE = 32  # the inputs in a quantization group, which share a scale
 GROUP_WORDS = GROUP_SIZE // 4 + 2  # the 32-bit words in a group of activations: its bytes, offset sum and scale
 EXACT_SLICES = 3  # the int8 rows that add up to a row of activations, to float32's precision
-SLICE_WORDS = GROUP_SIZE // 4 + 4  # the words in a slice's group: its bytes, step, sum, and the sum of each half
-UNPACKED_BYTES = 8192  # the codes of a panel that a thread unpacks at once
+SLICED_HEADER_WORDS = 4  # see kernels/slicing.py
+SLICED_GROUP_WORDS = SLICED_HEADER_WORDS + EXACT_SLICES * GROUP_SIZE // 4
+CHUNK = 512  # the inputs of a panel of BLOCKS that a thread unpacks at once, which make an even number of blocks
 # The 16 values that a code of ggml's IQ4 types stands for.
 IQ4_VALUES = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 TILE_QUERIES = 48  # the query vectors in one attention tile, unless a single token has more
@@ -136,9 +137,8 @@ WEIGHT_FIELDS = ("weight", "bias", "means", "smoothing", "group_order")
 
 # A matrix of BLOCKS starts with one of these for each panel, since its queries, keys and values may differ in type.
 # A weight is (code - offset) × scale + minimum, where `start` counts bytes from the first record.
-PANEL = np.dtype(
-    [("start", "i8"), *((name, "i4") for name in ("bits", "offset", "block", "groups", "has_minimum", "is_iq4"))]
-)
+_BLOCK_FIELDS = "bits", "offset", "block", "groups", "has_minimum", "is_iq4"
+PANEL = np.dtype([("start", "i8"), ("block_bytes", "i4"), *((name, "i2") for name in _BLOCK_FIELDS)])
 # The token behind a row of activations. `first_page` is where its sequence starts in the page table.
 TOKEN = np.dtype([("id", "i8"), ("position", "i8"), ("first_page", "i8")], align=True)
 # A recurrent model has one of these for each row: the first row of its sequence, the state before that row, and
@@ -194,4 +194,4 @@ def head_floats(head_dim: int, lanes: int) -> int:
 
 def block_scratch_floats(lanes: int) -> int:
     """Return the scratch space for a product with BLOCKS: a copy of its OP, an unpacked chunk, and sums."""
-    return OP_FLOATS + UNPACKED_BYTES // 4 + UNPACKED_BYTES // 8 + 64 + MAX_ROWS * EXACT_SLICES * lanes
+    return OP_FLOATS + (CHUNK // 4 + CHUNK // 8 + MAX_ROWS) * lanes + 64

@@ -37,7 +37,10 @@ class LoraProgram:
         parts = []
         for layer in layers:
             pair = map(_as_bfloat16, matrices[layer]) if is_draft else matrices[layer]
-            parts += [*(pack.pack_floats(each, lanes) for each in pair), _spans(matrices[layer].up, lanes).data]
+            parts += [
+                *(pack.pack_floats(each, lanes, split=False) for each in pair),
+                _spans(matrices[layer].up, lanes).data,
+            ]
         addresses = iter(self._copy_weights(parts))
 
         ops = ops.copy()

@@ -321,9 +321,7 @@ class Lowering:
         return self._emit(OpCode.LINEAR, x, outputs, inputs=inputs, weight=offsets[0][0], bias=offsets[0][1], **fields)
 
     def _slice(self, x: Value, group_order: Ints | None) -> Value:
-        # Slices are spaced evenly, so the stride must divide by their number, and the last must end within the width.
-        words = x.width // layout.GROUP_SIZE * layout.SLICE_WORDS + x.width  # with room for the row as floats
-        width = layout.EXACT_SLICES * layout.round_up(words + 32, 32)
+        width = x.width // layout.GROUP_SIZE * layout.SLICED_GROUP_WORDS + x.width  # with room for the row as floats
         return self._emit(
             OpCode.SLICE, x, width, slices=layout.EXACT_SLICES, group_order=self._writer.table(group_order)
         )

@@ -34,8 +34,12 @@ def pack_vector(vector: Array) -> memoryview:
     return _bytes(np.pad(vector.reshape(-1).astype(np.float32), (0, 2 * GROUP_SIZE)))
 
 
-def pack_floats(weight: Array, lanes: int) -> memoryview:
-    return _bytes(_bfloat_panels(weight, lanes) if weight.dtype == np.uint16 else _panels(weight, lanes))
+def pack_floats(weight: Array, lanes: int, split: bool = True) -> memoryview:
+    """Pack float weights. To `split` a panel is to put its even inputs first, unless it has an odd number."""
+    panels = _bfloat_panels(weight, lanes) if weight.dtype == np.uint16 else _panels(weight, lanes)
+    if split and weight.shape[1] % 2 == 0:
+        panels = panels.reshape(len(panels), -1, 2, panels.shape[-1]).swapaxes(1, 2)
+    return _bytes(panels)
 
 
 def _plane(quads: Array, bits: int) -> Array:
@@ -67,14 +71,18 @@ def pack_integers(codes: Array, scales: Array, bits: int, lanes: int) -> memoryv
 
 
 def pack_blocks(blocks: Blocks, outputs: int, bits: int, lanes: int) -> memoryview:
-    """Pack the blocks of some outputs. In a panel, each has its scale and minimum, its groups' factors, and codes."""
+    """Pack the blocks of some outputs. A panel has the even ones first.
+
+    Each has its scale and minimum, its groups' factors, and its codes.
+    """
     halves = [each.view(np.uint16) for each in (blocks.scale, blocks.minimum) if each is not None]
     parts = [_panels(np.hstack(halves).reshape(outputs, -1), lanes)]
     if factors := [each for each in (blocks.scale_factors, blocks.minimum_factors) if each is not None]:
         parts.append(_panels(np.stack(factors, axis=-1).reshape(outputs, -1), lanes))
     parts.append(_code_panels(blocks.codes.reshape(outputs, -1), bits, lanes))
     shape = len(parts[0]), len(blocks.codes) // outputs, -1
-    return _bytes(np.concatenate([np.ascontiguousarray(part).view(np.uint8).reshape(shape) for part in parts], axis=-1))
+    panels = np.concatenate([np.ascontiguousarray(part).view(np.uint8).reshape(shape) for part in parts], axis=-1)
+    return _bytes(np.concatenate([panels[:, ::2], panels[:, 1::2]], axis=1))
 
 
 def pack_rows(codes: Array, scales: Array) -> memoryview:

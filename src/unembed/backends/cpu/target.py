@@ -46,7 +46,7 @@ class Target:
 
     @property
     def slice_heights(self) -> tuple[int, ...]:
-        """The tile heights for a GGUF file's quantised weights, whose rows mostly come in threes."""
+        """The tile heights for a GGUF file's quantised weights, when each row is one slice."""
         return (6, 3, 1) if self.isa == "avx512" else (3, 1)
 
     @property

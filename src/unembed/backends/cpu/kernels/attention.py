@@ -9,7 +9,7 @@ invariant, and the same whether or not threads split the segments between them.
 import numpy as np
 
 from unembed.backends.cpu import layout
-from unembed.backends.cpu.kernels.matmul import Matrix, float_product
+from unembed.backends.cpu.kernels.matmul import Matrix, float_product, in_order
 from unembed.backends.cpu.kernels.rowwise import exp_nonpositive, mask_tail, row_of, soft_cap
 from unembed.backends.cpu.kernels.vector import (
     LANES,
@@ -117,7 +117,7 @@ def _qk_product(
         for i in range(0, PAGE_TOKENS, LANES):
             out = scores[0] + (position - begin + i), scores[1]
             upcoming = next_page + i * head_dim
-            float_product(count, out, zero, queries, keys + i * head_dim, head_dim, upcoming, upcoming)
+            float_product(count, out, zero, queries, keys + i * head_dim, in_order(head_dim), upcoming, upcoming)
 
 
 @kernel
@@ -135,7 +135,7 @@ def _pv_product(
             out = sums[0] + i, sums[1]
             upcoming = next_page + i * PAGE_TOKENS
             start = zero if position == begin else out
-            float_product(count, out, start, x, values + i * PAGE_TOKENS, depth, upcoming, upcoming)
+            float_product(count, out, start, x, values + i * PAGE_TOKENS, in_order(depth), upcoming, upcoming)
 
 
 @kernel

@@ -23,22 +23,21 @@ from unembed.backends.cpu.kernels.vector import (
     load,
     longs,
     panel_at,
-    prefetch,
     store,
     to_float,
     token_at,
     words,
     zeros,
 )
-from unembed.backends.cpu.layout import GROUP_SIZE, UNPACKED_BYTES
+from unembed.backends.cpu.layout import CHUNK, GROUP_SIZE
 
-CHUNK = UNPACKED_BYTES // LANES  # inputs, which make a whole number of blocks
 HALF_GROUP = GROUP_SIZE // 2  # the fewest inputs that share a scale
+_SUPER_BLOCK = 256  # the inputs in a block that has several groups
 # These are offsets in the scratch space, in 32-bit words.
-SCALES = UNPACKED_BYTES // 4
+SCALES = LANES * CHUNK // 4
 SHIFTS = SCALES + LANES * CHUNK // HALF_GROUP
 _CODE_ADDRESSES = SHIFTS + LANES * CHUNK // HALF_GROUP  # of each group
-MORE_SCRATCH = _CODE_ADDRESSES + 2 * CHUNK // GROUP_SIZE
+SUMS = _CODE_ADDRESSES + 2 * CHUNK // GROUP_SIZE  # of each row
 
 
 def _unpacker(bits: int, is_iq4: bool = False) -> Kernel:
@@ -52,7 +51,7 @@ def _unpacker(bits: int, is_iq4: bool = False) -> Kernel:
     return unpack
 
 
-_unpack2, _unpack3, _unpack5, _unpack6 = map(_unpacker, (2, 3, 5, 6))
+_unpack2, _unpack3, _unpack4, _unpack5, _unpack6 = map(_unpacker, range(2, 7))
 _unpack_iq4 = _unpacker(4, is_iq4=True)
 _read4, _read8 = code_reader(4), code_reader(8)
 
@@ -71,6 +70,8 @@ def _unpack_codes(panel: Struct, w: Pointer, codes: Pointer) -> None:
         _unpack6(w, codes)
     elif panel.bits == 5:
         _unpack5(w, codes)
+    elif panel.bits == 4:
+        _unpack4(w, codes)
     elif panel.bits == 3:
         _unpack3(w, codes)
     else:
@@ -78,49 +79,74 @@ def _unpack_codes(panel: Struct, w: Pointer, codes: Pointer) -> None:
 
 
 @kernel
-def unpack_chunk(panel: Struct, w: int, inputs: int, offset: int, scratch: Pointer) -> int:
-    """Unpack the weights at the address `w` so that each is code × scale + shift, and return the next address."""
-    codes_stay = code_bits(panel) == panel.bits
-    bits, block, groups, has_minimum = panel.bits, panel.block, panel.groups, panel.has_minimum
-    codes, scales, addresses = scratch, scratch + SCALES, longs(scratch + _CODE_ADDRESSES)
-    while inputs:
+def even_bytes(panel: Struct, inputs: int) -> int:
+    """Return the size of the even blocks among those of some `inputs`. A panel's odd blocks follow its even ones."""
+    return int((inputs // panel.block + 1) // 2 * panel.block_bytes)
+
+
+def _scale_unpacker(groups: int, has_minimum: bool) -> Kernel:
+    """Make a kernel that unpacks the scales and shifts of a block, and returns the address of its codes."""
+    fields = 1 + has_minimum
+
+    @kernel
+    def unpack(w: int, offset: int, scales: Pointer) -> int:
         block_scale = load(halves(w))
         block_minimum = load(halves(w) + LANES) if has_minimum else zeros()
-        w += 2 * LANES * (1 + has_minimum)
-        for _ in range(groups):
+        w += 2 * LANES * fields
+        for group in range(groups):
             scale, minimum = block_scale, block_minimum
             if groups > 1:
                 scale = scale * load(int8s(w))
                 if has_minimum:
                     minimum = minimum * load(int8s(w) + LANES)
-                w += LANES * (1 + has_minimum)
-            store(scales, scale)
-            store(scales + (SHIFTS - SCALES), fma(scale, -offset, minimum))
-            scales = scales + LANES
-        for _ in range(block // GROUP_SIZE):
-            if codes_stay:
-                addresses[0] = w
-            else:
-                _unpack_codes(panel, words(w), words(codes))
-                addresses[0] = address_of(codes)
-            w += 4 * LANES * bits
-            codes = codes + QUADS * LANES
-            addresses = addresses + 1
-        inputs -= block
-    return w
+                w += LANES * fields
+            # No type has both a minimum and an offset.
+            store(scales + (SCALES + group * LANES), scale)
+            store(scales + (SHIFTS + group * LANES), minimum if has_minimum else scale * -offset)
+        return w
+
+    return unpack
+
+
+def _chunk_unpacker(groups: int, has_minimum: bool) -> Kernel:
+    unpack_scales, block = _scale_unpacker(groups, has_minimum), GROUP_SIZE if groups == 1 else _SUPER_BLOCK
+
+    @kernel
+    def unpack(panel: Struct, w: int, gap: int, inputs: int, offset: int, scratch: Pointer) -> None:
+        addresses, group_bytes, following = longs(scratch + _CODE_ADDRESSES), 4 * LANES * panel.bits, w + gap
+        for index in range(inputs // block):
+            w = unpack_scales(w, offset, scratch + index * groups * LANES)
+            for group in range(block // GROUP_SIZE):
+                addresses[index * (block // GROUP_SIZE) + group] = w
+                w += group_bytes
+            w, following = following, w
+
+    return unpack
+
+
+_plain1, _plain8, _plain16 = (_chunk_unpacker(groups, has_minimum=False) for groups in (1, 8, 16))
+_shifted1, _shifted8, _shifted16 = (_chunk_unpacker(groups, has_minimum=True) for groups in (1, 8, 16))
+
+
+@kernel
+def unpack_chunk(panel: Struct, w: int, gap: int, inputs: int, offset: int, scratch: Pointer, codes_stay: bool) -> None:
+    """Unpack the weights at `w`, whose odd blocks are a `gap` further on, so that each is code × scale + shift."""
+    operands = panel, w, gap, inputs, offset, scratch
+    if panel.groups == 1:
+        _shifted1(*operands) if panel.has_minimum else _plain1(*operands)
+    elif panel.groups == 8:
+        _shifted8(*operands) if panel.has_minimum else _plain8(*operands)
+    else:
+        _shifted16(*operands) if panel.has_minimum else _plain16(*operands)
+    for group in range(0 if codes_stay else inputs // GROUP_SIZE):
+        codes = words(scratch) + group * QUADS * LANES
+        _unpack_codes(panel, codes_of(scratch, group), codes)
+        longs(scratch + _CODE_ADDRESSES)[group] = address_of(codes)
 
 
 @kernel
 def codes_of(scratch: Pointer, group: int) -> Pointer:
     return words(longs(scratch + _CODE_ADDRESSES)[group])
-
-
-@kernel
-def prefetch_bytes(start: Pointer, count: int) -> None:
-    done = 0
-    while done < count:
-        prefetch(words(start + done))
-        done += 4 * LANES
 
 
 @kernel
@@ -134,10 +160,18 @@ def embed_blocks(op: Struct, call: Struct, row: int, scratch: Pointer) -> None:
     token = token_at(call.tokens, row)
     index = token.position if op.by_position else token.id
     panel, out = panel_at(op.weight, index // LANES), row_of(op.out, row)
-    w = op.weight + panel.start
+    w, gap = op.weight + panel.start, even_bytes(panel, op.inputs)
     for first in range(0, op.inputs, CHUNK):
         inputs = min(CHUNK, op.inputs - first)
-        w = unpack_chunk(panel, w, inputs, np.int64(panel.offset), scratch)
+        unpack_chunk(
+            panel,
+            w + even_bytes(panel, first),
+            gap,
+            inputs,
+            np.int64(panel.offset),
+            scratch,
+            code_bits(panel) == panel.bits,
+        )
         for k in range(inputs):
             codes = (_read_quad(panel, codes_of(scratch, k // GROUP_SIZE), k // 4 % QUADS) >> (k % 4 * 8)) & 255
             scales = scratch + k * panel.groups // panel.block * LANES

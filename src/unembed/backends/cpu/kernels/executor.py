@@ -7,7 +7,7 @@ asleep or has lost its core delays nobody, unless it is in the middle of a task.
 
 import numpy as np
 
-from unembed.backends.cpu.kernels import blocks, experts, rowwise
+from unembed.backends.cpu.kernels import experts, rowwise, slicing
 from unembed.backends.cpu.kernels.attention import attend, store_kv
 from unembed.backends.cpu.kernels.block_unpacking import embed_blocks
 from unembed.backends.cpu.kernels.linear import HAS_BLOCKS, linear
@@ -98,7 +98,7 @@ def _run_row(op: Struct, call: Struct, row: int, scratch: Pointer) -> None:
     elif op.opcode == OpCode.QUANTIZE:
         rowwise.quantize(op, row)
     elif HAS_BLOCKS and op.opcode == OpCode.SLICE:
-        blocks.slice_row(op, row)
+        slicing.slice_row(op, row)
     elif op.opcode == OpCode.ADD:
         rowwise.add(op, row)
     elif op.opcode == OpCode.ACTIVATE:

@@ -3,12 +3,21 @@
 import numpy as np
 
 from unembed.backends.cpu.kernels.blocks import block_product
-from unembed.backends.cpu.kernels.matmul import Matrix, float_product, panel_bytes, product5, product8
+from unembed.backends.cpu.kernels.matmul import (
+    Matrix,
+    float_product,
+    in_order,
+    panel_bytes,
+    panel_shape,
+    product5,
+    product8,
+)
 from unembed.backends.cpu.kernels.vector import LANES, TARGET, Pointer, Struct, bfloats, floats, halves, kernel, words
 from unembed.backends.cpu.layout import GROUP_SIZE, WeightFormat
 
 HAS_BLOCKS = TARGET.has_blocks  # Numba compiles nothing that a false constant guards
-PREFETCH_BYTES = 8192  # how far prefetching leads reading
+# Prefetching leads reading by these bytes: in each half of a float panel, and in a quantized one.
+_FLOAT_LEAD, _INTEGER_LEAD = 128 * LANES, 8192
 
 
 @kernel
@@ -19,10 +28,10 @@ def _add_lora(op: Struct, rows: int, panel: int, out: Matrix) -> None:
     following = start + op.lora_rank * LANES
     if op.lora_format == WeightFormat.BFLOAT16:
         narrow = bfloats(op.lora_weight)
-        float_product(rows, out, out, y, narrow + start, depth, narrow + following, narrow + following)
+        float_product(rows, out, out, y, narrow + start, in_order(depth), narrow + following, narrow + following)
     else:
         wide = floats(op.lora_weight)
-        float_product(rows, out, out, y, wide + start, depth, wide + following, wide + following)
+        float_product(rows, out, out, y, wide + start, in_order(depth), wide + following, wide + following)
 
 
 @kernel
@@ -31,16 +40,17 @@ def linear(op: Struct, rows: int, panel: int, scratch: Pointer) -> None:
     size = panel_bytes(op)
     groups = -(-op.inputs // GROUP_SIZE)
     w = op.weight + panel * size
-    near, far = w + PREFETCH_BYTES, w + size
+    near, far = w + (_INTEGER_LEAD if op.format == WeightFormat.INTEGER else _FLOAT_LEAD), w + size
+    shape = panel_shape(op)
     out = floats(op.out.address) + panel * LANES, op.out.stride
     bias = floats(op.bias) + panel * LANES, np.int64(0)  # the same for every row
     x = floats(op.x.address), op.x.stride
     if op.format == WeightFormat.BFLOAT16:
-        float_product(rows, out, bias, x, bfloats(w), op.inputs, bfloats(near), bfloats(far))
+        float_product(rows, out, bias, x, bfloats(w), shape, bfloats(near), bfloats(far))
     elif op.format == WeightFormat.FLOAT16:
-        float_product(rows, out, bias, x, halves(w), op.inputs, halves(near), halves(far))
+        float_product(rows, out, bias, x, halves(w), shape, halves(near), halves(far))
     elif op.format == WeightFormat.FLOAT32:
-        float_product(rows, out, bias, x, floats(w), op.inputs, floats(near), floats(far))
+        float_product(rows, out, bias, x, floats(w), shape, floats(near), floats(far))
     elif HAS_BLOCKS and op.format == WeightFormat.BLOCKS:
         block_product(op, rows, panel, out, bias[0], scratch)
     elif op.bits == 5:

@@ -2,6 +2,9 @@
 
 A microkernel keeps a tile of some rows by LANES sums in registers. Each output is one sum in input order, so its bits
 don't depend on the batch, the tile or the thread.
+
+A linear layer's panels are split: the even inputs come first, and then the odd ones. A core reads two streams from
+memory about 15% faster than it reads one.
 """
 
 from collections.abc import Callable
@@ -16,6 +19,7 @@ from unembed.backends.cpu.kernels.vector import (
     Struct,
     Tile,
     add_pairs,
+    address_of,
     bfloats,
     broadcast,
     dot_bytes,
@@ -26,6 +30,7 @@ from unembed.backends.cpu.kernels.vector import (
     kernel,
     load,
     load_rows,
+    pinned,
     prefetch,
     store_rows,
     to_float,
@@ -38,6 +43,7 @@ type Kernel = Callable[..., Any]
 type Matrix = tuple[Pointer, int]  # the first row, and the floats from one row to the next
 # A tile's share of prefetching a panel: the panel, then where the share starts and how much it is, both out of LANES.
 type Share = tuple[Pointer, int, int]
+type PanelShape = tuple[int, np.bool_]  # a float panel's inputs, and whether it is split
 _WHOLE_ITEM = 256  # shares are worked out in fixed point
 _WHOLE = LANES * _WHOLE_ITEM
 
@@ -47,16 +53,38 @@ def from_row(matrix: Matrix, row: int) -> Matrix:
     return matrix[0] + row * matrix[1], matrix[1]
 
 
+@kernel
+def in_order(depth: int) -> PanelShape:
+    return depth, np.bool_(False)
+
+
+@kernel
+def panel_shape(op: Struct) -> PanelShape:
+    """Return the shape of a linear layer's float panels. An odd number of inputs isn't split."""
+    return op.inputs, op.inputs % 2 == 0
+
+
 def _float_tile(height: int) -> Kernel:
     """Make the microkernel for float weights and a tile of `height` rows."""
 
     @kernel
-    def tile(out: Matrix, start: Matrix, x: Matrix, w: Pointer, depth: int, share: Share) -> None:
+    def tile(out: Matrix, start: Matrix, x: Matrix, w: Pointer, shape: PanelShape, share: Share) -> None:
+        depth, is_split = shape
         sums = load_rows(start[0], start[1], height)
-        ahead = share[0] + share[1] * depth
-        for k in range(depth):
-            prefetch(ahead + k * share[2])
-            sums = fma(broadcast(x[0] + k, x[1], height), load(w + k * LANES), sums)
+        inputs, ahead, pairs = x[0], share[0] + share[1] * depth, depth >> 1
+        step, gap = (1, pairs) if is_split else (2, 1)  # the vectors to the next even input, and to the odd one
+        lead = (address_of(ahead) - address_of(w)) // (address_of(w + LANES) - address_of(w))
+        last_pairs = lead if is_split and lead < pairs else 0  # these prefetch the next panel
+        for count in (pairs - last_pairs, last_pairs):
+            for _ in range(count):
+                prefetch(ahead)
+                sums = pinned(fma(broadcast(inputs, x[1], height), load(w), sums))
+                prefetch(ahead + gap * share[2])
+                sums = pinned(fma(broadcast(inputs + 1, x[1], height), load(w + gap * LANES), sums))
+                inputs, w, ahead = inputs + 2, w + step * LANES, ahead + step * share[2]
+            ahead = ahead + pairs * LANES
+        if depth & 1:
+            sums = fma(broadcast(inputs, x[1], height), load(w), sums)
         store_rows(out[0], out[1], sums)
 
     return tile
@@ -169,9 +197,9 @@ def tiled_product(make: Callable[[int], Kernel], heights: tuple[int, ...]) -> Ke
 
     @kernel
     def product(
-        rows: int, out: Matrix, start: Matrix, x: Matrix, w: Pointer, depth: int, near: Pointer, far: Pointer
+        rows: int, out: Matrix, start: Matrix, x: Matrix, w: Pointer, shape: Any, near: Pointer, far: Pointer
     ) -> None:
-        """Compute out = start + x · w for one panel.
+        """Compute out = start + x · w for one panel, whose `shape` is as the tile takes it.
 
         A single tile prefetches from `near`. Several share the panel at `far` between them, so that memory stays busy.
         """
@@ -183,7 +211,7 @@ def tiled_product(make: Callable[[int], Kernel], heights: tuple[int, ...]) -> Ke
             # A very short tile is as slow as one of half the height, since each of its additions waits for the last.
             height = (left + 1) // 2 if tallest < left < 2 * tallest else min(left, tallest)
             share = ahead, row * row_share // _WHOLE_ITEM, min(LANES, height * row_share // _WHOLE_ITEM + 1)
-            row += run_tile(height, (from_row(out, row), from_row(start, row), from_row(x, row), w, depth, share))
+            row += run_tile(height, (from_row(out, row), from_row(start, row), from_row(x, row), w, shape, share))
 
     return product
 

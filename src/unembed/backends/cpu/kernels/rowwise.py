@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 
-from unembed.backends.cpu.kernels.matmul import QUADS, panel_bytes
+from unembed.backends.cpu.kernels.matmul import QUADS, panel_bytes, panel_shape
 from unembed.backends.cpu.kernels.vector import (
     BYTE_BIAS,
     LANES,
@@ -161,13 +161,15 @@ def embed(op: Struct, call: Struct, row: int) -> None:
     index = token.position if op.by_position else token.id
     panel = op.weight + index // LANES * panel_bytes(op)
     out = row_of(op.out, row)
-    for k in range(op.inputs):
+    inputs, is_split = panel_shape(op)
+    for k in range(inputs):
+        offset = LANES * (k // 2 + k % 2 * (inputs // 2) if is_split else k)
         if op.format == WeightFormat.BFLOAT16:
-            values = load(bfloats(panel) + k * LANES)
+            values = load(bfloats(panel) + offset)
         elif op.format == WeightFormat.FLOAT16:
-            values = load(halves(panel) + k * LANES)
+            values = load(halves(panel) + offset)
         else:
-            values = load(floats(panel) + k * LANES)
+            values = load(floats(panel) + offset)
         out[k] = lane(values, index % LANES) * op.factor
 
 

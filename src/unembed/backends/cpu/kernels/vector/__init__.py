@@ -123,7 +123,11 @@ def _larger(builder: Any, a: Any, b: Any) -> Any:
 
 def _convert(method: str, element: Any) -> Any:
     wide = lanes_of(_ELEMENTS[element])
-    return _primitive(lambda a: _lanewise(lambda builder, x: getattr(builder, method)(x, wide), a, result=element))
+
+    def emit(builder: Any, x: Any) -> Any:
+        return x if x.type == wide else getattr(builder, method)(x, wide)
+
+    return _primitive(lambda a: _lanewise(emit, a, result=element))
 
 
 def _reduction(combine: Codegen) -> Any:
@@ -277,17 +281,33 @@ def broadcast(pointer: Any, stride: Any, height: Any) -> tuple[Any, Codegen]:
     return TileType(pointer.dtype, height.literal_value), emit
 
 
+def _prefetch_line(builder: Any, pointer: Any, offset: int, locality: int) -> None:
+    line = builder.gep(builder.bitcast(pointer, I8.as_pointer()), [I64(offset)])
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(locality), I32(1))
+
+
 @_primitive
 def prefetch(pointer: Any) -> tuple[Any, Codegen]:
     """Prefetch a vector with a non-temporal hint, so that it evicts little. A bad address does no harm."""
 
     def emit(builder: Any, p: Any) -> None:
-        start = builder.bitcast(p, I8.as_pointer())
         for offset in range(0, LANES * pointer.dtype.bitwidth // 8, 64):
-            call(builder, "llvm.prefetch.p0", ir.VoidType(), builder.gep(start, [I64(offset)]), I32(0), I32(0), I32(1))
+            _prefetch_line(builder, p, offset, locality=0)
 
     return types.void, emit
 
+
+# This prefetches one cache line of what will be read again, such as activations.
+prefetch_reused = _primitive(lambda pointer: (types.void, lambda builder, p: _prefetch_line(builder, p, 0, locality=3)))
+
+
+# This returns an integer unchanged, but hides its value from LLVM.
+opaque = _primitive(
+    lambda n: (
+        types.int64,
+        lambda builder, n: builder.asm(ir.FunctionType(I64, [I64]), "", "=r,0", [n], side_effect=False),
+    )
+)
 
 # These serve the thread pool.
 atomic_read = _primitive(lambda p: (types.int64, lambda builder, p: builder.load_atomic(p, "acquire", 8)))
@@ -321,3 +341,6 @@ BYTE_BIAS = 128 if TARGET.isa == "neon" else 0  # what dot_bytes takes off each 
 # add_pairs(sums, pairs, factors) adds both to a 32-bit sum, each times a 16-bit factor.
 dot_pairs, add_pairs = _dot("dot_pairs"), _dot("add_pairs")
 iq4_values = _primitive(lambda codes: _lanewise(_external("iq4_values"), codes))  # of each byte, plus 128
+_pin = _external("pinned")
+# This returns a tile of floats unchanged, which must have been computed by this point.
+pinned = _primitive(lambda a: _lanewise(lambda b, x: b.bitcast(_pin(b, b.bitcast(x, lanes_of(I32))), x.type), a))

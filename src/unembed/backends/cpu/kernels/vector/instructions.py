@@ -35,13 +35,17 @@ def _as(builder: Any, vector: Any, element: Any) -> Any:
     return builder.bitcast(vector, lanes_of(element, vector.type.count * vector.type.element.width // element.width))
 
 
+def _pinned(builder: Any, register: Any) -> Any:
+    """Codegen an empty statement, which keeps LLVM from reordering a tile's additions and so spilling its registers."""
+    kind = "w" if TARGET.isa == "neon" else "v"
+    return builder.asm(ir.FunctionType(register.type, [register.type]), "", f"={kind},0", [register], side_effect=True)
+
+
 def _dot_pairs(builder: Any, sums: Any, w: Any, x: Any) -> Any:
     name = "avx512.pmaddubs.w.512" if TARGET.isa == "avx512" else "avx2.pmadd.ub.sw"
     shorts = _as(builder, sums, I16)
     pairs = call(builder, f"llvm.x86.{name}", shorts.type, _as(builder, w, I8), _as(builder, x, I8))
-    total = _as(builder, builder.add(shorts, pairs), I32)
-    # This empty statement keeps LLVM from reordering a tile's additions, which would spill most of its registers.
-    return builder.asm(ir.FunctionType(sums.type, [sums.type]), "", "=v,0", [total], side_effect=True)
+    return _pinned(builder, _as(builder, builder.add(shorts, pairs), I32))
 
 
 def _add_pairs(builder: Any, sums: Any, pairs: Any, factors: Any) -> Any:
@@ -81,6 +85,7 @@ def _arm_dot(builder: Any, sums: Any, w: Any, x: Any, small: bool) -> Any:
 # Each of these takes so many registers of words, and returns one.
 _PER_REGISTER: dict[str, tuple[int, Callable[..., Any]]] = {
     "iq4_values": (1, _iq4_values),
+    "pinned": (1, _pinned),
     **(
         {"dot_small": (3, partial(_dot, small=True)), "dot_bytes": (3, partial(_dot, small=False))}
         if TARGET.has_dot_product
