@@ -31,9 +31,13 @@ def optimized_module(target: Target) -> llvm.ModuleRef:
             value.linkage = "internal"
     llvm.set_option("unembed", "--unroll-threshold=800")  # or a tile would work out its shifts for every four inputs
     llvm.set_option("unembed", "--disable-loop-idiom-all")  # or a loop could become a call of memset or memcpy
-    for level in (3, 1):  # the second round finds that nothing can raise, and drops Numba's calls into Python
-        builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=level))
-        builder.getModulePassManager().run(module, builder)
+    builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=3))
+    builder.getModulePassManager().run(module, builder)
+    cleanup = llvm.create_new_module_pass_manager()  # which finds that nothing can raise, and drops the calls of Python
+    cleanup.add_ipsccp_pass()
+    cleanup.add_simplify_cfg_pass()
+    cleanup.add_global_dead_code_eliminate_pass()
+    cleanup.run(module, builder)
     return module
 
 

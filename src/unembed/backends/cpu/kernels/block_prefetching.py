@@ -3,6 +3,8 @@
 A panel is two streams, its even blocks and its odd ones. Each row prefetches an equal share of both.
 """
 
+from functools import cache
+
 from unembed.backends.cpu.kernels.matmul import Kernel
 from unembed.backends.cpu.kernels.vector import kernel, prefetch, words
 from unembed.backends.cpu.layout import CHUNK, GROUP_SIZE
@@ -24,6 +26,7 @@ def for_row(ahead: Ahead, row: int, groups: int) -> Ahead:
     return ahead[0] + row * groups * ahead[2], ahead[1], ahead[2]
 
 
+@cache
 def prefetcher(vectors: int) -> Kernel:
     """Make a kernel that prefetches `count` bytes of each stream, which are at most this many `vectors`."""
 

@@ -8,6 +8,7 @@ memory about 15% faster than it reads one.
 """
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,7 @@ from unembed.backends.cpu.kernels.vector import (
     kernel,
     load,
     load_rows,
+    opaque,
     pinned,
     prefetch,
     store_rows,
@@ -64,32 +66,46 @@ def panel_shape(op: Struct) -> PanelShape:
     return op.inputs, op.inputs % 2 == 0
 
 
+@kernel
+def _walk(w: Pointer, shape: PanelShape, share: Share) -> tuple[Pointer, int, int, int]:
+    """Plan a tile's way through a panel, a pair of inputs at a time.
+
+    Return where prefetching starts, the pair from which it is in the next panel, and the vectors from an even input
+    to the next even one and to the odd one.
+    """
+    depth, is_split = shape
+    ahead, pairs = share[0] + share[1] * depth, depth >> 1
+    if not is_split:
+        return ahead, pairs, np.int64(2), np.int64(1)
+    lead = (address_of(ahead) - address_of(w)) // (address_of(w + LANES) - address_of(w))
+    return ahead, pairs - lead if lead < pairs else pairs, np.int64(1), pairs
+
+
 def _float_tile(height: int) -> Kernel:
     """Make the microkernel for float weights and a tile of `height` rows."""
 
     @kernel
     def tile(out: Matrix, start: Matrix, x: Matrix, w: Pointer, shape: PanelShape, share: Share) -> None:
-        depth, is_split = shape
         sums = load_rows(start[0], start[1], height)
-        inputs, ahead, pairs = x[0], share[0] + share[1] * depth, depth >> 1
-        step, gap = (1, pairs) if is_split else (2, 1)  # the vectors to the next even input, and to the odd one
-        lead = (address_of(ahead) - address_of(w)) // (address_of(w + LANES) - address_of(w))
-        last_pairs = lead if is_split and lead < pairs else 0  # these prefetch the next panel
-        for count in (pairs - last_pairs, last_pairs):
-            for _ in range(count):
+        ahead, count, step, gap = _walk(w, shape, share)
+        inputs, left = x[0], shape[0] >> 1
+        while left:
+            left -= count
+            while count:
                 prefetch(ahead)
                 sums = pinned(fma(broadcast(inputs, x[1], height), load(w), sums))
                 prefetch(ahead + gap * share[2])
-                sums = pinned(fma(broadcast(inputs + 1, x[1], height), load(w + gap * LANES), sums))
-                inputs, w, ahead = inputs + 2, w + step * LANES, ahead + step * share[2]
-            ahead = ahead + pairs * LANES
-        if depth & 1:
+                sums = fma(broadcast(inputs + 1, x[1], height), load(w + gap * LANES), sums)
+                inputs, w, ahead, count = inputs + 2, w + step * LANES, ahead + step * share[2], count - 1
+            ahead, count = ahead + gap * LANES, opaque(left)  # or LLVM would make two loops
+        if shape[0] & 1:
             sums = fma(broadcast(inputs, x[1], height), load(w), sums)
         store_rows(out[0], out[1], sums)
 
     return tile
 
 
+@cache
 def code_reader(bits: int) -> Kernel:
     """Make a kernel that returns one quad of a group's codes, a byte each (see pack._code_panels)."""
     low = low_bits(bits)
@@ -106,6 +122,7 @@ def code_reader(bits: int) -> Kernel:
     return read
 
 
+@cache
 def integer_dots(read: Kernel, bits: int, quads: int, height: int) -> Kernel:
     """Make a kernel that adds to a tile the dot products of some `quads` of codes, from `first` on, with rows of int8.
 
