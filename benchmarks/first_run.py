@@ -44,7 +44,7 @@ def _theirs(folder, dtype):
 
 def first_run(*models):
     """The peer is always Transformers on LARGE's safetensors, which it maps without reading, at its quickest dtype."""
-    unembed.load(SMOL, backend="kernels")
+    unembed.load(peers.gguf(SMOL, "Q8_0"), backend="kernels")  # these kernels run every kind of model
     folder = unembed.Model(LARGE).checkpoint.folder
     dtype = min(("float32", "float16", "bfloat16"), key=partial(_theirs, folder))
     for model in models or (LARGE, peers.gguf(LARGE, "Q4_K_M")):

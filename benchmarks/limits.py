@@ -20,10 +20,12 @@ HEIGHT = v.TARGET.float_heights[0]
 
 @numba.njit(nogil=True)
 def read(address, count):
+    """Read two streams at once, as the kernels do, since that is faster than one."""
     data, largest = v.floats(address), v.zeros()
-    for i in range(0, count, v.LANES):
-        v.prefetch(data + (i + 2048))
-        largest = v.maximum(largest, v.load(data + i))
+    for i in range(0, count // 2, v.LANES):
+        for place in (data + i, data + (i + count // 2)):
+            v.prefetch(place + 32 * v.LANES)
+            largest = v.maximum(largest, v.load(place))
     return v.lane_max(largest)
 
 

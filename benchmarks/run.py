@@ -25,7 +25,7 @@ USUAL = (
     *(headline.decode, headline.decode_int8, headline.repeating, headline.schema),
     *(headline.rows, headline.rows_int8, headline.score, int8.int8_beside_exact),
     *(engines.prefill, engines.prefill_int8, commands.whole_command, serving.first_token),
-    quantized.llama_server,
+    *(quantized.llama_server, first_run.first_run),
 )
 OTHERS = (
     *(quantized.large_file, headline.torch_back_end),
@@ -36,7 +36,6 @@ OTHERS = (
     *(features.chat_turns, features.tables, features.sweeps),
     *(newer.large_vocabularies, newer.preparing, newer.adapters),
     features.unused_tools,
-    first_run.first_run,
     *(serving.clients, serving.mixed_requests),
     *(commands.start_up, commands.overheads, commands.explore),
     *(commands.scoring, commands.batches, commands.neighbours, commands.footprint, commands.many_rows),

@@ -41,7 +41,13 @@ def convert(
         decoder, sources = load_decoder(checkpoint.spec, tensors, _load_unless_matrix)
         # Progress counts the weights read. Quantizing reads a matrix twice, packing once, and a draft head twice more.
         weights, head = sum(weight.numel() for weight in decoder.parameters()), decoder.head.weight.numel()
-        total = (1 + int8 + 2 * self_draft) * (weights + head) + (int8 or self_draft) * CALIBRATION_COST * weights
+        total = weights + head
+        if int8:
+            total += weights + head
+        if self_draft:
+            total += 2 * (weights + head)
+        if int8 or self_draft:
+            total += CALIBRATION_COST * weights
         done = 0
 
         def on_read(cost: int) -> None:
