@@ -178,6 +178,14 @@ def test_every_store_is_listed_with_shared_files_counted_once_and_none_is_change
     assert contents(store) | contents(downloads) == before
 
 
+def test_a_file_cut_inside_its_last_tensor_is_listed_as_damaged(home):
+    file = save_gguf(home / "checkpoints/mine.gguf")
+    file.write_bytes(file.read_bytes()[:-33])
+    [listed] = inventory.list_models()
+    assert not listed.runnable
+    assert "truncated or damaged" in listed.problem
+
+
 def test_ollamas_name_without_its_prefix_gets_a_hint_and_bash_completes_past_a_colon(home):
     store = home / "ollama"
     manifest = ollama_manifest(store, save_gguf(home / "m.gguf"))

@@ -103,6 +103,8 @@ def list_models() -> list[ListedModel]:
         name, alias = stored.name, alias_of.get(stored.name, "")
         try:
             model = _on_disk(name)
+            if model.location.gguf:  # which may be cut short, or have a type that isn't implemented
+                stored_tensors(model.spec, model.weights, model.changes)
             adapter = model.adapter
             weights = (adapter.file,) if adapter else model.weights
             sizes = _sizes(stored.files or weights)
