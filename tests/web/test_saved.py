@@ -55,6 +55,7 @@ def test_an_inspection_has_the_output_layer_the_lens_and_each_heads_attention(pa
     result = model.inspect("The cat sat", explain=True, layers=True, heads=True, attention="all")
     show(result)
     expect(page.locator(".output-layer .overview")).to_contain_text(percent(result.positions[0].top_logprobs[0].prob))
+    expect(page.locator("main")).to_contain_text(f"After the blocks it ranks #{result.explanation.input_token.rank:,},")
     expect(page.locator(".list.lens tbody tr")).to_have_count(len(result.positions[0].layers))
     button(page, "Where they look").click()
     last = result.attention[-1]

@@ -20,6 +20,8 @@ import { histogram, strip } from "./strip.js";
  * @property {number} max_logit
  * @property {number} exp_sum
  * @property {Product[]} products
+ * @property {Product} input_token
+ * @property {number} input_rank_before_blocks
  * @property {number} [logit_scale]
  * @property {number} [logit_cap]
  *

@@ -93,6 +93,18 @@ function drawAttention(result) {
   return drawHeads(result, { drawHead });
 }
 
+/** @param {import("../output/steps.js").Explanation} explanation */
+function drawInputToken({ input_token: own, input_rank_before_blocks: before, tied }) {
+  const ranks = ` ranks #${count(before)} as its own successor. After the blocks it ranks #${count(own.rank)}, with ${percent(own.prob)}. `;
+  return section("Why not the input token?", [
+    "Projected before any block, the last input ",
+    chip(own.token),
+    ranks,
+    !tied && "With a separate projection, nothing draws a token to itself.",
+    tied && own.rank > before && "The blocks rewrite the vector, so that it stands for the next token.",
+  ]);
+}
+
 /** @param {Saved & Parameters<typeof drawOutputLayer>[0]} result */
 export function drawInspection(result) {
   return [
@@ -100,6 +112,7 @@ export function drawInspection(result) {
     drawWhy(result),
     result.positions[0].layers && drawLens(result),
     result.explanation && drawOutputLayer(result),
+    result.explanation && drawInputToken(result.explanation),
     (result.heads || result.attention) && drawAttention(result),
   ];
 }
