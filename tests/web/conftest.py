@@ -1,9 +1,12 @@
 """Fixtures that drive the page in headless Chromium."""
 
+import re
 import shutil
 
 import pytest
 from support.browser import serving_page
+
+SERVER_GONE = re.compile("Failed to load resource: net::ERR_(CONNECTION|SOCKET_NOT_CONNECTED|EMPTY_RESPONSE)")
 
 
 @pytest.fixture(scope="package")
@@ -31,7 +34,7 @@ def page(browser):
     problems = []
 
     def check_message(message):
-        if message.type == "error" and not message.text.startswith("Failed to load resource: net::ERR_CONNECTION"):
+        if message.type == "error" and not SERVER_GONE.match(message.text):
             problems.append(message.text)
 
     def check_request(request):

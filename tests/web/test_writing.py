@@ -83,6 +83,20 @@ def test_choosing_a_candidate_branches_and_a_link_restores_the_whole_tree(page, 
     expect(copy.locator(".outline")).to_be_hidden()
 
 
+def test_writing_while_a_link_is_being_restored_keeps_its_branches(page, ui):
+    start(page, ui)
+    page.wait_for_url(re.compile("tree="))
+    held = []
+    page.route("**/ui/score", lambda route: held.append(route), times=1)
+    page.reload()
+    expect(page.get_by_role("button", name="Cancel")).to_be_visible()
+    page.locator(".composer textarea").first.fill("A dog")
+    page.locator(".composer .primary").click()
+    held[0].continue_()
+    expect(page.locator(".text")).to_contain_text("A dog")
+    expect(page.locator(".branches")).to_contain_text(CAT)
+
+
 def test_the_controls_reshape_the_bars_and_name_what_cuts(page, ui, model):
     start(page, ui)
     page.get_by_label("Top-k").fill("2")  # the third stop

@@ -29,6 +29,8 @@ export class Session extends EventTarget {
   chosen;
   task = new Task();
   isWriting = false;
+  /** @type {Promise<unknown> | undefined} */
+  #restoring;
 
   /** @param {Info} info */
   constructor(info) {
@@ -133,7 +135,8 @@ export class Session extends EventTarget {
   }
 
   /** Writes after a prompt. A second time, that would give the same text, so the seed moves on. @param {Prompt} prompt */
-  start(prompt) {
+  async start(prompt) {
+    await this.#restoring; // Writing would cancel it, and then replace the link's branches.
     const known = this.roots.find((root) => JSON.stringify(root.prompt) === JSON.stringify(prompt));
     if (known) this.nextSeed();
     return this.#run(async (work) => {
@@ -197,11 +200,14 @@ export class Session extends EventTarget {
   restore() {
     const packed = recall("tree");
     if (!packed) return false;
-    this.task.run("Restoring the text", async (work) => {
-      const { roots, end, chosen } = await unpack(this.info.model, packed, work);
-      this.roots = roots;
-      this.#show(end);
-      this.choose(chosen);
+    this.task.run("Restoring the text", (work) => {
+      const restored = unpack(this.info.model, packed, work).then(({ roots, end, chosen }) => {
+        this.roots = roots;
+        this.#show(end);
+        this.choose(chosen);
+      });
+      this.#restoring = Promise.allSettled([restored]);
+      return restored;
     });
     return true;
   }
