@@ -35,7 +35,7 @@ def block_product(op: Struct, rows: int, index: int, out: Matrix, bias: Pointer,
         operands = rows, x, scratch, groups, op.slices, ahead
         if KEEPS_FLOATS and op.slices > 1 and has_bytes:
             values = floats_of(floats(op.x.address), op) + first, op.x.stride
-            float_chunk_product(rows, values, x, scratch, groups, ahead)
+            float_chunk_product(rows, values, scratch, groups, ahead)
         elif has_bytes:
             _product8(*operands)
         elif panel.bits == 5:

@@ -67,7 +67,7 @@ def panel_shape(op: Struct) -> PanelShape:
 
 
 @kernel
-def _walk(w: Pointer, shape: PanelShape, share: Share) -> tuple[Pointer, int, int, int]:
+def _walk(w: Pointer, shape: PanelShape, share: Share) -> tuple[Pointer, int, np.int64, np.int64]:
     """Plan a tile's way through a panel, a pair of inputs at a time.
 
     Return where prefetching starts, the pair from which it is in the next panel, and the vectors from an even input
@@ -78,7 +78,7 @@ def _walk(w: Pointer, shape: PanelShape, share: Share) -> tuple[Pointer, int, in
     if not is_split:
         return ahead, pairs, np.int64(2), np.int64(1)
     lead = (address_of(ahead) - address_of(w)) // (address_of(w + LANES) - address_of(w))
-    return ahead, pairs - lead if lead < pairs else pairs, np.int64(1), pairs
+    return ahead, pairs - lead if lead < pairs else pairs, np.int64(1), np.int64(pairs)
 
 
 def _float_tile(height: int) -> Kernel:

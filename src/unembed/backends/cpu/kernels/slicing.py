@@ -16,24 +16,18 @@ from unembed.backends.cpu.kernels.vector import (
     TARGET,
     Pointer,
     Struct,
-    Tile,
     absolute,
-    bits_as_float,
     fma,
     int8s,
     kernel,
     lane_max,
-    lane_numbers,
     lane_sum,
     load,
     maximum,
     round_even,
     store,
-    to_float,
     to_int,
-    where,
     words,
-    zeros,
 )
 from unembed.backends.cpu.layout import EXACT_SLICES, GROUP_SIZE, SLICED_HEADER_WORDS
 
@@ -61,18 +55,15 @@ def floats_of(row: Pointer, op: Struct) -> Pointer:
 
 
 @kernel
-def _scaled(values: Tile) -> Tile:
-    """Make up for a quad's second and third codes being masked in place, and so 2⁸ and 2¹⁶ times as large."""
-    byte = to_float(to_int(lane_numbers()) & 3)
-    return values * where(byte < 3, bits_as_float(to_int(byte * -8 + 127) << 23), zeros() + 1)
-
-
-@kernel
 def slice_row(op: Struct, row: int) -> None:
     for group in range(op.inputs // GROUP_SIZE):
         x = row_of(op.x, row) + GROUP_SIZE * (np.int64(words(op.group_order)[group]) if op.group_order else group)
         out = row_of(op.out, row) + group * group_words(op.slices)
         first, last = load(x), load(x + _LAST_VECTOR)
+        if KEEPS_FLOATS and op.slices > 1:
+            values = floats_of(row_of(op.out, row), op) + group * GROUP_SIZE
+            store(values, first * 2.0**-24)
+            store(values + _LAST_VECTOR, last * 2.0**-24)
         step = lane_max(maximum(absolute(first), absolute(last))) * np.float32(1 / 127)
         inverse = np.float32(1) / (step + np.float32(1e-30))
         for index in range(op.slices):
@@ -84,10 +75,6 @@ def slice_row(op: Struct, row: int) -> None:
             out[STEP] = step
             step, inverse = step * np.float32(1 / (1 << SLICE_BITS)), inverse * np.float32(1 << SLICE_BITS)
         first, last = load(x) - first, load(x + _LAST_VECTOR) - last  # as they were rounded
-        if KEEPS_FLOATS and op.slices > 1:
-            values = floats_of(row_of(op.out, row), op) + group * GROUP_SIZE
-            store(values, _scaled(first))
-            store(values + _LAST_VECTOR, _scaled(last))
         low = lane_sum(mask_tail(np.int64(HALF_GROUP), first))  # which keeps a NaN
         high = lane_sum(last - mask_tail(np.int64(LANES - HALF_GROUP), last))
         out[_SUMS], out[_SUMS + 1], out[_SUMS + 2] = low + high, low, high

@@ -108,7 +108,9 @@ def _operator(symbol: Any, emit: Codegen, result: Any = None) -> None:
 
 
 _FLOAT_OPERATORS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "truediv": "fdiv"}
-for _symbol, _name in (_FLOAT_OPERATORS | {"and_": "and_", "or_": "or_", "lshift": "shl", "rshift": "lshr"}).items():
+for _symbol, _name in (
+    _FLOAT_OPERATORS | {"and_": "and_", "or_": "or_", "xor": "xor", "lshift": "shl", "rshift": "lshr"}
+).items():
     _operator(getattr(operator, _symbol), getattr(ir.IRBuilder, _name))
 _operator(operator.lt, lambda builder, a, b: builder.fcmp_ordered("<", a, b), types.boolean)
 
