@@ -3,12 +3,14 @@
 import itertools
 from typing import NamedTuple
 
+import gguf
 import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.checkpoints import random_ids, reference_logprobs, save_random
+from support.checkpoints import random_ids, reference, reference_logprobs, save_random
+from support.gguf_files import converted
 from support.random_blocks import HALVES, with_random_blocks
 from support.running import always_speculate, assert_matches, logits_of, logprobs_of, projected
 
@@ -37,8 +39,8 @@ def in_turn(kinds):
 
 
 def save(folder, types, family="llama", **sizes):
-    contents, reference = with_random_blocks(save_random(folder / "model", family, **sizes), types)
-    return Saved(contents.write(folder / "a.gguf"), reference)
+    contents, theirs = with_random_blocks(save_random(folder / "model", family, **sizes), types)
+    return Saved(contents.write(folder / "a.gguf"), theirs)
 
 
 def load(saved, **options):
@@ -80,6 +82,27 @@ def test_each_packed_type_is_exact_in_a_prepared_copy_of_about_the_files_size(tm
     [copy] = prepared_copies()
     growth = 1.25 if kind == "Q2_K" else 1.1  # Q2_K's 4-bit factors take a byte each, which makes 100 bytes of 84.
     assert copy.stat().st_size < growth * saved.path.stat().st_size
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("kind", ["Q8_0", "Q5_0"])
+@torch.no_grad()
+def test_a_real_models_first_token_is_well_within_the_tolerance(tmp_path, kind):
+    """Its activations have outliers of tens of thousands, which the last block cancels."""
+    folder, ggml_type = unembed.Model("smollm2").checkpoint.folder, gguf.GGMLQuantizationType[kind]
+    contents, theirs = converted(folder), reference(folder)
+    for name, values in contents.tensors.items():
+        if values.ndim == 2:
+            contents.blocks[name] = ggml_type, gguf.quantize(values, ggml_type)
+    model = unembed.load(contents.write(tmp_path / "a.gguf"), backend="kernels")
+    for weight in theirs.parameters():
+        if weight.dim() == 2:
+            weight.copy_(torch.from_numpy(gguf.dequantize(gguf.quantize(weight.numpy(), ggml_type), ggml_type)))
+    errors = [
+        np.abs(logprobs_of(model, [token]) - reference_logprobs(theirs, [token])).max()
+        for token in range(100, 20_000, 400)
+    ]
+    assert max(errors) < 6e-4
 
 
 def test_other_types_and_types_that_meet_inside_a_panel_are_exact_too(tmp_path):
@@ -134,19 +157,19 @@ def test_int8_rounds_activations_and_needs_no_copy_of_its_own(mixed):
 
 
 def test_the_lens_and_attribution_read_the_files_weights(mixed):
-    ids, reference = IDS[:9], mixed.reference
+    ids, theirs = IDS[:9], mixed.reference
     found = load(mixed).inspect(ids, layers=True, explain=True, heads=True)
-    after_first = reference(torch.tensor([ids]), output_hidden_states=True).hidden_states[1][0, -1]
-    expected = reference.lm_head(reference.model.norm(after_first)).log_softmax(-1)
+    after_first = theirs(torch.tensor([ids]), output_hidden_states=True).hidden_states[1][0, -1]
+    expected = theirs.lm_head(theirs.model.norm(after_first)).log_softmax(-1)
     [first] = [view for view in found.positions[-1].layers if view.layer == 0]
     assert [each.logprob for each in first.top_logprobs] == pytest.approx(
         expected[[each.id for each in first.top_logprobs]].tolist(), abs=1e-3
     )
 
-    logit = reference(torch.tensor([ids])).logits[0, -1, found.followed.id].item()
+    logit = theirs(torch.tensor([ids])).logits[0, -1, found.followed.id].item()
     assert sum(part.logit for part in found.explanation.attributions[0].parts) == pytest.approx(logit, abs=1e-3)
     product = found.explanation.products[0]
-    assert product.embedding_norm == pytest.approx(reference.lm_head.weight[product.id].norm().item(), rel=1e-5)
+    assert product.embedding_norm == pytest.approx(theirs.lm_head.weight[product.id].norm().item(), rel=1e-5)
     on_torch = unembed.load(mixed.path, backend="torch").inspect(ids, heads=True)
     assert [head.logit for head in found.heads] == pytest.approx([head.logit for head in on_torch.heads], abs=1e-3)
 

@@ -16,7 +16,7 @@ from unembed.backends.cpu.kernels.matmul import (
     from_row,
     integer_dots,
 )
-from unembed.backends.cpu.kernels.slicing import SLICE_BITS, STEP, group_words, input_sum
+from unembed.backends.cpu.kernels.slicing import STEP, group_words, input_sum
 from unembed.backends.cpu.kernels.vector import (
     LANES,
     TARGET,
@@ -57,12 +57,12 @@ class Codes(NamedTuple):
 
 def _exact_tile(codes: Codes) -> Kernel:
     """Make the microkernel for one row's three slices. It counts the parts of all groups with one index."""
-    bits, parts, _ = codes
+    parts = codes.parts
     add_dots, prefetch_bytes = codes.dots(EXACT_SLICES), codes.group_prefetcher()
 
     @kernel
-    def joined_dots(x: Matrix, scratch: Pointer, index: int, ahead: Ahead) -> Tile:
-        """Return the sum of the slices' dot products, in steps of the last."""
+    def slice_dots(x: Matrix, scratch: Pointer, index: int, ahead: Ahead) -> tuple[Tile, Tile]:
+        """Return the dot products of the first slice and of the other two, which together wouldn't fit in 32 bits."""
         group, part = index // parts, index % parts
         inputs = x[0] + group * group_words(EXACT_SLICES)
         prefetch_bytes(ahead, group * ahead[2], ahead[2])
@@ -71,24 +71,21 @@ def _exact_tile(codes: Codes) -> Kernel:
         slices = words(inputs + SLICED_HEADER_WORDS), np.int64(QUADS)
         nothing = broadcast(slices[0], slices[1], EXACT_SLICES) & 0
         dots = add_dots(nothing, codes_of(scratch, group), part * (QUADS // parts), slices)
-        first = every_row(dots, 0, EXACT_SLICES)
-        rest = add_words(every_row(dots, 1, EXACT_SLICES) << SLICE_BITS, every_row(dots, 2, EXACT_SLICES))
-        if bits == 8:  # the sum might not fit in 32 bits
-            return fma(to_float(first), 1 << 2 * SLICE_BITS, to_float(rest))
-        return add_words(first << 2 * SLICE_BITS, rest)
+        rest = add_words(every_row(dots, 1, EXACT_SLICES) << 8, every_row(dots, 2, EXACT_SLICES))
+        return every_row(dots, 0, EXACT_SLICES), rest
 
     @kernel
-    def added(sums: Tile, dots: Tile, x: Matrix, scratch: Pointer, index: int) -> Tile:
+    def added(sums: Tile, dots: tuple[Tile, Tile], x: Matrix, scratch: Pointer, index: int) -> Tile:
         inputs, scales = x[0] + index // parts * group_words(EXACT_SLICES), scratch + index * LANES
         sums = fma(load(scales + SHIFTS), input_sum(inputs, parts, index % parts)[0], sums)
-        return fma(to_float(dots), load(scales + SCALES) * inputs[STEP], sums)
+        return fma(fma(to_float(dots[0]), 1 << 16, to_float(dots[1])), load(scales + SCALES) * inputs[STEP], sums)
 
     @kernel
     def tile(out: Pointer, x: Matrix, scratch: Pointer, groups: int, ahead: Ahead) -> None:
         # Each product is scaled only after the next has been started, since the CPU would otherwise wait for it.
-        sums, dots = load(out), joined_dots(x, scratch, np.int64(0), ahead)
+        sums, dots = load(out), slice_dots(x, scratch, np.int64(0), ahead)
         for index in range(1, groups * parts):
-            following = joined_dots(x, scratch, index, ahead)
+            following = slice_dots(x, scratch, index, ahead)
             sums, dots = added(sums, dots, x, scratch, index - 1), following
         store(out, added(sums, dots, x, scratch, groups * parts - 1))
 

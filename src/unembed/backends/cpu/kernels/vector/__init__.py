@@ -108,9 +108,8 @@ def _operator(symbol: Any, emit: Codegen, result: Any = None) -> None:
 
 
 _FLOAT_OPERATORS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "truediv": "fdiv"}
-for _symbol, _name in (
-    _FLOAT_OPERATORS | {"and_": "and_", "or_": "or_", "xor": "xor", "lshift": "shl", "rshift": "lshr"}
-).items():
+_BIT_OPERATORS = {"and_": "and_", "or_": "or_", "xor": "xor", "lshift": "shl", "rshift": "lshr"}
+for _symbol, _name in (_FLOAT_OPERATORS | _BIT_OPERATORS).items():
     _operator(getattr(operator, _symbol), getattr(ir.IRBuilder, _name))
 _operator(operator.lt, lambda builder, a, b: builder.fcmp_ordered("<", a, b), types.boolean)
 
@@ -125,11 +124,7 @@ def _larger(builder: Any, a: Any, b: Any) -> Any:
 
 def _convert(method: str, element: Any) -> Any:
     wide = lanes_of(_ELEMENTS[element])
-
-    def emit(builder: Any, x: Any) -> Any:
-        return x if x.type == wide else getattr(builder, method)(x, wide)
-
-    return _primitive(lambda a: _lanewise(emit, a, result=element))
+    return _primitive(lambda a: _lanewise(lambda builder, x: getattr(builder, method)(x, wide), a, result=element))
 
 
 def _reduction(combine: Codegen) -> Any:

@@ -78,8 +78,8 @@ def _arm_dot(builder: Any, sums: Any, w: Any, x: Any, small: bool) -> Any:
     shorts = lanes_of(I16, 8)
     halves = [[shuffle(builder, v, v, range(i, i + 8)) for v in (w, x)] for i in (0, 8)]
     products = [call(builder, "llvm.aarch64.neon.smull.v8i16", shorts, *half) for half in halves]
-    pairs = call(builder, "llvm.aarch64.neon.addp.v8i16", shorts, *products)  # x is never -128, so they fit
-    return builder.add(sums, call(builder, "llvm.aarch64.neon.saddlp.v4i32.v8i16", sums.type, pairs))
+    pairs = [call(builder, "llvm.aarch64.neon.saddlp.v4i32.v8i16", sums.type, each) for each in products]
+    return builder.add(sums, call(builder, "llvm.aarch64.neon.addp.v4i32", sums.type, *pairs))
 
 
 # Each of these takes so many registers of words, and returns one.
