@@ -36,11 +36,10 @@ class LoraProgram:
         weight_format = WeightFormat.BFLOAT16 if is_draft else WeightFormat.FLOAT32
         parts = []
         for layer in layers:
-            pair = map(_as_bfloat16, matrices[layer]) if is_draft else matrices[layer]
-            parts += [
-                *(pack.pack_floats(each, lanes, split=False) for each in pair),
-                _spans(matrices[layer].up, lanes).data,
-            ]
+            down, up = map(_as_bfloat16, matrices[layer]) if is_draft else matrices[layer]
+            parts.append(pack.pack_floats(down, lanes))
+            parts.append(pack.pack_floats(up, lanes, split=False))  # since a panel reads only its span of inputs
+            parts.append(_spans(matrices[layer].up, lanes).data)
         addresses = iter(self._copy_weights(parts))
 
         ops = ops.copy()
