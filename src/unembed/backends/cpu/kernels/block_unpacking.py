@@ -1,7 +1,7 @@
 """Unpack a GGUF file's quantised weights, which are stored packed and keep their exact values.
 
 A thread unpacks a chunk of a panel into its scratch space: floats for the scale and the shift of each run of inputs
-that share them, and a byte for each code that isn't a plain byte or nibble already.
+that share them, and a byte for each code, unless the caller can read the codes where they lie.
 """
 
 import numpy as np
@@ -12,7 +12,6 @@ from unembed.backends.cpu.kernels.vector import (
     LANES,
     Pointer,
     Struct,
-    Tile,
     address_of,
     fma,
     halves,
@@ -53,13 +52,6 @@ def _unpacker(bits: int, is_iq4: bool = False) -> Kernel:
 
 _unpack2, _unpack3, _unpack4, _unpack5, _unpack6 = map(_unpacker, range(2, 7))
 _unpack_iq4 = _unpacker(4, is_iq4=True)
-_read4, _read8 = code_reader(4), code_reader(8)
-
-
-@kernel
-def code_bits(panel: Struct) -> int:
-    """Return the bits in a code as `codes_of` gives it. Nibbles are as quick to read where they lie as bytes are."""
-    return 4 if panel.bits == 4 and not panel.is_iq4 else 8
 
 
 @kernel
@@ -150,11 +142,6 @@ def codes_of(scratch: Pointer, group: int) -> Pointer:
 
 
 @kernel
-def _read_quad(panel: Struct, codes: Pointer, quad: int) -> Tile:
-    return _read4(codes, quad) if code_bits(panel) == 4 else _read8(codes, quad)
-
-
-@kernel
 def embed_blocks(op: Struct, call: Struct, row: int, scratch: Pointer) -> None:
     """Look a row up, as `rowwise.embed` does."""
     token = token_at(call.tokens, row)
@@ -163,17 +150,9 @@ def embed_blocks(op: Struct, call: Struct, row: int, scratch: Pointer) -> None:
     w, gap = op.weight + panel.start, even_bytes(panel, op.inputs)
     for first in range(0, op.inputs, CHUNK):
         inputs = min(CHUNK, op.inputs - first)
-        unpack_chunk(
-            panel,
-            w + even_bytes(panel, first),
-            gap,
-            inputs,
-            np.int64(panel.offset),
-            scratch,
-            code_bits(panel) == panel.bits,
-        )
+        unpack_chunk(panel, w + even_bytes(panel, first), gap, inputs, np.int64(panel.offset), scratch, panel.bits == 8)
         for k in range(inputs):
-            codes = (_read_quad(panel, codes_of(scratch, k // GROUP_SIZE), k // 4 % QUADS) >> (k % 4 * 8)) & 255
+            codes = (load(codes_of(scratch, k // GROUP_SIZE) + k // 4 % QUADS * LANES) >> (k % 4 * 8)) & 255
             scales = scratch + k * panel.groups // panel.block * LANES
             weights = fma(to_float(codes), load(scales + SCALES), load(scales + SHIFTS))
             out[first + k] = lane(weights, index % LANES) * op.factor

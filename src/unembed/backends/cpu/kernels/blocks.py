@@ -5,7 +5,7 @@ import numpy as np
 from unembed.backends.cpu.kernels.block_floats import float_chunk_product
 from unembed.backends.cpu.kernels.block_integers import Codes, integer_product
 from unembed.backends.cpu.kernels.block_prefetching import ahead_of
-from unembed.backends.cpu.kernels.block_unpacking import SUMS, code_bits, even_bytes, unpack_chunk
+from unembed.backends.cpu.kernels.block_unpacking import SUMS, even_bytes, unpack_chunk
 from unembed.backends.cpu.kernels.matmul import Matrix, from_row
 from unembed.backends.cpu.kernels.slicing import KEEPS_FLOATS, floats_of, group_words
 from unembed.backends.cpu.kernels.vector import BYTE_BIAS, LANES, Pointer, Struct, floats, kernel, load, panel_at, store
@@ -22,7 +22,8 @@ _product8 = integer_product(Codes(8), has_exact=not KEEPS_FLOATS)
 def block_product(op: Struct, rows: int, index: int, out: Matrix, bias: Pointer, scratch: Pointer) -> None:
     """Compute the panel `index` of out = x · w + bias, where x has been cut into slices."""
     panel = panel_at(op.weight, index)
-    has_bytes, has_nibbles = panel.bits == 8 or panel.is_iq4 > 0, code_bits(panel) == 4
+    has_bytes = panel.bits == 8 or panel.is_iq4 > 0
+    has_nibbles = panel.bits == 4 and not has_bytes
     codes_stay = panel.bits == 8 or (has_nibbles and rows * op.slices < _MANY_SLICES)
     w, gap, run = op.weight + panel.start, even_bytes(panel, op.inputs), even_bytes(panel, np.int64(CHUNK))
     for row in range(rows):

@@ -166,8 +166,8 @@ def lane(vector: Any, index: Any) -> tuple[Any, Codegen]:
 
 @_primitive
 def every_row(tile: Any, first: Any, step: Any) -> tuple[Any, Codegen]:
-    """Return `tile[first::step]`, or the last row if that would be empty."""
-    rows = range(min(first.literal_value, tile.height - 1), tile.height, step.literal_value)
+    """Return `tile[first::step]`."""
+    rows = range(first.literal_value, tile.height, step.literal_value)
     return TileType(tile.element, len(rows)), lambda b, t, *_: pack_array(b, [b.extract_value(t, i) for i in rows])
 
 
