@@ -28,6 +28,7 @@ from unembed.backends.cpu.kernels.vector import (
     dot_small,
     floats,
     fma,
+    inlined_kernel,
     kernel,
     load,
     load_rows,
@@ -128,30 +129,26 @@ def integer_dots(read: Kernel, bits: int, quads: int, height: int) -> Kernel:
 
     `read` returns a quad of codes, which have at most these `bits`.
     """
-    if TARGET.has_dot_product:
+    if bits == 8 or TARGET.has_dot_product:
         dot = dot_bytes if bits == 8 else dot_small
 
-        @kernel
+        @inlined_kernel
         def directly(sums: Tile, w: Pointer, first: int, x: Matrix) -> Tile:
             for quad in range(quads):
                 sums = dot(sums, read(w, first + quad), broadcast(words(x[0]) + (first + quad), x[1], height))
             return sums
 
         return directly
-    # Sums of 16 bits would overflow after a run of this many quads, and 8-bit codes go a nibble at a time.
-    nibbles = 2 if bits == 8 else 1
-    run = min(quads, QUADS >> (bits // nibbles - 4))
+    run = min(quads, QUADS >> (bits - 4))  # after which sums of 16 bits would overflow
 
-    @kernel
+    @inlined_kernel
     def through_pairs(sums: Tile, w: Pointer, first: int, x: Matrix) -> Tile:
-        for step in range(nibbles * quads // run):
-            shift = 4 * (step * run // quads)
+        for step in range(quads // run):
             pairs = sums & 0
             for index in range(run):
-                quad = first + step * run % quads + index
-                codes = read(w, quad) if nibbles == 1 else (read(w, quad) >> shift) & 0x0F0F0F0F
-                pairs = dot_pairs(pairs, codes, broadcast(words(x[0]) + quad, x[1], height))
-            sums = add_pairs(sums, pairs, (pairs & 0) | (0x00010001 << shift))
+                quad = first + step * run + index
+                pairs = dot_pairs(pairs, read(w, quad), broadcast(words(x[0]) + quad, x[1], height))
+            sums = add_pairs(sums, pairs)
         return sums
 
     return through_pairs

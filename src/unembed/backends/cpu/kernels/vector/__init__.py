@@ -19,6 +19,7 @@ from unembed.backends.cpu import layout
 from unembed.backends.cpu.kernels.vector.instructions import F32, I1, I8, I32, I64, call, lanes_of, shuffle
 from unembed.backends.cpu.kernels.vector.instructions import LANES as LANES
 from unembed.backends.cpu.kernels.vector.instructions import TARGET as TARGET
+from unembed.backends.cpu.kernels.vector.translation import inlined_kernel as inlined_kernel
 from unembed.backends.cpu.kernels.vector.translation import kernel as kernel
 
 _ELEMENTS = {types.float32: F32, types.int32: I32, types.boolean: I1}
@@ -333,10 +334,11 @@ def _dot(name: str) -> Any:
 binding.add_symbol("unembed_pause", 1)
 # Both add to `sums` the dot product of w's four unsigned bytes and x's four signed ones. dot_small needs w under 128.
 dot_small, dot_bytes = _dot("dot_small"), _dot("dot_bytes")
-BYTE_BIAS = 128 if TARGET.isa == "neon" else 0  # what dot_bytes takes off each byte of w first
-# A CPU with no dot product has these instead. dot_pairs keeps two 16-bit sums in a lane, of two products each, and
-# add_pairs(sums, pairs, factors) adds both to a 32-bit sum, each times a 16-bit factor.
-dot_pairs, add_pairs = _dot("dot_pairs"), _dot("add_pairs")
+BYTE_BIAS = 0 if TARGET.isa != "neon" and TARGET.has_dot_product else 128  # what dot_bytes takes off each byte of w
+# A CPU with no dot product has these in place of dot_small. dot_pairs keeps two 16-bit sums in a lane, of two products
+# each, and add_pairs adds both to a 32-bit sum.
+dot_pairs = _dot("dot_pairs")
+add_pairs = _primitive(lambda sums, pairs: _lanewise(_external("add_pairs"), sums, pairs))
 iq4_values = _primitive(lambda codes: _lanewise(_external("iq4_values"), codes))  # of each byte, plus 128
 _pin = _external("pinned")
 # This returns a tile of floats unchanged, which must have been computed by this point.

@@ -41,17 +41,35 @@ def _pinned(builder: Any, register: Any) -> Any:
     return builder.asm(ir.FunctionType(register.type, [register.type]), "", f"={kind},0", [register], side_effect=True)
 
 
-def _dot_pairs(builder: Any, sums: Any, w: Any, x: Any) -> Any:
+def _pair_products(builder: Any, unsigned: Any, signed: Any) -> Any:
     name = "avx512.pmaddubs.w.512" if TARGET.isa == "avx512" else "avx2.pmadd.ub.sw"
-    shorts = _as(builder, sums, I16)
-    pairs = call(builder, f"llvm.x86.{name}", shorts.type, _as(builder, w, I8), _as(builder, x, I8))
-    return _pinned(builder, _as(builder, builder.add(shorts, pairs), I32))
+    unsigned, signed = _as(builder, unsigned, I8), _as(builder, signed, I8)
+    return call(builder, f"llvm.x86.{name}", lanes_of(I16, signed.type.count // 2), unsigned, signed)
 
 
-def _add_pairs(builder: Any, sums: Any, pairs: Any, factors: Any) -> Any:
+def _dot_pairs(builder: Any, sums: Any, w: Any, x: Any) -> Any:
+    return _pinned(builder, _as(builder, builder.add(_as(builder, sums, I16), _pair_products(builder, w, x)), I32))
+
+
+def _add_pairs(builder: Any, sums: Any, pairs: Any) -> Any:
     name = "avx512.pmaddw.d.512" if TARGET.isa == "avx512" else "avx2.pmadd.wd"
-    shorts = (_as(builder, each, I16) for each in (pairs, factors))
-    return builder.add(sums, call(builder, f"llvm.x86.{name}", sums.type, *shorts))
+    shorts = _as(builder, pairs, I16)
+    return builder.add(sums, call(builder, f"llvm.x86.{name}", sums.type, shorts, shorts.type(1)))
+
+
+def _dot_by_magnitudes(builder: Any, sums: Any, w: Any, x: Any) -> Any:
+    """Codegen a dot product of bytes from pairs, which fit 16 bits once w has had 128 taken off and given x its sign.
+
+    So no byte of x may be -128.
+    """
+    w, x = _as(builder, w, I8), _as(builder, x, I8)
+    w = builder.xor(w, w.type(-128))
+    magnitudes = call(builder, f"llvm.abs.v{w.type.count}i8", w.type, w, I1(0))
+    if TARGET.isa == "avx2":
+        x = call(builder, "llvm.x86.avx2.psign.b", x.type, x, w)
+    else:
+        x = builder.select(builder.icmp_signed("<", w, w.type(0)), builder.sub(x.type(0), x), x)
+    return _pinned(builder, _add_pairs(builder, sums, _pair_products(builder, magnitudes, x)))
 
 
 def _dot(builder: Any, sums: Any, w: Any, x: Any, small: bool) -> Any:
@@ -89,7 +107,7 @@ _PER_REGISTER: dict[str, tuple[int, Callable[..., Any]]] = {
     **(
         {"dot_small": (3, partial(_dot, small=True)), "dot_bytes": (3, partial(_dot, small=False))}
         if TARGET.has_dot_product
-        else {"dot_pairs": (3, _dot_pairs), "add_pairs": (3, _add_pairs)}
+        else {"dot_bytes": (3, _dot_by_magnitudes), "dot_pairs": (3, _dot_pairs), "add_pairs": (2, _add_pairs)}
     ),
 }
 

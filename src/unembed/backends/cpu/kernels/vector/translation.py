@@ -48,11 +48,16 @@ class _Translator(Compiler):  # type: ignore[misc]
         super().__init__(typing_context, target_context, _Library(), *others)
 
 
-def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+def kernel(function: Callable[..., Any], **options: bool) -> Callable[..., Any]:
     """Make a function into one that kernels can call, and that Python can't."""
-    wrappers = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-    compiled: Callable[..., Any] = numba.njit(function, pipeline_class=_Translator, **wrappers, **_OPTIONS)
+    options |= {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    compiled: Callable[..., Any] = numba.njit(function, pipeline_class=_Translator, **options, **_OPTIONS)
     return compiled
+
+
+def inlined_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Make a kernel that LLVM inlines however large it is, since a call would pass its tiles through memory."""
+    return kernel(function, forceinline=True)
 
 
 def translate(function: Callable[..., Any], signature: str, name: str) -> llvm.ModuleRef:
