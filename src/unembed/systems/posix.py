@@ -85,6 +85,10 @@ def is_forked() -> bool:
 
 def lower_own_priority() -> None:
     os.nice(19)
+    # Linux shares the CPU between sessions first, each by its own nice value: see "The autogroup feature" in sched(7).
+    if os.getsid(0) == os.getpid():
+        with suppress(OSError):
+            Path("/proc/self/autogroup").write_text("19")
 
 
 def limit_own_memory(size: int) -> None:
