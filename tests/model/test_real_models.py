@@ -2,16 +2,16 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from support.checkpoints import reference, reference_logprobs
+from support.checkpoints import reference
 from support.running import ROOT, RUNTIMES
 
 import unembed
 
 SHORT = "The cat sat on the"
 LONG = (ROOT / "src/unembed/backends/calibration.txt").read_text("utf-8") + SHORT * 14
-MODELS = ["smollm2", "gpt2", "distilgpt2", "pythia-160m", "EleutherAI/gpt-neo-125m"]
+MODELS = ["smollm2", "gpt2", "pythia-160m", "EleutherAI/gpt-neo-125m"]
 LARGE_NAMES = ["smollm2-360m-instruct", "smollm2-1.7b-instruct", "ibm-granite/granite-4.0-350m", "microsoft/phi-1_5"]
-LARGE_NAMES += ["HuggingFaceTB/SmolLM3-3B", "ibm-granite/granite-3.1-1b-a400m-instruct"]
+LARGE_NAMES += ["HuggingFaceTB/SmolLM3-3B", "ibm-granite/granite-3.1-1b-a400m-instruct", "distilgpt2"]
 LARGE = [pytest.param(name, marks=pytest.mark.large) for name in LARGE_NAMES]
 
 
@@ -24,13 +24,10 @@ def expected(request):
     for prompt in (SHORT, LONG):
         ids = tokenizer.encode(prompt)
         ends = theirs.generation_config.eos_token_id or tokenizer.eos_token_id  # Phi-1.5's config names none
-        generated = theirs.generate(torch.tensor([ids]), do_sample=False, max_new_tokens=16, eos_token_id=ends)
-        greedy = generated[0, len(ids) :].tolist()
-        answers[prompt] = (
-            ids,
-            reference_logprobs(theirs, ids)[-1].copy(),
-            tokenizer.decode(greedy, skip_special_tokens=True),
-        )
+        settings = {"do_sample": False, "max_new_tokens": 16, "eos_token_id": ends}
+        generated = theirs.generate(torch.tensor([ids]), return_dict_in_generate=True, output_logits=True, **settings)
+        greedy = tokenizer.decode(generated.sequences[0, len(ids) :].tolist(), skip_special_tokens=True)
+        answers[prompt] = ids, generated.logits[0][0].log_softmax(-1).numpy(), greedy
     return request.param, answers
 
 
