@@ -86,9 +86,15 @@ def is_forked() -> bool:
 def lower_own_priority() -> None:
     os.nice(19)
     # Linux shares the CPU between sessions first, each by its own nice value: see "The autogroup feature" in sched(7).
-    if os.getsid(0) == os.getpid():
-        with suppress(OSError):
-            Path("/proc/self/autogroup").write_text("19")
+    if os.getsid(0) != os.getpid():
+        return
+    with suppress(OSError):
+        for _ in range(10):
+            try:
+                Path("/proc/self/autogroup").write_text("19")
+                return
+            except BlockingIOError:  # the whole system takes one such change in a tenth of a second
+                time.sleep(0.1)
 
 
 def limit_own_memory(size: int) -> None:
