@@ -1,7 +1,8 @@
 """Multiply an unpacked chunk of a GGUF file's weights exactly, in float32, on a CPU that has no dot product of bytes.
 
-There, slices are quicker only for small codes. A larger one overflows a 16-bit sum after a product or two. The codes
-of 8 bits are all offset by 128, which is taken off first: as a shift, it would cancel most of a sum, and its precision.
+There, slices are quicker only for small codes. A larger one overflows a 16-bit sum after a product or two, and
+`dot_bytes` can't take the -128 that a lower slice may hold. The codes of 8 bits are all offset by 128, which is taken
+off first: as a shift, it would cancel most of a sum, and its precision.
 """
 
 import numpy as np
