@@ -26,6 +26,7 @@ from unembed.backends.cpu.kernels.vector import (
     broadcast,
     every_row,
     fma,
+    inlined_kernel,
     kernel,
     load,
     load_rows,
@@ -56,38 +57,44 @@ class Codes(NamedTuple):
 
 
 def _exact_tile(codes: Codes) -> Kernel:
-    """Make the microkernel for one row's three slices. It counts the parts of all groups with one index."""
+    """Make the microkernel for one row's three slices."""
     parts = codes.parts
     add_dots, prefetch_bytes = codes.dots(EXACT_SLICES), codes.group_prefetcher()
 
-    @kernel
-    def slice_dots(x: Matrix, scratch: Pointer, index: int, ahead: Ahead) -> tuple[Tile, Tile]:
+    @inlined_kernel
+    def slice_dots(x: Matrix, scratch: Pointer, group: int, part: int, ahead: Ahead) -> tuple[Tile, Tile]:
         """Return the dot products of the first slice and of the other two, which together wouldn't fit in 32 bits."""
-        group, part = index // parts, index % parts
         inputs = x[0] + group * group_words(EXACT_SLICES)
-        prefetch_bytes(ahead, group * ahead[2], ahead[2])
-        prefetch_reused(inputs + x[1])  # the next row
-        prefetch_reused(inputs + (x[1] + _LINE_WORDS))
+        if part == 0:
+            prefetch_bytes(ahead, group * ahead[2], ahead[2])
+            prefetch_reused(inputs + x[1])  # the next row
+            prefetch_reused(inputs + (x[1] + _LINE_WORDS))
         slices = words(inputs + SLICED_HEADER_WORDS), np.int64(QUADS)
         nothing = broadcast(slices[0], slices[1], EXACT_SLICES) & 0
         dots = add_dots(nothing, codes_of(scratch, group), part * (QUADS // parts), slices)
         rest = add_words(every_row(dots, 1, EXACT_SLICES) << 8, every_row(dots, 2, EXACT_SLICES))
         return every_row(dots, 0, EXACT_SLICES), rest
 
-    @kernel
-    def added(sums: Tile, dots: tuple[Tile, Tile], x: Matrix, scratch: Pointer, index: int) -> Tile:
-        inputs, scales = x[0] + index // parts * group_words(EXACT_SLICES), scratch + index * LANES
-        sums = fma(load(scales + SHIFTS), input_sum(inputs, parts, index % parts)[0], sums)
+    @inlined_kernel
+    def added(sums: Tile, dots: tuple[Tile, Tile], x: Matrix, scratch: Pointer, group: int, part: int) -> Tile:
+        inputs, scales = x[0] + group * group_words(EXACT_SLICES), scratch + (group * parts + part) * LANES
+        sums = fma(load(scales + SHIFTS), input_sum(inputs, parts, part)[0], sums)
         return fma(fma(to_float(dots[0]), 1 << 16, to_float(dots[1])), load(scales + SCALES) * inputs[STEP], sums)
 
     @kernel
     def tile(out: Pointer, x: Matrix, scratch: Pointer, groups: int, ahead: Ahead) -> None:
         # Each product is scaled only after the next has been started, since the CPU would otherwise wait for it.
-        sums, dots = load(out), slice_dots(x, scratch, np.int64(0), ahead)
-        for index in range(1, groups * parts):
-            following = slice_dots(x, scratch, index, ahead)
-            sums, dots = added(sums, dots, x, scratch, index - 1), following
-        store(out, added(sums, dots, x, scratch, groups * parts - 1))
+        first, last = np.int64(0), np.int64(parts - 1)
+        sums, dots = load(out), slice_dots(x, scratch, first, first, ahead)
+        for group in range(groups):
+            if parts > 1:
+                following = slice_dots(x, scratch, group, last, ahead)
+                sums, dots = added(sums, dots, x, scratch, group, first), following
+            if group == groups - 1:
+                break
+            following = slice_dots(x, scratch, group + 1, first, ahead)
+            sums, dots = added(sums, dots, x, scratch, group, last), following
+        store(out, added(sums, dots, x, scratch, groups - 1, last))
 
     return tile
 
