@@ -54,6 +54,7 @@ class Backend(ABC):
     has_draft = False
     is_batch_invariant = False  # whether a row's result is the same whatever else is in its batch
     is_quantized = False
+    tile_rows = MAX_ROWS  # the most rows that are multiplied in one read of the weights
 
     def __init__(self, spec: Spec, sites: dict[str, int], pages: Memory, states: Memory) -> None:
         self.spec = spec

@@ -107,6 +107,7 @@ def open_kernels(
     if not (kernels and prepared):
         raise UnembedError(f"The prepared copy of {checkpoint.name} changed as it was opened. Try again.")
     backend = KernelBackend(checkpoint.spec, kernels.checked_part("code"), prepared, threads)
+    backend.tile_rows = target.float_heights[0]
     if rounds_activations:
         backend.round_activations()
     if checkpoint.adapter and checkpoint.adapter.block_lora:

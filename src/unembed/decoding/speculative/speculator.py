@@ -41,7 +41,8 @@ class Speculator:
             self._active = None
             return proposals
         if size not in self._cost_models:
-            self._cost_models[size] = SpeculationCostModel(size, self.draft.prior_share if self.draft else 1)
+            share = self.draft.prior_share if self.draft else 1
+            self._cost_models[size] = SpeculationCostModel(size, share, backend.tile_rows)
         costs = self._active = self._cost_models[size]
         costs.start_step()
         rounds = {
