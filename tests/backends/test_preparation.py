@@ -314,7 +314,7 @@ def test_the_cache_version_is_reviewed_when_the_code_that_writes_a_copy_changes(
             if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
                 node.value.value = ""  # a docstring
         code.append(ast.unparse(tree))
-    assert (cache.VERSION, cache.digest(code, PAGE_TOKENS, MAX_ROWS, TOP_IDS)) == (5, "3e86d975827df01b")
+    assert (cache.VERSION, cache.digest(code, PAGE_TOKENS, MAX_ROWS, TOP_IDS)) == (5, "05442a34d94839cb")
 
 
 def test_an_edit_of_the_package_prepares_nothing_again(tiny, tmp_path):

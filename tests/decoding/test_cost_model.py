@@ -14,7 +14,7 @@ def run(costs, draft_seconds, row_seconds, acceptance=0.9, steps=300, noise=0.0,
     jitter = random.Random(0)
     seconds = tokens = proposals = 0
     for _ in range(steps):
-        costs.start_step()
+        costs.start_step(1)
         chance, count = 1.0, 0
         while count < 11 and costs.request_draft(chance * acceptance) and costs.draft_pass_pays:
             costs.record_draft_pass(draft_seconds)
@@ -59,7 +59,7 @@ def test_a_draft_that_was_slow_for_a_while_is_tried_again():
 def test_cheap_forced_tokens_do_not_make_a_draft_look_expensive():
     costs = SpeculationCostModel(1, 0.3, TILE_ROWS)
     for forced in [0, 9, 4, 11] * 10:
-        costs.start_step()
+        costs.start_step(1)
         for _ in range(forced):
             costs.record_proposal(1.0, is_drafted=False)
         costs.record_verification(1 + forced * 0.05)

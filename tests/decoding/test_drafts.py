@@ -15,6 +15,7 @@ from unembed.backends import cache
 from unembed.backends.cpu.prepare import has_self_draft
 from unembed.backends.pages import KVSequence
 from unembed.decoding.speculative.drafts import DraftInput, SeparateDraft
+from unembed.decoding.speculative.proposer import Proposer
 from unembed.errors import UnembedError
 
 SETTINGS = {"seed": 3, "max_tokens": 40, "ignore_eos": True}
@@ -52,6 +53,16 @@ def test_a_good_draft_is_accepted_and_a_bad_one_is_not_but_the_text_is_the_same(
         assert_same(found := model.generate("The cat", **SETTINGS), model)
         rates.append(found.timings.accepted / len(found.tokens))
     assert rates[0] > 0.6 > 0.3 > rates[1]
+
+
+def test_runners_up_save_forward_passes_and_change_nothing(folder, tmp_path, monkeypatch):
+    model = unembed.load(folder, draft=save_random(tmp_path / "similar", spread=0.13))
+    settings = SETTINGS | {"max_tokens": 200}
+    with_branches = model.generate("The cat", **settings)
+    monkeypatch.setattr(Proposer, "branches", lambda self, costs: {})
+    without = model.generate("The cat", **settings)
+    assert with_branches.tokens == without.tokens == model.generate("The cat", speculate=False, **settings).tokens
+    assert with_branches.timings.accepted > without.timings.accepted  # and every other token takes a pass
 
 
 def test_rows_that_share_a_draft_equal_the_same_prompts_alone(tiny, folder):

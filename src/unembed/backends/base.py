@@ -19,11 +19,21 @@ type VectorName = Literal["norm_weight", "norm_bias", "mean_head_row", "head_bia
 
 
 class Feed(NamedTuple):
-    """The tokens that one forward pass appends to one sequence."""
+    """The tokens that one forward pass appends to one sequence.
+
+    `branches` maps some of those tokens' positions to other tokens, which are each run as if they stood there instead.
+    They take a row each, after the tokens' rows, and leave nothing behind but the sequence's `branch_hidden`. Only the
+    CPU kernels take them, and only for a model without recurrent layers.
+    """
 
     sequence: KVSequence
     tokens: list[int]
     save_states_at: Collection[int] = ()  # sequence lengths to save a recurrent state at, besides the last
+    branches: Mapping[int, int] = {}
+
+    @property
+    def rows(self) -> int:
+        return len(self.tokens) + len(self.branches)
 
 
 class Shortcut(NamedTuple):
@@ -45,6 +55,7 @@ class AllocatedFeed(NamedTuple):
     handles: list[int]
     initial_state: int | None = None  # the handle of the recurrent state to continue from, or None for zeros
     new_states: Mapping[int, int] = {}  # handles to save the state after some tokens in, by their index in the feed
+    branches: Mapping[int, int] = {}  # as in Feed, with room in the KV cache after the tokens
 
 
 class Backend(ABC):
@@ -80,9 +91,13 @@ class Backend(ABC):
             else:
                 hidden, values = self._forward_short(allocated, sites, edits, shortcut)
             row_start = 0
-            for (sequence, tokens, _), start in zip(feeds, starts, strict=True):
-                sequence.set_hidden(start, hidden[row_start : row_start + len(tokens)])
-                row_start += len(tokens)
+            for feed, start in zip(feeds, starts, strict=True):
+                sequence, tokens_end = feed.sequence, row_start + len(feed.tokens)
+                sequence.set_hidden(start, hidden[row_start:tokens_end])
+                row_start += feed.rows
+                if feed.branches:
+                    sequence.branch_hidden = hidden[tokens_end:row_start].copy()
+                    sequence.truncate(start + len(feed.tokens))
         except BaseException:
             for feed, start in zip(feeds, starts, strict=True):
                 feed.sequence.truncate(start)
@@ -96,10 +111,10 @@ class Backend(ABC):
     def _allocate(self, feed: Feed) -> AllocatedFeed:
         """Append the tokens to their sequence, with pages for them and room for any recurrent states."""
         sequence, start = feed.sequence, len(feed.sequence)
-        self._allocator.extend(sequence, feed.tokens)
+        self._allocator.extend(sequence, [*feed.tokens, *feed.branches.values()])
         handles = [page.handle for page in sequence.pages]
         if not self.state_bytes:
-            return AllocatedFeed(feed.tokens, start, handles)
+            return AllocatedFeed(feed.tokens, start, handles, branches=feed.branches)
         held = sequence.states or {}
         lengths = sorted({*(length for length in feed.save_states_at if start < length < len(sequence)), len(sequence)})
         new = {length: self._allocator.new_state() for length in lengths}
@@ -110,13 +125,14 @@ class Backend(ABC):
     def _batch_edits(self, feeds: list[Feed], starts: list[int]) -> dict[str, BatchedEdit]:
         edits: dict[str, BatchedEdit] = {}
         row_start = 0
-        for (sequence, tokens, _), start in zip(feeds, starts, strict=True):
-            for edit in sequence.edits:
+        for feed, start in zip(feeds, starts, strict=True):
+            for edit in feed.sequence.edits:
                 if edit.site not in edits:
-                    rows = sum(len(feed.tokens) for feed in feeds)
-                    edits[edit.site] = BatchedEdit.identity(rows, self.sites[edit.site])
-                edits[edit.site].include(edit, row_start, range(start, start + len(tokens)))
-            row_start += len(tokens)
+                    edits[edit.site] = BatchedEdit.identity(sum(each.rows for each in feeds), self.sites[edit.site])
+                edits[edit.site].include(edit, row_start, range(start, start + len(feed.tokens)))
+                for row, position in enumerate(feed.branches, row_start + len(feed.tokens)):
+                    edits[edit.site].include(edit, row, range(position, position + 1))
+            row_start += feed.rows
         return edits
 
     def project(self, hidden: Floats, draft: bool = False) -> list[Logits]:

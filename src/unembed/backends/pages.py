@@ -62,6 +62,7 @@ class KVSequence:
     pages: list[Page] = field(default_factory=list)
     # A recurrent model's saved states, by the number of tokens before each. It can resume only at 0 or one of these.
     states: dict[int, RecurrentState] | None = None
+    branch_hidden: Floats = field(init=False, repr=False)  # the final hidden states of the last feed's branches
 
     def __len__(self) -> int:
         return len(self.tokens)

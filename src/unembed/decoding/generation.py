@@ -64,22 +64,24 @@ class TextGenerator:
                 )
             else:
                 result = yield from forward(ForwardRequest(ids))
-            yield from self._verify((yield from project(result.hidden)), result.appended_ids)
+            yield from self._verify((yield from project(result.hidden)), result.proposed)
 
-    def _verify(self, logits: list[Logits], proposals: list[int]) -> Work[None]:
-        """Sample a token from each row of logits, for as long as that accepts the proposal before the next row."""
-        self._timings.drafted += len(proposals)
-        for row, proposal in zip(logits, [*proposals, None], strict=True):
+    def _verify(self, logits: list[Logits], proposed: list[tuple[int, ...]]) -> Work[None]:
+        """Sample tokens for as long as they were proposed, so that there is a row of logits to follow them."""
+        self._timings.drafted += len(proposed)
+        logits_after = dict(zip([(), *proposed], logits, strict=True))
+        sampled: tuple[int, ...] = ()
+        while sampled in logits_after and not self._finish_reason:
+            row = logits_after[sampled]
             if self._takes_likeliest_choice and self._starts_choice(row):
                 yield from self._generate_likeliest_choice()
                 break
             # A Step keeps its logits alive, and mustn't keep those of every job that shared the forward pass.
             step = self._sample(row.copy() if self._streaming else row)
-            self._timings.accepted += step.token.id == proposal
+            sampled += (step.token.id,)
+            self._timings.accepted += sampled in logits_after
             if self._streaming:
                 yield Emit(step)
-            if self._finish_reason or step.token.id != proposal:
-                break
 
     def _starts_choice(self, logits: Logits) -> bool:
         """Return whether a choice starts here, as opposed to thinking or a tool call."""
@@ -119,7 +121,7 @@ class TextGenerator:
         sampling = processor.process(distribution.ranked, self._ids)
         if forced is not None:
             sampling = sampling.only(forced)
-        token, sample_logprob, _ = sampling.draw(self._seed, len(self._ids))
+        token, sample_logprob, *_ = sampling.draw(self._seed, len(self._ids))
         is_end = processor.is_end(token)
         data = b"" if is_end else tokenizer.token_bytes.bytes_after(self._ids[-1], token)
         top = distribution.top(processor.settings.top)

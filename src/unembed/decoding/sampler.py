@@ -54,6 +54,7 @@ class Draw(NamedTuple):
     token: int
     logprob: float  # This is under the sampling distribution, not the model's own.
     margin: float  # The token's noisy logit beat the runner-up's by this much.
+    runner_up: int | None
 
 
 @dataclass
@@ -122,12 +123,14 @@ class SamplingDistribution:
     def draw(self, seed: int, position: int) -> Draw:
         """Sample the token for a `position` in the text. The same arguments always give the same token."""
         if len(self.ids) == 1:
-            return Draw(int(self.ids[0]), 0.0, math.inf)
+            return Draw(int(self.ids[0]), 0.0, math.inf, None)
         noisy = self.logprobs + gumbel(seed, position, self.ids)
         winner = noisy.argmax()
         best = noisy[winner]
         noisy[winner] = -math.inf
-        return Draw(int(self.ids[winner]), float(self.logprobs[winner]), float(best - noisy[noisy.argmax()]))
+        second = noisy.argmax()
+        margin = float(best - noisy[second])
+        return Draw(int(self.ids[winner]), float(self.logprobs[winner]), margin, int(self.ids[second]))
 
 
 class Sampler:

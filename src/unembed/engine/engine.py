@@ -14,7 +14,7 @@ import numpy as np
 from unembed.backends.base import MAX_ROWS, Backend, Feed
 from unembed.engine.job import Job, JobStream
 from unembed.engine.prefix_cache import PrefixCache
-from unembed.engine.requests import DecodeHook, ForwardRequest, Progress, Work
+from unembed.engine.requests import DecodeHook, ForwardRequest, Progress, Proposals, Work
 from unembed.engine.scheduler import Scheduler
 from unembed.engine.sequence import SequenceState
 from unembed.engine.step_lock import StepLock
@@ -157,7 +157,7 @@ class Engine:
                 self._forward(batch)
         except Exception as error:  # Memory has most likely run out, and may be enough without the longest sequence.
             for sequence in batch:
-                sequence.ids = sequence.request.ids
+                sequence.propose(Proposals([], {}))
             longest = max(batch, key=lambda sequence: len(sequence.ids))
             next(job for job in jobs if longest in job.sequences).fail(error)
         for job in jobs:
@@ -169,25 +169,25 @@ class Engine:
         hooks = [sequence.request.hook for sequence in batch if sequence.request.hook]
         if hooks and all(sequence.is_decoding for sequence in batch):
             self._hook = hooks[0]
-            appended = self._hook.before_decode(self.backend, [(sequence.request, sequence.kv) for sequence in batch])
-            for sequence, ids in zip(batch, appended, strict=True):
-                if ids:
-                    sequence.ids = sequence.request.ids + ids
-                    batch[sequence] += len(ids)
+            proposed = self._hook.before_decode(self.backend, [(sequence.request, sequence.kv) for sequence in batch])
+            for sequence, proposals in zip(batch, proposed, strict=True):
+                if proposals.ids:
+                    sequence.propose(proposals)
+                    batch[sequence] += len(proposals.ids)
 
     def _forward(self, batch: dict[SequenceState, int]) -> None:
         feeds = []
         for sequence, rows in batch.items():
             start = len(sequence.kv)
             save_points = sequence.save_points() if self.backend.state_bytes else ()
-            feeds.append(Feed(sequence.kv, sequence.ids[start : start + rows], save_points))
+            feeds.append(Feed(sequence.kv, sequence.ids[start : start + rows], save_points, sequence.branches))
         began = perf_counter()
         activations = self.backend.forward(feeds, {site for sequence in batch for site in sequence.request.sites})
         self._forward_seconds = perf_counter() - began
         row_start = 0
         for sequence, rows in batch.items():
             sequence.keep_activations(activations, row_start, rows)
-            row_start += rows
+            row_start += rows + len(sequence.branches)
             if not sequence.is_decoding:
                 self.scheduler.cache_prefix(sequence)
 

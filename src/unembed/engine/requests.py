@@ -17,11 +17,18 @@ from unembed.backends.pages import KVSequence
 MAX_LOGIT_ROWS = 36  # Work should ask for no more rows at once, since each is as long as the vocabulary.
 
 
+class Proposals(NamedTuple):
+    """More ids to run after a request's own. `branches` has other ids to try in place of some, by their index."""
+
+    ids: list[int]
+    branches: dict[int, int]
+
+
 class DecodeHook(Protocol):
     """The engine calls these methods around a decode step: a forward pass in which no sequence is in prefill."""
 
-    def before_decode(self, backend: Backend, batch: list[tuple[ForwardRequest, KVSequence]]) -> list[list[int]]:
-        """Return more ids to run after each request's own, leaving every KV sequence as it was."""
+    def before_decode(self, backend: Backend, batch: list[tuple[ForwardRequest, KVSequence]]) -> list[Proposals]:
+        """Return what to run after each request's own ids, leaving every KV sequence as it was."""
 
     def after_decode(self, seconds: float) -> None:
         """Receive the time that the forward pass and its logits took."""
@@ -40,11 +47,11 @@ class ForwardRequest:
 
 
 class ForwardResult(NamedTuple):
-    """The reply to a ForwardRequest. Each array has a row for every wanted position and every appended id."""
+    """The reply to a ForwardRequest. Each array has a row for every wanted position, and then for every proposal."""
 
     hidden: Floats
     sites: dict[str, Floats]
-    appended_ids: list[int]  # The ids that the request's hook added.
+    proposed: list[tuple[int, ...]]  # For each proposal's row, this has the ids from the request's last to that row.
 
 
 class LogitsRequest(NamedTuple):

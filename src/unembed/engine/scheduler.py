@@ -75,20 +75,21 @@ class Scheduler:
         jobs = self._fit_in_memory()
         batch: dict[SequenceState, int] = {}
         prefills = []
-        budget = MAX_ROWS
+        budget = free_rows = MAX_ROWS
         for job in jobs:
             for sequence in job.sequences:
                 if not sequence.uncomputed:
                     continue
                 if not sequence.is_decoding:
                     prefills.append(sequence)
-                elif len(batch) < MAX_ROWS:
-                    batch[sequence] = 1
+                elif sequence.uncomputed <= free_rows:
+                    batch[sequence] = sequence.uncomputed
+                    free_rows -= sequence.uncomputed
                     if job.urgent:
                         budget = PREFILL_CHUNK
         if prefills:
             self._share_decoded_tokens(list(batch), prefills)
-            batch |= self._chunk_prefills(prefills, min(budget, MAX_ROWS - len(batch)))
+            batch |= self._chunk_prefills(prefills, min(budget, free_rows))
         if self._cache_needs_trimming:  # This comes last, so that new sequences have taken the prefixes they can use.
             self._cache.trim(sequence.kv for job in self.running for sequence in job.sequences)
             self._cache_needs_trimming = False

@@ -6,7 +6,7 @@ import numpy as np
 
 from unembed.arrays import Floats, common_prefix_length
 from unembed.backends.pages import PAGE_TOKENS, KVSequence
-from unembed.engine.requests import ForwardRequest, ForwardResult
+from unembed.engine.requests import ForwardRequest, ForwardResult, Proposals
 
 
 def state_save_points(length: int) -> set[int]:
@@ -31,15 +31,23 @@ class SequenceState:
         if previous is not None and previous.edits == request.edits:
             previous.truncate(min(common_prefix_length(previous.tokens, self.ids), self.max_cached))
             self.reuse(previous)
-        self.is_decoding = len(self.kv) > 0 and self.uncomputed == 1  # Otherwise it is in prefill.
+        # An accepted branch left nothing in the KV cache, and so is run again along with the token after it.
+        most_new_ids = 2 if request.hook else 1
+        self.is_decoding = len(self.kv) > 0 and 0 < self.uncomputed <= most_new_ids  # Otherwise it is in prefill.
 
     def reset(self) -> None:
         """Give up the KV cache and everything that has been computed."""
-        self.ids = self.request.ids  # The request's hook may lengthen these.
+        self.propose(Proposals([], {}))
         self.kv = KVSequence(self.request.edits)
         self.is_decoding = False
         self._branch_point = 0  # Another sequence is known to share this many tokens.
         self._activations: dict[str, list[Floats]] = {site: [] for site in self.request.sites}
+
+    def propose(self, proposals: Proposals) -> None:
+        """Have these run after the request's ids, in place of any earlier proposals."""
+        self._proposals = proposals
+        self.ids = self.request.ids + proposals.ids if proposals.ids else self.request.ids
+        self.branches = {len(self.request.ids) + index: token for index, token in proposals.branches.items()}
 
     def reuse(self, prefix: KVSequence) -> None:
         """Continue from a computed prefix of the ids, if it is longer than what has been computed so far."""
@@ -67,4 +75,10 @@ class SequenceState:
 
     def result(self) -> ForwardResult:
         sites = {site: np.concatenate(rows) for site, rows in self._activations.items()}
-        return ForwardResult(self.kv.hidden(self._first_wanted), sites, self.ids[len(self.request.ids) :])
+        hidden = self.kv.hidden(self._first_wanted)
+        ids, branches = self._proposals
+        proposed = [tuple(ids[: index + 1]) for index in range(len(ids))]
+        if branches:
+            hidden = np.concatenate([hidden, self.kv.branch_hidden])
+            proposed += [(*ids[:index], token) for index, token in branches.items()]
+        return ForwardResult(hidden, sites, proposed)

@@ -221,11 +221,12 @@ class KernelBackend(Backend):
         tokens, page_table, q_tile_starts = array("q"), array("q"), array("q")
         count = positions = 0
         for feed in feeds:
-            q_tile_starts.extend(range(count, count + len(feed.tokens), self._q_tile_rows))
-            for position, token in enumerate(feed.tokens, feed.start):
-                tokens.extend((token, position, len(page_table)))  # as in layout.TOKEN
+            rows = [*enumerate(feed.tokens, feed.start), *feed.branches.items()]
+            q_tile_starts.extend(range(count, count + len(rows), self._q_tile_rows))
+            for slot, (position, token) in enumerate(rows, feed.start):
+                tokens.extend((token, position, slot, len(page_table)))  # as in layout.TOKEN
             page_table.extend(feed.handles)
-            count += len(feed.tokens)
+            count += len(rows)
             positions = max(positions, feed.start + len(feed.tokens))
         q_tile_starts.append(count)
         values: dict[str, Floats] = {site: np.empty((count, self.sites[site]), np.float32) for site in sites}

@@ -139,8 +139,9 @@ WEIGHT_FIELDS = ("weight", "bias", "means", "smoothing", "group_order")
 # A weight is (code - offset) × scale + minimum, where `start` counts bytes from the first record.
 _BLOCK_FIELDS = "bits", "offset", "block", "groups", "has_minimum", "is_iq4"
 PANEL = np.dtype([("start", "i8"), ("block_bytes", "i4"), *((name, "i2") for name in _BLOCK_FIELDS)])
-# The token behind a row of activations. `first_page` is where its sequence starts in the page table.
-TOKEN = np.dtype([("id", "i8"), ("position", "i8"), ("first_page", "i8")], align=True)
+# The token behind a row of activations. `first_page` is where its sequence starts in the page table. `slot` is
+# where its key and value go in that sequence, which is its position unless it is a branch.
+TOKEN = np.dtype([("id", "i8"), ("position", "i8"), ("slot", "i8"), ("first_page", "i8")], align=True)
 # A recurrent model has one of these for each row: the first row of its sequence, the state before that row, and
 # where to save the state after this row, or 0.
 ROW_STATE = np.dtype([("row_start", "i8"), ("initial_state", "i8"), ("new_state", "i8")], align=True)

@@ -41,7 +41,7 @@ class BatchBuffer:
         """Write the feeds' metadata, padded to `rows` rows, and start copying it to the device."""
         records: list[tuple[int, ...]] = []
         page_table: list[int] = []
-        for tokens, start, handles, initial_state, new_states in feeds:
+        for tokens, start, handles, initial_state, new_states, _ in feeds:
             records += [
                 (token, start + i, i, len(tokens) - i, len(page_table), initial_state or BLANK, new_states.get(i, 0))
                 for i, token in enumerate(tokens)

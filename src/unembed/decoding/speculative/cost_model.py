@@ -66,10 +66,11 @@ class SpeculationCostModel:
         self._draft_seconds = 0.0
         self._mean_overhead = self._mean_tokens = 0.0
         self._token_seconds = 0.0  # One more accepted token saves this much time.
-        self.start_step()
+        self.start_step(batch_size)
 
-    def start_step(self) -> None:
-        self._rows = self._batch_size
+    def start_step(self, rows: int) -> None:
+        """Start a step whose exact forward pass has this many `rows` before any proposal."""
+        self._rows = rows
         self._expected_tokens = float(self._batch_size)
         self._overhead = 0.0  # These are the seconds spent on draft passes and on verifying their proposals.
         self._draft_gain = 0.0  # These are the seconds that the next draft pass is expected to save.

@@ -46,7 +46,7 @@ class SelfDraft:
         self._backend = backend
 
     def logits(self, texts: list[DraftInput]) -> list[Logits]:
-        feeds = [Feed(kv, [ids[-1], *proposals][len(kv) - (len(ids) - 1) :]) for ids, proposals, kv in texts]
+        feeds = [Feed(kv, ids[len(kv) :] + proposals[max(0, len(kv) - len(ids)) :]) for ids, proposals, kv in texts]
         self._backend.forward(feeds, draft=True)
         return self._backend.project(np.array([text.kv.last_hidden for text in texts]), draft=True)
 
@@ -103,7 +103,7 @@ class SeparateDraft:
         """Run a pass. A hybrid model keeps its recurrent states from `save_states_at` on, to go back to one."""
         earlier = [feed.sequence.states or {} for feed in feeds]
         self._backend.forward(feeds, draft=self._backend.has_draft)
-        for (kv, _, save_states_at), states in zip(feeds, earlier, strict=True):
+        for (kv, _, save_states_at, _), states in zip(feeds, earlier, strict=True):
             if kv.states is not None:
                 oldest = min(save_states_at, default=len(kv))
                 kv.states = {length: state for length, state in (states | kv.states).items() if length >= oldest}

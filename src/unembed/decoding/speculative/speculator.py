@@ -10,7 +10,7 @@ from unembed.backends.pages import KVSequence
 from unembed.decoding.speculative.cost_model import SpeculationCostModel
 from unembed.decoding.speculative.drafts import MAX_SPECULATING_SEQUENCES, Draft, DraftInput
 from unembed.decoding.speculative.proposer import Proposer
-from unembed.engine.requests import ForwardRequest
+from unembed.engine.requests import ForwardRequest, Proposals
 from unembed.errors import UnembedError
 
 log = logging.getLogger(__name__)
@@ -32,19 +32,35 @@ class Speculator:
         self._cost_models: dict[int, SpeculationCostModel] = {}  # There is one for each size of batch.
         self._active: SpeculationCostModel | None = None
 
-    def before_decode(self, backend: Backend, batch: list[tuple[ForwardRequest, KVSequence]]) -> list[list[int]]:
-        """Return the proposed tokens of each request in the batch."""
+    def before_decode(self, backend: Backend, batch: list[tuple[ForwardRequest, KVSequence]]) -> list[Proposals]:
+        """Return the proposals of each request in the batch."""
         size = len(batch)
-        proposals: list[list[int]] = [[] for _ in batch]
         # A hybrid model saves a recurrent state for each proposal, which would be too much memory for several texts.
         if size > (1 if backend.state_bytes else MAX_SPECULATING_SEQUENCES):
             self._active = None
-            return proposals
+            return [Proposals([], {})] * size
         if size not in self._cost_models:
             share = self.draft.prior_share if self.draft else 1
             self._cost_models[size] = SpeculationCostModel(size, share, backend.tile_rows)
         costs = self._active = self._cost_models[size]
-        costs.start_step()
+        costs.start_step(sum(len(request.ids) - len(kv) for request, kv in batch))
+        lengths = [len(kv) for _, kv in batch]
+        try:
+            proposed = self._propose(costs, batch)
+        finally:
+            for (_, kv), length in zip(batch, lengths, strict=True):  # Drop what the draft model appended.
+                kv.truncate(length)
+        proposals = []
+        for (request, _), ids in zip(batch, proposed, strict=True):
+            branches = {}
+            if isinstance(request, SpeculativeRequest) and not backend.state_bytes:  # A recurrent state can't branch.
+                branches = request.proposer.branches(costs)
+            proposals.append(Proposals(ids, branches))
+        return proposals
+
+    def _propose(self, costs: SpeculationCostModel, batch: list[tuple[ForwardRequest, KVSequence]]) -> list[list[int]]:
+        """Run each request's proposer, with one draft pass at a time for all that want one."""
+        proposals: list[list[int]] = [[] for _ in batch]
         rounds = {
             i: request.proposer.propose(costs, request.max_length)
             for i, (request, _) in enumerate(batch)
@@ -70,9 +86,6 @@ class Speculator:
             log.warning("Going on without the draft model, which only adds speed. %s", error)
             self.draft = None
             return proposals
-        finally:
-            for request, kv in batch:  # Drop what the draft model appended.
-                kv.truncate(len(request.ids) - 1)
 
     def after_decode(self, seconds: float) -> None:
         if self._active:

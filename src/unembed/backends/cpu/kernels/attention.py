@@ -4,12 +4,16 @@ In a page, each head of each layer has its keys as panels [PAGE_TOKENS / LANES][
 panels [head_dim / LANES][PAGE_TOKENS][LANES], so both products use the linear layers' kernel. Each segment of positions
 gets its own softmax, and these are merged in order. Segments start at fixed positions, which makes the result batch
 invariant, and the same whether or not threads split the segments between them.
+
+A branch's own key and value lie in a spare slot, since another token's are at its position. Its score and its term of
+the weighted sum are worked out apart, in the same order as any token's, so that its bits are those that it would have
+at that position.
 """
 
 import numpy as np
 
 from unembed.backends.cpu import layout
-from unembed.backends.cpu.kernels.matmul import Matrix, float_product, in_order
+from unembed.backends.cpu.kernels.matmul import Matrix, float_product, from_row, in_order
 from unembed.backends.cpu.kernels.rowwise import exp_nonpositive, mask_tail, row_of, soft_cap
 from unembed.backends.cpu.kernels.vector import (
     LANES,
@@ -17,6 +21,7 @@ from unembed.backends.cpu.kernels.vector import (
     Struct,
     atomic_add,
     floats,
+    fma,
     kernel,
     lane,
     lane_max,
@@ -34,6 +39,7 @@ from unembed.backends.cpu.layout import SEGMENT_TOKENS
 from unembed.backends.pages import PAGE_TOKENS
 
 head_floats = kernel(layout.head_floats)
+_ACCUMULATOR_TAIL = 16  # floats after the sums, for the largest score, the sum of the weights and a branch's own weight
 _MASKED = -1e30  # the score of a position that can't be seen
 # A sequence's part of the page table, and the floats before one head's part of a page.
 type HeadPages = tuple[Pointer, int]
@@ -57,15 +63,15 @@ def _keys(pages: HeadPages, position: int) -> Pointer:
 def store_kv(op: Struct, call: Struct, row: int) -> None:
     token = token_at(call.tokens, row)
     head_dim = op.head_dim
-    slot = token.position % PAGE_TOKENS
+    offset = token.slot % PAGE_TOKENS
     for kv_head in range(op.kv_heads):
         k, v = row_of(op.x, row) + kv_head * head_dim, row_of(op.y, row) + kv_head * head_dim
-        keys = _keys(_head_pages(op, call, token, kv_head), token.position)
-        key = keys + (slot // LANES * head_dim * LANES + slot % LANES)
+        keys = _keys(_head_pages(op, call, token, kv_head), token.slot)
+        key = keys + (offset // LANES * head_dim * LANES + offset % LANES)
         for i in range(head_dim):
             key[i * LANES] = k[i]
         for i in range(0, head_dim, LANES):
-            store(keys + ((head_dim + i) * PAGE_TOKENS + slot * LANES), mask_tail(head_dim - i, load(v + i)))
+            store(keys + ((head_dim + i) * PAGE_TOKENS + offset * LANES), mask_tail(head_dim - i, load(v + i)))
 
 
 @kernel
@@ -139,6 +145,70 @@ def _pv_product(
 
 
 @kernel
+def _is_branch_in(token: Struct, segment: Segment) -> bool:
+    return bool(token.slot != token.position and segment[0] <= token.position < segment[1])
+
+
+@kernel
+def _score_at(pages: HeadPages, slot: int, head_dim: int, query: Pointer) -> float:
+    keys, scores = _keys(pages, slot) + slot % PAGE_TOKENS // LANES * head_dim * LANES, zeros()
+    for i in range(head_dim):
+        scores = fma(query[i], load(keys + i * LANES), scores)
+    score: float = lane(scores, slot % LANES)
+    return score
+
+
+@kernel
+def _add_value_at(pages: HeadPages, slot: int, head_dim: int, weight: float, sums: Pointer) -> None:
+    value = _keys(pages, slot) + (head_dim * PAGE_TOKENS + slot % PAGE_TOKENS * LANES)
+    for i in range(0, head_dim, LANES):
+        store(sums + i, fma(weight, load(value + i * PAGE_TOKENS), load(sums + i)))
+
+
+@kernel
+def _positions(call: Struct, row_start: int, row_end: int) -> Segment:
+    """Return the lowest position of these rows, and the one after the highest."""
+    lowest = highest = token_at(call.tokens, row_start).position
+    for row in range(row_start + 1, row_end):
+        position = token_at(call.tokens, row).position
+        lowest, highest = min(lowest, position), max(highest, position)
+    return lowest, highest + 1
+
+
+@kernel
+def _attend_segment(
+    op: Struct, call: Struct, pages: HeadPages, rows: tuple[int, int], segment: Segment, queries: Matrix, accs: Pointer
+) -> None:
+    """Fill an accumulator for each query of these rows. The scratch space around `queries` is as `attend` plans it."""
+    (row_start, row_end), (begin, stop), head_dim, stride = rows, segment, op.head_dim, queries[1]
+    group, width = op.inputs // head_dim // op.kv_heads, stride - _ACCUMULATOR_TAIL
+    count = (row_end - row_start) * group
+    zero, scores = (queries[0] + -LANES, np.int64(0)), (queries[0] + 3 * count * stride, np.int64(SEGMENT_TOKENS + 16))
+    _qk_product(pages, segment, head_dim, count, scores, zero, queries)
+    for j in range(count):
+        token, own_scores, acc = (
+            token_at(call.tokens, row_start + j // group),
+            from_row(scores, j)[0],
+            accs + j * stride,
+        )
+        own, is_branch = token.position - begin, _is_branch_in(token, segment)
+        if is_branch:
+            own_scores[own] = _score_at(pages, token.slot, head_dim, from_row(queries, j)[0])
+        if op.cap:
+            for i in range(0, stop - begin, LANES):
+                store(own_scores + i, soft_cap(load(own_scores + i), op.cap))
+        oldest = own + 1 - op.window if op.window else 0
+        _online_softmax(own_scores, stop - begin, oldest, min(own + 1, stop - begin), acc, width)
+        if is_branch:
+            acc[width + 2], own_scores[own] = own_scores[own], 0
+    _pv_product(pages, segment, head_dim, count, (accs, stride), zero, scores)
+    for j in range(count):
+        token, acc = token_at(call.tokens, row_start + j // group), accs + j * stride
+        if _is_branch_in(token, segment):
+            _add_value_at(pages, token.slot, head_dim, acc[width + 2], acc)
+
+
+@kernel
 def attend(op: Struct, call: Struct, task: int, thread: int) -> None:
     """Attend for one tile of a sequence's rows, and for the group of query heads that share one KV head.
 
@@ -147,26 +217,23 @@ def attend(op: Struct, call: Struct, task: int, thread: int) -> None:
     head_tile, split = task // call.splits, task % call.splits
     kv_head, q_tile = head_tile // call.q_tile_count, head_tile % call.q_tile_count
     row_start, row_end = longs(call.q_tile_starts)[q_tile], longs(call.q_tile_starts)[q_tile + 1]
-    token = token_at(call.tokens, row_start)
-    pages = _head_pages(op, call, token, kv_head)
+    pages = _head_pages(op, call, token_at(call.tokens, row_start), kv_head)
     head_dim = op.head_dim
     group = op.inputs // head_dim // op.kv_heads
     count = (row_end - row_start) * group  # the number of queries
     width = head_floats(head_dim, LANES) - head_dim  # the size of a value, padded to whole vectors
-    end = token.position + row_end - row_start
-    window = op.window if op.window else end
-    oldest = max(0, token.position + 1 - window) // PAGE_TOKENS * PAGE_TOKENS
+    lowest, end = _positions(call, row_start, row_end)
+    oldest = max(0, lowest + 1 - op.window) // PAGE_TOKENS * PAGE_TOKENS if op.window else 0
     first_segment, segment_end = oldest // SEGMENT_TOKENS, (end - 1) // SEGMENT_TOKENS + 1
     is_split = call.splits > 1
     if is_split and not first_segment <= split < segment_end:
         return
 
-    stride = width + 16
-    score_stride = np.int64(SEGMENT_TOKENS + 16)
+    # The scratch space has a vector of zeros, and then for each query: itself, two accumulators and its scores.
+    stride = width + _ACCUMULATOR_TAIL
     zero = row_of(call.scratch, thread)
     queries = zero + LANES
     merged = queries + count * stride
-    scores = merged + 2 * count * stride
 
     store(zero, zeros())
     for j in range(count):
@@ -182,18 +249,8 @@ def attend(op: Struct, call: Struct, task: int, thread: int) -> None:
             accs = row_of(call.partials, task)
             if index != split:
                 continue
-        begin, stop = max(oldest, index * SEGMENT_TOKENS), min(end, (index + 1) * SEGMENT_TOKENS)
-        segment = begin, stop
-        _qk_product(pages, segment, head_dim, count, (scores, score_stride), (zero, np.int64(0)), (queries, stride))
-        for j in range(count):
-            causal_end = token.position + j // group + 1 - begin
-            acc = accs + j * stride
-            if op.cap:
-                for i in range(j * score_stride, j * score_stride + stop - begin, LANES):
-                    store(scores + i, soft_cap(load(scores + i), op.cap))
-            length = stop - begin
-            _online_softmax(scores + j * score_stride, length, causal_end - window, min(causal_end, length), acc, width)
-        _pv_product(pages, segment, head_dim, count, (accs, stride), (zero, np.int64(0)), (scores, score_stride))
+        segment = max(oldest, index * SEGMENT_TOKENS), min(end, (index + 1) * SEGMENT_TOKENS)
+        _attend_segment(op, call, pages, (row_start, row_end), segment, (queries, stride), accs)
         if not is_split and index > first_segment:
             for j in range(count):
                 _merge(merged + j * stride, accs + j * stride, width)
