@@ -65,7 +65,7 @@ class Backend(ABC):
     has_draft = False
     is_batch_invariant = False  # whether a row's result is the same whatever else is in its batch
     is_quantized = False
-    tile_rows = MAX_ROWS  # the most rows that are multiplied in one read of the weights
+    tile_rows = MAX_ROWS  # the most rows that are multiplied in one read of float weights
 
     def __init__(self, spec: Spec, sites: dict[str, int], pages: Memory, states: Memory) -> None:
         self.spec = spec
@@ -77,10 +77,10 @@ class Backend(ABC):
     def forward(
         self, feeds: list[Feed], sites: Collection[str] = (), draft: bool = False, shortcut: Shortcut | None = None
     ) -> dict[str, Floats]:
-        """Run one forward pass over at most MAX_ROWS tokens, and store their hidden states in their sequences.
+        """Run one forward pass over at most MAX_ROWS rows, and store the hidden states in their sequences.
 
-        The result has the activations at `sites`, with a row for each token. With `draft`, the draft model runs in
-        place of the exact one. If the pass fails, the sequences are left as they were.
+        The result has the activations at `sites`, with a row for each token and branch. With `draft`, the draft model
+        runs in place of the exact one. If the pass fails, the sequences are left as they were.
         """
         starts = [len(feed.sequence) for feed in feeds]
         try:

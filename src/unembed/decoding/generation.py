@@ -68,7 +68,7 @@ class TextGenerator:
 
     def _verify(self, logits: list[Logits], proposed: list[tuple[int, ...]]) -> Work[None]:
         """Sample tokens for as long as they were proposed, so that there is a row of logits to follow them."""
-        self._timings.drafted += len(proposed)
+        self._timings.drafted += max(map(len, proposed), default=0)  # which leaves out branches
         logits_after = dict(zip([(), *proposed], logits, strict=True))
         sampled: tuple[int, ...] = ()
         while sampled in logits_after and not self._finish_reason:

@@ -47,11 +47,14 @@ class ForwardRequest:
 
 
 class ForwardResult(NamedTuple):
-    """The reply to a ForwardRequest. Each array has a row for every wanted position, and then for every proposal."""
+    """The reply to a ForwardRequest. Each array has a row for every wanted position and proposed id.
+
+    `hidden` then has one for each branch.
+    """
 
     hidden: Floats
     sites: dict[str, Floats]
-    proposed: list[tuple[int, ...]]  # For each proposal's row, this has the ids from the request's last to that row.
+    proposed: list[tuple[int, ...]]  # For each of those further rows, these are the proposed ids that lead up to it.
 
 
 class LogitsRequest(NamedTuple):

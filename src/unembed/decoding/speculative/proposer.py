@@ -20,7 +20,7 @@ from unembed.decoding.speculative.prompt_lookup import PromptLookup
 from unembed.decoding.top_k import TopK
 from unembed.errors import UnembedError
 
-MAX_PROPOSED_TOKENS = 11  # With the token before them, these fill the tallest tile of the CPU kernels' matmul.
+MAX_PROPOSED_TOKENS = 11  # With the token before them, these fill a tile on AVX-512. Each may also have a branch.
 # A drafted token that only just won its draw is often rejected, so acceptance is tracked by the draw's margin.
 _MARGIN_BOUNDS = (0.2, 0.35, 0.6, 1.0, 2.0, 4.0)
 # A longer match is likelier to go on, so prompt lookup's acceptance is tracked by the match's length.

@@ -45,7 +45,7 @@ class Codes(NamedTuple):
     """How the codes of a chunk are given."""
 
     bits: int  # at most
-    parts: int = 1  # the scales in a group
+    parts: int = 1  # the scales in a group, which are one or two
     are_nibbles: bool = False  # and not bytes
 
     def dots(self, height: int) -> Kernel:
