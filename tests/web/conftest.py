@@ -6,7 +6,9 @@ import shutil
 import pytest
 from support.browser import serving_page
 
-SERVER_GONE = re.compile("Failed to load resource: net::ERR_(CONNECTION|SOCKET_NOT_CONNECTED|EMPTY_RESPONSE)")
+SERVER_GONE = re.compile(
+    "Failed to load resource: net::ERR_(CONNECTION|SOCKET_NOT_CONNECTED|EMPTY_RESPONSE|INCOMPLETE_CHUNKED_ENCODING)"
+)
 
 
 @pytest.fixture(scope="package")
