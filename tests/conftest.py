@@ -25,9 +25,9 @@ transformers.logging.set_verbosity_error()
 
 
 def pytest_xdist_auto_num_workers(config):
-    """Run the whole default suite in two processes. Each prepares its own models, so a part isn't worth that."""
+    """Run a whole suite in two processes. Each prepares its own models, so a part isn't worth that."""
     is_part = config.args_source == config.ArgsSource.ARGS or config.option.keyword
-    if is_part or config.option.markexpr != "not large":
+    if is_part or config.option.markexpr not in ("not (slow or large)", "slow"):
         return 0
     os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # or torch's idle threads spin on the other process's core
     return 2
@@ -52,6 +52,13 @@ def tiny(tmp_path_factory, _own_cache):
     model = unembed.Model(folder := save_random(tmp_path_factory.mktemp("tiny")))
     open_backend(model.checkpoint, model.runtime, model.tokenizer.encode_sample, with_blocks=True)
     return folder
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _kernels_compiled_once(request, worker_id):
+    """In a whole suite, `tiny` comes first, or another model would first compile kernels that suit only some."""
+    if worker_id != "master":
+        request.getfixturevalue("tiny")
 
 
 @pytest.fixture(scope="session")

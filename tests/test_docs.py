@@ -28,7 +28,7 @@ if ON_WINDOWS:
 UPDATE = runpy.run_path(str(ROOT / "docs/update.py"))
 NUMBER = re.compile(r"[-+]?\d[\d,]*(?:\.\d+)?(?:e-\d+)?")
 MAP_CELL = re.compile(r"[-+]\.\d\d|·")  # hundredths, or a dot for what rounds to none
-SLOW_EXAMPLE = re.compile(r"--batch examples/|--why|--noise|--sweep neurons")
+LARGE_EXAMPLE = re.compile(r"--batch examples/|--why|--noise|--sweep neurons")
 PAGES = {path.name: path.read_text() for path in UPDATE["PAGES"]}
 MARKDOWN_FILES = sorted([*ROOT.glob("*.md"), *UPDATE["PAGES"]])
 RECIPE_CHECKS = {
@@ -73,7 +73,7 @@ def test_the_command_reference_is_the_help():
 @pytest.mark.parametrize(
     ("command", "shown"),
     [
-        pytest.param(command, shown, marks=pytest.mark.large if SLOW_EXAMPLE.search(command) else ())
+        pytest.param(command, shown, marks=pytest.mark.large if LARGE_EXAMPLE.search(command) else pytest.mark.slow)
         for page in PAGES
         if page != "cli.md"
         for command, shown in commands(page)

@@ -90,7 +90,10 @@ def test_completion(shell, tmp_path):
     )
 
 
-@pytest.mark.parametrize("source", ["rows.jsonl", pytest.param("rows.parquet", marks=pytest.mark.large)])
+@pytest.mark.parametrize(
+    "source",
+    [pytest.param("rows.jsonl", marks=pytest.mark.slow), pytest.param("rows.parquet", marks=pytest.mark.large)],
+)
 def test_two_ray_workers_give_the_rows_of_one_process(smollm, tmp_path, source):
     pytest.importorskip("ray.data")
     texts = [f"Review {i}: the film was {'very ' * (i % 5)}good." for i in range(150)] + [""]

@@ -21,9 +21,8 @@ from unembed.checkpoint.locate import locate
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 IDS = random_ids(40)
 # The interpreter is slow, so it takes only the families that between them use every kernel and every fusion.
-SOME_FAMILIES = (
-    FAMILIES if DEVICE == "cuda" else ["gpt_neox", "gemma2", "gemma4_text", "lfm3", "ministral3", "qwen3_5_text"]
-)
+SLOW = [pytest.param(name, marks=pytest.mark.slow) for name in ("gpt_neox", "gemma4_text", "lfm3", "qwen3_5_text")]
+SOME_FAMILIES = FAMILIES if DEVICE == "cuda" else ["gemma2", "ministral3", *SLOW]
 
 
 def fewer_heads(family):

@@ -235,6 +235,7 @@ def test_a_kill_during_preparation_leaves_nothing_in_the_way(tiny, fresh_cache, 
     assert not list(fresh_cache.glob("*.part"))
 
 
+@pytest.mark.slow
 def test_eight_first_runs_at_once(tiny, tmp_path, expected):
     env, arguments = (
         os.environ | {"UNEMBED_CACHE": str(tmp_path)},

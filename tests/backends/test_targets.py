@@ -59,6 +59,7 @@ print(mac.machine().emit_assembly(compile.optimized_module(mac)))
 
 
 @needs_posix
+@pytest.mark.slow
 def test_a_mac_gets_dot_products_and_tiles_that_fit_its_registers_and_calls_nothing_outside():
     assembly = subprocess.check_output([sys.executable, "-c", AS_ON_A_MAC], text=True)
     called = set(re.findall(r"^\tbl?\t(_\S+)", assembly, re.MULTILINE))

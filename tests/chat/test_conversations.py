@@ -200,6 +200,7 @@ def test_a_bos_token_that_opens_a_turn_does_not_start_a_document(tmp_path):
     assert prompt_ids(model, "") == [0]
 
 
+@pytest.mark.slow
 def test_the_instruct_model_scores_plain_text_much_as_its_base_does(smollm):
     text = "The meeting starts at ten on Monday."
     score = run_json("unembed", "score", text, "-m", "smollm2-instruct")

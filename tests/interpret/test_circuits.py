@@ -24,6 +24,7 @@ IDS = random_ids(40)  # longer than the families' windows
 OTHER = random_ids(40, seed=1)
 PAIR = {"tokens": ["a"], "versus": "b"}
 CASES = [pytest.param(family, marks=pytest.mark.large if family in MIXTURES else ()) for family in FAMILIES]
+SLOW_RUNTIMES = [pytest.param(*each.values, id=each.id, marks=pytest.mark.slow) for each in RUNTIMES[1:]]
 
 
 @pytest.fixture(scope="module", params=CASES)
@@ -31,7 +32,7 @@ def theirs(request, tmp_path_factory):
     return reference(save_random(tmp_path_factory.mktemp(request.param), request.param))
 
 
-@pytest.fixture(scope="module", params=RUNTIMES)
+@pytest.fixture(scope="module", params=[RUNTIMES[0], *SLOW_RUNTIMES])
 def ours(request, theirs):
     return unembed.load(theirs.name_or_path, **request.param)
 
@@ -243,6 +244,7 @@ def test_what_cannot_be_done_is_rejected(model, keywords, message):
         model.inspect(IDS, **keywords)
 
 
+@pytest.mark.slow
 def test_gpt2s_published_circuits():
     gpt2 = unembed.load("gpt2")
     prompt = "When John and Mary went to the shops, John gave the bag to"

@@ -97,6 +97,7 @@ def test_olmo3s_published_config_scales_rope_only_where_there_is_no_window(tmp_p
     assert_matches(unembed.load(tmp_path), IDS, reference_logprobs(reference(tmp_path), IDS))
 
 
+@pytest.mark.slow
 def test_kernels_built_for_avx2_match_transformers(case, monkeypatch):
     monkeypatch.setenv("UNEMBED_ISA", "avx2")
     assert_matches(unembed.load(case[0], backend="kernels"), IDS, case[1])
@@ -120,7 +121,7 @@ def plainly_quantised(folder, bits):
     return reference_logprobs(model, PROSE)
 
 
-@pytest.mark.parametrize("isa", ["", "avx2"])
+@pytest.mark.parametrize("isa", ["", pytest.param("avx2", marks=pytest.mark.slow)])
 def test_quantised_copies_are_as_close_as_plain_rounding(case, isa, monkeypatch):
     """Random weights have no structure to exploit, so the two errors are draws of about the same size."""
     monkeypatch.setenv("UNEMBED_ISA", isa)

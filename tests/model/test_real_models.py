@@ -9,13 +9,14 @@ import unembed
 
 SHORT = "The cat sat on the"
 LONG = (ROOT / "src/unembed/backends/calibration.txt").read_text("utf-8") + SHORT * 14
-MODELS = ["smollm2", "gpt2", "pythia-160m", "EleutherAI/gpt-neo-125m"]
+MODELS = ["smollm2", "gpt2"]
+SLOW = [pytest.param(name, marks=pytest.mark.slow) for name in ("pythia-160m", "EleutherAI/gpt-neo-125m")]
 LARGE_NAMES = ["smollm2-360m-instruct", "smollm2-1.7b-instruct", "ibm-granite/granite-4.0-350m", "microsoft/phi-1_5"]
 LARGE_NAMES += ["HuggingFaceTB/SmolLM3-3B", "ibm-granite/granite-3.1-1b-a400m-instruct", "distilgpt2"]
 LARGE = [pytest.param(name, marks=pytest.mark.large) for name in LARGE_NAMES]
 
 
-@pytest.fixture(scope="module", params=MODELS + LARGE)
+@pytest.fixture(scope="module", params=MODELS + SLOW + LARGE)
 def expected(request):
     folder = unembed.Model(request.param).checkpoint.folder
     # AutoTokenizer would rebuild SmolLM2's tokenizer as GPT-2's, without the splitting of digits it was trained with.
