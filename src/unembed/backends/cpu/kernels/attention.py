@@ -186,11 +186,8 @@ def _attend_segment(
     zero, scores = (queries[0] + -LANES, np.int64(0)), (queries[0] + 3 * count * stride, np.int64(SEGMENT_TOKENS + 16))
     _qk_product(pages, segment, head_dim, count, scores, zero, queries)
     for j in range(count):
-        token, own_scores, acc = (
-            token_at(call.tokens, row_start + j // group),
-            from_row(scores, j)[0],
-            accs + j * stride,
-        )
+        token, acc = token_at(call.tokens, row_start + j // group), accs + j * stride
+        own_scores = from_row(scores, j)[0]
         own, is_branch = token.position - begin, _is_branch_in(token, segment)
         if is_branch:
             own_scores[own] = _score_at(pages, token.slot, head_dim, from_row(queries, j)[0])
