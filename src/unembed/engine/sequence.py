@@ -40,7 +40,7 @@ class SequenceState:
         self.propose(Proposals([], {}))
         self.kv = KVSequence(self.request.edits)
         self.is_decoding = False
-        self._branch_point = 0  # Another sequence is known to share this many tokens.
+        self._shared_length = 0  # Another sequence is known to share this many tokens.
         self._activations: dict[str, list[Floats]] = {site: [] for site in self.request.sites}
 
     def propose(self, proposals: Proposals) -> None:
@@ -52,7 +52,7 @@ class SequenceState:
     def reuse(self, prefix: KVSequence) -> None:
         """Continue from a computed prefix of the ids, if it is longer than what has been computed so far."""
         if len(prefix) < len(self.ids):
-            self._branch_point = max(self._branch_point, len(prefix))
+            self._shared_length = max(self._shared_length, len(prefix))
             prefix.truncate(prefix.resumable)  # A hybrid model can continue only from a saved recurrent state.
         if len(prefix) > len(self.kv):
             self.kv = prefix
@@ -65,7 +65,7 @@ class SequenceState:
         """Return the lengths at which to save a recurrent state, because a later request may continue from them."""
         if self.is_decoding:
             return range(len(self.request.ids), len(self.ids))  # The next request may keep any of the appended ids.
-        return {self._branch_point, *state_save_points(len(self.ids))} if self.request.cacheable else ()
+        return {self._shared_length, *state_save_points(len(self.ids))} if self.request.cacheable else ()
 
     def keep_activations(self, activations: dict[str, Floats], row_start: int, rows: int) -> None:
         """Copy the wanted activations out of a forward pass in which this sequence had `rows` from `row_start` on."""
