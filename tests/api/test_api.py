@@ -1,5 +1,6 @@
 import gc
 import inspect
+import itertools
 import math
 import multiprocessing
 import os
@@ -89,8 +90,9 @@ def test_a_bad_call_fails_at_once_and_not_at_the_first_result(model):
                 call("a", **options)
 
 
+ODD_VALUES = [None, True, 3, -1, 0.5, math.nan, 10**30, "", "a", "\ud800", b"a", object(), np.array([4, 5])]
 JUNK = st.recursive(
-    st.sampled_from([None, True, 3, -1, 0.5, math.nan, 10**30, "", "a", "\ud800", b"a", object(), np.array([4, 5])]),
+    st.sampled_from(ODD_VALUES),
     lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(["role", "content", "type", 1]), inner),
     max_leaves=4,
 )
@@ -106,13 +108,26 @@ def test_a_batch_gives_one_result_for_each_row_whatever_is_in_it(model, rows):
         assert last.tokens
 
 
-@given(junk=JUNK, name=st.sampled_from([*SETTINGS, "window", "stride", "context", "tokens", "positions"]))
-def test_a_wrong_type_is_an_input_error(model, junk, name):
-    calls = [model.generate, model.inspect, model.score, model.explore, lambda x, **more: model.rank("a", x, **more)]
-    for call in calls:
-        for prompt, options in ((junk, {}), ("a", {name: junk})):
+def test_a_wrong_type_is_an_input_error(model):
+    junk = [wrapped for value in ODD_VALUES for wrapped in (value, [value], {"type": value}, [{"role": value}])]
+    good_arguments = {
+        model.generate: {"prompt": "a", "max_tokens": 2},
+        model.inspect: {"prompt": "a"},
+        model.score: {"text": "a b"},
+        model.explore: {"prompt": "a"},
+        model.rank: {"context": "a", "choices": [" b", " c"]},
+    }
+    for call, arguments in good_arguments.items():
+        assert call(**arguments)
+        for name, value in itertools.product(inspect.signature(call).parameters, junk):
             with suppress(unembed.InputError):
-                assert call(prompt, **options)
+                assert call(**arguments | {name: value})
+
+
+def test_a_switch_takes_numpys_bool_but_no_list_that_seems_to_choose(model):
+    assert model.inspect("a", layers=np.True_).to_dict() == model.inspect("a", layers=True).to_dict()
+    with pytest.raises(unembed.InputError, match=r"`layers` must be true or false, not \[0, 1\]"):
+        model.inspect("a", layers=[0, 1])
 
 
 def test_what_is_no_list_of_rows_is_refused_and_arrays_are_lists(model):

@@ -189,7 +189,7 @@ def test_why_finds_the_heads_that_matter_most_in_a_long_prompt_without_running_a
     [
         ({"sweep": "edges"}, "one of heads, blocks, tokens"),
         ({"sweep": "heads", "noise": True}, "needs `sweep` positions"),
-        ({"sweep": "positions", "sweep_site": "q"}, "attn or mlp"),
+        ({"sweep": "positions", "sweep_site": "q"}, "one of attn, mlp"),
         ({"sweep": "positions", "noise": True, "patch_from": OTHER}, "only one"),
         ({"sweep": "positions", "subject": "cat"}, "add `noise`"),
         ({"sweep": "positions", "noise": True, "subject": "zebra"}, "doesn't contain"),

@@ -5,11 +5,18 @@ from dataclasses import dataclass, fields
 from numbers import Integral
 from typing import Any, Literal
 
-from unembed.errors import InputError, SettingError
+from unembed.errors import SettingError
 from unembed.interpret.sweeps import SWEEPS
 from unembed.prompts import Prompt
 from unembed.settings.call import INSPECTING, checked
-from unembed.settings.declaring import SITES, ValueType
+from unembed.settings.declaring import SITES, SWITCH, one_of
+
+_VALUE_TYPES = {
+    "positions": one_of("last", "all"),
+    "sweep_site": one_of("attn", "mlp"),
+    **dict.fromkeys(("attention", "sites", "to"), SITES),
+    **dict.fromkeys(("layers", "explain", "heads", "experts", "noise", "why", "logits"), SWITCH),
+}
 
 
 def row_settings(has_sweep: bool, has_noise: bool) -> list[str]:
@@ -17,18 +24,10 @@ def row_settings(has_sweep: bool, has_noise: bool) -> list[str]:
     return [*INSPECTING, "token", "versus", *(["patch_from"] if has_sweep else []), *(["subject"] if has_noise else [])]
 
 
-def _as_texts(value: object, kind: ValueType, what: str) -> tuple[str, ...]:
-    try:
-        texts: tuple[str, ...] = kind.convert(value)
-    except ValueError:
-        raise SettingError(f"{what} must be {kind.description}.") from None
-    return texts
-
-
 def _texts_and_ids(value: Any) -> tuple[str | int, ...]:
     items = value.tolist() if hasattr(value, "tolist") else value
     items = items if isinstance(items, list | tuple) else [items]
-    if not all(item != "" and isinstance(item, str | Integral) and not isinstance(item, bool) for item in items):
+    if not all(isinstance(item, str | Integral) and not isinstance(item, bool) and item != "" for item in items):
         raise SettingError("The tokens to find must be non-empty strings or token ids.")
     return tuple(item if isinstance(item, str) else int(item) for item in items)
 
@@ -57,19 +56,17 @@ class InspectRequest:
 
     def __post_init__(self) -> None:
         self.tokens = _texts_and_ids(self.tokens)
-        self.attention = _as_texts(self.attention, SITES, "`attention`")
-        self.sites = _as_texts(self.sites, SITES, "The sites to read")
-        self.to = _as_texts(self.to, SITES, "`to`")
-        if self.positions not in ("last", "all"):
-            raise InputError(f"positions must be last or all, not {self.positions!r}.")
+        for name, kind in _VALUE_TYPES.items():
+            if (value := getattr(self, name)) is not None:
+                setattr(self, name, kind.check(name, value))
         for name in ("versus", "subject"):
             if (text := getattr(self, name)) is not None and not (isinstance(text, str) and text):
                 raise SettingError(f"`{name}` must be text that isn't empty.")
         self._check_sweep()
 
     def _check_sweep(self) -> None:
-        if self.sweep not in (None, *SWEEPS):
-            raise SettingError(f"`sweep` must be one of {', '.join(SWEEPS)}, not {self.sweep!r}.")
+        if self.sweep is not None:
+            one_of(*SWEEPS).check("sweep", self.sweep)
         if (self.sweep or self.why) and self.positions == "all":
             name = "sweep" if self.sweep else "why"
             raise SettingError(
@@ -77,8 +74,6 @@ class InspectRequest:
             )
         if self.patch_from is not None and not self.sweep:
             raise SettingError("`patch_from` is the source of a sweep's activations, so add `sweep`, such as heads.")
-        if self.sweep_site not in (None, "attn", "mlp"):
-            raise SettingError(f"`sweep_site` must be attn or mlp, not {self.sweep_site!r}.")
         if (self.sweep_site or self.noise) and self.sweep != "positions":
             raise SettingError(f"`{'noise' if self.noise else 'sweep_site'}` needs `sweep` positions.")
         if self.noise and self.patch_from is not None:

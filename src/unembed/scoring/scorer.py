@@ -19,6 +19,7 @@ from unembed.scoring.token_scorer import TokenScorer
 from unembed.scoring.windows import Windowing
 from unembed.scoring.words import TokenSets, WordScorer, word_spans
 from unembed.settings.call import SCORING, SETTINGS, Settings, checked, overridden
+from unembed.settings.declaring import SWITCH, one_of
 
 ROW_SETTINGS = [*SCORING, "context", "choice"]
 
@@ -36,14 +37,14 @@ class ScoringConfig:
     normalize: str | None = None
 
     def __post_init__(self) -> None:
-        if self.by not in ("token", "word"):
-            raise SettingError(f"`by` must be token or word, not {self.by!r}.")
+        one_of("token", "word").check("by", self.by)
+        SWITCH.check("split_punctuation", self.split_punctuation)
         if self.regions is not None and not (isinstance(self.regions, str) and self.regions.strip(" ")):
             raise SettingError("`regions` must be the mark that stands between them, such as |.")
         if (self.regions or self.split_punctuation) and self.by != "word":
             raise SettingError("`regions` and `split_punctuation` are for words, so add `by` word.")
-        if self.normalize not in (None, "tokens", "bytes"):
-            raise SettingError(f"`normalize` must be tokens or bytes, not {self.normalize!r}.")
+        if self.normalize is not None:
+            one_of("tokens", "bytes").check("normalize", self.normalize)
 
     @property
     def settings(self) -> Settings:

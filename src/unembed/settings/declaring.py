@@ -19,6 +19,15 @@ class ValueType(NamedTuple):
     option_type: Any  # The command line parses the option as this type.
     metavar: str | None = None
 
+    def check(self, name: str, value: Any) -> Any:
+        """Return the value in plain Python types, or raise a SettingError that says what `name` must be."""
+        try:
+            return self.convert(value)
+        except SettingError:  # This already says which part of the value is wrong.
+            raise
+        except ValueError:
+            raise SettingError(f"`{name}` must be {self.description}, not {repr(value)[:60]}.") from None
+
 
 class Declaration(NamedTuple):
     name: str
@@ -30,13 +39,7 @@ class Declaration(NamedTuple):
     env: bool  # If true, the environment variable UNEMBED_<NAME> sets the option.
 
     def check(self, value: Any) -> Any:
-        """Return the value in plain Python types, or raise a SettingError."""
-        try:
-            return self.kind.convert(value)
-        except SettingError:  # This already says which part of the value is wrong.
-            raise
-        except ValueError:
-            raise SettingError(f"`{self.name}` must be {self.kind.description}, not {repr(value)[:60]}.") from None
+        return self.kind.check(self.name, value)
 
 
 def setting(group: str, default: Any, kind: ValueType, help: str, *flags: str, env: bool = False) -> Any:
@@ -94,6 +97,10 @@ def one_of(*names: str) -> ValueType:
         return value
 
     return ValueType(f"one of {', '.join(names)}", convert, str, "NAME")
+
+
+def _switch(value: Any) -> Any:
+    return _instance(bool)(value.tolist() if hasattr(value, "tolist") else value)  # NumPy has a bool of its own.
 
 
 def _texts(value: Any) -> tuple[str, ...]:
@@ -161,7 +168,7 @@ SITES = ValueType("a site's name in a string, or a list of them", _site_names, l
 SITE_VALUES = ValueType(
     "sites, each with a vector or a matrix of numbers within ±1e30", _site_values, list[str], "SITE:FILE"
 )
-SWITCH = ValueType("true or false", _instance(bool), bool)
+SWITCH = ValueType("true or false", _switch, bool)
 TEXTS = ValueType("a non-empty string, or a list of them", _texts, list[str], "TEXT")
 BIASES = ValueType("tokens with numbers from -1e6 to 1e6, or -inf", _biases, list[str], "TOKEN=X")
 SCHEMA = ValueType("an object", _named_values, str, "SCHEMA")

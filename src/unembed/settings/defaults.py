@@ -7,6 +7,7 @@ from typing import Any
 
 from unembed.errors import CheckpointError, InputError
 from unembed.settings.call import CONSTRAINTS, PENALTIES, Settings, checked, names_in
+from unembed.settings.declaring import SWITCH
 
 log = logging.getLogger(__name__)
 _SAMPLING = names_in("sampling")
@@ -94,7 +95,7 @@ class Defaults:
             values.pop("stop", None)  # Ollama's models list their end tokens here too.
         if given.get("tools"):
             values.pop("no_repeat_ngram", None)  # A call repeats what the prompt says about its tool.
-        sampling = sampling or any(name in given for name in _SAMPLING)
+        sampling = SWITCH.check("sampling", sampling) or any(name in given for name in _SAMPLING)
         if sampling and not values.get("temperature", True):
             del values["temperature"]
         if self._is_greedy and not sampling:
