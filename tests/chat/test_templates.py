@@ -1,5 +1,6 @@
 import os
 from types import MappingProxyType
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -79,6 +80,14 @@ def test_a_template_that_runs_out_of_memory_takes_none_from_the_next():
         sandbox.render("{{ text * 1500000000 }}", {"text": "a"})
     assert sandbox._sandboxes[os.getpid()]._worker.poll() is not None
     assert sandbox.render("{{ 1 + 1 }}", {}) == "2"
+
+
+def test_a_template_that_runs_out_of_memory_is_tried_only_once(folder, monkeypatch):
+    (folder / "chat_template.jinja").write_text("{{ messages[0].content * 1500000000 }}")
+    monkeypatch.setattr(sandbox, "render", render := Mock(wraps=sandbox.render))
+    with pytest.raises(unembed.CheckpointError, match="memory"):
+        unembed.Model(folder).generate([USER])
+    assert render.call_count == 1
 
 
 def test_a_template_sees_plain_data_only(folder, tmp_path):

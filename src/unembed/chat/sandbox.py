@@ -24,8 +24,8 @@ TIMEOUT_SECONDS = 3
 _MAX_EXTRA_CHARACTERS = 1 << 20  # A template may write this much, beyond twice the size of its input.
 
 
-class TemplateTimeout(CheckpointError):
-    """A template ran out of time, so there is no point in trying it on other messages."""
+class TemplateLimitError(CheckpointError):
+    """A template ran out of time or memory, so there is no point in trying it on other messages."""
 
 
 class _Sandbox:
@@ -78,11 +78,12 @@ def render(source: str, variables: Mapping[str, Any]) -> str:
     }
     reply = _sandboxes[os.getpid()].request(json.dumps(request).encode())
     if not reply:
-        raise TemplateTimeout(
+        raise TemplateLimitError(
             f"The model's chat template didn't finish within {TIMEOUT_SECONDS} seconds, and was stopped."
         )
     if "rejection" in reply:
         raise InputError(f"The chat template refuses these messages: {reply['rejection']}")
     if "failure" in reply:
-        raise CheckpointError(f"The model's chat template failed ({reply['failure']}).")
+        error = TemplateLimitError if "out_of_memory" in reply else CheckpointError
+        raise error(f"The model's chat template failed ({reply['failure']}).")
     return str(reply["text"])

@@ -77,7 +77,7 @@ class ChatTemplate:
     ) -> str | None:
         try:
             return self._render(messages, {"add_generation_prompt": False} | variables, roles_with_parts)
-        except sandbox.TemplateTimeout:
+        except sandbox.TemplateLimitError:
             raise
         except InputError:  # The template may take only one turn, or need or reject a system message.
             return None
