@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import signal
@@ -20,6 +21,7 @@ if not torch.cuda.is_available():
 signal.signal(signal.SIGINT, signal.default_int_handler)
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 hypothesis.settings.load_profile("seeded")
+gc.set_threshold(100_000)  # or the collector would often walk all of torch and Transformers
 transformers.logging.disable_progress_bar()
 transformers.logging.set_verbosity_error()
 
@@ -80,6 +82,13 @@ def smollm(_own_cache):
 def folder(tiny, tmp_path):
     """A copy of `tiny` to change."""
     return shutil.copytree(tiny, tmp_path / "model")
+
+
+@pytest.fixture
+def prepared_folder(folder):
+    """A copy of `tiny` for commands. Preparing it here saves each from starting a process that imports torch."""
+    unembed.load(folder)
+    return folder
 
 
 @pytest.fixture

@@ -85,7 +85,10 @@ def test_the_commands_show_real_output(command, shown):
 
 
 @needs_jq
-@pytest.mark.parametrize("page", [page for page in PAGES if scripts(page)])
+@pytest.mark.parametrize(
+    "page",  # The page on batches has two more real models to prepare.
+    [pytest.param(page, marks=[pytest.mark.slow] * (page == "batches.md")) for page in PAGES if scripts(page)],
+)
 def test_the_scripts_show_real_output(page):
     variables = {}
     for language, code, shown in scripts(page):

@@ -179,6 +179,7 @@ def test_a_last_row_that_was_edited_to_be_shorter_is_not_overwritten(tiny, tmp_p
 
 def test_a_model_is_known_by_the_content_of_all_that_decides_its_output(folder, tmp_path):
     def resumed(model, status):
+        unembed.load(model)  # which is quicker here than in a command
         options = "-m", model, "-n", 1, "-o", tmp_path / "out", "--resume"
         return run("generate", "--batch", *options, stdin="a", status=status)
 

@@ -7,9 +7,9 @@ from support.running import BIN, command, json_lines, needs_posix, run, run_json
 
 
 @pytest.fixture
-def chat(folder):
-    (folder / "chat_template.jinja").write_text("{{ messages[0].content }}")
-    return "--chat", "-m", folder, "-n", 0
+def chat(prepared_folder):
+    (prepared_folder / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    return "--chat", "-m", prepared_folder, "-n", 0
 
 
 def test_files_come_in_order_and_then_the_text(tiny, tmp_path):

@@ -8,12 +8,15 @@ from pathlib import Path
 import pytest
 from support.running import run
 
+import unembed
+
 WEIGHTS_MODIFIED = 1_700_000_000  # as they were for that release. A journal of version 1 knows a model by this.
 
 
 @pytest.fixture
 def files(folder, tmp_path):
     os.utime(folder / "model.safetensors", (WEIGHTS_MODIFIED, WEIGHTS_MODIFIED))
+    unembed.load(folder)  # which is quicker here than in a command
     return shutil.copytree(Path(__file__).with_name("0.2.0"), tmp_path / "files")
 
 

@@ -76,5 +76,5 @@ def test_there_is_exactly_one_bos(sentencepiece):
 
 
 def test_an_accent_that_the_normaliser_joins_to_its_letter_is_not_lost():
-    pythia = unembed.load("pythia-160m")
+    pythia = unembed.load("pythia-160m", backend="torch")  # which needs no prepared copy
     assert pythia.score("cafe\u0301").logprob == pythia.score("caf\u00e9").logprob

@@ -3,7 +3,6 @@
 import math
 import re
 import shlex
-import shutil
 from urllib.parse import quote
 
 import pytest
@@ -185,10 +184,9 @@ def test_waiting_can_be_cancelled_and_tried_again(page, ui):
     unanswered[0].abort()
 
 
-def test_a_chat_goes_on_after_its_server_has_gone_and_come_back(page, tiny, tmp_path):
-    folder = shutil.copytree(tiny, tmp_path / "chatty")
-    (folder / "chat_template.jinja").write_text(TEMPLATE)
-    with serving_page("-m", folder) as server:
+def test_a_chat_goes_on_after_its_server_has_gone_and_come_back(page, prepared_folder):
+    (prepared_folder / "chat_template.jinja").write_text(TEMPLATE)
+    with serving_page("-m", prepared_folder) as server:
         start(page, server, "Hi", length=3)
         assert "--chat" in page.locator(".written code").text_content()
         assert "".join(page.locator(".typed").all_text_contents()) == "Hi"
@@ -197,7 +195,7 @@ def test_a_chat_goes_on_after_its_server_has_gone_and_come_back(page, tiny, tmp_
     expect(page.locator(".task.error")).to_contain_text("The server isn't answering")
     expect(page.get_by_label("Reply")).to_have_value("More")
     expect(page.locator(".drawn")).to_have_count(3)
-    with serving_page("-m", folder, port=server.port):
+    with serving_page("-m", prepared_folder, port=server.port):
         page.get_by_role("button", name="Try again").click()
         expect(page.locator(".text")).to_contain_text("<|eot|><|end|>More<|eot|><|end|>")
         expect(page.get_by_label("Reply")).to_have_value("")
