@@ -130,6 +130,12 @@ def test_a_switch_takes_numpys_bool_but_no_list_that_seems_to_choose(model):
         model.inspect("a", layers=[0, 1])
 
 
+def test_none_leaves_a_switch_off(model):
+    assert model.generate("a", sampling=None, seed=1).text == model.generate("a", seed=1).text
+    assert model.score("a b", split_punctuation=None).logprob == model.score("a b").logprob
+    assert model.inspect("a", layers=None).to_dict() == model.inspect("a").to_dict()
+
+
 def test_what_is_no_list_of_rows_is_refused_and_arrays_are_lists(model):
     for call in (model.generate_batch, model.score_batch):
         for rows in ({"prompt": "a"}, None, b"a"):

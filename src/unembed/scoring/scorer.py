@@ -38,7 +38,8 @@ class ScoringConfig:
 
     def __post_init__(self) -> None:
         one_of("token", "word").check("by", self.by)
-        SWITCH.check("split_punctuation", self.split_punctuation)
+        if self.split_punctuation is not None:
+            SWITCH.check("split_punctuation", self.split_punctuation)
         if self.regions is not None and not (isinstance(self.regions, str) and self.regions.strip(" ")):
             raise SettingError("`regions` must be the mark that stands between them, such as |.")
         if (self.regions or self.split_punctuation) and self.by != "word":

@@ -81,7 +81,9 @@ class Defaults:
         if ignored:
             log.warning("Ignoring these fields of the model's %s: %s.", self._source, ", ".join(ignored))
 
-    def settings(self, given: Mapping[str, Any], sampling: bool = False, fallback: Mapping[str, Any] = {}) -> Settings:
+    def settings(
+        self, given: Mapping[str, Any], sampling: bool | None = None, fallback: Mapping[str, Any] = {}
+    ) -> Settings:
         """Complete the settings in `given`, which must have been checked.
 
         `sampling` turns sampling on even if the model or a choice would be greedy. `fallback` replaces our defaults.
@@ -95,7 +97,9 @@ class Defaults:
             values.pop("stop", None)  # Ollama's models list their end tokens here too.
         if given.get("tools"):
             values.pop("no_repeat_ngram", None)  # A call repeats what the prompt says about its tool.
-        sampling = SWITCH.check("sampling", sampling) or any(name in given for name in _SAMPLING)
+        if sampling is not None:
+            SWITCH.check("sampling", sampling)
+        sampling = sampling or any(name in given for name in _SAMPLING)
         if sampling and not values.get("temperature", True):
             del values["temperature"]
         if self._is_greedy and not sampling:
